@@ -1,0 +1,1 @@
+"""fusestep beside PyTorch. Run `python -m benchmarks --help`."""

@@ -1,0 +1,49 @@
+"""The shapes of the parameters that are timed."""
+
+from itertools import pairwise
+
+Shapes = list[tuple[int, ...]]
+
+
+def mlp(*widths: int) -> Shapes:
+    layers = pairwise(widths)
+    return [shape for inputs, outputs in layers for shape in ((outputs, inputs), (outputs,))]
+
+
+def resnet50() -> Shapes:
+    def normalised(outputs: int, inputs: int, size: int) -> Shapes:
+        return [(outputs, inputs, size, size), (outputs,), (outputs,)]
+
+    shapes, channels = normalised(64, 3, 7), 64
+    for stage, depth in enumerate((3, 4, 6, 3)):
+        narrow, wide = 64 << stage, 256 << stage
+        for _ in range(depth):
+            shapes += normalised(narrow, channels, 1) + normalised(narrow, narrow, 3) + normalised(wide, narrow, 1)
+            if channels != wide:
+                shapes += normalised(wide, channels, 1)
+            channels = wide
+    return shapes + mlp(channels, 1000)
+
+
+def gpt2(width: int = 768, depth: int = 12) -> Shapes:
+    def linear(inputs: int, outputs: int) -> Shapes:
+        return [(inputs, outputs), (outputs,)]
+
+    norm: Shapes = [(width,), (width,)]
+    attention = norm + linear(width, 3 * width) + linear(width, width)
+    feed_forward = norm + linear(width, 4 * width) + linear(4 * width, width)
+    return [(50257, width), (1024, width), *(attention + feed_forward) * depth, *norm]
+
+
+WORKLOADS: dict[str, Shapes] = {
+    "mlp": mlp(784, 128, 64, 10),
+    "1000x256": [(256,)] * 1000,
+    "lora": [(8, 768), (768, 8)] * 144,
+    "resnet50": resnet50(),
+    "gpt2": gpt2(),
+}
+
+# Tensors and elements in each. The largest corner would need 2.6 GB for each contender.
+CLIPPING_GRID = [
+    (count, size) for count in (10, 100, 1000, 10000) for size in (4, 16, 256, 65536) if count * size < 10**8
+]

@@ -1,0 +1,19 @@
+"""Everything that PyTorch training does after `backward()`, on compiled multi-tensor kernels."""
+
+from fusestep import optim
+from fusestep._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from fusestep._explain import explain
+from fusestep._version import VERSION
+from fusestep._zeroing import zero_grad
+
+__version__ = VERSION
+
+__all__ = [
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "explain",
+    "get_total_norm",
+    "optim",
+    "zero_grad",
+]

@@ -1,0 +1,53 @@
+"""The CPU back end: vector code from LLVM, run on PyTorch's threads."""
+
+import math
+from functools import cache, partial
+
+import torch
+from torch.autograd.graph import increment_version
+
+from fusestep._backends.cpu import jit, map_kernel, norm_kernel
+from fusestep._expressions import Graph
+from fusestep._host import Number, Table, formats_of, real_dtypes
+
+HAS_FLOAT64 = formats_of(torch.float64, torch.complex128)
+HAS_COMPLEX = formats_of(torch.complex32, torch.complex64, torch.complex128)
+
+# A sum of powers below this may have lost its terms to underflow.
+_SMALLEST_SAFE_SUM = 1e-280
+
+
+def run(table: Table, shared: tuple[Number, ...]) -> None:
+    """Applies each batch's graph to the table's rows."""
+    increment_version(table.map(_map_kernel, shared))
+
+
+def norm(table: Table, order: float) -> float | None:
+    """The norm of the table's first column, or None where the kernels cannot give it."""
+    if not order > 0 or (order != 2 and table.formats & HAS_COMPLEX):
+        return None
+    total = table.reduce(_NORM_KERNELS.get(order, _NORM_KERNELS[None]), order)
+    if order == math.inf:
+        return total
+    if (order > 2 or table.formats & HAS_FLOAT64) and (total < _SMALLEST_SAFE_SUM or total == math.inf):
+        return None
+    try:
+        return math.sqrt(total) if order == 2 else math.pow(total, 1 / order)
+    except OverflowError:
+        return math.inf
+
+
+@cache
+def _map_kernel(graph: Graph, formats: int) -> tuple[int, int, int]:
+    module = map_kernel.build(graph, real_dtypes(formats, graph.elements), jit.host())
+    scalar_stage, element_stage = jit.load(module, "scalar_stage", "element_stage")
+    return scalar_stage, element_stage, map_kernel.result_count(graph)
+
+
+@cache
+def _norm_kernel(order: float | None, formats: int) -> int:
+    (dtype,) = real_dtypes(formats, 1)
+    return jit.load(norm_kernel.build(order, dtype, jit.host()), "reduce")[0]
+
+
+_NORM_KERNELS = {order: partial(_norm_kernel, order) for order in (1.0, 2.0, math.inf, None)}

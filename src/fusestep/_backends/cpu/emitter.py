@@ -1,0 +1,111 @@
+"""Arithmetic and loops in LLVM IR, alike for vectors and single values.
+
+Nothing is fast-math and nothing is contracted, so a result is the same at any width and on any processor.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+F32, F64 = ir.FloatType(), ir.DoubleType()
+I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+POINTER = ir.PointerType()
+
+_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+
+
+def like(value: Any, element: Any) -> Any:
+    """The type with the lanes of `value` and another element."""
+    return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
+
+
+def constant(value: Any, number: float) -> Any:
+    """`number` in the type of `value`."""
+    kind = value.type
+    return ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number)
+
+
+class Emitter(ir.IRBuilder):  # type: ignore[misc]
+    """Writes the body of one new function."""
+
+    def __init__(self, module: ir.Module, name: str, result: Any, parameters: Sequence[Any]) -> None:
+        function = ir.Function(module, ir.FunctionType(result, parameters), name)
+        function.attributes.add("nounwind")
+        super().__init__(function.append_basic_block())
+
+    def at(self, base: Any, element: Any, index: Any) -> Any:
+        return self.gep(base, [I64(index) if isinstance(index, int) else index], source_etype=element)
+
+    def item(self, base: Any, element: Any, index: int) -> Any:
+        return self.load(self.at(base, element, index), typ=element)
+
+    def splat(self, value: Any, lanes: int) -> Any:
+        empty = ir.VectorType(value.type, lanes)(None)
+        return self.shuffle_vector(self.insert_element(empty, value, I32(0)), empty, like(empty, I32)(None))
+
+    def convert(self, value: Any, element: Any) -> Any:
+        """Between float32 and float64."""
+        kind = like(value, element)
+        if value.type == kind:
+            return value
+        return self.fpext(value, kind) if element == F64 else self.fptrunc(value, kind)
+
+    def intrinsic(self, name: str, *args: Any) -> Any:
+        kind = args[0].type
+        is_vector = isinstance(kind, ir.VectorType)
+        suffix = f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else kind.intrinsic_name
+        name = f"llvm.{name}.{suffix}"
+        if name not in self.module.globals:
+            ir.Function(self.module, ir.FunctionType(kind, [kind] * len(args)), name)
+        return self.call(self.module.globals[name], args)
+
+    def apply(self, op: str, *args: Any) -> Any:
+        """One operation of a graph."""
+        if op in _INSTRUCTIONS:
+            return getattr(self, _INSTRUCTIONS[op])(*args)
+        if op in ("sqrt", "pow"):
+            return self.intrinsic(op, *args)
+        if op in ("maximum", "minimum"):
+            x, y = args
+            wins = self.fcmp_ordered(">" if op == "maximum" else "<", x, y)
+            return self.select(self.or_(wins, self.is_nan(x)), x, y)
+        if op == "lerp":
+            return self._lerp(*args)
+        if op == "detach":
+            return args[0]
+        raise NotImplementedError(op)
+
+    def is_nan(self, value: Any) -> Any:
+        return self.fcmp_unordered("!=", value, value)
+
+    def _lerp(self, start: Any, end: Any, weight: Any) -> Any:
+        # Going from the nearer end makes weights of 0 and 1 exact.
+        near_start = self.fcmp_ordered("<", self.intrinsic("fabs", weight), constant(weight, 0.5))
+        share = self.select(near_start, weight, self.fsub(weight, constant(weight, 1.0)))
+        return self.fadd(self.select(near_start, start, end), self.fmul(share, self.fsub(end, start)))
+
+    def loop(
+        self, begin: Any, end: Any, stride: int, body: Callable[[Any, Any], Any], carried: Any = None
+    ) -> tuple[Any, Any]:
+        """Emits `carried = body(index, carried)` for each whole stride. Returns the next index and `carried`."""
+        before = self.block
+        head, inside, after = (self.append_basic_block() for _ in range(3))
+        self.branch(head)
+        self.position_at_end(head)
+        index = self.phi(I64)
+        index.add_incoming(begin, before)
+        current = None
+        if carried is not None:
+            current = self.phi(carried.type)
+            current.add_incoming(carried, before)
+        following = self.add(index, I64(stride))
+        self.cbranch(self.icmp_signed("<=", following, end), inside, after)
+        self.position_at_end(inside)
+        result = body(index, current)
+        index.add_incoming(following, self.block)
+        if current is not None:
+            current.add_incoming(result, self.block)
+        self.branch(head)
+        self.position_at_end(after)
+        return index, current

@@ -1,0 +1,88 @@
+"""Loads and stores for each dtype. 16-bit values are widened exactly and rounded to nearest, ties to even."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from fusestep._backends.cpu.emitter import F32, F64, I16, I32, Emitter, constant, like
+from fusestep._backends.cpu.jit import Target
+
+STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
+
+
+class Stream:
+    """A tensor's memory. Its address may have any alignment."""
+
+    def __init__(self, emitter: Emitter, base: Any, dtype: torch.dtype, target: Target) -> None:
+        self.emitter = emitter
+        self.base = base
+        self.stored = STORED[dtype]
+        self.widen, self.narrow = None, None
+        if dtype == torch.bfloat16:
+            self.widen, self.narrow = _from_bfloat16, _to_bfloat16
+        elif dtype == torch.float16 and target.converts_float16:
+            self.widen, self.narrow = _from_float16, _to_float16
+        elif dtype == torch.float16:  # LLVM would call helpers that the process may not have
+            self.widen, self.narrow = _from_float16_bits, _to_float16_bits
+
+    def load(self, index: Any, lanes: int, element: Any) -> Any:
+        e = self.emitter
+        raw = e.load(e.at(self.base, self.stored, index), typ=ir.VectorType(self.stored, lanes), align=1)
+        return e.convert(self.widen(e, raw) if self.widen else raw, element)
+
+    def store(self, index: Any, value: Any) -> None:
+        e = self.emitter
+        raw = self.narrow(e, e.convert(value, F32)) if self.narrow else e.convert(value, self.stored)
+        e.store(raw, e.at(self.base, self.stored, index), align=1)
+
+
+def _from_bfloat16(e: Emitter, raw: Any) -> Any:
+    bits = e.zext(raw, like(raw, I32))
+    return e.bitcast(e.shl(bits, constant(bits, 16)), like(raw, F32))
+
+
+def _to_bfloat16(e: Emitter, value: Any) -> Any:
+    bits = e.bitcast(value, like(value, I32))
+    rounded = e.select(e.is_nan(value), constant(bits, 0x7FC0), _shift_rounding(e, bits, 16))
+    return e.trunc(rounded, like(value, I16))
+
+
+def _from_float16(e: Emitter, raw: Any) -> Any:
+    return e.fpext(e.bitcast(raw, like(raw, ir.HalfType())), like(raw, F32))
+
+
+def _to_float16(e: Emitter, value: Any) -> Any:
+    return e.bitcast(e.fptrunc(value, like(value, ir.HalfType())), like(value, I16))
+
+
+_EXPONENT_GAP = (127 - 15) << 23  # between the two formats' biases, in float32's exponent field
+
+
+def _from_float16_bits(e: Emitter, raw: Any) -> Any:
+    bits, floats = e.zext(raw, like(raw, I32)), like(raw, F32)
+    magnitude = e.and_(bits, constant(bits, 0x7FFF))
+    is_special = e.icmp_unsigned(">=", magnitude, constant(bits, 0x7C00))
+    gap = e.select(is_special, constant(bits, 2 * _EXPONENT_GAP), constant(bits, _EXPONENT_GAP))
+    normal = e.add(e.shl(magnitude, constant(bits, 13)), gap)
+    units = e.sitofp(magnitude, floats)
+    subnormal = e.bitcast(e.fmul(units, constant(units, 2.0**-24)), bits.type)
+    unsigned = e.select(e.icmp_unsigned("<", magnitude, constant(bits, 0x0400)), subnormal, normal)
+    return e.bitcast(e.or_(unsigned, e.shl(e.xor(bits, magnitude), constant(bits, 16))), floats)
+
+
+def _to_float16_bits(e: Emitter, value: Any) -> Any:
+    size = e.intrinsic("fabs", value)
+    bits, magnitude = (e.bitcast(x, like(value, I32)) for x in (value, size))
+    result = _shift_rounding(e, e.sub(magnitude, constant(bits, _EXPONENT_GAP)), 13)
+    # float32 counts in steps of 2**-24 above 0.5, as float16 does among its subnormals.
+    subnormal = e.and_(e.bitcast(e.fadd(size, constant(size, 0.5)), bits.type), constant(bits, 0x7FF))
+    result = e.select(e.fcmp_ordered("<", size, constant(size, 2.0**-14)), subnormal, result)
+    result = e.select(e.fcmp_ordered(">=", size, constant(size, 2.0**16)), constant(bits, 0x7C00), result)
+    result = e.select(e.is_nan(value), constant(bits, 0x7E00), result)
+    return e.trunc(e.or_(result, e.lshr(e.xor(bits, magnitude), constant(bits, 16))), like(value, I16))
+
+
+def _shift_rounding(e: Emitter, bits: Any, shift: int) -> Any:
+    odd = e.and_(e.lshr(bits, constant(bits, shift)), constant(bits, 1))
+    return e.lshr(e.add(e.add(bits, odd), constant(bits, (1 << shift - 1) - 1)), constant(bits, shift))

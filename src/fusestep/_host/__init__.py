@@ -1,0 +1,113 @@
+"""The C extension, connected to the running PyTorch: it collects tensors, checks them and schedules kernels."""
+
+import ctypes
+import struct
+import warnings
+from enum import IntEnum
+from typing import Any, Final, NamedTuple
+
+import torch
+
+from fusestep import _torch_internals
+from fusestep._expressions import Graph
+from fusestep._host._native import Table, connect, gather
+
+__all__ = [
+    "DTYPES",
+    "PLAIN_TYPES",
+    "Batch",
+    "Number",
+    "Obstacle",
+    "Path",
+    "Table",
+    "formats_of",
+    "gather",
+    "real_dtypes",
+]
+
+Number = float | torch.Tensor
+
+# A subclass may give its operations, or its memory, another meaning.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Path(IntEnum):
+    """What the caller asks for. A row with an obstacle may have to settle for less."""
+
+    KERNEL = 0
+    FOREACH = 1
+    LOOP = 2
+    DIFFERENTIABLE = 3
+
+
+class Batch(NamedTuple):
+    """A graph to apply to each row of some columns of tensors. The lists must not change while in use."""
+
+    graph: Graph
+    numbers: tuple[Number, ...]
+    columns: list[list[Any]]
+    path: Path
+
+    def row(self, index: int) -> list[Any]:
+        return [column[index] for column in self.columns]
+
+
+class Obstacle:
+    """Bits that say why a kernel cannot take a row; host.h describes them."""
+
+    MISSING: Final = 1
+    OPAQUE: Final = 2
+    INDIRECT: Final = 4
+    MISMATCH: Final = 8
+    LAYOUT: Final = 16
+    STORAGE: Final = 32
+    OVERLAP: Final = 64
+
+
+# A format is an index into this list. The second half holds pairs of the first.
+FORMATS = (
+    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
+    *(torch.complex64, torch.complex128, torch.complex32),
+)
+DTYPES = frozenset(FORMATS)
+
+_FUNCTIONS = (
+    "aoti_torch_get_dim",
+    "aoti_torch_get_sizes",
+    "aoti_torch_get_strides",
+    "aoti_torch_get_dtype",
+    "aoti_torch_get_storage_size",
+    "aoti_torch_get_storage_offset",
+    "aoti_torch_get_data_ptr",
+    "torch_parallel_for",
+)
+
+
+def formats_of(*dtypes: torch.dtype) -> int:
+    """A mask to test `Table.formats` with."""
+    return sum(1 << FORMATS.index(dtype) for dtype in dtypes)
+
+
+def real_dtypes(formats: int, count: int) -> tuple[torch.dtype, ...]:
+    """Unpacks a row's formats into the dtypes of its real numbers."""
+    return tuple(FORMATS[formats >> 4 * column & 3] for column in range(count))
+
+
+def _connect() -> None:
+    library = _torch_internals.library()
+    addresses = [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in _FUNCTIONS]
+    formats = bytearray(b"\xff" * 64)
+    for index, dtype in enumerate(FORMATS):
+        formats[getattr(library, "aoti_torch_dtype_" + str(dtype).removeprefix("torch."))()] = index
+    functions = struct.pack(f"{len(addresses)}P", *addresses)
+    connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout())
+
+
+try:
+    _connect()
+except (AttributeError, LookupError, OSError) as error:
+    warnings.warn(
+        f"fusestep cannot read the tensors of torch {torch.__version__} ({error}), "
+        "so it will use PyTorch operations in place of its kernels",
+        stacklevel=2,
+    )

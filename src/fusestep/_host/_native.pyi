@@ -1,0 +1,34 @@
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fusestep._expressions import Graph
+from fusestep._host import Batch
+
+def connect(
+    functions: bytes, formats: bytes, types: tuple[type, type], layout: tuple[int, int, int, int], /
+) -> None: ...
+def gather(
+    params: Iterable[Tensor], keys: tuple[str, ...], state: Mapping[Tensor, Any] | None, cursor: int, /
+) -> tuple[list[list[Any]], int]:
+    """Columns for the parameters that have a gradient: parameters, gradients, then each key's state or None.
+
+    `cursor` is a hint of where in `state` to look first. Pass 0, or what the call for the last group returned.
+    """
+
+class Table:
+    """The checked pointers of some batches. They go stale: use a table at once, and drop it."""
+
+    batches: list[Batch]
+    leftovers: list[tuple[int, int, int]]
+    """Batch, row and obstacles of each row that no kernel takes, in order."""
+    formats: int
+    """A bit for each format in the first column of the other rows."""
+
+    def __init__(self, batches: list[Batch], /) -> None: ...
+    def map(self, kernel_for: Callable[[Graph, int], tuple[int, int, int]], shared: tuple[Any, ...], /) -> list[Tensor]:
+        """Runs each row's kernel on `shared` followed by its batch's numbers. Returns the tensors written."""
+
+    def reduce(self, kernel_for: Callable[[int], int], order: float, /) -> float:
+        """Adds a kernel's results over the first column, or takes the largest if `order` is infinite."""

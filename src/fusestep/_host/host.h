@@ -1,0 +1,97 @@
+// Per-tensor bookkeeping that is too slow in Python. No rule's arithmetic lives here.
+#pragma once
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+// Why a kernel cannot take a row. Mirrored by `Obstacle` in __init__.py.
+enum {
+    MISSING = 1,    // None in place of a tensor
+    OPAQUE = 2,     // memory that cannot be seen: a subclass, a sparse or meta tensor, an unknown dtype
+    INDIRECT = 4,   // memory that a CPU kernel cannot use: on a GPU, or lazily negated or conjugated
+    MISMATCH = 8,   // shapes that differ, real beside complex, a scalar that is not one float
+    LAYOUT = 16,    // gaps or repeats, or elements in another order than the first column's
+    STORAGE = 32,   // storage that is freed or too small
+    OVERLAP = 64,   // memory shared with another tensor, and one of them is written
+};
+
+// A format is an index into `FORMATS` in __init__.py, plus COMPLEX for pairs.
+enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
+
+// A tensor as it is now. Running any Python code may invalidate `sizes` and `strides`.
+typedef struct {
+    char *data;
+    int64_t dim, *sizes, *strides;
+    int64_t count;  // elements
+    int64_t bytes;  // from the first element to the end of the last
+    int format;
+} View;
+
+// One tensor from each column of a batch: a parameter, its gradient and its state, say.
+typedef struct {
+    char **data;       // a pointer for each column
+    uint64_t formats;  // FORMAT_BITS for each column
+    int64_t count;     // real numbers in each per-element column
+    Py_ssize_t index;  // within the batch
+    int batch, obstacles;
+} Row;
+
+typedef struct {
+    PyObject *graph, *numbers, *columns;  // borrowed from the table's list of batches
+    Py_ssize_t length;
+    int width, elements;  // the first `elements` columns are per element, the others are scalars
+    long written;         // a bit for each column
+    bool wants_kernel;
+} Batch;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *batch_list, *leftovers;
+    Batch *batches;
+    Row *rows;  // only those that a kernel takes
+    char **pointers;
+    Py_ssize_t row_count;
+    int formats;  // a bit for each format in `rows`
+} Table;
+
+// The memory of one tensor.
+typedef struct {
+    uintptr_t begin, end;
+    uint32_t row, written;
+} Span;
+
+static inline int format_at(const Row *row, int column) {
+    return row->formats >> FORMAT_BITS * column & ((1 << FORMAT_BITS) - 1);
+}
+
+// An uninitialised array, or NULL with MemoryError set.
+static inline void *allocate(size_t count, size_t size) {
+    void *memory = malloc(count * size + 1);
+    return memory ? memory : PyErr_NoMemory();
+}
+
+// tensor.c
+typedef void (*Task)(int64_t begin, int64_t end, void *context);
+PyObject *connect_torch(PyObject *module, PyObject *args);
+int inspect(PyObject *tensor, View *view);
+bool is_dense(const View *view);
+int compare(const View *view, const View *first);
+int parallel_for(int64_t total, int64_t grain, Task task, void *context);
+
+// gather.c
+PyObject *gather(PyObject *module, PyObject *args);
+
+// overlap.c
+int mark_overlaps(Span *spans, size_t count, Row *rows);
+
+// table.c
+extern PyType_Spec table_spec;
+
+// launch.c
+PyObject *table_map(PyObject *self, PyObject *args);
+PyObject *table_reduce(PyObject *self, PyObject *args);
+
+// module.c
+extern PyObject *grad_name, *elements_name, *written_name;

@@ -1,0 +1,25 @@
+#include "host.h"
+
+PyObject *grad_name, *elements_name, *written_name;
+
+static PyMethodDef functions[] = {
+    {"connect", connect_torch, METH_VARARGS, NULL},
+    {"gather", gather, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "fusestep._host._native", .m_size = -1, .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    if (!(grad_name = PyUnicode_InternFromString("grad")) ||
+        !(elements_name = PyUnicode_InternFromString("elements")) ||
+        !(written_name = PyUnicode_InternFromString("written")))
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *table = module ? PyType_FromSpec(&table_spec) : NULL;
+    if (!table || PyModule_AddObjectRef(module, "Table", table) < 0) Py_CLEAR(module);
+    Py_XDECREF(table);
+    return module;
+}

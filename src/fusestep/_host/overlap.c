@@ -1,0 +1,61 @@
+// Finds rows that share memory, in time linear in their number.
+#include "host.h"
+
+enum { FEW = 64, RADIX = 256 };
+
+static void insertion_sort(Span *spans, size_t count) {
+    for (size_t i = 1; i < count; i++) {
+        Span span = spans[i];
+        size_t at = i;
+        for (; at && spans[at - 1].begin > span.begin; at--) spans[at] = spans[at - 1];
+        spans[at] = span;
+    }
+}
+
+// Returns whichever of the two arrays holds the result.
+static Span *radix_sort(Span *spans, Span *spare, size_t count) {
+    uintptr_t varying = 0;
+    for (size_t i = 0; i < count; i++) varying |= spans[i].begin ^ spans[0].begin;
+    for (unsigned shift = 0; shift < 8 * sizeof varying;) {
+        if (!(varying >> shift & 1)) {
+            shift++;
+            continue;
+        }
+        uint32_t places[RADIX] = {0}, place = 0;
+        for (size_t i = 0; i < count; i++) places[(spans[i].begin >> shift) % RADIX]++;
+        for (int digit = 0; digit < RADIX; digit++) {
+            uint32_t size = places[digit];
+            places[digit] = place;
+            place += size;
+        }
+        for (size_t i = 0; i < count; i++) spare[places[(spans[i].begin >> shift) % RADIX]++] = spans[i];
+        Span *sorted = spare;
+        spare = spans;
+        spans = sorted;
+        shift += 8;
+    }
+    return spans;
+}
+
+// Marks every row in a run of intersecting spans of which one is written. Returns -1 on an error.
+int mark_overlaps(Span *spans, size_t count, Row *rows) {
+    Span *spare = NULL;
+    if (count <= FEW) {
+        insertion_sort(spans, count);
+    } else {
+        if (!(spare = allocate(count, sizeof *spare))) return -1;
+        spans = radix_sort(spans, spare, count);
+    }
+    for (size_t first = 0, after; first < count; first = after) {
+        uintptr_t end = spans[first].end;
+        bool written = spans[first].written;
+        for (after = first + 1; after < count && spans[after].begin < end; after++) {
+            if (spans[after].end > end) end = spans[after].end;
+            written |= spans[after].written;
+        }
+        if (written && after - first > 1)
+            for (size_t i = first; i < after; i++) rows[spans[i].row].obstacles |= OVERLAP;
+    }
+    free(spare);
+    return 0;
+}

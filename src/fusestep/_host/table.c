@@ -1,0 +1,160 @@
+// A table checks every tensor of its batches, keeps the rows that a kernel can take, and lists the others.
+#include "host.h"
+
+#include <structmember.h>
+
+static int read_batch(PyObject *item, Batch *batch, const Batch *previous) {
+    int path;
+    if (!PyTuple_Check(item)) return PyErr_BadArgument() - 1;
+    if (!PyArg_ParseTuple(item, "OO!O!i", &batch->graph, &PyTuple_Type, &batch->numbers, &PyList_Type,
+                          &batch->columns, &path))
+        return -1;
+    batch->wants_kernel = path == 0;
+    if (previous && previous->graph == batch->graph) {
+        batch->elements = previous->elements;
+        batch->written = previous->written;
+    } else {
+        PyObject *elements = PyObject_GetAttr(batch->graph, elements_name);
+        PyObject *written = elements ? PyObject_GetAttr(batch->graph, written_name) : NULL;
+        if (written) {
+            batch->elements = (int)PyLong_AsLong(elements);
+            batch->written = PyLong_AsLong(written);
+        }
+        Py_XDECREF(elements);
+        Py_XDECREF(written);
+        if (PyErr_Occurred()) return -1;
+    }
+    Py_ssize_t width = PyList_Size(batch->columns);
+    bool valid = 0 < batch->elements && batch->elements <= width && width <= MAX_COLUMNS;
+    for (Py_ssize_t c = 0; valid && c < width; c++) {
+        PyObject *column = PyList_GetItem(batch->columns, c);
+        valid = PyList_Check(column) && (c == 0 || PyList_Size(column) == batch->length);
+        if (valid) batch->length = PyList_Size(column);
+    }
+    batch->width = (int)width;
+    if (!valid) PyErr_Format(PyExc_ValueError, "a batch needs 1 to %d lists of one length", MAX_COLUMNS);
+    return valid ? 0 : -1;
+}
+
+// Fills `row` and appends its tensors' spans. Returns the end of the spans.
+static Span *survey_row(const Batch *batch, PyObject **columns, Row *row, uint32_t number, Span *spans) {
+    View first = {0}, view;
+    bool has_first = false;
+    for (int c = 0; c < batch->width; c++) {
+        PyObject *tensor = PyList_GetItem(columns[c], row->index);
+        uint32_t written = batch->written >> c & 1;
+        int obstacles = inspect(tensor, &view);
+        row->obstacles |= obstacles;
+        // Without its memory, the object itself still shows that a tensor is listed twice.
+        if (obstacles & OPAQUE) *spans++ = (Span){(uintptr_t)tensor, (uintptr_t)tensor + 1, number, written};
+        if (obstacles & (MISSING | OPAQUE)) continue;
+        if (view.bytes)
+            *spans++ = (Span){(uintptr_t)view.data, (uintptr_t)view.data + view.bytes, number, written};
+        row->data[c] = view.data;
+        row->formats |= (uint64_t)view.format << FORMAT_BITS * c;
+        if (c >= batch->elements) {
+            if (view.count != 1 || view.format > FLOAT64) row->obstacles |= MISMATCH;
+        } else if (has_first) {
+            row->obstacles |= compare(&view, &first);
+        } else {
+            if (!is_dense(&view)) row->obstacles |= LAYOUT;
+            row->count = view.format & COMPLEX ? 2 * view.count : view.count;
+            first = view;
+            has_first = true;
+        }
+    }
+    return spans;
+}
+
+// Moves the rows that no kernel takes to `leftovers`.
+static int sift(Table *table) {
+    Py_ssize_t kept = 0;
+    for (Py_ssize_t r = 0; r < table->row_count; r++) {
+        Row row = table->rows[r];
+        if (!row.obstacles && table->batches[row.batch].wants_kernel) {
+            table->rows[kept++] = row;
+            table->formats |= 1 << format_at(&row, 0);
+            continue;
+        }
+        PyObject *leftover = Py_BuildValue("ini", row.batch, row.index, row.obstacles);
+        int failed = !leftover || PyList_Append(table->leftovers, leftover);
+        Py_XDECREF(leftover);
+        if (failed) return -1;
+    }
+    table->row_count = kept;
+    return 0;
+}
+
+static int survey(Table *table) {
+    Py_ssize_t batch_count = PyList_Size(table->batch_list), row_count = 0, tensor_count = 0;
+    if (!(table->batches = allocate(batch_count, sizeof(Batch)))) return -1;
+    for (Py_ssize_t b = 0; b < batch_count; b++) {
+        Batch *batch = table->batches + b;
+        if (read_batch(PyList_GetItem(table->batch_list, b), batch, b ? batch - 1 : NULL)) return -1;
+        row_count += batch->length;
+        tensor_count += batch->length * batch->width;
+    }
+    Span *spans;
+    if (!(table->rows = allocate(row_count, sizeof(Row))) ||
+        !(table->pointers = allocate(tensor_count, sizeof(char *))) ||
+        !(spans = allocate(tensor_count, sizeof(Span))))
+        return -1;
+
+    Span *spans_end = spans;
+    char **data = table->pointers;
+    for (int b = 0; b < batch_count; b++) {
+        const Batch *batch = table->batches + b;
+        PyObject *columns[MAX_COLUMNS];
+        for (int c = 0; c < batch->width; c++) columns[c] = PyList_GetItem(batch->columns, c);
+        for (Py_ssize_t index = 0; index < batch->length; index++, data += batch->width) {
+            Row *row = table->rows + table->row_count;
+            *row = (Row){.data = data, .index = index, .batch = b};
+            spans_end = survey_row(batch, columns, row, (uint32_t)table->row_count++, spans_end);
+        }
+    }
+    int failed = mark_overlaps(spans, spans_end - spans, table->rows);
+    free(spans);
+    return failed ? -1 : sift(table);
+}
+
+static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *batches;
+    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &batches)) return NULL;
+    Table *table = (Table *)PyType_GenericAlloc(type, 0);
+    if (!table) return NULL;
+    table->batch_list = Py_NewRef(batches);
+    if (!(table->leftovers = PyList_New(0)) || survey(table)) Py_CLEAR(table);
+    return (PyObject *)table;
+}
+
+static void table_dealloc(PyObject *self) {
+    Table *table = (Table *)self;
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    free(table->batches);
+    free(table->rows);
+    free(table->pointers);
+    Py_XDECREF(table->batch_list);
+    Py_XDECREF(table->leftovers);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+static PyMemberDef members[] = {
+    {"batches", T_OBJECT_EX, offsetof(Table, batch_list), READONLY, NULL},
+    {"leftovers", T_OBJECT_EX, offsetof(Table, leftovers), READONLY, NULL},
+    {"formats", T_INT, offsetof(Table, formats), READONLY, NULL},
+    {NULL, 0, 0, 0, NULL},
+};
+
+static PyMethodDef methods[] = {
+    {"map", table_map, METH_VARARGS, NULL},
+    {"reduce", table_reduce, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, table_new}, {Py_tp_dealloc, table_dealloc}, {Py_tp_members, members}, {Py_tp_methods, methods},
+    {0, NULL},
+};
+
+PyType_Spec table_spec = {"fusestep._host._native.Table", sizeof(Table), 0, Py_TPFLAGS_DEFAULT, slots};

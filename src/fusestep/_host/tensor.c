@@ -1,0 +1,113 @@
+// Looks at tensors and borrows threads through PyTorch's stable C functions, which `connect` hands over.
+#include "host.h"
+
+enum { DTYPES = 64 };
+
+// In the order of `_FUNCTIONS` in __init__.py. Each returns 0 on success.
+static struct {
+    int32_t (*dim)(void *, int64_t *);
+    int32_t (*sizes)(void *, int64_t **);
+    int32_t (*strides)(void *, int64_t **);
+    int32_t (*dtype)(void *, int32_t *);
+    int32_t (*storage_size)(void *, int64_t *);
+    int32_t (*storage_offset)(void *, int64_t *);
+    int32_t (*data)(void *, char **);
+    int32_t (*parallel_for)(int64_t, int64_t, int64_t, Task, void *);
+} torch;
+
+static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
+static Py_ssize_t handle_offset, keys_offset;
+static unsigned long long direct_keys, visible_keys;
+static signed char format_of[DTYPES];  // -1 where there is none
+
+PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *functions, *formats, *tensor, *parameter;
+    if (!PyArg_ParseTuple(args, "SS(OO)(nnKK)", &functions, &formats, &tensor, &parameter, &handle_offset,
+                          &keys_offset, &direct_keys, &visible_keys))
+        return NULL;
+    if (PyBytes_Size(functions) != sizeof torch || PyBytes_Size(formats) != sizeof format_of)
+        return PyErr_Format(PyExc_ImportError, "fusestep's C extension is out of date: install it again");
+    memcpy(&torch, PyBytes_AsString(functions), sizeof torch);
+    memcpy(format_of, PyBytes_AsString(formats), sizeof format_of);
+    tensor_type = Py_NewRef(tensor);
+    parameter_type = Py_NewRef(parameter);
+    Py_RETURN_NONE;
+}
+
+// Returns the obstacles that the tensor has by itself. `view` is filled unless it is MISSING or OPAQUE.
+int inspect(PyObject *tensor, View *view) {
+    static const int item_sizes[] = {4, 8, 2, 2, 8, 16, 4, 4};
+    if (tensor == Py_None) return MISSING;
+    PyObject *type = (PyObject *)Py_TYPE(tensor);
+    if (type != tensor_type && type != parameter_type) return OPAQUE;
+
+    void *handle = (char *)tensor + handle_offset;
+    char *implementation = *(char **)handle;
+    if (!implementation) return OPAQUE;
+    uint64_t keys = *(uint64_t *)(implementation + keys_offset);
+    if (keys & ~visible_keys) return OPAQUE;
+
+    int32_t dtype;
+    int64_t capacity, offset;
+    if (torch.dtype(handle, &dtype) || dtype < 0 || dtype >= DTYPES || format_of[dtype] < 0 ||
+        torch.dim(handle, &view->dim) || torch.sizes(handle, &view->sizes) ||
+        torch.strides(handle, &view->strides) || torch.storage_size(handle, &capacity) ||
+        torch.storage_offset(handle, &offset))
+        return OPAQUE;
+
+    int64_t count = 1, last = 0;
+    for (int64_t d = 0; d < view->dim; d++) {
+        if (view->strides[d] < 0) return OPAQUE;
+        count *= view->sizes[d];
+        last += (view->sizes[d] - 1) * view->strides[d];
+    }
+    view->format = format_of[dtype];
+    view->count = count;
+    view->bytes = 0;
+    view->data = NULL;
+    if (count) {
+        int item_size = item_sizes[view->format];
+        if ((offset + last + 1) * item_size > capacity) return STORAGE;
+        if (torch.data(handle, &view->data)) return OPAQUE;
+        if ((uintptr_t)view->data <= (uintptr_t)(offset * item_size)) return OPAQUE;  // no memory behind it
+        view->bytes = (last + 1) * item_size;
+    }
+    return keys & ~direct_keys ? INDIRECT : 0;
+}
+
+// Whether the elements fill their span, in any order of dimensions.
+bool is_dense(const View *view) {
+    int64_t covered = 1;
+    while (covered < view->count) {
+        int64_t d = view->dim - 1;
+        while (d >= 0 && (view->strides[d] != covered || view->sizes[d] == 1)) d--;
+        if (d < 0) return false;
+        covered *= view->sizes[d];
+    }
+    return true;
+}
+
+// The obstacles to walking two tensors' memory side by side.
+int compare(const View *view, const View *first) {
+    if (view->dim != first->dim || (view->format ^ first->format) & COMPLEX) return MISMATCH;
+    int obstacles = 0;
+    for (int64_t d = 0; d < view->dim; d++) {
+        if (view->sizes[d] != first->sizes[d]) return MISMATCH;
+        if (view->strides[d] != first->strides[d] && view->sizes[d] != 1 && view->count) obstacles = LAYOUT;
+    }
+    return obstacles;
+}
+
+// Runs `task` over [0, total) on PyTorch's threads, without the GIL if it is long. Returns -1 on an error.
+int parallel_for(int64_t total, int64_t grain, Task task, void *context) {
+    if (total <= grain) {
+        task(0, total, context);
+        return 0;
+    }
+    int failed;
+    Py_BEGIN_ALLOW_THREADS
+    failed = torch.parallel_for(0, total, grain, task, context);
+    Py_END_ALLOW_THREADS
+    if (failed) PyErr_SetString(PyExc_RuntimeError, "PyTorch could not run a kernel on its threads");
+    return failed ? -1 : 0;
+}

@@ -1,0 +1,73 @@
+"""Runs a table: kernels for the rows that they can take, PyTorch operations for each of the others."""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum
+from itertools import groupby
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from fusestep._backends import cpu
+from fusestep._backends.operations import foreach, interpreter
+from fusestep._backends.operations.lowering import lower
+from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table
+from fusestep._routing.sparse import densified
+
+
+class Route(Enum):
+    """Where a row goes that no kernel takes."""
+
+    FOREACH = "foreach"
+    LOOP = "loop"
+    INTERPRETER = "interpreter"
+    SPARSE = "sparse"
+
+
+def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
+    is_opaque = obstacles & Obstacle.OPAQUE
+    if is_opaque and any(tensor.is_sparse for tensor in row):
+        return Route.SPARSE
+    if (
+        batch.path is Path.DIFFERENTIABLE
+        or obstacles & Obstacle.OVERLAP
+        or (obstacles and not all(map(is_on_host, row[batch.graph.elements :])))
+        or (any(isinstance(number, Tensor) for number in batch.numbers) and not lower(batch.graph).takes_tensor_scalars)
+    ):
+        return Route.INTERPRETER
+    if batch.path is Path.LOOP or (is_opaque and any(type(tensor) not in PLAIN_TYPES for tensor in row)):
+        return Route.LOOP
+    return Route.FOREACH
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether a value can be read without waiting for a device."""
+    return tensor.is_cpu and type(tensor) in PLAIN_TYPES
+
+
+def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
+    """Applies each batch's graph, whose numbers are `shared` followed by the batch's own."""
+    if table.formats:
+        cpu.run(table, shared)
+    if table.leftovers:
+        for index, leftovers in groupby(table.leftovers, itemgetter(0)):
+            batch = table.batches[index]
+            with torch.set_grad_enabled(batch.path is Path.DIFFERENTIABLE):
+                _run_leftovers(batch._replace(numbers=shared + batch.numbers), leftovers)
+
+
+def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]]) -> None:
+    graph, numbers, _, path = batch
+    independent: dict[Route, list[list[Tensor]]] = {Route.FOREACH: [], Route.LOOP: []}
+    for _, index, obstacles in leftovers:
+        row = batch.row(index)
+        route = route_of(batch, row, obstacles)
+        if route is Route.SPARSE:
+            with densified(graph, row) as dense:
+                run(Table([batch._replace(columns=[[tensor] for tensor in dense])]))
+        elif route is Route.INTERPRETER:
+            interpreter.run(graph, numbers, row)
+        else:
+            independent[route].append(row)
+    for route, rows in independent.items():
+        foreach.run(graph, numbers, rows, lists=route is Route.FOREACH, widen=path is Path.KERNEL)

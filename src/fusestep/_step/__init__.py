@@ -1,0 +1,1 @@
+"""The one pipeline that every optimizer's step goes through, and the declaration that drives it."""

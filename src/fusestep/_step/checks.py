@@ -1,0 +1,98 @@
+"""Errors for bad tensors. C passes the good ones; a tensor that it cannot vouch for is examined here."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._host import DTYPES, PLAIN_TYPES, Batch, Obstacle, Path
+from fusestep._step.rule import Rule
+from fusestep._step.state import PerElement
+
+Groups = Sequence[Mapping[str, Any]]
+
+_LIKE_PARAMETER = PerElement()
+
+
+def name_of(param: Any, groups: Groups, index: int) -> str:
+    group = groups[index]
+    position = next(i for i, candidate in enumerate(group["params"]) if candidate is param)
+    return name_at(position, groups, index)
+
+
+def name_at(position: int, groups: Groups, index: int) -> str:
+    names = groups[index].get("param_names", ())
+    if len(names) == len(groups[index]["params"]):
+        return f"parameter {names[position]!r}"
+    return f"parameter {position}" + (f" of group {index}" if len(groups) > 1 else "")
+
+
+def tensor_fault(tensor: Any, obstacles: int) -> str | None:
+    """What makes a tensor unusable by itself."""
+    if not isinstance(tensor, Tensor):
+        return f"must be a tensor, but is {type(tensor).__name__}"
+    if tensor.dtype not in DTYPES:
+        return f"has dtype {tensor.dtype}; supported are float64, float32, bfloat16, float16 and complex"
+    return _storage_fault(tensor, obstacles)
+
+
+def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any], obstacles: int) -> str | None:
+    """Why a parameter cannot be stepped, or None. State that is missing altogether is no fault."""
+    keys = rule.variant(batch.numbers).keys
+    param, grad, *state = row
+    fault = _element_fault(param, param, obstacles) or _write_fault(param, batch.path)
+    if fault:
+        return f"it {fault}"
+    if fault := _element_fault(grad, param, obstacles):
+        return f"its gradient {fault}"
+    if grad.is_sparse and (refusal := rule.sparse_refusal(group)):
+        return refusal
+    if batch.graph.scalar_outputs and _is_captured(param) and not group.get("capturable"):
+        return "a CUDA graph is being captured, but its group's capturable is False"
+    if all(tensor is None for tensor in state):
+        return None
+    for key, tensor in zip(keys, state, strict=True):
+        slot = rule.state[key]
+        if tensor is None:
+            fault = f"is missing; to start again, delete {', '.join(k for k in keys if k != key)} too"
+        elif isinstance(slot, PerElement):
+            fault = _element_fault(tensor, param, obstacles) or _write_fault(tensor, batch.path)
+        elif isinstance(tensor, Tensor):
+            fault = slot.fault(tensor, param) or _storage_fault(tensor, obstacles) or _write_fault(tensor, batch.path)
+        else:
+            fault = tensor_fault(tensor, obstacles)
+        if fault:
+            return f"its state {key!r} {fault}"
+    return None
+
+
+def _element_fault(tensor: Any, param: Tensor, obstacles: int) -> str | None:
+    if fault := tensor_fault(tensor, obstacles):
+        return fault
+    if tensor.layout is not torch.strided and not tensor.is_sparse:
+        return f"has layout {tensor.layout}; supported are torch.strided and torch.sparse_coo"
+    return _LIKE_PARAMETER.fault(tensor, param)
+
+
+def _storage_fault(tensor: Tensor, obstacles: int) -> str | None:
+    if not obstacles & Obstacle.STORAGE:
+        return None
+    if tensor.layout is not torch.strided or not tensor.numel() or type(tensor) not in PLAIN_TYPES:
+        return None
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed, held = (tensor.storage_offset() + last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
+    return f"needs {needed} bytes, but its storage holds {held}: was it freed?" if needed > held else None
+
+
+def _write_fault(tensor: Tensor, path: Path) -> str | None:
+    if path is Path.DIFFERENTIABLE and tensor.requires_grad and tensor.is_leaf:
+        return "is a leaf that requires grad, which differentiable=True cannot change in place: use a clone"
+    strides = tensor.stride() if tensor.layout is torch.strided and tensor.numel() else ()
+    if 0 in strides and any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True)):
+        return "is expanded, so several of its elements share one address: use a clone"
+    return None
+
+
+def _is_captured(param: Tensor) -> bool:
+    return param.is_cuda and type(param) in PLAIN_TYPES and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,74 @@
+"""The kinds of state that a rule may declare. Each knows how to start, check and adopt its tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._step.options import NON_NEGATIVE
+
+
+@dataclass(frozen=True)
+class PerElement:
+    """A tensor like the parameter.
+
+    It starts at `first`: a number, or the name of a hyperparameter. With None, the rule sees None on a
+    parameter's first step and supplies the value itself.
+    """
+
+    first: float | str | None = 0.0
+
+    def start(self, param: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> Tensor:
+        if self.first is None and grad is not None and grad.is_sparse:
+            return torch.zeros_like(grad, dtype=param.dtype)
+        first = self.first or 0.0
+        if isinstance(first, str):
+            first = float(NON_NEGATIVE.read(first, group.get(first), {}))
+        if not first:
+            return torch.zeros_like(param)
+        return torch.full_like(param, complex(first, first) if param.is_complex() else first)
+
+    def fault(self, tensor: Tensor, param: Tensor) -> str | None:
+        if tensor.shape != param.shape:
+            return f"has shape {tuple(tensor.shape)}, but the parameter has {tuple(param.shape)}"
+        if tensor.is_complex() != param.is_complex():
+            return f"is {tensor.dtype}, but the parameter is {param.dtype}"
+        if tensor.device != param.device:
+            return f"is on {tensor.device}, but the parameter is on {param.device}"
+        return None
+
+    def adopt(self, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
+        """A copy of a loaded tensor, in the parameter's order of elements."""
+        if type(tensor) is not Tensor or tensor.is_sparse or param.is_sparse:
+            return tensor.clone()
+        return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """One number for the parameter, such as a step count. It stays on the CPU unless the group is capturable."""
+
+    first: float = 0.0
+
+    def start(self, param: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> Tensor:
+        is_wide = torch.get_default_dtype() is torch.float64 and not group.get("fused")
+        dtype = torch.float64 if is_wide else torch.float32
+        return torch.scalar_tensor(self.first, dtype=dtype, device=self._device(param, group))
+
+    def fault(self, tensor: Tensor, param: Tensor) -> str | None:
+        if tensor.numel() != 1 or tensor.is_complex() or tensor.layout is not torch.strided:
+            return f"must be one real number, but is {tensor.dtype} of shape {tuple(tensor.shape)}"
+        return None
+
+    def adopt(self, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
+        dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+        return tensor.to(tensor.device if tensor.is_meta else self._device(param, group), dtype, copy=True)
+
+    @staticmethod
+    def _device(param: Tensor, group: Mapping[str, Any]) -> torch.device:
+        return param.device if group.get("capturable") else torch.device("cpu")
+
+
+Slot = PerElement | Scalar

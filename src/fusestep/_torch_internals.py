@@ -1,0 +1,103 @@
+"""What fusestep needs from PyTorch beyond its public API and its `_foreach_*` operations."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch._compile import _disable_dynamo
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_optimizer_module = import_module("torch.optim.optimizer")
+_global_pre_hooks = _optimizer_module._global_optimizer_pre_hooks
+_global_post_hooks = _optimizer_module._global_optimizer_post_hooks
+
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_pre_hooks
+        or _global_post_hooks
+    )
+
+
+def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keeps `torch.compile` out of a function, without the seconds that importing Dynamo takes."""
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules:
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def wrapper_frames() -> int:
+    """How many frames `uncompiled` puts between a function and its caller."""
+    return 3 if "torch._dynamo" in sys.modules else 1
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def stored_values(sparse: torch.Tensor) -> torch.Tensor:
+    """The values of a sparse tensor, in place, whether or not its indices repeat."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def library() -> ctypes.CDLL:
+    """A handle that finds PyTorch's stable C functions."""
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+class TensorLayout(NamedTuple):
+    """Where C finds a tensor's handle and its dispatch keys, and which keys it may meet.
+
+    The keys tell in one word whether memory holds the tensor's values as they are. Asking through Python
+    costs more than the rest of a small tensor's step.
+    """
+
+    handle_offset: int  # in the Python object
+    keys_offset: int  # in the C++ object that the handle points to
+    direct_keys: int  # of plain CPU tensors
+    visible_keys: int  # of all tensors whose address and extent mean something
+
+
+def tensor_layout() -> TensorLayout:
+    """Finds both offsets by looking for known values in sample tensors. Raises LookupError if it cannot."""
+    with torch.inference_mode(False):
+        plain = torch.empty(2, dtype=torch.complex64, device="cpu")
+        samples = [plain, plain.conj(), plain.conj().imag, torch.nn.Parameter(plain)]
+    keys = [_raw(torch._C._dispatch_keys(sample)) for sample in samples]
+    if len(set(keys[:3])) != 3:
+        raise LookupError("dispatch keys do not show lazy conjugation and negation")
+    implementations = [sample._cdata for sample in samples]
+    gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA).add(torch._C.DispatchKey.AutocastCUDA)
+    return TensorLayout(
+        handle_offset=_offset_of(implementations, [id(sample) for sample in samples], limit=48),
+        keys_offset=_offset_of(keys, implementations, limit=192),
+        direct_keys=keys[0],
+        visible_keys=keys[0] | keys[1] | keys[2] | _raw(gpu),
+    )
+
+
+def _raw(keys: Any) -> int:
+    return int(keys.raw_repr())
+
+
+def _offset_of(words: Sequence[int], objects: Sequence[int], limit: int) -> int:
+    for offset in range(0, limit, 8):
+        if [ctypes.c_uint64.from_address(address + offset).value for address in objects] == words:
+            return offset
+    raise LookupError("a tensor's fields are not where they were expected")

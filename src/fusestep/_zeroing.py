@@ -1,0 +1,37 @@
+"""Freeing or zeroing gradients."""
+
+from torch import Tensor
+from torch.nn import Module
+
+from fusestep._host import Path
+from fusestep._routing import TensorList
+from fusestep._step.gradients import Tensors, as_list, gradients_of, require_tensors
+from fusestep._torch_internals import is_view, uncompiled
+
+
+@uncompiled
+def zero_grad(module_or_params: Module | Tensors, set_to_none: bool = True) -> None:
+    """Resets the gradients of a module, a tensor or an iterable of tensors.
+
+    Args:
+        module_or_params: whose gradients to reset.
+        set_to_none: True frees them at once. False keeps their memory, cuts them from any graph and fills
+            them with zeros, in one threaded call.
+    """
+    params = as_list(module_or_params.parameters() if isinstance(module_or_params, Module) else module_or_params)
+    require_tensors(params)
+    reset(params, set_to_none)
+
+
+def reset(params: list[Tensor], set_to_none: bool) -> None:
+    if set_to_none:
+        for param in params:
+            param.grad = None
+        return
+    grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
+    if any(grad.requires_grad for grad in grads.tensors):
+        for param in params:
+            if (grad := param.grad) is not None and grad.requires_grad:
+                param.grad = grad.detach() if is_view(grad) else grad.detach_()
+        grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
+    grads.rewrite()

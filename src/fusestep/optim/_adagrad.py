@@ -1,0 +1,80 @@
+"""Adagrad (Duchi, Hazan and Singer, 2011)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._expressions import Value
+from fusestep._step.options import Finite, NonNegative
+from fusestep._step.pipeline import new_state
+from fusestep._step.rule import Rule, State
+from fusestep._step.state import PerElement, Scalar
+from fusestep.optim._base import Base
+
+
+def _adagrad(
+    param: Value,
+    grad: Value,
+    state: State,
+    *,
+    lr: Finite,
+    lr_decay: NonNegative,
+    weight_decay: NonNegative,
+    eps: NonNegative,
+    maximize: bool,
+) -> Value:
+    if maximize:
+        grad = -grad
+    if weight_decay:
+        grad = grad + weight_decay * param
+    rate = lr / (1 + state["step"] * lr_decay)
+    state["step"] += 1
+    state["sum"] += grad * grad
+    return param - rate * grad / (state["sum"].sqrt() + eps)
+
+
+def _sparse_refusal(group: Mapping[str, Any]) -> str | None:
+    return "weight_decay option is not compatible with sparse gradients" if group["weight_decay"] else None
+
+
+class Adagrad(Base, torch.optim.Adagrad):
+    """Divides each element's step by the root of its summed squared gradients.
+
+    Its arguments and state are `torch.optim.Adagrad`'s.
+    """
+
+    _rule = Rule(_adagrad, {"step": Scalar(), "sum": PerElement("initial_accumulator_value")}, _sparse_refusal)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            lr_decay,
+            weight_decay,
+            initial_accumulator_value,
+            eps,
+            foreach,
+            maximize=maximize,
+            differentiable=differentiable,
+            fused=fused,
+        )
+        # PyTorch has made the state already, but without regard to a group's own initial value.
+        for group in self.param_groups:
+            for param in group["params"]:
+                self.state[param] = new_state(self._rule, ("step", "sum"), param, None, group)

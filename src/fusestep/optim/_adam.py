@@ -1,0 +1,63 @@
+"""Adam (Kingma and Ba, 2015), and its decoupled weight decay (Loshchilov and Hutter, 2019)."""
+
+import torch
+
+from fusestep._expressions import Value
+from fusestep._step.options import Finite, Fraction, NonNegative
+from fusestep._step.rule import Rule, State
+from fusestep._step.state import PerElement, Scalar
+from fusestep.optim._base import Base
+
+
+def _adam(
+    param: Value,
+    grad: Value,
+    state: State,
+    *,
+    lr: Finite,
+    betas: tuple[Fraction, Fraction],
+    eps: NonNegative,
+    weight_decay: NonNegative,
+    decoupled_weight_decay: bool,
+    amsgrad: bool,
+    maximize: bool,
+) -> Value:
+    beta1, beta2 = betas
+    if maximize:
+        grad = -grad
+    if weight_decay and decoupled_weight_decay:
+        param = param * (1 - lr * weight_decay)
+    elif weight_decay:
+        grad = grad + weight_decay * param
+
+    step = state["step"] = state["step"] + 1
+    mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+    square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+    if amsgrad:
+        square = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
+
+    rate = lr / (1 - beta1**step)
+    spread = square.sqrt() * (1 - beta2**step) ** -0.5
+    return param - rate * mean / (spread + eps)
+
+
+class Adam(Base, torch.optim.Adam):
+    """Steps along the gradient's running mean, divided by its running root mean square.
+
+    Its arguments and state are `torch.optim.Adam`'s.
+    """
+
+    _rule = Rule(
+        _adam,
+        {
+            "step": Scalar(),
+            "exp_avg": PerElement(),
+            "exp_avg_sq": PerElement(),
+            "max_exp_avg_sq": PerElement(),
+        },
+        lambda group: "Adam does not support sparse gradients, please consider SparseAdam instead",
+    )
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """Adam that decays the weights themselves. Its arguments and state are `torch.optim.AdamW`'s."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, Table
-from fusestep._routing import Route, route_of
+from fusestep._routing import route_of
 from fusestep._step.checks import name_at, row_fault
 from fusestep._step.pipeline import settings_of
 from fusestep.optim._base import Base
@@ -75,7 +75,7 @@ def _verdict(optimizer: Base, index: int, batch: Batch, row: list[Any], obstacle
     path = route_of(batch, [t if isinstance(t, Tensor) else _ABSENT for t in row], obstacles) if reasons else None
     if grad is None:
         reasons.append("once it has a gradient")
-    label = "kernel" if path is None else "loop" if path is Route.INTERPRETER else path.value
+    label = "kernel" if path is None else "loop" if path == "interpreter" else path
     return label, "; ".join(reasons)
 
 

@@ -1,9 +1,10 @@
 """Runs a table: kernels for the rows that they can take, PyTorch operations for each of the others."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from enum import Enum
 from itertools import groupby
 from operator import itemgetter
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,33 +12,28 @@ from torch import Tensor
 from fusestep._backends import cpu
 from fusestep._backends.operations import foreach, interpreter
 from fusestep._backends.operations.lowering import lower
+from fusestep._backends.operations.tensors import select
 from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table
 from fusestep._routing.sparse import densified
 
-
-class Route(Enum):
-    """Where a row goes that no kernel takes."""
-
-    FOREACH = "foreach"
-    LOOP = "loop"
-    INTERPRETER = "interpreter"
-    SPARSE = "sparse"
+# Where a row goes that no kernel takes.
+Route = Literal["foreach", "loop", "interpreter", "sparse"]
 
 
 def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
     is_opaque = obstacles & Obstacle.OPAQUE
     if is_opaque and any(tensor.is_sparse for tensor in row):
-        return Route.SPARSE
+        return "sparse"
     if (
         batch.path is Path.DIFFERENTIABLE
         or obstacles & Obstacle.OVERLAP
         or (obstacles and not all(map(is_on_host, row[batch.graph.elements :])))
         or (any(isinstance(number, Tensor) for number in batch.numbers) and not lower(batch.graph).takes_tensor_scalars)
     ):
-        return Route.INTERPRETER
+        return "interpreter"
     if batch.path is Path.LOOP or (is_opaque and any(type(tensor) not in PLAIN_TYPES for tensor in row)):
-        return Route.LOOP
-    return Route.FOREACH
+        return "loop"
+    return "foreach"
 
 
 def is_on_host(tensor: Tensor) -> bool:
@@ -57,17 +53,17 @@ def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
 
 
 def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]]) -> None:
-    graph, numbers, _, path = batch
-    independent: dict[Route, list[list[Tensor]]] = {Route.FOREACH: [], Route.LOOP: []}
+    graph, numbers, columns, path = batch
+    independent: dict[Route, list[int]] = defaultdict(list)
+    usual = route_of(batch, (), 0)
     for _, index, obstacles in leftovers:
-        row = batch.row(index)
-        route = route_of(batch, row, obstacles)
-        if route is Route.SPARSE:
-            with densified(graph, row) as dense:
+        route = route_of(batch, batch.row(index), obstacles) if obstacles else usual
+        if route == "sparse":
+            with densified(graph, batch.row(index)) as dense:
                 run(Table([batch._replace(columns=[[tensor] for tensor in dense])]))
-        elif route is Route.INTERPRETER:
-            interpreter.run(graph, numbers, row)
+        elif route == "interpreter":
+            interpreter.run(graph, numbers, batch.row(index))
         else:
-            independent[route].append(row)
+            independent[route].append(index)
     for route, rows in independent.items():
-        foreach.run(graph, numbers, rows, lists=route is Route.FOREACH, widen=path is Path.KERNEL)
+        foreach.run(graph, numbers, select(columns, rows), lists=route == "foreach", widen=path is Path.KERNEL)

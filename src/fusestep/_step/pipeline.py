@@ -45,7 +45,7 @@ def step(
     """Updates the batches' parameters. New state goes into both `states` and the batches' columns."""
     table = Table(batches)
     if table.leftovers:
-        validate(rule, groups, table)
+        _validate(rule, groups, table)
     if grad_scale is not None:
         grad_scale = _one_number("grad_scale", grad_scale)
     if found_inf is not None and _one_number("found_inf", found_inf):
@@ -65,10 +65,11 @@ def step(
     _routing.run(table)
 
 
-def validate(rule: Rule, groups: Groups, table: Table) -> None:
+def _validate(rule: Rule, groups: Groups, table: Table) -> None:
+    recorded = {index for index, batch in enumerate(table.batches) if batch.path is Path.DIFFERENTIABLE}
     for index, position, obstacles in table.leftovers:
-        batch = table.batches[index]
-        if obstacles or batch.path is Path.DIFFERENTIABLE:
+        if obstacles or index in recorded:
+            batch = table.batches[index]
             row = batch.row(position)
             if fault := row_fault(rule, groups[index], batch, row, obstacles):
                 raise RuntimeError(f"cannot step {name_of(row[0], groups, index)}: {fault}")

@@ -59,7 +59,7 @@ def lower(graph: Graph) -> Program:
     for at, step in enumerate(steps):
         first = step.operands[0]
         may_overwrite = first not in lives_in or lives_in[first] == leads_to.get(step.result)
-        in_place = last_use[first] == at and may_overwrite and step.name not in ("clone", "full")
+        in_place = last_use[first] == at and may_overwrite and step.name not in ("clone", "full_like")
         if in_place and first in lives_in:
             lives_in[step.result] = lives_in[first]
         frees = tuple(operand for operand in step.operands if last_use[operand] == at)
@@ -95,7 +95,7 @@ class _Selection:
         sample = next(filter(self._is_tensor, args))
         for place in range(2 if op == "lerp" else 1):  # the operands that must be tensors
             if not self._is_tensor(args[place]):
-                steps.append(Instruction("full", self.spare, (sample, args[place])))
+                steps.append(Instruction("full_like", self.spare, (sample, args[place])))
                 args[place] = self.spare
                 self.spare += 1
         return [*steps, Instruction(_RENAMED.get(op, op), index, tuple(args))]

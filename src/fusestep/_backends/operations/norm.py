@@ -1,28 +1,22 @@
 """Norms that neither overflow nor lose precision, and never wait for a device."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fusestep._backends.operations.tensors import buckets
+from fusestep._backends.operations.tensors import alike, buckets
 from fusestep._backends.precision import widest_dtype
 
 
 def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, lists: bool) -> Tensor:
     """The norm of real, strided tensors, in the widest dtype of `device`. Empty ones are ignored."""
-    alike: dict[tuple[torch.device, torch.dtype], list[list[Tensor]]] = defaultdict(list)
-    for tensor in tensors:
-        if tensor.numel():
-            alike[tensor.device, tensor.dtype].append([tensor])
     parts = []
-    for (home, dtype), rows in alike.items():
-        wide = widest_dtype(home)
+    for group in alike([[tensor for tensor in tensors if tensor.numel()]], 1):
+        dtype, wide = group[0][0].dtype, widest_dtype(group[0][0].device)
         # Order 0 counts the tensors that are not all zero, as PyTorch's total norm does: they must stay whole.
-        for bucket in buckets(rows, home) if order else [rows]:
-            pieces = [piece for (piece,) in bucket]
+        for (pieces,) in buckets(group) if order else [group]:
             if _may_overflow(dtype, wide, order):
                 norms = [_scaled_norm(piece.to(wide), order) for piece in pieces]
             elif lists:

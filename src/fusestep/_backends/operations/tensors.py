@@ -1,12 +1,16 @@
 """Views and pieces of tensors, for operations that work on real numbers in bounded memory."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep._host import PLAIN_TYPES, Number
+
+Columns = list[list[Tensor]]
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -24,22 +28,41 @@ def store(tensor: Tensor, value: Number) -> None:
         tensor.copy_(value)
 
 
-def buckets(rows: Iterable[Sequence[Tensor]], device: torch.device) -> Iterator[list[Sequence[Tensor]]]:
+def select(columns: Columns, rows: Sequence[int]) -> Columns:
+    """Some of the rows, given in order."""
+    return columns if len(rows) == len(columns[0]) else [[column[row] for row in rows] for column in columns]
+
+
+def alike(columns: Columns, elements: int) -> list[Columns]:
+    """Groups rows by device, by the dtypes of the first `elements` columns, and by the values of the others."""
+    keys = zip(
+        [tensor.device for tensor in columns[0]],
+        *([tensor.dtype for tensor in column] for column in columns[:elements]),
+        *([tensor.item() for tensor in column] for column in columns[elements:]),
+        strict=True,
+    )
+    groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    return [select(columns, rows) for rows in groups.values()]
+
+
+def buckets(columns: Columns) -> Iterator[Columns]:
     """Packs small rows together and cuts large ones apart, which bounds the size of temporaries."""
     # On a CPU a bucket should stay in cache. Elsewhere it should make each launch worthwhile.
-    limit = 1 << 18 if device.type == "cpu" else 1 << 24
-    bucket: list[Sequence[Tensor]] = []
-    filled = 0
-    for row in rows:
-        for piece in (row,) if row[0].numel() <= limit else _pieces(row, limit):
-            size = piece[0].numel()
-            if bucket and filled + size > limit:
-                yield bucket
-                bucket, filled = [], 0
-            bucket.append(piece)
-            filled += size
-    if bucket:
-        yield bucket
+    limit = 1 << 19 if columns[0][0].is_cpu else 1 << 24
+    sizes = [tensor.numel() for tensor in columns[0]]
+    if max(sizes) > limit:
+        pieces = [piece for row in zip(*columns, strict=True) for piece in _pieces(row, limit)]
+        columns = [list(column) for column in zip(*pieces, strict=True)]
+        sizes = [tensor.numel() for tensor in columns[0]]
+    start = filled = 0
+    for row, size in enumerate(sizes):
+        filled += size
+        if filled > limit and row > start:
+            yield [column[start:row] for column in columns]
+            start, filled = row, size
+    yield [column[start:] for column in columns]
 
 
 def _pieces(row: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:

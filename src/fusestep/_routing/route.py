@@ -21,8 +21,7 @@ Route = Literal["foreach", "loop", "interpreter", "sparse"]
 
 
 def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
-    is_opaque = obstacles & Obstacle.OPAQUE
-    if is_opaque and any(tensor.is_sparse for tensor in row):
+    if obstacles & Obstacle.OPAQUE and any(tensor.is_sparse for tensor in row):
         return "sparse"
     if (
         batch.path is Path.DIFFERENTIABLE
@@ -31,9 +30,14 @@ def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
         or (any(isinstance(number, Tensor) for number in batch.numbers) and not lower(batch.graph).takes_tensor_scalars)
     ):
         return "interpreter"
-    if batch.path is Path.LOOP or (is_opaque and any(type(tensor) not in PLAIN_TYPES for tensor in row)):
+    if batch.path is Path.LOOP or not all(map(suits_foreach, row)):
         return "loop"
     return "foreach"
+
+
+def suits_foreach(tensor: Tensor) -> bool:
+    """A subclass need not implement the multi-tensor operations, and they refuse to write to a negative view."""
+    return type(tensor) in PLAIN_TYPES and not tensor.is_neg()
 
 
 def is_on_host(tensor: Tensor) -> bool:

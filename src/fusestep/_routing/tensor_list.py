@@ -10,8 +10,8 @@ from fusestep._backends.operations import norm as operations
 from fusestep._backends.operations.tensors import as_real
 from fusestep._backends.precision import working_dtype
 from fusestep._expressions import Graph, Tracer, Value
-from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table
-from fusestep._routing.route import is_on_host, run
+from fusestep._host import Batch, Number, Obstacle, Path, Table
+from fusestep._routing.route import is_on_host, run, suits_foreach
 from fusestep._torch_internals import stored_values
 
 
@@ -91,7 +91,7 @@ class TensorList:
             rest = self.tensors
         else:
             rest = [*self._leftovers(), torch.scalar_tensor(total, dtype=torch.float64, device="cpu")]
-        lists = self.path is not Path.LOOP and all(type(tensor) in PLAIN_TYPES for tensor in rest)
+        lists = self.path is not Path.LOOP and all(map(suits_foreach, rest))
         norm = operations.norm(rest, order, device, lists=lists)
         return norm.item() if is_on_host(norm) else norm
 

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 POINTER = ir.PointerType()
 
 _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
@@ -55,9 +55,16 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         kind = args[0].type
         is_vector = isinstance(kind, ir.VectorType)
         suffix = f"v{kind.count}{kind.element.intrinsic_name}" if is_vector else kind.intrinsic_name
-        name = f"llvm.{name}.{suffix}"
+        return self._call(f"llvm.{name}.{suffix}", kind, args)
+
+    def prefetch(self, address: Any) -> None:
+        """Safe at any address."""
+        for_reading, all_levels, data_cache = I32(0), I32(3), I32(1)
+        self._call("llvm.prefetch.p0", ir.VoidType(), (address, for_reading, all_levels, data_cache))
+
+    def _call(self, name: str, result: Any, args: Sequence[Any]) -> Any:
         if name not in self.module.globals:
-            ir.Function(self.module, ir.FunctionType(kind, [kind] * len(args)), name)
+            ir.Function(self.module, ir.FunctionType(result, [arg.type for arg in args]), name)
         return self.call(self.module.globals[name], args)
 
     def apply(self, op: str, *args: Any) -> Any:

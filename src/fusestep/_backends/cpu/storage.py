@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from fusestep._backends.cpu.emitter import F32, F64, I16, I32, Emitter, constant, like
+from fusestep._backends.cpu.emitter import F32, F64, I8, I16, I32, Emitter, constant, like
 from fusestep._backends.cpu.jit import Target
 
 STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
+
+_CACHE_LINE, _PAGE = 64, 4096
 
 
 class Stream:
@@ -18,6 +20,7 @@ class Stream:
         self.emitter = emitter
         self.base = base
         self.stored = STORED[dtype]
+        self.itemsize = dtype.itemsize
         self.widen, self.narrow = None, None
         if dtype == torch.bfloat16:
             self.widen, self.narrow = _from_bfloat16, _to_bfloat16
@@ -30,6 +33,13 @@ class Stream:
         e = self.emitter
         raw = e.load(e.at(self.base, self.stored, index), typ=ir.VectorType(self.stored, lanes), align=1)
         return e.convert(self.widen(e, raw) if self.widen else raw, element)
+
+    def prefetch(self, index: Any, lanes: int) -> None:
+        """Asks for a vector one page ahead, where the processor's own prefetcher does not look."""
+        e = self.emitter
+        here = e.at(self.base, self.stored, index)
+        for line in range(0, lanes * self.itemsize, _CACHE_LINE):
+            e.prefetch(e.at(here, I8, _PAGE + line))
 
     def store(self, index: Any, value: Any) -> None:
         e = self.emitter

@@ -70,8 +70,8 @@ def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], lists: bo
 @cache
 def _function(name: str, lists: bool) -> Callable[..., Any]:
     """An operation on lists of tensors."""
-    if lists and name == "fill_":
-        return _fill
+    if lists and name in _MENDED:
+        return _MENDED[name]
     if lists and name not in ("clone", "full_like"):
         return getattr(torch, f"_foreach_{name}")  # type: ignore[no-any-return]
     return partial(_for_each, torch.full_like if name == "full_like" else getattr(Tensor, name))
@@ -87,3 +87,13 @@ def _fill(tensors: list[Tensor], value: Number) -> None:
         _for_each(Tensor.fill_, tensors, value)
     else:
         torch._foreach_zero_(tensors)
+
+
+def _multiply(tensors: list[Tensor], other: Any) -> None:
+    # On the CPU, PyTorch would round a plain number to the tensors' dtype: 0.999 is 1 in bfloat16.
+    if isinstance(other, float) and tensors[0].is_cpu:
+        other = torch.scalar_tensor(other, dtype=torch.float64, device="cpu")
+    torch._foreach_mul_(tensors, other)
+
+
+_MENDED: dict[str, Callable[..., None]] = {"fill_": _fill, "mul_": _multiply}

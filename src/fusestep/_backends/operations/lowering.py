@@ -62,7 +62,7 @@ def lower(graph: Graph) -> Program:
         in_place = last_use[first] == at and may_overwrite and step.name not in ("clone", "full_like")
         if in_place and first in lives_in:
             lives_in[step.result] = lives_in[first]
-        frees = tuple(operand for operand in step.operands if last_use[operand] == at)
+        frees = tuple(operand for operand in step.operands if last_use[operand] == at and operand not in graph.bridge)
         steps[at] = step._replace(in_place=in_place, frees=frees)
     stores = tuple((column, index) for column, index in outputs if lives_in.get(index) != column)
     return Program(tuple((column, index) for index, column in columns.items()), tuple(steps), stores)

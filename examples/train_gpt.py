@@ -1,0 +1,110 @@
+"""Trains the same small GPT with PyTorch and with fusestep, on the same batches, and compares the two."""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+from types import ModuleType
+
+import torch
+from gpt import GPT
+from matplotlib.figure import Figure
+from tqdm import trange
+
+import fusestep
+
+CONTEXT, BATCH = 64, 8
+SMOOTHING = 50  # iterations that a reported loss is averaged over
+
+
+class Trainer:
+    def __init__(self, model: GPT, optim: ModuleType, clip_grad_norm_: Callable[..., torch.Tensor], steps: int) -> None:
+        self.model = model
+        self.params = list(model.parameters())
+        self.clip_grad_norm_ = clip_grad_norm_
+        self.optimizer = optim.AdamW(self.params, lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1)
+        self.scheduler = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
+        self.losses: list[float] = []
+        self.seconds: dict[str, list[float]] = {"after backward()": [], "whole iteration": []}
+
+    def iterate(self, batch: torch.Tensor) -> None:
+        start = time.perf_counter()
+        loss = self.model(batch)
+        loss.backward()
+        backward_done = time.perf_counter()
+        self.clip_grad_norm_(self.params, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.scheduler.step()
+        end = time.perf_counter()
+        self.losses.append(loss.item())
+        self.seconds["after backward()"].append(end - backward_done)
+        self.seconds["whole iteration"].append(end - start)
+
+    def recent_loss(self, end: int | None = None) -> float:
+        return statistics.fmean(self.losses[:end][-SMOOTHING:])
+
+    def milliseconds(self) -> dict[str, float]:
+        return {part: 1e3 * statistics.median(times) for part, times in self.seconds.items()}
+
+
+def report(theirs: Trainer, ours: Trainer) -> None:
+    print(f"\n{'':18}{'PyTorch':>10}{'fusestep':>12}")
+    print(f"{'loss':18}{theirs.recent_loss():10.4f}{ours.recent_loss():12.4f}")
+    for (part, slow), fast in zip(theirs.milliseconds().items(), ours.milliseconds().values(), strict=True):
+        print(f"{part:18}{slow:7.2f} ms{fast:9.2f} ms{slow / fast:8.2f}x as fast")
+
+
+def plot(trainers: dict[str, Trainer], path: Path) -> None:
+    figure = Figure(figsize=(11, 3.5), layout="constrained")
+    curves, *panels = figure.subplots(1, 3, width_ratios=(3, 1, 1))
+    for (name, trainer), style in zip(trainers.items(), ("-", "--"), strict=True):
+        curves.plot([trainer.recent_loss(end + 1) for end in range(len(trainer.losses))], style, label=name)
+        for panel, (part, duration) in zip(panels, trainer.milliseconds().items(), strict=True):
+            panel.bar_label(panel.bar(name, duration), fmt="%.2f")
+            panel.set(title=part, ylabel="median ms", ymargin=0.15)
+    curves.set(title="training loss", xlabel="iteration", ylabel="nats per byte")
+    curves.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"\nThe plot is in {path}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, metavar="FILE", help="default: the documentation that ships with Python")
+    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--plot", type=Path, metavar="FILE", default="out/demo.png", help="default: %(default)s")
+    args = parser.parse_args()
+    try:
+        raw = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"--text: cannot read {args.text}: {error.strerror}")
+    if len(raw) <= CONTEXT:
+        parser.error(f"--text: {args.text} has {len(raw)} bytes, and training needs more than {CONTEXT}")
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    windows = torch.frombuffer(bytearray(raw), dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
+
+    torch.manual_seed(0)
+    model = GPT(CONTEXT)
+    trainers = {
+        "PyTorch": Trainer(copy.deepcopy(model), torch.optim, torch.nn.utils.clip_grad_norm_, args.steps),
+        "fusestep": Trainer(model, fusestep.optim, fusestep.clip_grad_norm_, args.steps),
+    }
+    print(f"{sum(p.numel() for p in model.parameters()):,} weights, {len(raw):,} bytes of text")
+    progress = trange(args.steps)
+    for _ in progress:
+        batch = windows[torch.randint(len(windows), (BATCH,))].long()
+        for trainer in trainers.values():  # in turns, so that a noisy machine slows both alike
+            trainer.iterate(batch)
+        progress.set_postfix({name: f"{t.recent_loss():.3f}" for name, t in trainers.items()}, refresh=False)
+    report(*trainers.values())
+    plot(trainers, args.plot)
+
+
+if __name__ == "__main__":
+    main()

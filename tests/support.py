@@ -1,0 +1,146 @@
+"""The cases that every optimizer must pass, and the float64 reference. A new optimizer adds rows to `CASES`."""
+
+import copy
+from collections import defaultdict
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from fusestep import optim
+
+
+class Case(NamedTuple):
+    name: str
+    options: dict
+
+    def ours(self, params, **more):
+        return getattr(optim, self.name)(params, **copy.deepcopy(self.options) | more)
+
+    def theirs(self, params, **more):
+        return getattr(torch.optim, self.name)(params, **copy.deepcopy(self.options) | (more or {"foreach": False}))
+
+    def __str__(self):
+        return "-".join([self.name, *self.options])
+
+
+# PyTorch's default eps is zero in float16, where its own results would then be no yardstick.
+CASES = [
+    Case("SGD", {"lr": 0.1}),
+    Case("SGD", {"lr": torch.tensor([0.125]), "weight_decay": 0.1, "maximize": True}),
+    Case("SGD", {"lr": 0.1, "momentum": 0.9}),
+    Case("SGD", {"lr": 0.1, "momentum": 0.8, "dampening": 0.5, "weight_decay": 0.1, "maximize": True}),
+    Case("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+    Case("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    Case("Adagrad", {"lr": 0.1, "eps": 0.01}),
+    Case("Adagrad", {"lr": 0.1, "lr_decay": 0.3, "initial_accumulator_value": 0.5}),
+    Case("Adagrad", {"lr": torch.tensor(0.125).double(), "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    Case("Adam", {"lr": 0.1, "eps": 0.01}),
+    Case("Adam", {"lr": 0.1, "eps": 0.01, "betas": (0.0, 0.5), "amsgrad": True}),
+    Case("Adam", {"lr": 0.1, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    Case("Adam", {"lr": 0.1, "eps": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    Case("AdamW", {"lr": 0.1, "eps": 0.01}),
+    Case("AdamW", {"lr": 0.1, "eps": 0.01, "betas": (0.3, 0.6), "weight_decay": 0.3, "amsgrad": True}),
+    Case("AdamW", {"eps": 0.01, "maximize": True, "betas": tuple(torch.tensor([0.75, 0.875]).double())}),
+]
+TYPICAL = [CASES[3], CASES[7], CASES[10], CASES[13]]
+SGD, ADAGRAD, ADAM, ADAMW = TYPICAL
+
+PATHS = {"kernel": {}, "foreach": {"fused": False}, "loop": {"foreach": False}}
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+every_case = pytest.mark.parametrize("case", CASES, ids=str)
+every_optimizer = pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
+every_path = pytest.mark.parametrize("path", PATHS)
+every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+def parameters(*shapes, dtype=torch.float32):
+    return randomise_grads([torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes])
+
+
+def with_grad(grad):
+    param = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device, requires_grad=True)
+    param.grad = grad
+    return param
+
+
+def randomise_grads(params):
+    for param in params:
+        param.grad = torch.randn_like(param)
+    return params
+
+
+def plain(tensor, dtype=None):
+    """A dense, contiguous copy."""
+    resolved = tensor.detach().to_dense().resolve_conj().resolve_neg()
+    return resolved.to(dtype or tensor.dtype).clone(memory_format=torch.contiguous_format)
+
+
+def wide(tensor):
+    return plain(tensor, torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def bits(tensor):
+    return plain(tensor).reshape(-1).view(torch.uint8).tolist()
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def snapshot(optimizer):
+    """The bits of everything that a step may write."""
+    return [
+        (bits(param), {key: bits(value) for key, value in optimizer.state.get(param, {}).items()})
+        for param in params_of(optimizer)
+    ]
+
+
+def assert_accurate(triples):
+    """Our largest error may be three times PyTorch's in the same dtype, plus a rounding of the largest value.
+
+    Tensors are pooled, since on a single element PyTorch's error can be zero by luck.
+    """
+    assert all(ours.shape == exact.shape and ours.dtype == theirs.dtype for ours, theirs, exact in triples)
+    dtype = triples[0][0].dtype
+    ours, theirs, exact = (torch.cat([wide(t).flatten() for t in column]) for column in zip(*triples, strict=True))
+    if exact.numel():
+        roundings = 16 if dtype == exact.dtype else 1  # in float64, PyTorch's own error cannot be seen
+        slack = roundings * torch.finfo(dtype).eps * exact.abs().max()
+        assert (ours - exact).abs().max() <= 3 * (theirs - exact).abs().max() + slack
+
+
+class Trio:
+    """Our optimizer, beside PyTorch's loop on contiguous copies in the same dtype and in float64."""
+
+    def __init__(self, case, params, groups=list, **options):
+        self.params = list(params)
+        self.copies = [[convert(param).requires_grad_() for param in params] for convert in (plain, wide)]
+        self.ours = case.ours(groups(self.params), **options)
+        self.peers = [case.theirs(groups(copies)) for copies in self.copies]
+        self.optimizers = [self.ours, *self.peers]
+
+    def step(self):
+        """Steps all three on our parameters' gradients, and compares weights and state."""
+        for copies, peer in zip(self.copies, self.peers, strict=True):
+            for param, twin in zip(self.params, copies, strict=True):
+                twin.grad = None if param.grad is None else plain(param.grad, twin.dtype)
+            peer.step()
+        grads = [bits(param.grad) for param in self.params if param.grad is not None]
+        self.ours.step()
+        assert grads == [bits(param.grad) for param in self.params if param.grad is not None]
+        pools = defaultdict(list)
+        for twins in zip(self.params, *self.copies, strict=True):
+            pools["param", twins[0].dtype].append(twins)
+            states = [optimizer.state.get(twin, {}) for optimizer, twin in zip(self.optimizers, twins, strict=True)]
+            assert states[0].keys() == states[1].keys()
+            for key in states[0]:
+                pools[key, twins[0].dtype].append([state[key] for state in states])
+        for pool in pools.values():
+            assert_accurate(pool)
+
+    def train(self, steps=3):
+        for _ in range(steps):
+            randomise_grads(self.params)
+            self.step()

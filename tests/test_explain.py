@@ -1,0 +1,63 @@
+import re
+
+import pytest
+import torch
+from support import ADAGRAD, ADAM, parameters, snapshot, with_grad
+
+import fusestep
+
+
+def rows(optimizer):
+    """Each parameter's path and reason, by name."""
+    cells = [re.split(r"  +", line.strip()) for line in fusestep.explain(optimizer).splitlines()[1:]]
+    return {name: ": ".join(rest) for name, _, *rest in cells}
+
+
+def test_each_parameter_gets_its_path_and_reason():
+    base = torch.ones(9)
+    params = {
+        "plain": parameters(3)[0],
+        "waiting": torch.ones(3, requires_grad=True),
+        "frozen": torch.ones(3),
+        "sparse": with_grad(torch.ones(3).to_sparse()),
+        "meta": with_grad(torch.ones(3, device="meta")),
+        "transposed": with_grad(torch.ones(2, 3).T),
+        "conjugate": with_grad(torch.ones(3, dtype=torch.complex64).conj()),
+        "left": base[:5].requires_grad_(),
+        "right": base[4:].requires_grad_(),
+        "wrong": parameters(3)[0],
+    }
+    params["wrong"].grad.data = torch.ones(4)
+    optimizer = ADAGRAD.ours(params.items())
+    optimizer.add_param_group({"params": [("chosen", parameters(3)[0])], "fused": False})
+    found = rows(optimizer)
+    assert found.pop("left") == found["right"]
+    assert found.pop("right").startswith("loop: it, its gradient or its state shares a range of memory")
+    assert found == {
+        "plain": "kernel",
+        "waiting": "kernel: once it has a gradient",
+        "frozen": "none: it is frozen",
+        "sparse": "sparse: its gradient is sparse",
+        "meta": "foreach: it is on meta, and kernels run on the CPU",
+        "transposed": "foreach: its gradient has strides (1, 3), but the parameter has (2, 1)",
+        "conjugate": "foreach: its gradient is a lazily conjugated view",
+        "wrong": "error: its gradient has shape (4,), but the parameter has (3,)",
+        "chosen": "foreach: fused=False",
+    }
+    assert fusestep.explain(optimizer).startswith("Adagrad: 2 of 11 parameters take kernels")
+
+
+def test_explaining_changes_nothing_and_foretells_the_step(ran):
+    optimizer = ADAM.ours([*parameters(3, 4), with_grad(torch.ones(2, 3).T)])
+    before = snapshot(optimizer)
+    paths = [row.partition(":")[0] for row in rows(optimizer).values()]
+    assert snapshot(optimizer) == before
+    assert not optimizer.state
+    optimizer.step()
+    assert sorted(ran.elements()) == sorted(paths)
+
+
+def test_other_optimizers():
+    assert "not one of fusestep's" in fusestep.explain(fusestep.optim.LBFGS(parameters(3)))
+    with pytest.raises(TypeError, match="optimizer must be"):
+        fusestep.explain(torch.nn.Linear(1, 1))

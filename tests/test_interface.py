@@ -1,0 +1,270 @@
+"""What code written for `torch.optim` expects of an optimizer."""
+
+import copy
+import importlib
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import ADAGRAD, ADAM, PATHS, SGD, Trio, bits, every_optimizer, every_path, parameters, snapshot
+from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+import fusestep
+from fusestep import optim
+
+
+def signature(function):
+    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+
+@every_optimizer
+def test_signatures_and_groups_are_pytorchs(case):
+    ours, theirs = getattr(optim, case.name), getattr(torch.optim, case.name)
+    assert issubclass(ours, theirs)
+    assert signature(ours) == signature(theirs)
+    assert signature(ours.step) == signature(theirs.step)
+    assert ours(parameters(1)).state_dict()["param_groups"] == theirs(parameters(1)).state_dict()["param_groups"]
+    name = case.name.lower()
+    functional = getattr(importlib.import_module(f"torch.optim.{name}"), name)
+    assert signature(getattr(optim.functional, name)) == signature(functional)
+
+
+@pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_"])
+def test_clipping_signatures_are_pytorchs(name):
+    assert signature(getattr(fusestep, name)) == signature(getattr(torch.nn.utils, name))
+
+
+def test_the_rest_of_torch_optim_is_there():
+    from fusestep.optim.lr_scheduler import StepLR
+
+    assert StepLR is lr_scheduler.StepLR
+    assert optim.LBFGS is torch.optim.LBFGS
+    with pytest.raises(AttributeError):
+        optim.Nonesuch  # noqa: B018
+    assert {name for name in torch.optim.__all__ if name[0].isupper()} <= set(optim.__all__)
+
+
+@pytest.mark.parametrize(
+    ("fused", "foreach", "path"),
+    [
+        (None, None, "kernel"),
+        (True, None, "kernel"),
+        (None, True, "kernel"),
+        (True, False, "kernel"),
+        (False, None, "foreach"),
+        (False, True, "foreach"),
+        (None, False, "loop"),
+        (False, False, "loop"),
+    ],
+)
+@every_optimizer
+def test_a_groups_flags_choose_its_path(case, fused, foreach, path, ran):
+    case.ours([{"params": parameters(3), "fused": fused, "foreach": foreach}], foreach=False).step()
+    assert ran == {path: 1}
+
+
+@every_optimizer
+def test_a_closure_runs_first_with_gradients_enabled(case):
+    param = torch.ones(3, requires_grad=True)
+
+    def closure():
+        (param * param).sum().backward()
+        return "loss"
+
+    with torch.no_grad():
+        assert case.ours([param]).step(closure) == "loss"
+        assert not torch.is_grad_enabled()
+    assert (param != 1).all()
+
+
+@pytest.mark.parametrize("overridden", [False, True])
+def test_hooks_run_once_each_and_in_order(overridden):
+    class Overriding(optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    calls = []
+    optimizer = (Overriding if overridden else optim.SGD)(parameters(3))
+    with (
+        register_optimizer_step_pre_hook(lambda *_: calls.append("global pre")),
+        optimizer.register_step_pre_hook(lambda *_: calls.append("pre")),
+        optimizer.register_step_post_hook(lambda *_: calls.append("post")),
+        register_optimizer_step_post_hook(lambda *_: calls.append("global post")),
+    ):
+        optimizer.step(lambda: calls.append("step"))
+    optimizer.step()
+    assert calls == ["global pre", "pre", "step", "post", "global post"]
+
+
+@every_optimizer
+@pytest.mark.parametrize("kind", ["pre", "post", "global pre", "global post"])
+def test_any_one_hook_is_enough_to_be_called(case, kind):
+    optimizer, calls = case.ours(parameters(3)), []
+    register = {
+        "pre": optimizer.register_step_pre_hook,
+        "post": optimizer.register_step_post_hook,
+        "global pre": register_optimizer_step_pre_hook,
+        "global post": register_optimizer_step_post_hook,
+    }[kind]
+    with register(lambda *call: calls.append(call)):
+        optimizer.step(closure=None)
+    assert calls == [(optimizer, (optimizer,), {"closure": None})]
+
+
+def test_a_pre_hook_may_replace_the_arguments():
+    optimizer = SGD.ours(parameters(3))
+    optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"closure": lambda: 5}))
+    assert optimizer.step() == 5
+
+
+@every_optimizer
+def test_the_profiler_sees_pytorchs_ranges(case, ran):
+    optimizer = case.ours(parameters(3))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profiler:
+        optimizer.step()
+        optimizer.zero_grad()
+    ranges = [event.name for event in profiler.events() if event.name.startswith("Optimizer.")]
+    assert ranges == [f"Optimizer.step#{case.name}.step", f"Optimizer.zero_grad#{case.name}.zero_grad"]
+    assert ran == {"kernel": 1}
+
+
+SCHEDULERS = {
+    "LambdaLR": lambda o: [lambda epoch: epoch / 3],
+    "MultiplicativeLR": lambda o: [lambda epoch: 0.9],
+    "StepLR": lambda o: [2],
+    "MultiStepLR": lambda o: [[1, 3]],
+    "ConstantLR": lambda o: [0.5, 2],
+    "LinearLR": lambda o: [],
+    "ExponentialLR": lambda o: [0.8],
+    "PolynomialLR": lambda o: [4],
+    "CosineAnnealingLR": lambda o: [4],
+    "CosineAnnealingWarmRestarts": lambda o: [2],
+    "CyclicLR": lambda o: [0.01, 0.1, 2, None, "triangular", 1.0, None, "cycle", "lr_decay" not in o.defaults],
+    "OneCycleLR": lambda o: [0.1, 8, None, None, 0.3, "cos", "lr_decay" not in o.defaults],
+    "ReduceLROnPlateau": lambda o: ["min", 0.5, 0],
+    "SequentialLR": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 1)], [2]],
+    "ChainedScheduler": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 2)]],
+}
+
+
+def test_no_scheduler_is_left_out():
+    assert set(SCHEDULERS) == set(lr_scheduler.__all__) - {"LRScheduler"}
+
+
+@every_optimizer
+@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.filterwarnings("error")
+def test_schedulers(case, name, ran):
+    trio = Trio(case, parameters(20))
+    schedulers = [
+        getattr(lr_scheduler, name)(*[optimizer] * (name != "ChainedScheduler"), *SCHEDULERS[name](optimizer))
+        for optimizer in trio.optimizers
+    ]
+    for _ in range(5):
+        trio.train(1)
+        for scheduler in schedulers:
+            scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
+    assert ran == {"kernel": 5}
+
+
+@every_path
+@pytest.mark.parametrize("lr", [1, np.float32(1), np.array(1.0), torch.ones(1, 1), torch.tensor(1), np.int64(1)])
+def test_a_learning_rate_may_be_any_kind_of_number(lr, path):
+    param = torch.zeros(3)
+    param.grad = torch.ones(3)
+    optim.SGD([param], lr=lr, **PATHS[path]).step()
+    assert param.tolist() == [-1] * 3
+
+
+@pytest.mark.parametrize("lr", [np.array(1.0), torch.tensor(1.0)], ids=type)
+def test_a_learning_rate_may_change_in_place(lr):
+    param = torch.zeros(1)
+    param.grad = torch.ones(1)
+    optimizer = optim.SGD([param], lr=lr)
+    optimizer.step()
+    lr *= -3  # in a group, a negative rate is a way to ascend
+    optimizer.step()
+    assert param.item() == 2
+
+
+@every_optimizer
+@every_path
+def test_add_param_group(case, path, ran):
+    trio = Trio(case, parameters(9, 20), lambda params: params[:1], **PATHS[path])
+    trio.train(2)
+    for optimizer, params in zip(trio.optimizers, [trio.params, *trio.copies], strict=True):
+        optimizer.add_param_group({"params": params[1:], "lr": 0.3, "note": "kept"})
+    trio.train(2)
+    assert ran == {path: 6}
+
+
+def test_adagrad_uses_each_groups_initial_value():
+    params = parameters(2, 2, 2)
+    optimizer = ADAGRAD.ours([{"params": params[0]}, {"params": params[1], "initial_accumulator_value": 2}])
+    optimizer.add_param_group({"params": params[2], "initial_accumulator_value": 3})
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert [optimizer.state[param]["sum"].tolist() for param in params] == [[0.5, 0.5], [2, 2], [3, 3]]
+
+
+@every_optimizer
+def test_named_parameters(case):
+    optimizer = case.ours(torch.nn.Linear(2, 2).named_parameters())
+    assert optimizer.state_dict()["param_groups"][0]["param_names"] == ["weight", "bias"]
+
+
+def test_a_parameter_without_a_gradient_gets_no_entry_in_the_state():
+    optimizer = ADAM.ours([torch.ones(3, requires_grad=True)])
+    optimizer.step()
+    assert not optimizer.state
+
+
+def test_unknown_state_is_kept():
+    (param,) = parameters(3)
+    optimizer = ADAM.ours([param])
+    optimizer.state[param]["mine"] = 1
+    optimizer.step()
+    assert optimizer.state[param]["mine"] == optimizer.state[param]["step"] == 1
+
+
+@every_optimizer
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_duplicate_goes_on_alike(case, duplicate):
+    original = case.ours(parameters(20))
+    original.step()
+    twin = duplicate(original)
+    twin.param_groups[0]["params"][0].grad = original.param_groups[0]["params"][0].grad
+    for optimizer in (original, twin):
+        optimizer.step()
+    assert snapshot(original) == snapshot(twin)
+
+
+def test_capturable_keeps_the_step_count_and_a_tensor_rate_on_the_device(ran):
+    param = torch.empty(4, device="meta")
+    param.grad = torch.empty_like(param)
+    optimizer = ADAM.ours([param], capturable=True)
+    optimizer.param_groups[0]["lr"] = torch.empty((), device="meta")
+    optimizer.step()  # reading a meta tensor on the host would raise
+    assert optimizer.state[param]["step"].is_meta
+    assert ran == {"interpreter": 1}
+
+
+def test_a_step_inside_torch_compile_still_takes_kernels(ran):
+    results = []
+    for wrap in (lambda function: function, torch.compile(backend="eager")):
+        torch.manual_seed(0)
+        params = parameters(20)
+        optimizer = ADAM.ours(params)
+
+        def finish(params=params, optimizer=optimizer):
+            fusestep.clip_grad_norm_(params, 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        wrap(finish)()
+        results.append(bits(params[0]))
+    assert results[0] == results[1]
+    assert ran == {"kernel": 4, "kernel norm": 2}

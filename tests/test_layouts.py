@@ -1,0 +1,172 @@
+"""Tensors that are not simply contiguous, separate and alike: the result is right, and only they pay."""
+
+import pytest
+import torch
+from support import ADAM, PATHS, Trio, bits, every_optimizer, every_path, parameters, plain, snapshot
+
+from fusestep import optim
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def dense():
+    return torch.randn(2, 3, 4, 5)
+
+
+def channels_last():
+    return dense().contiguous(memory_format=torch.channels_last)
+
+
+def transposed():
+    return torch.randn(5, 4, 3, 2).permute(3, 2, 1, 0)
+
+
+def complex_():
+    return torch.randn(9, dtype=torch.complex64)
+
+
+# A parameter, its gradient, and where the pair goes when kernels are asked for.
+PAIRS = {
+    "both channels_last": (channels_last, channels_last, "kernel"),
+    "both transposed": (transposed, transposed, "kernel"),
+    "odd strides of size 1": (lambda: torch.randn(9).as_strided((1, 9), (3, 1)), lambda: torch.randn(1, 9), "kernel"),
+    "channels_last parameter": (channels_last, dense, "foreach"),
+    "channels_last gradient": (dense, channels_last, "foreach"),
+    "transposed square gradient": (lambda: torch.randn(6, 6), lambda: torch.randn(6, 6).T, "foreach"),
+    "gaps in both": (lambda: torch.randn(4, 8)[:, :3], lambda: torch.randn(4, 8)[:, :3], "foreach"),
+    "expanded gradient": (lambda: torch.randn(50), lambda: torch.randn(1).expand(50), "foreach"),
+    "conjugate gradient": (complex_, lambda: complex_().conj(), "foreach"),
+    "conjugate parameter": (lambda: complex_().conj(), complex_, "foreach"),
+    "negative gradient": (dense, lambda: torch._neg_view(dense()), "loop"),
+    "negative parameter": (lambda: torch._neg_view(dense()), dense, "loop"),
+    "zero tensor gradient": (dense, lambda: torch._efficientzerotensor(2, 3, 4, 5), "foreach"),
+    "subclass": (lambda: dense().as_subclass(Subclass), dense, "loop"),
+}
+
+
+@every_optimizer
+@every_path
+@pytest.mark.parametrize("pair", PAIRS)
+def test_elements_pair_by_index(case, path, pair, ran):
+    make_param, make_grad, route = PAIRS[pair]
+    trio = Trio(case, [make_param(), *parameters(20)], **PATHS[path])
+    for _ in range(3):
+        trio.params[0].grad = make_grad()
+        trio.step()
+    route = route if path == "kernel" or route == "loop" else path
+    assert ran == ({path: 6} if route == path else {path: 3, route: 3})
+
+
+@every_optimizer
+@every_path
+def test_a_slice_leaves_the_rest_of_its_base_alone(case, path):
+    base = torch.randn(4, 8)
+    rest = bits(base[:, 3:])
+    Trio(case, [base[:, :3]], **PATHS[path]).train()
+    assert bits(base[:, 3:]) == rest
+
+
+def test_a_16_bit_tensor_off_the_kernel_is_still_computed_in_float32(ran):
+    param = torch.ones(4, 8, dtype=torch.float16)[:, :3]
+    param.grad = torch.zeros_like(param)
+    optim.Adam([param]).step()  # its eps is zero in float16, which would give 0/0
+    assert param.eq(1).all()
+    assert ran == {"foreach": 1}
+
+
+@every_optimizer
+@every_path
+def test_a_gradient_may_be_wider_than_its_parameter(case, path, ran):
+    param = torch.randn(50, dtype=torch.bfloat16, requires_grad=True)
+    single = plain(param, torch.float32)
+    param.grad_dtype = torch.float32
+    param.grad = single.grad = torch.randn(50)
+    case.ours([param], **PATHS[path]).step()
+    case.theirs([single]).step()
+    assert param.dtype == torch.bfloat16
+    torch.testing.assert_close(param.float(), single, rtol=2**-8, atol=1e-6)
+    assert ran == {path: 1}
+
+
+@every_path
+def test_state_may_be_narrower_than_its_parameter(path, ran):
+    (param,) = parameters(50)
+    twin = plain(param)
+    twin.grad = param.grad
+    optimizer, peer = optim.Adam([param], **PATHS[path]), torch.optim.Adam([twin])
+    moments = {key: torch.zeros(50, dtype=torch.bfloat16) for key in ("exp_avg", "exp_avg_sq")}
+    optimizer.state[param] = {"step": torch.tensor(0.0), **moments}
+    optimizer.step()
+    peer.step()
+    torch.testing.assert_close(param, twin)
+    for key, moment in moments.items():
+        torch.testing.assert_close(moment, peer.state[twin][key].bfloat16())
+    assert ran == {path: 1}
+
+
+@every_optimizer
+@every_path
+@pytest.mark.parametrize("bystanders", [1, 100])  # few spans and many are sorted differently
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_parameters_over_the_same_memory_step_one_after_the_other(case, path, bystanders, ran):
+    results = []
+    for make in (lambda groups: case.ours(groups, **PATHS[path]), case.theirs):
+        torch.manual_seed(0)
+        base, twice = torch.randn(100, dtype=torch.float64), torch.randn(30, dtype=torch.float64)
+        first, second = [base[:60], twice, twice], [base[59:], *parameters(*[3] * bystanders)]
+        optimizer = make([{"params": first}, {"params": second, "weight_decay": 0.7}])
+        for _ in range(3):
+            for param in first + second:
+                param.grad = torch.randn_like(param)
+            optimizer.step()
+        results.append([base, twice])
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+    assert ran == {"interpreter": 12, path: 3 * bystanders}
+
+
+@every_optimizer
+def test_neighbouring_views_and_a_shared_gradient_stay_on_the_kernel(case, ran):
+    trio = Trio(case, torch.randn(3, 10).unbind())
+    shared = torch.randn(10)
+    for param in trio.params:
+        param.grad = shared
+    trio.step()
+    assert ran == {"kernel": 3}
+
+
+@every_optimizer
+@every_path
+def test_replaced_data_and_state_are_used(case, path):
+    trio = Trio(case, parameters(20, 20), **PATHS[path])
+    trio.train(1)
+    old, fresh = trio.params[0].data, torch.rand(50)
+    old_bits = bits(old)
+    for optimizer in trio.optimizers:
+        param = optimizer.param_groups[0]["params"][0]
+        param.data, param.grad = plain(fresh, param.dtype), None
+        state = optimizer.state.pop(param)
+        optimizer.state[param] = {k: v if k == "step" else plain(fresh, param.dtype) for k, v in state.items()}
+    trio.train(2)
+    assert bits(old) == old_bits
+
+
+def test_state_made_in_inference_mode_stays_on_the_kernel(ran):
+    optimizer = ADAM.ours(parameters(20))
+    before = snapshot(optimizer)
+    with torch.inference_mode():
+        optimizer.step()
+        optimizer.step()
+    assert snapshot(optimizer) != before
+    assert ran == {"kernel": 2}
+
+
+def test_a_lazy_clone_does_not_write_through_to_its_source(ran):
+    source = torch.ones(50)
+    param = torch._lazy_clone(source)
+    param.grad = torch.ones(50)
+    optim.SGD([param], lr=1).step()
+    assert source.eq(1).all()
+    assert param.eq(0).all()
+    assert ran == {"kernel": 1}

@@ -1,0 +1,66 @@
+"""The commands that a user runs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusestep import __main__ as self_check
+from fusestep import optim
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *map(str, args)], cwd=ROOT, capture_output=True, encoding="utf-8")
+
+
+def test_self_check():
+    result = python("-m", "fusestep")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall("agrees .* 6 of 6 parameters take kernels", result.stdout)) == 4
+
+
+def test_self_check_fails_on_a_wrong_optimizer(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["fusestep"])
+    monkeypatch.setattr(optim, "SGD", lambda params, lr, momentum: torch.optim.SGD(params, lr, momentum * 0.99))
+    assert self_check.main() == 1
+    assert re.search("SGD +DIFFERS", capsys.readouterr().out)
+
+
+def test_without_access_to_tensors_it_warns_and_uses_operations():
+    code = """
+import sys, torch
+del torch._C.DispatchKeySet.raw_repr
+from fusestep.__main__ import main
+sys.exit(main())
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+    assert "will use PyTorch operations" in result.stderr
+    assert len(re.findall("agrees .* 0 of 6 parameters take kernels", result.stdout)) == 4
+
+
+def test_the_demo_learns_alike_with_both(tmp_path):
+    plot = tmp_path / "plot.png"
+    result = python("examples/train_gpt.py", "--steps", 20, "--text", ROOT / "examples/gpt.py", "--plot", plot)
+    assert result.returncode == 0, result.stderr
+    theirs, ours = map(float, re.search(r"^loss +(\S+) +(\S+)", result.stdout, re.MULTILINE).groups())
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours < 4.5  # guessing gives 5.5
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_benchmark_prints_its_tables():
+    tables = ["--tables", "step", "operations", "memory", "first"]
+    result = python("-m", "benchmarks", *tables, "--workloads", "mlp", "--optimizers", "SGD", "--seconds", 0)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("| SGD |") == 4
+
+
+def test_the_readmes_example_runs(ran):
+    exec(re.search("```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], {})
+    assert set(ran) == {"kernel", "kernel norm"}

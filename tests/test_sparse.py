@@ -1,0 +1,78 @@
+import pytest
+import torch
+from support import ADAGRAD, ADAM, CASES, PATHS, Trio, every_path, parameters, snapshot
+
+from fusestep import optim
+
+ROWS = 12
+TAKE_SPARSE = [c for c in CASES if c.name == "SGD" or (c.name == "Adagrad" and "weight_decay" not in c.options)]
+
+
+def some_rows(dtype=torch.float32):
+    """Uncoalesced, as an embedding's gradient is. Small integers add up exactly."""
+    rows = torch.tensor([[*torch.randint(ROWS, (3,)).tolist()] * 2])
+    return torch.sparse_coo_tensor(rows, torch.randint(-4, 5, (6, 5)).to(dtype), (ROWS, 5), check_invariants=True)
+
+
+def some_elements(dtype=torch.float32):
+    return (torch.randn(ROWS, 5, dtype=dtype) * (torch.rand(ROWS, 5) < 0.2)).to_sparse()
+
+
+@pytest.mark.parametrize("case", TAKE_SPARSE, ids=str)
+@every_path
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_a_sparse_gradient_acts_as_its_dense_equivalent(case, path, dtype):
+    trio = Trio(case, parameters((ROWS, 5), (ROWS, 5), 9, dtype=dtype), **PATHS[path])
+    for _ in range(4):
+        trio.params[0].grad, trio.params[1].grad = some_rows(dtype), some_elements(dtype)
+        trio.step()
+
+
+@pytest.mark.parametrize("case", TAKE_SPARSE, ids=str)
+def test_a_gradient_may_be_sparse_empty_or_dense_by_turns(case):
+    trio = Trio(case, parameters((ROWS, 5)))
+    for grad in (some_rows(), torch.zeros(ROWS, 5).to_sparse(1), torch.randn(ROWS, 5), some_elements(), some_rows()):
+        trio.params[0].grad = grad
+        trio.step()
+
+
+def test_only_the_touched_rows_of_the_sparse_parameter_are_gathered(monkeypatch, ran):
+    params = parameters((ROWS, 5), *[3] * 1000)
+    params[0].grad = some_rows()
+    optimizer = ADAGRAD.ours(params)
+    monkeypatch.setattr(torch.Tensor, "to_dense", lambda _: pytest.fail("a gradient was made dense"))
+    optimizer.step()
+    assert ran == {"kernel": 1001}  # the gathered rows are dense, so they take a kernel too
+
+
+def test_a_sparse_momentum_buffer_does_not_grow_and_serves_pytorch():
+    embedding = torch.nn.Embedding(ROWS, 5, sparse=True)
+    optimizer = optim.SGD(embedding.parameters(), momentum=0.9)
+    for _ in range(200):
+        optimizer.zero_grad()
+        embedding(torch.randint(ROWS - 2, (4,))).sum().backward()
+        optimizer.step()
+    assert optimizer.state[embedding.weight]["momentum_buffer"]._nnz() == ROWS - 2
+
+    twin = embedding.weight.detach().clone()
+    twin.grad = embedding.weight.grad
+    peer = torch.optim.SGD([twin])
+    peer.load_state_dict(optimizer.state_dict())
+    optimizer.load_state_dict(peer.state_dict())
+    peer.step()
+    optimizer.step()
+    torch.testing.assert_close(embedding.weight, twin)
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("case", "message"), [(ADAM, "Adam does not support sparse gradients"), (ADAGRAD, "weight_decay .* sparse")]
+)
+def test_refusals_name_the_parameter_and_change_nothing(case, message, path):
+    params = parameters(4, (ROWS, 5))
+    params[1].grad = some_rows()
+    optimizer = case.ours(params, weight_decay=0.1, **PATHS[path])
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=f"parameter 1: {message}"):
+        optimizer.step()
+    assert snapshot(optimizer) == before

@@ -12,7 +12,7 @@ from fusestep._host import Number, Path
 from fusestep._routing import TensorList
 from fusestep._routing.route import is_on_host
 from fusestep._step.gradients import Tensors, as_list, gradients_of, readable
-from fusestep._torch_internals import uncompiled, wrapper_frames
+from fusestep._torch_internals import uncompiled
 
 _NORM_EPSILON = 1e-6  # PyTorch's, so that both clip alike
 
@@ -88,7 +88,7 @@ def _gradients(parameters: Tensors, graph: Graph, foreach: bool | None) -> Tenso
     params = as_list(parameters)
     if not params and isinstance(parameters, Iterator):
         message = "`parameters` is an empty generator, no gradient clipping will occur: was it already used up?"
-        warnings.warn(message, stacklevel=3 + wrapper_frames())
+        warnings.warn(message, stacklevel=4)
     return gradients_of(params, graph, _path(foreach))
 
 

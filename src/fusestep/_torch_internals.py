@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -16,6 +17,7 @@ _R = TypeVar("_R")
 _optimizer_module = import_module("torch.optim.optimizer")
 _global_pre_hooks = _optimizer_module._global_optimizer_pre_hooks
 _global_post_hooks = _optimizer_module._global_optimizer_post_hooks
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 
@@ -30,21 +32,16 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Keeps `torch.compile` out of a function, without the seconds that importing Dynamo takes."""
+    """Keeps `torch.compile` out of a function. Outside compiled code, Dynamo is neither entered nor imported."""
     disabled = _disable_dynamo(function)
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if torch.compiler.is_dynamo_compiling() or "torch._dynamo" in sys.modules:
+        if is_dynamo_compiling() or _frame_callback():
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 
     return wrapper
-
-
-def wrapper_frames() -> int:
-    """How many frames `uncompiled` puts between a function and its caller."""
-    return 3 if "torch._dynamo" in sys.modules else 1
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -40,7 +40,7 @@ static int add_row(PyObject *columns, PyObject *param, PyObject *keys, PyObject 
 }
 
 PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *params, *keys, *state, *param;
+    PyObject *params, *keys, *state;
     Py_ssize_t cursor;
     if (!PyArg_ParseTuple(args, "OO!On", &params, &PyTuple_Type, &keys, &state, &cursor)) return NULL;
     Py_ssize_t width = 2 + PyTuple_Size(keys);
@@ -49,11 +49,16 @@ PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
         PyObject *column = PyList_New(0);
         if (!column || PyList_SetItem(columns, c, column)) Py_CLEAR(columns);
     }
-    PyObject *iterator = columns ? PyObject_GetIter(params) : NULL;
-    for (int failed = !iterator; !failed && (param = PyIter_Next(iterator)); Py_DECREF(param))
+    PyObject *list = !columns ? NULL : PyList_Check(params) ? Py_NewRef(params) : PySequence_List(params);
+    int failed = !list;
+    for (Py_ssize_t index = 0; !failed && index < PyList_Size(list); index++) {
+        if (index % PREFETCH_BLOCK == 0) prefetch_block(list, index);
+        PyObject *param = Py_NewRef(PyList_GetItem(list, index));
         failed = add_row(columns, param, keys, state, &cursor);
-    Py_XDECREF(iterator);
-    if (!PyErr_Occurred()) return Py_BuildValue("Nn", columns, cursor);
+        Py_DECREF(param);
+    }
+    Py_XDECREF(list);
+    if (!failed) return Py_BuildValue("Nn", columns, cursor);
     Py_XDECREF(columns);
     return NULL;
 }

@@ -75,6 +75,8 @@ static inline void *allocate(size_t count, size_t size) {
 // tensor.c
 typedef void (*Task)(int64_t begin, int64_t end, void *context);
 PyObject *connect_torch(PyObject *module, PyObject *args);
+enum { PREFETCH_BLOCK = 32 };
+void prefetch_block(PyObject *list, Py_ssize_t start);
 int inspect(PyObject *tensor, View *view);
 bool is_dense(const View *view);
 int compare(const View *view, const View *first);

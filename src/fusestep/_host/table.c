@@ -41,6 +41,7 @@ static Span *survey_row(const Batch *batch, PyObject **columns, Row *row, uint32
     View first = {0}, view;
     bool has_first = false;
     for (int c = 0; c < batch->width; c++) {
+        if (row->index % PREFETCH_BLOCK == 0) prefetch_block(columns[c], row->index);
         PyObject *tensor = PyList_GetItem(columns[c], row->index);
         uint32_t written = batch->written >> c & 1;
         int obstacles = inspect(tensor, &view);

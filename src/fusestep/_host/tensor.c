@@ -1,6 +1,12 @@
 // Looks at tensors and borrows threads through PyTorch's stable C functions, which `connect` hands over.
 #include "host.h"
 
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) (void)(address)
+#endif
+
 enum { DTYPES = 64 };
 
 // In the order of `_FUNCTIONS` in __init__.py. Each returns 0 on success.
@@ -34,16 +40,39 @@ PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static char *implementation_of(PyObject *object) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    return type == tensor_type || type == parameter_type ? *(char **)((char *)object + handle_offset) : NULL;
+}
+
+// After backward() the caches are cold, and reaching a tensor's fields takes three misses in a row. Following each
+// link for a block of tensors at once overlaps them. Any address may be prefetched, so a wrong guess is harmless.
+void prefetch_block(PyObject *list, Py_ssize_t start) {
+    enum { LINE = 64, LINES = 3, STORAGE_WORD = 2, AUTOGRAD_WORD = 3 };
+    PyObject *objects[PREFETCH_BLOCK];
+    char *implementations[PREFETCH_BLOCK];
+    Py_ssize_t count = PyList_Size(list) - start, found = 0;
+    if (count > PREFETCH_BLOCK) count = PREFETCH_BLOCK;
+    for (Py_ssize_t i = 0; i < count; i++) PREFETCH(objects[i] = PyList_GetItem(list, start + i));
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char *implementation = implementation_of(objects[i]);
+        if (!implementation) continue;
+        for (int line = 0; line < LINES; line++) PREFETCH(implementation + line * LINE);
+        implementations[found++] = implementation;
+    }
+    for (Py_ssize_t i = 0; i < found; i++) {
+        PREFETCH(((char **)implementations[i])[STORAGE_WORD]);
+        PREFETCH(((char **)implementations[i])[AUTOGRAD_WORD]);
+    }
+}
+
 // Returns the obstacles that the tensor has by itself. `view` is filled unless it is MISSING or OPAQUE.
 int inspect(PyObject *tensor, View *view) {
     static const int item_sizes[] = {4, 8, 2, 2, 8, 16, 4, 4};
     if (tensor == Py_None) return MISSING;
-    PyObject *type = (PyObject *)Py_TYPE(tensor);
-    if (type != tensor_type && type != parameter_type) return OPAQUE;
-
-    void *handle = (char *)tensor + handle_offset;
-    char *implementation = *(char **)handle;
+    char *implementation = implementation_of(tensor);
     if (!implementation) return OPAQUE;
+    void *handle = (char *)tensor + handle_offset;
     uint64_t keys = *(uint64_t *)(implementation + keys_offset);
     if (keys & ~visible_keys) return OPAQUE;
 

@@ -23,8 +23,6 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
     combine = partial(e.apply, "maximum" if order == math.inf else "add")
 
     def body(lanes: int, at: Any, total: Any) -> Any:
-        if lanes > 1:
-            stream.prefetch(at, lanes)
         x = stream.load(at, lanes, F64)
         if order == 2:
             return combine(total, e.fmul(x, x))

@@ -10,7 +10,8 @@ from fusestep._backends.cpu.jit import Target
 
 STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
 
-_CACHE_LINE, _PAGE = 64, 4096
+_CACHE_LINE = 64
+_PREFETCH_DISTANCE = 2048  # bytes; the processor's own prefetcher starts afresh on each page
 
 
 class Stream:
@@ -31,15 +32,11 @@ class Stream:
 
     def load(self, index: Any, lanes: int, element: Any) -> Any:
         e = self.emitter
-        raw = e.load(e.at(self.base, self.stored, index), typ=ir.VectorType(self.stored, lanes), align=1)
+        address = e.at(self.base, self.stored, index)
+        for line in range(0, lanes * self.itemsize if lanes > 1 else 0, _CACHE_LINE):
+            e.prefetch(e.at(address, I8, _PREFETCH_DISTANCE + line))
+        raw = e.load(address, typ=ir.VectorType(self.stored, lanes), align=1)
         return e.convert(self.widen(e, raw) if self.widen else raw, element)
-
-    def prefetch(self, index: Any, lanes: int) -> None:
-        """Asks for a vector one page ahead, where the processor's own prefetcher does not look."""
-        e = self.emitter
-        here = e.at(self.base, self.stored, index)
-        for line in range(0, lanes * self.itemsize, _CACHE_LINE):
-            e.prefetch(e.at(here, I8, _PAGE + line))
 
     def store(self, index: Any, value: Any) -> None:
         e = self.emitter

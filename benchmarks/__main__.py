@@ -32,8 +32,25 @@ def parameters(shapes: Shapes, dtype: torch.dtype) -> list[torch.Tensor]:
     return params
 
 
+def optimizer(optim: Any, name: str, workload: str, dtype: torch.dtype, **options: Any) -> torch.optim.Optimizer:
+    return getattr(optim, name)(parameters(WORKLOADS[workload], dtype), lr=1e-3, **OPTIMIZERS[name], **options)
+
+
 def stepper(optim: Any, name: str, workload: str, dtype: torch.dtype, **path: bool) -> Call:
-    return getattr(optim, name)(parameters(WORKLOADS[workload], dtype), lr=1e-3, **OPTIMIZERS[name], **path).step
+    return optimizer(optim, name, workload, dtype, **path).step
+
+
+def in_turn(*calls: Call) -> Call:
+    return lambda: [call() for call in calls]
+
+
+def under_scaler(kind: type[torch.amp.GradScaler], opt: torch.optim.Optimizer, clip: Call | None = None) -> Call:
+    # No backward() renews the gradients, so a real scale would soon divide them down to denormals. Any scale costs
+    # both sides the same work.
+    scaler = kind("cpu", init_scale=1.00001, growth_interval=2**30)
+    scaler.scale(torch.ones(()))
+    before = [lambda: scaler.unscale_(opt), clip] if clip else []
+    return in_turn(*before, lambda: scaler.step(opt), scaler.update)
 
 
 def clipper(clip: Callable[..., Any], params: list[torch.Tensor], **path: bool) -> Call:
@@ -63,6 +80,28 @@ def step(args: argparse.Namespace) -> Rows:
         calls = {"ours": stepper(fusestep.optim, name, workload, args.dtype)}
         for label, path in PYTORCH_PATHS.items():
             calls[label] = stepper(torch.optim, name, workload, args.dtype, **path)
+        yield [workload, name, *against_ours(calls, args.seconds)]
+
+
+def clip_step(args: argparse.Namespace) -> Rows:
+    """A step with max_grad_norm, against clip_grad_norm_ and then each of PyTorch's paths."""
+    return _clipped_steps(args, scaled=False)
+
+
+def scaled_step(args: argparse.Namespace) -> Rows:
+    """The same under a GradScaler: step and update, against unscale_, clip_grad_norm_, step and update."""
+    return _clipped_steps(args, scaled=True)
+
+
+def _clipped_steps(args: argparse.Namespace, scaled: bool) -> Rows:
+    yield ["workload", "optimizer", "fusestep", *PYTORCH_PATHS]
+    for workload, name in product(args.workloads, args.optimizers):
+        ours = optimizer(fusestep.optim, name, workload, args.dtype, max_grad_norm=1.0)
+        calls = {"ours": under_scaler(fusestep.GradScaler, ours) if scaled else ours.step}
+        for label, path in PYTORCH_PATHS.items():
+            theirs = optimizer(torch.optim, name, workload, args.dtype, **path)
+            clip = clipper(torch.nn.utils.clip_grad_norm_, theirs.param_groups[0]["params"])
+            calls[label] = under_scaler(torch.amp.GradScaler, theirs, clip) if scaled else in_turn(clip, theirs.step)
         yield [workload, name, *against_ours(calls, args.seconds)]
 
 
@@ -119,7 +158,7 @@ def first_steps(name: str, dtype: torch.dtype) -> float:
     return time.perf_counter() - start
 
 
-TABLES = {table.__name__: table for table in (step, clip, operations, memory, first)}
+TABLES = {table.__name__: table for table in (step, clip_step, scaled_step, clip, operations, memory, first)}
 
 
 def main() -> None:

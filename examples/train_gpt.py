@@ -4,10 +4,8 @@ import argparse
 import copy
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from types import ModuleType
 
 import torch
 from gpt import GPT
@@ -17,16 +15,21 @@ from tqdm import trange
 import fusestep
 
 CONTEXT, BATCH = 64, 8
+OPTIONS = {"lr": 1e-3, "betas": (0.9, 0.95), "weight_decay": 0.1}
+MAX_GRAD_NORM = 1.0
 SMOOTHING = 50  # iterations that a reported loss is averaged over
 
 
 class Trainer:
-    def __init__(self, model: GPT, optim: ModuleType, clip_grad_norm_: Callable[..., torch.Tensor], steps: int) -> None:
+    def __init__(self, model: GPT, steps: int, with_fusestep: bool) -> None:
         self.model = model
         self.params = list(model.parameters())
-        self.clip_grad_norm_ = clip_grad_norm_
-        self.optimizer = optim.AdamW(self.params, lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1)
-        self.scheduler = optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
+        self.with_fusestep = with_fusestep
+        if with_fusestep:
+            self.optimizer = fusestep.optim.AdamW(self.params, **OPTIONS, max_grad_norm=MAX_GRAD_NORM)
+        else:
+            self.optimizer = torch.optim.AdamW(self.params, **OPTIONS)
+        self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
         self.losses: list[float] = []
         self.seconds: dict[str, list[float]] = {"after backward()": [], "whole iteration": []}
 
@@ -35,7 +38,8 @@ class Trainer:
         loss = self.model(batch)
         loss.backward()
         backward_done = time.perf_counter()
-        self.clip_grad_norm_(self.params, 1.0)
+        if not self.with_fusestep:
+            torch.nn.utils.clip_grad_norm_(self.params, MAX_GRAD_NORM)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.scheduler.step()
@@ -92,8 +96,8 @@ def main() -> None:
     torch.manual_seed(0)
     model = GPT(CONTEXT)
     trainers = {
-        "PyTorch": Trainer(copy.deepcopy(model), torch.optim, torch.nn.utils.clip_grad_norm_, args.steps),
-        "fusestep": Trainer(model, fusestep.optim, fusestep.clip_grad_norm_, args.steps),
+        "PyTorch": Trainer(copy.deepcopy(model), args.steps, with_fusestep=False),
+        "fusestep": Trainer(model, args.steps, with_fusestep=True),
     }
     print(f"{sum(p.numel() for p in model.parameters()):,} weights, {len(raw):,} bytes of text")
     progress = trange(args.steps)

@@ -35,11 +35,8 @@ def ran(monkeypatch):
 
         monkeypatch.setattr(module, name, watched)
 
-    def on_kernels(table):
-        return sum(len(batch.columns[0]) for batch in table.batches) - len(table.leftovers)
-
-    watch(cpu, "run", lambda _, table, shared: {"kernel": on_kernels(table)})
-    watch(cpu, "norm", lambda total, table, order: {"kernel norm": 0 if total is None else on_kernels(table)})
+    watch(cpu, "run", lambda _, table, shared: {"kernel": table.kernel_rows})
+    watch(cpu, "norm", lambda total, table, column, order: {"kernel norm": 0 if total is None else table.kernel_rows})
     watch(foreach, "run", lambda _, g, n, columns, lists, widen: {"foreach" if lists else "loop": len(columns[0])})
     watch(interpreter, "run", lambda *_: {"interpreter": 1})
     watch(norm, "norm", lambda *_, **__: {"operations norm": 1})

@@ -20,6 +20,10 @@ class Case(NamedTuple):
     def theirs(self, params, **more):
         return getattr(torch.optim, self.name)(params, **copy.deepcopy(self.options) | (more or {"foreach": False}))
 
+    def graph(self):
+        optimizer = self.ours(parameters(1))
+        return optimizer._rule.settings(optimizer.param_groups[0]).variant[0]
+
     def __str__(self):
         return "-".join([self.name, *self.options])
 
@@ -122,14 +126,19 @@ class Trio:
         self.optimizers = [self.ours, *self.peers]
 
     def step(self):
-        """Steps all three on our parameters' gradients, and compares weights and state."""
+        """Steps all three on our parameters' gradients, clipped alike, and compares weights and state."""
         for copies, peer in zip(self.copies, self.peers, strict=True):
             for param, twin in zip(self.params, copies, strict=True):
                 twin.grad = None if param.grad is None else plain(param.grad, twin.dtype)
+            if self.ours.max_grad_norm is not None:
+                norm = torch.nn.utils.clip_grad_norm_(copies, self.ours.max_grad_norm, self.ours.norm_type)
             peer.step()
         grads = [bits(param.grad) for param in self.params if param.grad is not None]
         self.ours.step()
         assert grads == [bits(param.grad) for param in self.params if param.grad is not None]
+        if self.ours.max_grad_norm is not None:
+            eps = torch.finfo(self.ours.grad_norm.dtype).eps
+            assert self.ours.grad_norm.item() == pytest.approx(norm.item(), rel=max(eps, 1e-13), abs=0)
         pools = defaultdict(list)
         for twins in zip(self.params, *self.copies, strict=True):
             pools["param", twins[0].dtype].append(twins)

@@ -64,8 +64,7 @@ def test_random_graphs(path, ran):
 
 @pytest.mark.parametrize(("case", "calls", "temporaries"), [(CASES[0], 1, 0), (CASES[2], 3, 0), (ADAMW, 8, 1)], ids=str)
 def test_rules_lower_to_no_more_calls_and_temporaries_than_pytorch_makes(case, calls, temporaries):
-    optimizer = case.ours(parameters(1))
-    program = lower(optimizer._rule.settings(optimizer.param_groups[0]).graph)
+    program = lower(case.graph())
     assert len(program.instructions) == calls
     assert sum(not step.in_place for step in program.instructions) == temporaries
     assert not program.stores

@@ -1,11 +1,11 @@
-"""The functional forms, and loss scaling through them and through `GradScaler`."""
+"""The functional forms."""
 
 import copy
 import importlib
 
 import pytest
 import torch
-from support import ADAM, PATHS, SGD, bits, every_optimizer, every_path, parameters, snapshot
+from support import PATHS, bits, every_path
 
 from fusestep import optim
 
@@ -111,33 +111,3 @@ def test_bad_lists(place, value, error, message):
     with pytest.raises(error, match=message):
         optim.functional.adam(*lists, **options)
     assert bits(lists[0][0]) == before
-
-
-@every_optimizer
-@pytest.mark.parametrize("fused", [None, True])
-@pytest.mark.parametrize("unscale", [False, True])
-def test_grad_scaler(case, fused, unscale):
-    results = []
-    for make in (lambda params: case.ours(params, fused=fused), case.theirs):
-        torch.manual_seed(0)
-        (param,) = parameters(20)
-        optimizer, scaler = make([param]), torch.amp.GradScaler("cpu", growth_interval=2)
-        for factor in (torch.inf, 1, 2, torch.nan, 3):
-            optimizer.zero_grad()
-            scaler.scale((param**2).sum() * factor).backward()
-            if unscale:
-                scaler.unscale_(optimizer)
-            scaler.step(optimizer)
-            scaler.update()
-        results.append([param, param.grad, optimizer.state[param], scaler.get_scale()])
-    torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize("case", [SGD, ADAM], ids=str)
-def test_a_skipped_first_step_starts_no_state(case):
-    optimizer = case.ours(parameters(5), fused=True)
-    before = snapshot(optimizer)
-    optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0), torch.tensor(1.0)
-    optimizer.step()
-    assert snapshot(optimizer) == before
-    assert not optimizer.state

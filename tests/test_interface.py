@@ -20,12 +20,16 @@ def signature(function):
     return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
 
+def keywords(**defaults):
+    return [(name, inspect.Parameter.KEYWORD_ONLY, default) for name, default in defaults.items()]
+
+
 @every_optimizer
 def test_signatures_and_groups_are_pytorchs(case):
     ours, theirs = getattr(optim, case.name), getattr(torch.optim, case.name)
     assert issubclass(ours, theirs)
-    assert signature(ours) == signature(theirs)
-    assert signature(ours.step) == signature(theirs.step)
+    assert signature(ours) == signature(theirs) + keywords(max_grad_norm=None, norm_type=2, nonfinite="propagate")
+    assert signature(ours.step) == signature(theirs.step) + keywords(grad_norm=None)
     assert ours(parameters(1)).state_dict()["param_groups"] == theirs(parameters(1)).state_dict()["param_groups"]
     name = case.name.lower()
     functional = getattr(importlib.import_module(f"torch.optim.{name}"), name)

@@ -132,7 +132,7 @@ def test_every_16_bit_value_and_every_tie_converts_as_in_pytorch(dtype, target):
 
 
 def test_kernels_are_vector_code_without_contraction():
-    graph = ADAMW.ours(parameters(1))._rule.settings(ADAMW.ours(parameters(1)).param_groups[0]).graph
+    graph = ADAMW.graph()
     module = map_kernel.build(graph, [torch.float32] * graph.elements, jit.host())
     assembly = jit.host().machine().emit_assembly(llvm.parse_assembly(str(module)))
     vector, fused = ("sqrtps", "fmadd") if platform.machine() in ("x86_64", "AMD64") else (".4s", "fmla")

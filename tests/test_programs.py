@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fusestep
 from fusestep import __main__ as self_check
 from fusestep import optim
 
@@ -55,12 +56,35 @@ def test_the_demo_learns_alike_with_both(tmp_path):
 
 
 def test_the_benchmark_prints_its_tables():
-    tables = ["--tables", "step", "operations", "memory", "first"]
+    tables = ["--tables", "step", "clip_step", "scaled_step", "operations", "memory", "first"]
     result = python("-m", "benchmarks", *tables, "--workloads", "mlp", "--optimizers", "SGD", "--seconds", 0)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("| SGD |") == 4
+    assert result.stdout.count("| SGD |") == 6
+
+
+def examples(page):
+    return re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def test_the_readmes_example_runs(ran):
-    exec(re.search("```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], {})
+    exec(examples("README.md")[0], {})
     assert set(ran) == {"kernel", "kernel norm"}
+
+
+def test_the_manuals_loops_before_and_after_agree():
+    results = []
+    for code in examples("docs/clipping.md"):
+        torch.manual_seed(0)
+        names = {
+            "torch": torch,
+            "fusestep": fusestep,
+            "model": torch.nn.Linear(8, 2),
+            "batches": 5 * torch.randn(12, 4, 8),
+        }
+        start = names["model"].weight.clone()
+        exec(code, names)
+        assert names["norm"] > 1
+        assert not torch.equal(names["model"].weight, start)
+        results.append([names["norm"], *names["model"].parameters()])
+    before, after, _ = results
+    torch.testing.assert_close(after, before)

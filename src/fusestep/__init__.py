@@ -3,12 +3,14 @@
 from fusestep import optim
 from fusestep._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from fusestep._explain import explain
+from fusestep._scaler import GradScaler
 from fusestep._version import VERSION
 from fusestep._zeroing import zero_grad
 
 __version__ = VERSION
 
 __all__ = [
+    "GradScaler",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",

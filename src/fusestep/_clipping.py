@@ -4,17 +4,15 @@ import math
 import warnings
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from fusestep._expressions import Graph
-from fusestep._host import Number, Path
+from fusestep._host import Path
 from fusestep._routing import TensorList
-from fusestep._routing.route import is_on_host
+from fusestep._routing.norms import Norm
 from fusestep._step.gradients import Tensors, as_list, gradients_of, readable
+from fusestep._step.numbers import clip_factor, read_norm, read_number, read_order
 from fusestep._torch_internals import uncompiled
-
-_NORM_EPSILON = 1e-6  # PyTorch's, so that both clip alike
 
 
 @uncompiled
@@ -41,7 +39,7 @@ def clip_grad_norm_(
     grads = _gradients(parameters, TensorList.SCALE, foreach)
     norm = _measure(grads, norm_type, error_if_nonfinite)
     _scale(grads, max_norm, norm)
-    return grads.norm_as_tensor(norm)
+    return norm.as_tensor()
 
 
 @uncompiled
@@ -53,7 +51,7 @@ def get_total_norm(
 ) -> Tensor:
     """The norm of all the tensors' elements together. The other arguments are those of `clip_grad_norm_`."""
     found = readable(as_list(tensors), _path(foreach))
-    return found.norm_as_tensor(_measure(found, norm_type, error_if_nonfinite))
+    return _measure(found, norm_type, error_if_nonfinite).as_tensor()
 
 
 @uncompiled
@@ -62,13 +60,7 @@ def clip_grads_with_norm_(
 ) -> None:
     """Scales the gradients as `clip_grad_norm_` would if their norm were `total_norm`."""
     max_norm = _limit("max_norm", max_norm)
-    norm: Number = total_norm
-    if isinstance(norm, Tensor):
-        if norm.numel() != 1:
-            raise ValueError(f"total_norm must have one element, but has shape {tuple(norm.shape)}")
-        norm = norm.item() if is_on_host(norm) else norm.detach().reshape(())
-    if not isinstance(norm, Tensor) and _number("total_norm", norm) < 0:
-        raise ValueError(f"total_norm must not be negative, but is {norm}")
+    norm = read_norm("total_norm", total_norm)
     _scale(_gradients(parameters, TensorList.SCALE, foreach), max_norm, norm)
 
 
@@ -79,7 +71,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     grads = _gradients(parameters, TensorList.CLAMP, foreach)
     if grads.has_complex:
         raise RuntimeError("complex gradients have no order, so they cannot be clamped: use clip_grad_norm_")
-    largest = grads.norm(math.inf) if grads.is_on_host else math.inf
+    largest = grads.norm(math.inf).value if grads.is_on_host else math.inf
     if not largest <= clip_value:
         grads.rewrite(clip_value)
 
@@ -96,26 +88,17 @@ def _path(foreach: bool | None) -> Path:
     return Path.KERNEL if foreach or foreach is None else Path.LOOP
 
 
-def _number(name: str, value: float | str) -> float:
-    try:
-        return float(value)
-    except (TypeError, ValueError):
-        raise TypeError(f"{name} must be a number, but is {value!r}") from None
-
-
 def _limit(name: str, value: float) -> float:
-    limit = _number(name, value)
+    limit = read_number(name, value)
     if not limit >= 0:
         raise ValueError(f"{name} must not be negative or NaN, but is {value!r}")
     return limit
 
 
-def _measure(tensors: TensorList, norm_type: float | str, error_if_nonfinite: bool) -> Number:
-    order = _number("norm_type", norm_type)
-    if math.isnan(order):
-        raise ValueError("norm_type must not be NaN")
+def _measure(tensors: TensorList, norm_type: float | str, error_if_nonfinite: bool) -> Norm:
+    order = read_order(norm_type)
     norm = tensors.norm(order)
-    if error_if_nonfinite and not math.isfinite(norm):
+    if error_if_nonfinite and not math.isfinite(norm.value):
         raise RuntimeError(
             f"The total norm of order {order} for gradients from `parameters` is non-finite, so it cannot be "
             "clipped. Nothing was changed; with `error_if_nonfinite=False` they are scaled all the same."
@@ -123,9 +106,7 @@ def _measure(tensors: TensorList, norm_type: float | str, error_if_nonfinite: bo
     return norm
 
 
-def _scale(grads: TensorList, max_norm: float, norm: Number) -> None:
-    factor = max_norm / (norm + _NORM_EPSILON)
-    if isinstance(factor, Tensor):
-        grads.rewrite(torch.clamp(factor, max=1.0))
-    elif not factor >= 1:
+def _scale(grads: TensorList, max_norm: float, norm: Norm) -> None:
+    factor = clip_factor(max_norm, norm.value)
+    if isinstance(factor, Tensor) or factor != 1:
         grads.rewrite(factor)

@@ -8,6 +8,7 @@ from torch import Tensor
 from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, Table
 from fusestep._routing import route_of
 from fusestep._step.checks import name_at, row_fault
+from fusestep._step.decision import AS_IS
 from fusestep._step.pipeline import settings_of
 from fusestep.optim._base import Base
 
@@ -47,10 +48,10 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
 def _batch(optimizer: Base, index: int) -> Batch:
     """Unlike a step's, it includes the parameters that have no gradient."""
     group = optimizer.param_groups[index]
-    graph, keys, numbers, path = settings_of(optimizer._rule, group, index)
+    variant, numbers, path = settings_of(optimizer._rule, group, index)
     params = list(group["params"])
-    state = [[optimizer.state.get(param, {}).get(key) for param in params] for key in keys]
-    return Batch(graph, numbers, [params, [param.grad for param in params], *state], path)
+    state = [[optimizer.state.get(param, {}).get(key) for param in params] for key in variant.state_keys]
+    return Batch(variant[0], numbers, [params, [param.grad for param in params], *state], path)
 
 
 def _describe(param: Tensor) -> str:
@@ -66,13 +67,21 @@ def _verdict(optimizer: Base, index: int, batch: Batch, row: list[Any], obstacle
         fault = row_fault(optimizer._rule, optimizer.param_groups[index], batch, row, obstacles)
         if fault:
             return "error", fault
-    keys = optimizer._rule.variant(batch.numbers).keys
+    keys = optimizer._rule.variant(batch.numbers).state_keys
     roles = ["it", "its gradient", *(f"its state {key!r}" for key in keys)]
     present = {role: tensor for role, tensor in zip(roles, row, strict=True) if isinstance(tensor, Tensor)}
     obstacles &= ~Obstacle.MISSING
     reasons = [_CHOICES[batch.path]] if batch.path in _CHOICES else []
     reasons += [_reason(present, obstacles)] if obstacles else []
-    path = route_of(batch, [t if isinstance(t, Tensor) else _ABSENT for t in row], obstacles) if reasons else None
+    path = (
+        route_of(
+            batch._replace(numbers=AS_IS + batch.numbers),
+            [t if isinstance(t, Tensor) else _ABSENT for t in row],
+            obstacles,
+        )
+        if reasons
+        else None
+    )
     if grad is None:
         reasons.append("once it has a gradient")
     label = "kernel" if path is None else "loop" if path == "interpreter" else path

@@ -31,6 +31,25 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_pre_hooks)
+
+
+def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """None until the scaler has scaled a loss."""
+    return scaler._scale
+
+
+def scaler_record(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """This iteration's `stage` and `found_inf_per_device`, which `scaler.update()` reads."""
+    return scaler._per_optimizer_states[id(optimizer)]
+
+
+def is_called_on_overflow(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether PyTorch's scaler leaves skipping to the optimizer, as it does for `fused=True`."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keeps `torch.compile` out of a function. Outside compiled code, Dynamo is neither entered nor imported."""
     disabled = _disable_dynamo(function)

@@ -23,12 +23,15 @@ class Table:
     batches: list[Batch]
     leftovers: list[tuple[int, int, int]]
     """Batch, row and obstacles of each row that no kernel takes, in order."""
-    formats: int
-    """A bit for each format in the first column of the other rows."""
+    kernel_rows: int
+    """How many other rows there are."""
 
     def __init__(self, batches: list[Batch], /) -> None: ...
+    def formats(self, column: int, /) -> int:
+        """A bit for each format that the kernels' rows have in a column."""
+
     def map(self, kernel_for: Callable[[Graph, int], tuple[int, int, int]], shared: tuple[Any, ...], /) -> list[Tensor]:
         """Runs each row's kernel on `shared` followed by its batch's numbers. Returns the tensors written."""
 
-    def reduce(self, kernel_for: Callable[[int], int], order: float, /) -> float:
-        """Adds a kernel's results over the first column, or takes the largest if `order` is infinite."""
+    def reduce(self, kernel_for: Callable[[int], int], column: int, order: float, /) -> float:
+        """Adds a kernel's results over a column, or takes the largest if `order` is infinite."""

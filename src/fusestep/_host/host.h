@@ -53,7 +53,8 @@ typedef struct {
     Row *rows;  // only those that a kernel takes
     char **pointers;
     Py_ssize_t row_count;
-    int formats;  // a bit for each format in `rows`
+    int formats[MAX_COLUMNS];  // for each column, a bit for each format in `rows`
+    int elements;              // the columns that are per element in every batch
 } Table;
 
 // The memory of one tensor.
@@ -90,6 +91,7 @@ int mark_overlaps(Span *spans, size_t count, Row *rows);
 
 // table.c
 extern PyType_Spec table_spec;
+int check_column(const Table *table, long column);
 
 // launch.c
 PyObject *table_map(PyObject *self, PyObject *args);

@@ -35,6 +35,7 @@ typedef struct Job {
     double *values;  // scalars or partial results
     Reduction reductions[2 * COMPLEX];
     double order;
+    int column;
 } Job;
 
 static int64_t round_up(int64_t value, int64_t power_of_two) { return (value + power_of_two - 1) & -power_of_two; }
@@ -200,16 +201,16 @@ PyObject *table_map(PyObject *self, PyObject *args) {
 // Reduce
 
 static void reduce_row(const Job *job, const Row *row, const Place *place, int64_t begin, int64_t end) {
-    Reduction reduction = job->reductions[format_at(row, 0)];
+    Reduction reduction = job->reductions[format_at(row, job->column)];
     for (int64_t at = begin; at < end; at += NORM_BLOCK) {
         int64_t stop = end - at > NORM_BLOCK ? at + NORM_BLOCK : end;
-        job->values[place->slot + at / NORM_BLOCK] = reduction(row->data[0], at, stop, job->order);
+        job->values[place->slot + at / NORM_BLOCK] = reduction(row->data[job->column], at, stop, job->order);
     }
 }
 
 static int find_reductions(Job *job, PyObject *kernel_for) {
     for (int format = 0; format < 2 * COMPLEX; format++) {
-        if (!(job->table->formats >> format & 1)) continue;
+        if (!(job->table->formats[job->column] >> format & 1)) continue;
         PyObject *address = PyObject_CallFunction(kernel_for, "i", format);
         if (address) job->reductions[format] = (Reduction)(uintptr_t)PyLong_AsUnsignedLongLong(address);
         Py_XDECREF(address);
@@ -222,8 +223,8 @@ PyObject *table_reduce(PyObject *self, PyObject *args) {
     PyObject *kernel_for, *result = NULL;
     const Table *table = (Table *)self;
     Job job = {.table = table, .unit = NORM_BLOCK, .run = reduce_row};
-    if (!PyArg_ParseTuple(args, "Od", &kernel_for, &job.order) || find_reductions(&job, kernel_for) ||
-        !(job.places = allocate(table->row_count, sizeof(Place))))
+    if (!PyArg_ParseTuple(args, "Oid", &kernel_for, &job.column, &job.order) || check_column(table, job.column) ||
+        find_reductions(&job, kernel_for) || !(job.places = allocate(table->row_count, sizeof(Place))))
         return NULL;
     size_t blocks = 0;
     for (Py_ssize_t r = 0; r < table->row_count; r++) {

@@ -74,7 +74,7 @@ static int sift(Table *table) {
         Row row = table->rows[r];
         if (!row.obstacles && table->batches[row.batch].wants_kernel) {
             table->rows[kept++] = row;
-            table->formats |= 1 << format_at(&row, 0);
+            for (int c = 0; c < table->elements; c++) table->formats[c] |= 1 << format_at(&row, c);
             continue;
         }
         PyObject *leftover = Py_BuildValue("ini", row.batch, row.index, row.obstacles);
@@ -92,6 +92,7 @@ static int survey(Table *table) {
     for (Py_ssize_t b = 0; b < batch_count; b++) {
         Batch *batch = table->batches + b;
         if (read_batch(PyList_GetItem(table->batch_list, b), batch, b ? batch - 1 : NULL)) return -1;
+        if (batch->elements < table->elements) table->elements = batch->elements;
         row_count += batch->length;
         tensor_count += batch->length * batch->width;
     }
@@ -124,6 +125,7 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     Table *table = (Table *)PyType_GenericAlloc(type, 0);
     if (!table) return NULL;
     table->batch_list = Py_NewRef(batches);
+    table->elements = MAX_COLUMNS;
     if (!(table->leftovers = PyList_New(0)) || survey(table)) Py_CLEAR(table);
     return (PyObject *)table;
 }
@@ -140,14 +142,27 @@ static void table_dealloc(PyObject *self) {
     Py_DECREF(type);
 }
 
+int check_column(const Table *table, long column) {
+    if (0 <= column && column < table->elements) return 0;
+    if (!PyErr_Occurred()) PyErr_Format(PyExc_IndexError, "column %ld is not per element in every batch", column);
+    return -1;
+}
+
+static PyObject *table_formats(PyObject *self, PyObject *argument) {
+    const Table *table = (Table *)self;
+    long column = PyLong_AsLong(argument);
+    return check_column(table, column) ? NULL : PyLong_FromLong(table->formats[column]);
+}
+
 static PyMemberDef members[] = {
     {"batches", T_OBJECT_EX, offsetof(Table, batch_list), READONLY, NULL},
     {"leftovers", T_OBJECT_EX, offsetof(Table, leftovers), READONLY, NULL},
-    {"formats", T_INT, offsetof(Table, formats), READONLY, NULL},
+    {"kernel_rows", T_PYSSIZET, offsetof(Table, row_count), READONLY, NULL},
     {NULL, 0, 0, 0, NULL},
 };
 
 static PyMethodDef methods[] = {
+    {"formats", table_formats, METH_O, NULL},
     {"map", table_map, METH_VARARGS, NULL},
     {"reduce", table_reduce, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusestep._backends import cpu
 from fusestep._backends.operations import foreach, interpreter
-from fusestep._backends.operations.lowering import lower
+from fusestep._backends.operations.lowering import can_lower
 from fusestep._backends.operations.tensors import select
 from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table
 from fusestep._routing.sparse import densified
@@ -27,7 +27,7 @@ def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
         batch.path is Path.DIFFERENTIABLE
         or obstacles & Obstacle.OVERLAP
         or (obstacles and not all(map(is_on_host, row[batch.graph.elements :])))
-        or (any(isinstance(number, Tensor) for number in batch.numbers) and not lower(batch.graph).takes_tensor_scalars)
+        or not can_lower(batch.graph, tuple([isinstance(number, Tensor) for number in batch.numbers]))
     ):
         return "interpreter"
     if batch.path is Path.LOOP or not all(map(suits_foreach, row)):
@@ -45,9 +45,23 @@ def is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu and type(tensor) in PLAIN_TYPES
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being recorded on the tensor's device."""
+    return tensor.is_cuda and type(tensor) in PLAIN_TYPES and torch.cuda.is_current_stream_capturing()
+
+
+def should_stay_on_device(flag: Tensor) -> bool:
+    """Whether an update should read a flag itself, and not have the host wait for it.
+
+    No device but the CPU has kernels, and operations can obey a flag only out of place and a tensor at a time. That
+    costs more than waiting does, so it is kept for when the host may not wait.
+    """
+    return is_captured(flag)
+
+
 def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     """Applies each batch's graph, whose numbers are `shared` followed by the batch's own."""
-    if table.formats:
+    if table.kernel_rows:
         cpu.run(table, shared)
     if table.leftovers:
         for index, leftovers in groupby(table.leftovers, itemgetter(0)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusestep._host import DTYPES, PLAIN_TYPES, Batch, Obstacle, Path
+from fusestep._routing.route import is_captured
 from fusestep._step.rule import Rule
 from fusestep._step.state import PerElement
 
@@ -39,7 +40,7 @@ def tensor_fault(tensor: Any, obstacles: int) -> str | None:
 
 def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any], obstacles: int) -> str | None:
     """Why a parameter cannot be stepped, or None. State that is missing altogether is no fault."""
-    keys = rule.variant(batch.numbers).keys
+    keys = rule.variant(batch.numbers).state_keys
     param, grad, *state = row
     fault = _element_fault(param, param, obstacles) or _write_fault(param, batch.path)
     if fault:
@@ -48,7 +49,7 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
         return f"its gradient {fault}"
     if grad.is_sparse and (refusal := rule.sparse_refusal(group)):
         return refusal
-    if batch.graph.scalar_outputs and _is_captured(param) and not group.get("capturable"):
+    if batch.graph.scalar_outputs and is_captured(param) and not group.get("capturable"):
         return "a CUDA graph is being captured, but its group's capturable is False"
     if all(tensor is None for tensor in state):
         return None
@@ -92,7 +93,3 @@ def _write_fault(tensor: Tensor, path: Path) -> str | None:
     if 0 in strides and any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True)):
         return "is expanded, so several of its elements share one address: use a clone"
     return None
-
-
-def _is_captured(param: Tensor) -> bool:
-    return param.is_cuda and type(param) in PLAIN_TYPES and torch.cuda.is_current_stream_capturing()

@@ -8,6 +8,7 @@ from torch import Tensor
 from fusestep._expressions import Graph
 from fusestep._host import Obstacle, Path, gather
 from fusestep._routing import TensorList
+from fusestep._routing.norms import READ
 from fusestep._step.checks import tensor_fault
 
 Tensors = Tensor | Iterable[Tensor]
@@ -36,7 +37,7 @@ def gradients_of(params: list[Tensor], graph: Graph, path: Path) -> TensorList:
 
 
 def readable(tensors: list[Tensor], path: Path) -> TensorList:
-    found = TensorList(tensors, TensorList.READ, path)
+    found = TensorList(tensors, READ, path)
     if fault := _first_fault(found):
         raise RuntimeError(f"tensor {fault[0]} {fault[1]}")
     return found

@@ -1,4 +1,4 @@
-"""Collect, validate, decide, update. Nothing is written until every group has passed."""
+"""Collect, validate, measure, decide, update. Nothing is written until every group has passed."""
 
 from collections.abc import Mapping, MutableMapping
 from itertools import groupby
@@ -8,22 +8,35 @@ import torch
 from torch import Tensor
 
 from fusestep import _routing
-from fusestep._host import Batch, Number, Obstacle, Path, Table, gather
+from fusestep._host import Batch, Obstacle, Path, Table, gather
 from fusestep._routing import TensorList
 from fusestep._step.checks import Groups, name_of, row_fault
+from fusestep._step.decision import (
+    AS_IS,
+    NOTHING_TO_TELL,
+    PLAIN,
+    Outcome,
+    Request,
+    decide,
+    gradient_path,
+    gradients,
+    is_set,
+)
 from fusestep._step.rule import Rule, Settings
+from fusestep._step.variant import Decision, Mode
 
 States = MutableMapping[Tensor, Any]
+Rows = set[tuple[int, int]]  # batches, and places within them
 
 
-def collect(rule: Rule, groups: Groups, states: States) -> list[Batch]:
+def collect(rule: Rule, groups: Groups, states: States, mode: int) -> list[Batch]:
     """A batch for each group, of the parameters that have a gradient."""
     batches: list[Batch] = []
     cursor = 0
     for index, group in enumerate(groups):
-        graph, keys, numbers, path = settings_of(rule, group, index)
-        columns, cursor = gather(group["params"], keys, states, cursor)
-        batches.append(Batch(graph, numbers, columns, path))
+        variant, numbers, path = settings_of(rule, group, index)
+        columns, cursor = gather(group["params"], variant.state_keys, states, cursor)
+        batches.append(Batch(variant[mode], numbers, columns, path))
     return batches
 
 
@@ -34,35 +47,20 @@ def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
         raise type(error)(f"in parameter group {index}, {error}") from None
 
 
-def step(
-    rule: Rule,
-    groups: Groups,
-    states: States,
-    batches: list[Batch],
-    grad_scale: Number | None,
-    found_inf: Number | None,
-) -> None:
-    """Updates the batches' parameters. New state goes into both `states` and the batches' columns."""
+def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request) -> Outcome:
+    """Updates batches that were collected in the request's mode. New state goes into `states` and their columns."""
     table = Table(batches)
     if table.leftovers:
         _validate(rule, groups, table)
-    if grad_scale is not None:
-        grad_scale = _one_number("grad_scale", grad_scale)
-    if found_inf is not None and _one_number("found_inf", found_inf):
-        return
-    first_steps = _start_state(rule, groups, states, table) if table.leftovers else None
-
-    if grad_scale is not None:
-        table = Table(_specialise(rule, batches, first_steps, unscale=True))
-        if not table.leftovers:
-            _routing.run(table, (grad_scale,))
-            return
-        # Gradients that are shared, expanded or sparse cannot be rewritten row by row.
-        grads = [grad for batch in batches for grad in batch.columns[1]]
-        TensorList(grads, TensorList.UNSCALE, Path.KERNEL).rewrite(grad_scale)
-    if first_steps or grad_scale is not None:
-        table = Table(_specialise(rule, batches, first_steps, unscale=False))
-    _routing.run(table)
+    decision, outcome = AS_IS, NOTHING_TO_TELL
+    if request is not PLAIN:
+        decision, norm = decide(request, groups, table)
+        outcome = Outcome(norm, decision.skip)
+    if not table.leftovers and decision.skip is False:
+        _routing.run(table, decision)
+    else:
+        _update_with_care(rule, groups, states, table, request.mode, decision)
+    return outcome
 
 
 def _validate(rule: Rule, groups: Groups, table: Table) -> None:
@@ -75,19 +73,32 @@ def _validate(rule: Rule, groups: Groups, table: Table) -> None:
                 raise RuntimeError(f"cannot step {name_of(row[0], groups, index)}: {fault}")
 
 
-def _one_number(name: str, value: Number) -> float:
-    if isinstance(value, Tensor) and value.numel() != 1:
-        raise ValueError(f"{name} must have one element, but has shape {tuple(value.shape)}")
-    return float(value)
+def _update_with_care(rule: Rule, groups: Groups, states: States, table: Table, mode: int, decision: Decision) -> None:
+    """For a step that may be skipped, is some parameter's first, or has tensors that no kernel takes."""
+    batches, collected_mode = table.batches, mode
+    unstarted = {(index, position) for index, position, obstacles in table.leftovers if obstacles & Obstacle.MISSING}
+    # Only the host can leave state unmade, so a first step waits for the flag.
+    if isinstance(decision.skip, Tensor) and not unstarted and _routing.should_stay_on_device(decision.skip):
+        mode |= Mode.GUARD
+    elif is_set(decision.skip):
+        return
+    # Off the kernels, gradients may be shared, expanded or sparse. They are unscaled afterwards, each element once.
+    if any(obstacles != Obstacle.MISSING for _, _, obstacles in table.leftovers):
+        mode &= ~Mode.STORE_UNSCALED
+    if unstarted:
+        _start_state(rule, groups, states, batches, unstarted)
+    if unstarted or mode != collected_mode:
+        table = Table(_specialise(rule, batches, mode, unstarted))
+    _routing.run(table, decision)
+    if mode & Mode.UNSCALE and not mode & Mode.STORE_UNSCALED:
+        TensorList(gradients(batches), TensorList.SCALE, gradient_path(batches)).rewrite(decision.inverse_scale)
 
 
-def _start_state(rule: Rule, groups: Groups, states: States, table: Table) -> set[tuple[int, int]]:
-    """Makes state for the parameters that have none. Returns their batches and rows."""
-    rows = [(index, position) for index, position, obstacles in table.leftovers if obstacles & Obstacle.MISSING]
+def _start_state(rule: Rule, groups: Groups, states: States, batches: list[Batch], rows: Rows) -> None:
     made: dict[Tensor, dict[str, Tensor]] = {}
-    for index, position in rows:
-        batch = table.batches[index]
-        keys = rule.variant(batch.numbers).keys
+    for index, position in sorted(rows):
+        batch = batches[index]
+        keys = rule.variant(batch.numbers).state_keys
         param, grad = batch.row(position)[:2]
         if param not in made:
             made[param] = new_state(rule, keys, param, grad, groups[index])
@@ -95,7 +106,6 @@ def _start_state(rule: Rule, groups: Groups, states: States, table: Table) -> se
             column[position] = made[param][key]
     for param, state in made.items():
         states.setdefault(param, {}).update(state)
-    return set(rows)
 
 
 @torch.no_grad()
@@ -105,20 +115,14 @@ def new_state(
     return {key: slot.start(param, grad, group) for key, slot in rule.state.items() if key in keys}
 
 
-def _specialise(
-    rule: Rule, batches: list[Batch], first_steps: set[tuple[int, int]] | None, unscale: bool
-) -> list[Batch]:
-    """Gives each row its variant. Rows keep their order, which matters where they share memory."""
+def _specialise(rule: Rule, batches: list[Batch], mode: int, first_steps: Rows) -> list[Batch]:
+    """Gives each row its graph. Rows keep their order, which matters where they share memory."""
     result = []
     for index, batch in enumerate(batches):
-        count, start = len(batch.columns[0]), 0
-        runs = [(False, count)]
-        if first_steps:
-            flags = ((index, position) in first_steps for position in range(count))
-            runs = [(first, len(list(run))) for first, run in groupby(flags)]
-        for first, length in runs:
-            graph = rule.variant(batch.numbers, first=first, unscale=unscale).graph
-            columns = [column[start : start + length] for column in batch.columns]
-            result.append(Batch(graph, batch.numbers, columns, batch.path))
-            start += length
+        variant, start = rule.variant(batch.numbers), 0
+        for first, run in groupby((index, position) in first_steps for position in range(len(batch.columns[0]))):
+            stop = start + len(list(run))
+            columns = [column[start:stop] for column in batch.columns]
+            result.append(Batch(variant[mode | Mode.FIRST if first else mode], batch.numbers, columns, batch.path))
+            start = stop
     return result

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._expressions import Value
+from fusestep._step.decision import Nonfinite
 from fusestep._step.options import Finite, NonNegative
 from fusestep._step.pipeline import new_state
 from fusestep._step.rule import Rule, State
@@ -43,7 +44,7 @@ def _sparse_refusal(group: Mapping[str, Any]) -> str | None:
 class Adagrad(Base, torch.optim.Adagrad):
     """Divides each element's step by the root of its summed squared gradients.
 
-    Its arguments and state are `torch.optim.Adagrad`'s.
+    Its state and arguments are `torch.optim.Adagrad`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
     """
 
     _rule = Rule(_adagrad, {"step": Scalar(), "sum": PerElement("initial_accumulator_value")}, _sparse_refusal)
@@ -61,19 +62,11 @@ class Adagrad(Base, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            lr_decay,
-            weight_decay,
-            initial_accumulator_value,
-            eps,
-            foreach,
-            maximize=maximize,
-            differentiable=differentiable,
-            fused=fused,
-        )
+        self._construct(locals())
         # PyTorch has made the state already, but without regard to a group's own initial value.
         for group in self.param_groups:
             for param in group["params"]:

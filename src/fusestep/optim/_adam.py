@@ -1,8 +1,11 @@
 """Adam (Kingma and Ba, 2015), and its decoupled weight decay (Loshchilov and Hutter, 2019)."""
 
 import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from fusestep._expressions import Value
+from fusestep._step.decision import Nonfinite
 from fusestep._step.options import Finite, Fraction, NonNegative
 from fusestep._step.rule import Rule, State
 from fusestep._step.state import PerElement, Scalar
@@ -44,7 +47,7 @@ def _adam(
 class Adam(Base, torch.optim.Adam):
     """Steps along the gradient's running mean, divided by its running root mean square.
 
-    Its arguments and state are `torch.optim.Adam`'s.
+    Its state and arguments are `torch.optim.Adam`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
     """
 
     _rule = Rule(
@@ -58,6 +61,50 @@ class Adam(Base, torch.optim.Adam):
         lambda group: "Adam does not support sparse gradients, please consider SparseAdam instead",
     )
 
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())
+
 
 class AdamW(Adam, torch.optim.AdamW):
-    """Adam that decays the weights themselves. Its arguments and state are `torch.optim.AdamW`'s."""
+    """Adam that decays the weights themselves.
+
+    Its state and arguments are `torch.optim.AdamW`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

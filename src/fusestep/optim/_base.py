@@ -1,7 +1,8 @@
-"""What all of fusestep's optimizers share: the step, zeroing and loading."""
+"""What all of fusestep's optimizers share: the step and its extras, zeroing and loading."""
 
+import warnings
 from collections.abc import Callable
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, ClassVar, TypeVar, cast
 
 import torch
@@ -10,8 +11,11 @@ from torch.optim import Optimizer
 
 from fusestep import _zeroing
 from fusestep._step import checkpoints, pipeline
+from fusestep._step.decision import NOTHING_TO_TELL, Nonfinite, Outcome, read_request
 from fusestep._step.rule import Rule
 from fusestep._torch_internals import has_step_hooks, is_profiling, uncompiled
+
+_EXTRAS = ("max_grad_norm", "norm_type", "nonfinite")
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 
@@ -32,23 +36,93 @@ def _hooked_on_demand(step: _Step) -> _Step:
 
 
 class Base(Optimizer):
-    """Goes before PyTorch's class among an optimizer's bases, which then supplies the constructor."""
+    """Goes before PyTorch's class among an optimizer's bases.
+
+    Attributes:
+        max_grad_norm: clip by the norm of all groups' gradients, inside the step. `p.grad` itself is not clipped.
+            None turns clipping off, and `inf` only measures.
+        norm_type: the order of that norm.
+        nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
+    """
 
     _rule: ClassVar[Rule]
 
+    max_grad_norm: float | None = None
+    norm_type: float = 2.0
+    nonfinite: Nonfinite = "propagate"
+
+    _outcome = NOTHING_TO_TELL
+
+    def _construct(self, arguments: dict[str, Any]) -> None:
+        """Takes a constructor's `locals()`: keeps the extras, and hands the rest to PyTorch's constructor."""
+        extras = {name: arguments[name] for name in _EXTRAS}
+        read_request(**extras)
+        vars(self).update(extras)
+        super().__init__(**{name: arguments[name] for name in arguments.keys() - {"self", *_EXTRAS}})
+
+    @cached_property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm, unscaled and before clipping. None if it was not measured."""
+        return None if self._outcome.norm is None else self._outcome.norm.as_tensor()
+
+    @cached_property
+    def step_skipped(self) -> Tensor:
+        """Whether the last step was skipped for a NaN or infinite gradient."""
+        skipped = self._outcome.skipped
+        return skipped if isinstance(skipped, Tensor) else torch.scalar_tensor(skipped, dtype=torch.bool, device="cpu")
+
+    def _tell(self, outcome: Outcome) -> None:
+        """The tensors about a step are made only if asked for: they would cost a tenth of a small step."""
+        if outcome is not self._outcome:
+            attributes = vars(self)
+            attributes.pop("grad_norm", None)
+            attributes.pop("step_skipped", None)
+            self._outcome = outcome
+
     @uncompiled
     @_hooked_on_demand
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient. Returns the result of `closure`, which runs first."""
+    def step(self, closure: Callable[[], Any] | None = None, *, grad_norm: Tensor | float | None = None) -> Any:
+        """Unscales, checks, clips and updates every parameter that has a gradient.
+
+        Args:
+            closure: runs first, with gradients enabled. Its result is returned.
+            grad_norm: an unscaled norm to clip and skip by, in place of this optimizer's own.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        # A scaler sets the last two for the length of the step.
+        request = read_request(
+            self.max_grad_norm,
+            self.norm_type,
+            self.nonfinite,
+            grad_norm,
+            getattr(self, "grad_scale", None),
+            getattr(self, "found_inf", None),
+        )
         rule, groups, state = self._rule, self.param_groups, self.state
-        # `GradScaler` sets these two for the length of the step.
-        scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        pipeline.step(rule, groups, state, pipeline.collect(rule, groups, state), *scaling)
+        for group in groups:
+            if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group:
+                self._warn_of_extras(group)
+        self._tell(pipeline.step(rule, groups, state, pipeline.collect(rule, groups, state, request.mode), request))
         return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._warn_of_extras(param_group)
+
+    def _warn_of_extras(self, group: dict[str, Any]) -> None:
+        for name in _EXTRAS:
+            if name in group and group[name] != getattr(self, name):
+                warned = vars(self).setdefault("_warned_of", set())
+                if name not in warned:
+                    warned.add(name)
+                    warnings.warn(
+                        f"a parameter group has {name}={group[name]!r}, which is ignored: it belongs to the whole "
+                        f"optimizer, whose value is {getattr(self, name)!r}. Set `optimizer.{name}`.",
+                        stacklevel=2,
+                    )
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -61,6 +135,9 @@ class Base(Optimizer):
                 _zeroing.reset(params, set_to_none)
         else:
             _zeroing.reset(params, set_to_none)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` ends here, between its hooks, and brings no defaults. Unpickling does.

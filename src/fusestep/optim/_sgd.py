@@ -1,8 +1,11 @@
 """Stochastic gradient descent."""
 
 import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from fusestep._expressions import Value
+from fusestep._step.decision import Nonfinite
 from fusestep._step.options import Finite, NonNegative
 from fusestep._step.rule import Rule, State
 from fusestep._step.state import PerElement
@@ -34,6 +37,28 @@ def _sgd(
 
 
 class SGD(Base, torch.optim.SGD):
-    """Stochastic gradient descent with momentum. Its arguments and state are `torch.optim.SGD`'s."""
+    """Stochastic gradient descent with momentum.
+
+    Its state and arguments are `torch.optim.SGD`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
+    """
 
     _rule = Rule(_sgd, {"momentum_buffer": PerElement(first=None)})
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float | Tensor = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusestep._host import Batch
 from fusestep._step import pipeline
+from fusestep._step.decision import read_request
 from fusestep._step.rule import Rule
 from fusestep._torch_internals import uncompiled
 from fusestep.optim._adagrad import Adagrad
@@ -134,16 +135,17 @@ def adamw(
 @uncompiled
 def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
     """The caller's arguments serve as a group. `grads` and `state` say which of them hold which lists."""
-    graph, keys, numbers, path = rule.settings(group)
-    names = ["params", grads, *(state[key] for key in keys)]
+    variant, numbers, path = rule.settings(group)
+    request = read_request(grad_scale=group["grad_scale"], found_inf=group["found_inf"])
+    names = ["params", grads, *(state[key] for key in variant.state_keys)]
     columns = [list(group[name]) for name in names]
     group["params"] = columns[0]
     for name, column in zip(names, columns, strict=True):
         if len(column) != len(columns[0]):
             raise ValueError(f"{name} has {len(column)} entries, but params has {len(columns[0])}")
     started: pipeline.States = {}
-    batch = Batch(graph, numbers, columns, path)
-    pipeline.step(rule, [group], started, [batch], group["grad_scale"], group["found_inf"])
+    batch = Batch(variant[request.mode], numbers, columns, path)
+    pipeline.step(rule, [group], started, [batch], request)
     if started:
         for name, column in zip(names[2:], columns[2:], strict=True):
             group[name][:] = column

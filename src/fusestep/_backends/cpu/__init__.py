@@ -22,14 +22,15 @@ def run(table: Table, shared: tuple[Number, ...]) -> None:
     increment_version(table.map(_map_kernel, shared))
 
 
-def norm(table: Table, order: float) -> float | None:
-    """The norm of the table's first column, or None where the kernels cannot give it."""
-    if not order > 0 or (order != 2 and table.formats & HAS_COMPLEX):
+def norm(table: Table, column: int, order: float) -> float | None:
+    """The norm of one of the table's columns, or None where the kernels cannot give it."""
+    formats = table.formats(column)
+    if not order > 0 or (order != 2 and formats & HAS_COMPLEX):
         return None
-    total = table.reduce(_NORM_KERNELS.get(order, _NORM_KERNELS[None]), order)
+    total = table.reduce(_NORM_KERNELS.get(order, _NORM_KERNELS[None]), column, order)
     if order == math.inf:
         return total
-    if (order > 2 or table.formats & HAS_FLOAT64) and (total < _SMALLEST_SAFE_SUM or total == math.inf):
+    if (order > 2 or formats & HAS_FLOAT64) and (total < _SMALLEST_SAFE_SUM or total == math.inf):
         return None
     try:
         return math.sqrt(total) if order == 2 else math.pow(total, 1 / order)

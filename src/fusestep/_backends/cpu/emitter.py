@@ -79,6 +79,9 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
             return self.select(self.or_(wins, self.is_nan(x)), x, y)
         if op == "lerp":
             return self._lerp(*args)
+        if op == "where":
+            flag, x, y = args
+            return self.select(self.fcmp_unordered("!=", flag, constant(flag, 0.0)), x, y)
         if op == "detach":
             return args[0]
         raise NotImplementedError(op)

@@ -79,5 +79,8 @@ def _on_scalars(op: str, args: list[Any]) -> Any:
 def _on_tensors(op: str, args: list[Any]) -> Any:
     if op in _ARITHMETIC:
         return _ARITHMETIC[op](*args)
+    if op == "where":
+        flag, x, y = args
+        return torch.where(flag != 0, x, y) if isinstance(flag, Tensor) else x if flag else y
     sample = next(arg for arg in args if isinstance(arg, Tensor))
     return getattr(torch, op)(*(arg if isinstance(arg, Tensor) else sample.new_full((), arg) for arg in args))

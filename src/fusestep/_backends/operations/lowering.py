@@ -33,11 +33,6 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # the outputs that are not already in their columns
 
-    @property
-    def takes_tensor_scalars(self) -> bool:
-        """PyTorch's multi-tensor operations accept a scalar on a device only as a multiplier or divisor."""
-        return not self.stores and all(step.name in ("mul", "div") for step in self.instructions)
-
 
 @cache
 def lower(graph: Graph) -> Program:
@@ -66,6 +61,20 @@ def lower(graph: Graph) -> Program:
         steps[at] = step._replace(in_place=in_place, frees=frees)
     stores = tuple((column, index) for column, index in outputs if lives_in.get(index) != column)
     return Program(tuple((column, index) for index, column in columns.items()), tuple(steps), stores)
+
+
+@cache
+def can_lower(graph: Graph, tensor_numbers: tuple[bool, ...]) -> bool:
+    """Multi-tensor operations have no `where`, and take a scalar that is a tensor only as multiplier or divisor."""
+    is_tensor: list[bool] = []
+    for node in graph.nodes:
+        from_args = not node.per_element and any(is_tensor[arg] for arg in node.args)
+        is_tensor.append(tensor_numbers[node.place] if node.op == "number" else from_args)
+    instructions = lower(graph).instructions
+    others = {index for step in instructions if step.name not in ("mul", "div") for index in step.operands}
+    others |= {step.factor for step in instructions if step.factor is not None}
+    has_where = any(step.name == "where" for step in instructions)
+    return not has_where and not any(is_tensor[index] for index in others.intersection(graph.bridge))
 
 
 class _Selection:

@@ -1,0 +1,78 @@
+"""Norms: one kernel pass for the tensors that allow it, PyTorch operations for the others."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep._backends import cpu
+from fusestep._backends.operations import norm as operations
+from fusestep._backends.operations.tensors import as_real
+from fusestep._backends.precision import widest_dtype, working_dtype
+from fusestep._expressions import Tracer
+from fusestep._host import Batch, Number, Path, Table
+from fusestep._routing.route import is_on_host, suits_foreach
+from fusestep._torch_internals import stored_values
+
+_CPU = torch.device("cpu")
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+_tracer = Tracer()
+READ = _tracer.graph([_tracer.column()], {})
+
+
+class Norm(NamedTuple):
+    """`value` is a float where the host knows it, and otherwise a tensor. It has float64's range in both cases."""
+
+    value: Number
+    dtype: torch.dtype = torch.float32  # for the user: float32, unless a tensor is wider
+    device: torch.device = _CPU  # the first tensor's
+
+    def as_tensor(self) -> Tensor:
+        value, dtype, device = self
+        if isinstance(value, Tensor):
+            return value.to(dtype)
+        if dtype is torch.float32 and value > _LARGEST_FLOAT32:  # PyTorch would refuse to round it
+            value = math.inf
+        return torch.scalar_tensor(value, dtype=dtype, device=device)
+
+
+def kernel_norm(table: Table, column: int, order: float) -> Norm | None:
+    """The norm of a column, if kernels alone can give it."""
+    value = None if table.leftovers else cpu.norm(table, column, order)
+    if value is None:
+        return None
+    return Norm(value, torch.float64 if table.formats(column) & cpu.HAS_FLOAT64 else torch.float32)
+
+
+@torch.no_grad()
+def any_norm(tensors: list[Tensor], order: float, path: Path) -> Norm:
+    """The norm of tensors of any kind, on any devices."""
+    if not tensors:
+        return Norm(0.0)
+    rest = [_sizes(tensor, order) for tensor in tensors]
+    table = Table([Batch(READ, (), [rest], path)])
+    part = cpu.norm(table, 0, order) if table.kernel_rows else None
+    if part is not None:
+        rest = [
+            *(rest[row] for _, row, _ in table.leftovers),
+            torch.scalar_tensor(part, dtype=torch.float64, device=_CPU),
+        ]
+    dtype, device = working_dtype(tensor.dtype for tensor in tensors), tensors[0].device
+    if part is not None and not table.leftovers:
+        return Norm(part, dtype, device)
+    lists = path is not Path.LOOP and all(map(suits_foreach, rest))
+    value = operations.norm(rest, order, device, lists=lists)
+    return Norm(value.item() if is_on_host(value) else value, dtype, device)
+
+
+def _sizes(tensor: Tensor, order: float) -> Tensor:
+    """A real, strided tensor with the same norm."""
+    if tensor.layout is not torch.strided and order < 0:  # the only orders in which zeros count
+        tensor = tensor.to_dense()
+    elif tensor.layout is not torch.strided:
+        tensor = stored_values(tensor.coalesce() if tensor.is_sparse else tensor)
+    if not tensor.is_complex():
+        return tensor
+    return as_real(tensor) if order == 2 else tensor.to(widest_dtype(tensor.device).to_complex()).abs()

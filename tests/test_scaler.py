@@ -1,0 +1,192 @@
+"""Both scalers, against PyTorch's own `unscale_`, `clip_grad_norm_` and `step`."""
+
+import copy
+import inspect
+import math
+
+import pytest
+import torch
+from support import ADAM, PATHS, SGD, every_optimizer, every_path, parameters, snapshot, with_grad
+
+import fusestep
+from fusestep import optim
+
+either_scaler = pytest.mark.parametrize("kind", [torch.amp.GradScaler, fusestep.GradScaler], ids=["torch", "fusestep"])
+
+# Each optimizer's loss is multiplied by these, so that the two overflow at different times.
+FACTORS = [(math.inf, 1), (1, 1), (2, math.nan), (1e-3, 1), (1, 1), (1, 1), (math.nan, math.inf), (3, 1)]
+
+
+def train(kind, make, before_step=None):
+    """Two optimizers under one scaler. Returns all that either run should agree in."""
+    torch.manual_seed(0)
+    groups = [parameters(20, 5), parameters(7)]
+    optimizers, scaler, scales = [make(params) for params in groups], kind("cpu", 1000.0, growth_interval=2), []
+    for factors in FACTORS:
+        for params, optimizer, factor in zip(groups, optimizers, factors, strict=True):
+            optimizer.zero_grad()
+            scaler.scale(sum((param**2).sum() for param in params) * factor).backward()
+            if before_step:
+                before_step(scaler, optimizer, params)
+            scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+    return groups, [optimizer.state_dict()["state"] for optimizer in optimizers], scales, scaler.state_dict()
+
+
+def unscale(scaler, optimizer, params):
+    scaler.unscale_(optimizer)
+
+
+def unscale_and_clip(scaler, optimizer, params):
+    scaler.unscale_(optimizer)
+    torch.nn.utils.clip_grad_norm_(params, 2.0)
+
+
+@every_optimizer
+@either_scaler
+@pytest.mark.parametrize("flags", [*PATHS.values(), {"fused": True}], ids=str)
+@pytest.mark.parametrize("before_step", [None, unscale])
+@pytest.mark.parametrize("extras", [{}, {"max_grad_norm": 2.0}, {"max_grad_norm": 2.0, "nonfinite": "raise"}], ids=str)
+def test_training_and_scales_are_pytorchs(case, kind, flags, before_step, extras):
+    ours = train(kind, lambda params: case.ours(params, **flags, **extras), before_step)
+    theirs = train(torch.amp.GradScaler, case.theirs, unscale_and_clip if extras else None)
+    torch.testing.assert_close(ours[:2], theirs[:2])
+    assert ours[2:] == theirs[2:]
+
+
+@every_optimizer
+@pytest.mark.parametrize("fused", [False, True])
+def test_our_scaler_drives_pytorchs_optimizers(case, fused):
+    def make(params):
+        return case.theirs(params, fused=fused, **({"momentum": 0} if case is SGD else {}))
+
+    torch.testing.assert_close(train(fusestep.GradScaler, make), train(torch.amp.GradScaler, make), rtol=0, atol=0)
+
+
+def started(kind=fusestep.GradScaler, scale=1024.0):
+    scaler = kind("cpu", scale)
+    scaler.scale(torch.ones(()))
+    return scaler
+
+
+@every_optimizer
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+def test_our_scaler_makes_no_pass_of_its_own(case, max_grad_norm, monkeypatch, ran):
+    monkeypatch.delattr(torch, "_amp_foreach_non_finite_check_and_unscale_")
+    optimizer, scaler = case.ours(parameters(20, 5), max_grad_norm=max_grad_norm), started()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # it wraps `step`
+    for _ in range(2):
+        scaler.step(optimizer)
+        scaler.update()
+    assert ran == {"kernel norm": 4, "kernel": 4}
+    assert not {"grad_scale", "found_inf"} & vars(optimizer).keys()
+
+
+@either_scaler
+@every_path
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.to_sparse], ids=["dense", "sparse"])
+def test_gradients_and_norm_are_left_unscaled_and_unclipped(kind, path, fused, form):
+    param = with_grad(form(torch.tensor([3.0, 4.0]) * 1024))
+    optimizer = optim.SGD([{"params": [param], "fused": None, **PATHS[path]}], lr=1, max_grad_norm=1, fused=fused)
+    started(kind).step(optimizer)
+    assert param.grad.to_dense().tolist() == [3, 4]
+    assert optimizer.grad_norm == 5
+    torch.testing.assert_close(param, torch.tensor([-0.6, -0.8]))
+
+
+def test_a_shared_gradient_is_unscaled_once():
+    grad = torch.full((3,), 1024.0)
+    params = [with_grad(grad), with_grad(grad)]
+    started().step(optim.SGD(params, lr=1))
+    assert [tensor.tolist() for tensor in (*params, grad)] == [[-1] * 3, [-1] * 3, [1] * 3]
+
+
+@pytest.mark.parametrize(
+    "make", [torch.zeros, lambda n, dtype: torch.zeros(2 * n, dtype=dtype)[::2]], ids=["kernel", "gaps"]
+)
+def test_a_float16_gradient_is_used_before_unscaling_rounds_it_away(make):
+    param = make(4, dtype=torch.float16)
+    param.grad = torch.full_like(param, 2**-14)
+    started(scale=2.0**16).step(optim.SGD([param], lr=2**20))
+    assert param.tolist() == [-(2**-10)] * 4
+
+
+def test_large_finite_gradients_do_not_lower_the_scale():
+    optimizer, scaler = optim.SGD([with_grad(torch.full((64,), 3e38))], max_grad_norm=1), started(scale=1.0)
+    scaler.step(optimizer)
+    scaler.update()
+    assert not optimizer.step_skipped
+    assert scaler.get_scale() == 1
+
+
+@pytest.mark.parametrize("before_step", [None, unscale])
+@pytest.mark.parametrize("fused", [None, True])
+def test_step_skipped_is_current(before_step, fused):
+    params = parameters(5)
+    optimizer, scaler = ADAM.ours(params, fused=fused), started()
+    for value in (math.inf, 1, math.nan, 1):
+        params[0].grad.fill_(value)
+        before = snapshot(optimizer)
+        if before_step:
+            before_step(scaler, optimizer, params)
+        scaler.step(optimizer)
+        scaler.update()
+        assert optimizer.step_skipped == (value != 1) == (snapshot(optimizer) == before)
+
+
+@pytest.mark.parametrize("reader", ["hook", "subclass"])
+def test_code_that_runs_before_the_update_sees_unscaled_gradients(reader):
+    param, seen = with_grad(torch.tensor([1024.0])), []
+
+    class Watching(optim.SGD):
+        def step(self):
+            seen.append(param.grad.item())
+            super().step()
+
+    optimizer = (Watching if reader == "subclass" else optim.SGD)([param], lr=1)
+    if reader == "hook":
+        optimizer.register_step_pre_hook(lambda *_: seen.append(param.grad.item()))
+    started().step(optimizer)
+    assert seen == [1]
+    assert param.item() == -1
+
+
+def test_a_given_norm_passes_through():
+    optimizer, scaler = optim.SGD([with_grad(torch.tensor([1024.0]))], lr=1, max_grad_norm=1), started()
+    scaler.step(optimizer, grad_norm=torch.tensor(4.0))
+    scaler.update()
+    scaler.step(optimizer, grad_norm=torch.tensor(math.inf))
+    scaler.update()
+    assert optimizer.param_groups[0]["params"][0].item() == pytest.approx(-0.25)
+    assert scaler.get_scale() == 512
+
+
+def test_interface_and_misuse_are_pytorchs():
+    assert inspect.signature(fusestep.GradScaler) == inspect.signature(torch.amp.GradScaler)
+    optimizer, scaler = SGD.ours(parameters(3)), started()
+    with pytest.raises(AssertionError, match="_scale is None"):
+        fusestep.GradScaler("cpu").step(optimizer)
+    with pytest.raises(RuntimeError, match="Closure use"):
+        scaler.step(optimizer, closure=lambda: None)
+    scaler.step(optimizer)
+    for again in (scaler.step, scaler.unscale_):
+        with pytest.raises(RuntimeError, match=r"step\(\)"):
+            again(optimizer)
+    scaler.update()
+    theirs = torch.amp.GradScaler("cpu")
+    theirs.load_state_dict(copy.deepcopy(scaler).state_dict())
+    assert theirs.state_dict() == scaler.state_dict()
+    assert fusestep.GradScaler("cpu", enabled=False).step(optimizer, lambda: 7) == 7
+
+
+def test_a_refused_step_leaves_scaler_and_optimizer_ready():
+    param = with_grad(torch.tensor([1024.0]))
+    optimizer, scaler = optim.SGD([param], lr=1), started()
+    optimizer.max_grad_norm = 0
+    with pytest.raises(ValueError, match="max_grad_norm"):
+        scaler.step(optimizer)
+    optimizer.max_grad_norm = None
+    scaler.step(optimizer)
+    assert param.item() == -1

@@ -111,3 +111,10 @@ def test_state_of_the_wrong_shape_is_refused_whole():
         optimizer.load_state_dict(checkpoint)
     assert snapshot(optimizer) == before
     assert optimizer.param_groups[0]["lr"] == ADAM.options["lr"]
+
+
+def test_another_optimizers_checkpoint_does_not_train():
+    optimizer = ADAM.ours(parameters(3))
+    optimizer.load_state_dict(SGD.theirs(parameters(3)).state_dict())
+    with pytest.raises(ValueError, match="betas is missing"):
+        optimizer.step()

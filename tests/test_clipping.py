@@ -64,6 +64,9 @@ AWKWARD = {
     "expanded": lambda: torch.full((3, 1), 2.0).expand(3, 7),
     "transposed": lambda: torch.randn(4, 8).T,
     "negative": lambda: torch._neg_view(torch.randn(9)),
+    "negative float16": lambda: torch._neg_view(torch.randn(9).half()),
+    "sparse and expanded": lambda: sparse(torch.ones(1).expand(2, 2), [0, 1]),
+    "zero tensor": lambda: torch._efficientzerotensor(3),
     "conjugate": lambda: torch.randn(9, dtype=torch.complex64).conj(),
 }
 
@@ -87,8 +90,22 @@ def test_awkward_gradients_beside_a_plain_one(foreach, order, kind):
 )
 def test_large_gradients_are_clipped_not_zeroed(foreach, dtype, count, value, expected):
     param = with_grad(torch.full((count,), value, dtype=dtype))
-    assert clip_grad_norm_(param, 8.0, error_if_nonfinite=True, foreach=foreach).item() == pytest.approx(expected)
+    assert clip_grad_norm_(param, 8.0, foreach=foreach).item() == pytest.approx(expected)
     torch.testing.assert_close(param.grad, torch.full_like(param, 8 / count**0.5))
+
+
+@either_path
+def test_a_factor_too_small_for_float32(foreach):
+    param = with_grad(torch.full((4,), 3e38))
+    with pytest.raises(RuntimeError, match="non-finite"):  # the norm that it would return is
+        clip_grad_norm_(param, 2e-8, error_if_nonfinite=True, foreach=foreach)
+    clip_grad_norm_(param, 2e-8, foreach=foreach)
+    assert param.grad.tolist() == pytest.approx([1e-8] * 4, rel=1e-6, abs=0)
+
+
+def test_a_norm_for_each_sample_under_vmap():
+    samples = torch.randn(3, 5)
+    torch.testing.assert_close(torch.vmap(get_total_norm)(samples), samples.norm(dim=1))
 
 
 @either_path

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import (
     ADAMW,
+    CASES,
     FLOATS,
     PATHS,
     Trio,
@@ -16,6 +17,7 @@ from support import (
     plain,
     randomise_grads,
     snapshot,
+    with_grad,
 )
 
 SHAPES = [(37,), (5, 3, 7), (), (0,), (4, 0, 2), (1,), (130, 3)]
@@ -115,6 +117,13 @@ def test_a_hyperparameter_is_not_rounded_to_16_bits(path):
     expected = param.float() * (1 - 0.1 * 0.01)
     ADAMW.ours([param], **PATHS[path]).step()
     assert bits(param) == bits(expected.half())
+
+
+@every_path
+def test_a_hyperparameter_may_exceed_float16(path):
+    param = with_grad(torch.full((3,), 2**-10, dtype=torch.float16))
+    CASES[0].ours([param], lr=2**17, **PATHS[path]).step()
+    assert param.tolist() == [-128] * 3
 
 
 @every_case

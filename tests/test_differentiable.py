@@ -1,6 +1,8 @@
 import pytest
 import torch
 from support import CASES, Case, every_case, every_optimizer
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusestep import optim
 
@@ -62,17 +64,34 @@ def test_derivatives_for_hyperparameters_match_finite_differences(case, names):
     assert torch.autograd.gradcheck(train, values)
 
 
-def test_functional_sgd_is_recorded_where_pytorchs_is():
-    start, grad = leaves(2)
-    param = start.clone()
-    options = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
-    optim.functional.sgd([param], [grad], [None], lr=0.25, **options)
-    assert torch.autograd.grad(param.sum(), grad)[0].tolist() == [-0.25] * 5
+def sgd(param, grad, buffer):
+    options = {"weight_decay": 0, "momentum": 0.5, "dampening": 0, "nesterov": False, "maximize": False}
+    optim.functional.sgd([param], [grad], [buffer], lr=0.25, **options)
+    return param
+
+
+@pytest.mark.parametrize(("place", "derivative"), [(1, -0.25), (2, -0.125)], ids=["gradient", "buffer"])
+def test_functional_sgd_is_recorded_where_pytorchs_is(place, derivative):
+    tensors, leaf = [torch.ones(2) for _ in range(3)], torch.ones(2, requires_grad=True)
+    tensors[place] = leaf.clone()
+    assert torch.autograd.grad(sgd(*tensors).sum(), leaf)[0].tolist() == [derivative] * 2
+
+
+def test_forward_mode_sees_the_step():
+    with forward_ad.dual_level():
+        param = sgd(torch.ones(2), forward_ad.make_dual(torch.ones(2), torch.ones(2)), torch.ones(2))
+        assert forward_ad.unpack_dual(param).tangent.tolist() == [-0.25] * 2
+
+
+def test_a_tracer_sees_the_step():
+    traced = make_fx(sgd)(*(torch.zeros(2) for _ in range(3)))
+    assert traced(*(torch.ones(2) for _ in range(3))).tolist() == [0.625] * 2
 
 
 @every_optimizer
-def test_a_leaf_is_refused_before_anything_is_written(case):
-    fine, leaf = torch.ones(3), torch.ones(3, requires_grad=True)
+@pytest.mark.parametrize("view", [lambda leaf: leaf, lambda leaf: leaf[:]], ids=["leaf", "view"])
+def test_a_leaf_is_refused_before_anything_is_written(case, view):
+    fine, leaf = torch.ones(3), view(torch.ones(3, requires_grad=True))
     fine.grad, leaf.grad = torch.ones(3), torch.ones(3)
     with pytest.raises(RuntimeError, match="parameter 1: it is a leaf"):
         case.ours([fine, leaf], differentiable=True).step()

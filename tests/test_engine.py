@@ -11,7 +11,7 @@ from support import ADAMW, CASES, parameters
 from fusestep import _routing, _torch_internals
 from fusestep._backends.operations.lowering import lower
 from fusestep._expressions import Tracer
-from fusestep._host import Batch, Path, Table
+from fusestep._host import Batch, Path, survey
 
 # Each works on traced values and on tensors alike.
 OPERATIONS = [
@@ -57,7 +57,7 @@ def test_random_graphs(path, ran):
             expected[column].copy_(value)
         expected[3] += 1
 
-        _routing.run(Table([Batch(graph, (-0.7,), [[tensor] for tensor in row], path)]))
+        _routing.run(survey([Batch(graph, (-0.7,), [[tensor] for tensor in row], path)]))
         torch.testing.assert_close(row, expected, rtol=1e-11, atol=1e-12, msg=f"seed {seed}")
     assert ran == {"interpreter" if path is Path.DIFFERENTIABLE else path.name.lower(): 150}
 

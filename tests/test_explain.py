@@ -27,16 +27,18 @@ def test_each_parameter_gets_its_path_and_reason():
         "right": base[4:].requires_grad_(),
         "wrong": parameters(3)[0],
     }
+    params["alias"] = params["plain"].detach()
     params["wrong"].grad.data = torch.ones(4)
     optimizer = ADAGRAD.ours(params.items())
     optimizer.add_param_group({"params": [("chosen", parameters(3)[0])], "fused": False})
     found = rows(optimizer)
     assert found.pop("left") == found["right"]
-    assert found.pop("right").startswith("loop: it, its gradient or its state shares a range of memory")
+    assert found.pop("right").startswith("kernel: once it has a gradient; by itself, as it shares a range of memory")
     assert found == {
         "plain": "kernel",
         "waiting": "kernel: once it has a gradient",
         "frozen": "none: it is frozen",
+        "alias": "none: it is frozen",
         "sparse": "sparse: its gradient is sparse",
         "meta": "foreach: it is on meta, and kernels run on the CPU",
         "transposed": "foreach: its gradient has strides (1, 3), but the parameter has (2, 1)",
@@ -44,7 +46,7 @@ def test_each_parameter_gets_its_path_and_reason():
         "wrong": "error: its gradient has shape (4,), but the parameter has (3,)",
         "chosen": "foreach: fused=False",
     }
-    assert fusestep.explain(optimizer).startswith("Adagrad: 2 of 11 parameters take kernels")
+    assert fusestep.explain(optimizer).startswith("Adagrad: 4 of 12 parameters take kernels")
 
 
 def test_explaining_changes_nothing_and_foretells_the_step(ran):

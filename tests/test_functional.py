@@ -101,6 +101,7 @@ def test_lists_that_the_options_do_not_need_may_be_empty():
         (2, [torch.zeros(20)], ValueError, "exp_avgs has 1 entries, but params has 2"),
         (1, [torch.zeros(20), torch.zeros(4, 3)], RuntimeError, "parameter 1: its gradient has shape"),
         (1, [torch.zeros(20), None], RuntimeError, "parameter 1: its gradient must be a tensor"),
+        (2, (None, None), TypeError, "exp_avgs holds None, so it must be a list"),
         (5, [torch.zeros(()), 0], RuntimeError, "parameter 1: its state 'step' must be a tensor"),
     ],
 )

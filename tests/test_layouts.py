@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ADAM, PATHS, Trio, bits, every_optimizer, every_path, parameters, plain, snapshot
+from support import ADAM, PATHS, Trio, bits, every_optimizer, every_path, parameters, plain
 
 from fusestep import optim
 
@@ -41,6 +41,8 @@ PAIRS = {
     "conjugate parameter": (lambda: complex_().conj(), complex_, "foreach"),
     "negative gradient": (dense, lambda: torch._neg_view(dense()), "loop"),
     "negative parameter": (lambda: torch._neg_view(dense()), dense, "loop"),
+    "negative float16": (lambda: torch._neg_view(dense().half()), lambda: torch._neg_view(dense().half()), "loop"),
+    "negative complex": (lambda: torch._neg_view(complex_()), complex_, "loop"),
     "zero tensor gradient": (dense, lambda: torch._efficientzerotensor(2, 3, 4, 5), "foreach"),
     "subclass": (lambda: dense().as_subclass(Subclass), dense, "loop"),
 }
@@ -91,6 +93,30 @@ def test_a_gradient_may_be_wider_than_its_parameter(case, path, ran):
 
 
 @every_path
+def test_a_momentum_buffer_is_as_wide_as_its_gradient(path):
+    param = torch.zeros(3, dtype=torch.float16, requires_grad=True)
+    param.grad_dtype = torch.float32
+    param.grad = torch.full((3,), 1e5)
+    optimizer = optim.SGD([param], lr=1e-5, momentum=0.5, **PATHS[path])
+    optimizer.step()
+    optimizer.step()
+    assert optimizer.state[param]["momentum_buffer"].tolist() == [1.5e5] * 3
+    assert param.tolist() == [-2.5] * 3
+
+
+@every_optimizer
+@every_path
+def test_a_gradient_that_overlaps_its_parameter_is_read_before_any_write(case, path, ran):
+    base = torch.randn(101, dtype=torch.float64)
+    param, twin = base[1:], base[1:].clone()
+    param.grad, twin.grad = base[:100], base[:100].clone()
+    case.ours([param, *parameters(3)], **PATHS[path]).step()
+    case.theirs([twin]).step()
+    torch.testing.assert_close(param, twin, rtol=1e-12, atol=1e-12)
+    assert ran == {"interpreter": 1, path: 1}
+
+
+@every_path
 def test_state_may_be_narrower_than_its_parameter(path, ran):
     (param,) = parameters(50)
     twin = plain(param)
@@ -123,7 +149,7 @@ def test_parameters_over_the_same_memory_step_one_after_the_other(case, path, by
             optimizer.step()
         results.append([base, twice])
     torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
-    assert ran == {"interpreter": 12, path: 3 * bystanders}
+    assert ran == {path: 3 * (4 + bystanders)}
 
 
 @every_optimizer
@@ -152,14 +178,15 @@ def test_replaced_data_and_state_are_used(case, path):
     assert bits(old) == old_bits
 
 
-def test_state_made_in_inference_mode_stays_on_the_kernel(ran):
-    optimizer = ADAM.ours(parameters(20))
-    before = snapshot(optimizer)
-    with torch.inference_mode():
-        optimizer.step()
-        optimizer.step()
-    assert snapshot(optimizer) != before
-    assert ran == {"kernel": 2}
+@every_path
+def test_steps_in_and_out_of_inference_mode(path, ran):
+    trio = Trio(ADAM, parameters(20), **PATHS[path])
+    inner = trio.ours.step
+    trio.ours.step = torch.inference_mode()(inner)
+    trio.train(2)
+    trio.ours.step = inner
+    trio.train(1)
+    assert ran == {path: 3}
 
 
 def test_a_lazy_clone_does_not_write_through_to_its_source(ran):

@@ -133,6 +133,13 @@ def test_large_finite_gradients_are_clipped(path, nonfinite, dtype, value):
 
 
 @every_path
+def test_a_factor_too_small_for_float32(path):
+    param = with_grad(torch.full((4,), 3e38))
+    optim.SGD([param], lr=1e8, max_grad_norm=2e-8, **PATHS[path]).step()
+    torch.testing.assert_close(param, torch.full((4,), -1.0))
+
+
+@every_path
 @pytest.mark.parametrize(("value", "order"), [(1e308, 2), (1e308, 1), (10, 1e-3)])
 def test_a_norm_beyond_float64_is_still_no_overflow(path, value, order):
     param = with_grad(torch.full((64,), value, dtype=torch.float64))

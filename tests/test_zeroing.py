@@ -60,6 +60,15 @@ def test_zeroing_awkward_gradients():
     assert base[:, 4:].all()
 
 
+def test_zeroing_gradients_that_nothing_else_takes():
+    grads = [torch.ones(3).to(torch.float8_e5m2), torch.ones(2, 2).to_mkldnn(), torch._efficientzerotensor(2)]
+    params = [grad.clone() for grad in grads]
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+    fusestep.zero_grad(params, set_to_none=False)
+    assert not any(grad.to_dense().float().any() for grad in grads)
+
+
 def test_something_that_is_no_tensor_is_refused():
     params = parameters(2)
     with pytest.raises(TypeError, match=r"parameter 1 must be a tensor, but is .*Linear"):

@@ -11,7 +11,7 @@ from fusestep._host import Path
 from fusestep._routing import TensorList
 from fusestep._routing.norms import Norm
 from fusestep._step.gradients import Tensors, as_list, gradients_of, readable
-from fusestep._step.numbers import clip_factor, read_norm, read_number, read_order
+from fusestep._step.numbers import TINY, clip_factor, is_tiny, read_norm, read_number, read_order
 from fusestep._torch_internals import uncompiled
 
 
@@ -29,7 +29,7 @@ def clip_grad_norm_(
         parameters: tensors whose `.grad` is clipped. One that is listed twice counts once.
         max_norm: the largest norm to allow.
         norm_type: the order of the norm; `inf` takes the largest magnitude.
-        error_if_nonfinite: raise, and write nothing, if the norm is NaN or infinite.
+        error_if_nonfinite: raise, and write nothing, if the norm that would be returned is NaN or infinite.
         foreach: False runs PyTorch operations on one tensor at a time, in place of kernels.
 
     Returns:
@@ -98,7 +98,7 @@ def _limit(name: str, value: float) -> float:
 def _measure(tensors: TensorList, norm_type: float | str, error_if_nonfinite: bool) -> Norm:
     order = read_order(norm_type)
     norm = tensors.norm(order)
-    if error_if_nonfinite and not math.isfinite(norm.value):
+    if error_if_nonfinite and not norm.as_tensor().isfinite():
         raise RuntimeError(
             f"The total norm of order {order} for gradients from `parameters` is non-finite, so it cannot be "
             "clipped. Nothing was changed; with `error_if_nonfinite=False` they are scaled all the same."
@@ -108,5 +108,8 @@ def _measure(tensors: TensorList, norm_type: float | str, error_if_nonfinite: bo
 
 def _scale(grads: TensorList, max_norm: float, norm: Norm) -> None:
     factor = clip_factor(max_norm, norm.value)
+    if is_tiny(factor):
+        grads.rewrite(TINY)
+        factor /= TINY
     if isinstance(factor, Tensor) or factor != 1:
         grads.rewrite(factor)

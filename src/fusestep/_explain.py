@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, Table
+from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, survey
 from fusestep._routing import route_of
 from fusestep._step.checks import name_at, row_fault
 from fusestep._step.decision import AS_IS
@@ -32,11 +32,12 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
 
     groups = optimizer.param_groups
     batches = [_batch(optimizer, index) for index in range(len(groups))]
-    leftovers = {(index, row): obstacles for index, row, obstacles in Table(batches).leftovers}
+    leftovers = {(index, row): obstacles for index, row, obstacles in survey(batches).leftovers}
     lines = []
     for index, batch in enumerate(batches):
-        for position, param in enumerate(batch.columns[0]):
-            verdict = _verdict(optimizer, index, batch, batch.row(position), leftovers.get((index, position), 0))
+        for position, param in enumerate(groups[index]["params"]):
+            row, obstacles = batch.row(position), leftovers.get((index, position), 0)
+            verdict = ("none", "it is frozen") if row[0] is None else _verdict(optimizer, index, batch, row, obstacles)
             name = name_at(position, groups, index).removeprefix("parameter ").strip("'")
             lines.append((name, _describe(param), *verdict))
     on_kernels = sum(line[2] == "kernel" for line in lines)
@@ -46,12 +47,13 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
 
 
 def _batch(optimizer: Base, index: int) -> Batch:
-    """Unlike a step's, it includes the parameters that have no gradient."""
+    """Unlike a step's, it has a row for each parameter. What is not there yet is None, as is a frozen parameter."""
     group = optimizer.param_groups[index]
     variant, numbers, path = settings_of(optimizer._rule, group, index)
-    params = list(group["params"])
-    state = [[optimizer.state.get(param, {}).get(key) for param in params] for key in variant.state_keys]
-    return Batch(variant[0], numbers, [params, [param.grad for param in params], *state], path)
+    params = [param if param.requires_grad or param.grad is not None else None for param in group["params"]]
+    grads = [param.grad for param in group["params"]]
+    state = [[optimizer.state.get(param, {}).get(key) for param in group["params"]] for key in variant.state_keys]
+    return Batch(variant[0], numbers, [params, grads, *state], path)
 
 
 def _describe(param: Tensor) -> str:
@@ -60,35 +62,24 @@ def _describe(param: Tensor) -> str:
 
 
 def _verdict(optimizer: Base, index: int, batch: Batch, row: list[Any], obstacles: int) -> tuple[str, str]:
-    param, grad = row[:2]
-    if grad is None and not param.requires_grad:
-        return "none", "it is frozen"
-    if grad is not None:
-        fault = row_fault(optimizer._rule, optimizer.param_groups[index], batch, row, obstacles)
-        if fault:
-            return "error", fault
-    keys = optimizer._rule.variant(batch.numbers).state_keys
-    roles = ["it", "its gradient", *(f"its state {key!r}" for key in keys)]
-    present = {role: tensor for role, tensor in zip(roles, row, strict=True) if isinstance(tensor, Tensor)}
+    rule, has_grad = optimizer._rule, row[1] is not None
+    if has_grad and (fault := row_fault(rule, optimizer.param_groups[index], batch, row, obstacles)):
+        return "error", fault
+    notes = [] if has_grad else ["once it has a gradient"]
+    if obstacles & Obstacle.OVERLAP:
+        notes.append("by itself, as it shares a range of memory with another tensor of the step")
+        obstacles = sum(alone for _, _, alone in survey([batch.with_row(row)]).leftovers)
     obstacles &= ~Obstacle.MISSING
+    if not obstacles and batch.path is Path.KERNEL:
+        return "kernel", "; ".join(notes)
+
+    roles = ["it", "its gradient", *(f"its state {key!r}" for key in rule.variant(batch.numbers).state_keys)]
+    present = {role: tensor for role, tensor in zip(roles, row, strict=True) if isinstance(tensor, Tensor)}
     reasons = [_CHOICES[batch.path]] if batch.path in _CHOICES else []
     reasons += [_reason(present, obstacles)] if obstacles else []
-    path = (
-        route_of(
-            batch._replace(numbers=AS_IS + batch.numbers),
-            [t if isinstance(t, Tensor) else _ABSENT for t in row],
-            obstacles,
-        )
-        if reasons
-        else None
-    )
-    if grad is None:
-        reasons.append("once it has a gradient")
-    label = "kernel" if path is None else "loop" if path == "interpreter" else path
-    return label, "; ".join(reasons)
-
-
-_ABSENT = torch.empty(0, device="cpu")
+    filled = [present.get(role, torch.empty(0, device="cpu")) for role in roles]
+    route = route_of(batch._replace(numbers=AS_IS + batch.numbers), filled, obstacles)
+    return "loop" if route == "interpreter" else route, "; ".join(reasons + notes)
 
 
 def _reason(tensors: dict[str, Tensor], obstacles: int) -> str:
@@ -102,7 +93,7 @@ def _reason(tensors: dict[str, Tensor], obstacles: int) -> str:
         if tensor.is_conj() or tensor.is_neg():
             return f"{role} is a lazily {'conjugated' if tensor.is_conj() else 'negated'} view"
     if obstacles & Obstacle.OVERLAP:
-        return "it, its gradient or its state shares a range of memory with another tensor of the step"
+        return "it, its gradient and its state are not separate in memory"
     if obstacles & Obstacle.LAYOUT:
         param = tensors["it"]
         for role, tensor in tensors.items():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 _P = ParamSpec("_P")
@@ -17,9 +18,16 @@ _R = TypeVar("_R")
 _optimizer_module = import_module("torch.optim.optimizer")
 _global_pre_hooks = _optimizer_module._global_optimizer_pre_hooks
 _global_post_hooks = _optimizer_module._global_optimizer_post_hooks
+_dispatch_mode, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def is_recording() -> bool:
+    """Whether a tracer or forward-mode autograd is following operations. A kernel would go unseen."""
+    return forward_ad._current_level >= 0 or _dispatch_mode(_PROXY) is not None
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -63,8 +71,14 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._base is not None
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_immutable_zero(tensor: torch.Tensor) -> bool:
+    """Autograd has zero tensors without memory, which cannot be written."""
+    return tensor._is_zerotensor()
 
 
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from torch.nn import Module
 from fusestep._host import Path
 from fusestep._routing import TensorList
 from fusestep._step.gradients import Tensors, as_list, gradients_of, require_tensors
-from fusestep._torch_internals import is_view, uncompiled
+from fusestep._torch_internals import base_of, uncompiled
 
 
 @uncompiled
@@ -32,6 +32,6 @@ def reset(params: list[Tensor], set_to_none: bool) -> None:
     if any(grad.requires_grad for grad in grads.tensors):
         for param in params:
             if (grad := param.grad) is not None and grad.requires_grad:
-                param.grad = grad.detach() if is_view(grad) else grad.detach_()
+                param.grad = grad.detach_() if base_of(grad) is grad else grad.detach()
         grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
-    grads.rewrite()
+    grads.zero()

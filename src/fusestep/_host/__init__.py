@@ -23,6 +23,7 @@ __all__ = [
     "formats_of",
     "gather",
     "real_dtypes",
+    "survey",
 ]
 
 Number = float | torch.Tensor
@@ -50,6 +51,9 @@ class Batch(NamedTuple):
 
     def row(self, index: int) -> list[Any]:
         return [column[index] for column in self.columns]
+
+    def with_row(self, row: list[Any]) -> "Batch":
+        return self._replace(columns=[[tensor] for tensor in row])
 
 
 class Obstacle:
@@ -81,6 +85,11 @@ _FUNCTIONS = (
     "aoti_torch_get_data_ptr",
     "torch_parallel_for",
 )
+
+
+def survey(batches: list[Batch]) -> Table:
+    """Checks every tensor, and sorts the rows into those for kernels and leftovers."""
+    return Table(batches, not _torch_internals.is_recording())
 
 
 def formats_of(*dtypes: torch.dtype) -> int:

@@ -68,11 +68,11 @@ static Span *survey_row(const Batch *batch, PyObject **columns, Row *row, uint32
 }
 
 // Moves the rows that no kernel takes to `leftovers`.
-static int sift(Table *table) {
+static int sift(Table *table, bool allows_kernels) {
     Py_ssize_t kept = 0;
     for (Py_ssize_t r = 0; r < table->row_count; r++) {
         Row row = table->rows[r];
-        if (!row.obstacles && table->batches[row.batch].wants_kernel) {
+        if (allows_kernels && !row.obstacles && table->batches[row.batch].wants_kernel) {
             table->rows[kept++] = row;
             for (int c = 0; c < table->elements; c++) table->formats[c] |= 1 << format_at(&row, c);
             continue;
@@ -116,17 +116,18 @@ static int survey(Table *table) {
     }
     int failed = mark_overlaps(spans, spans_end - spans, table->rows);
     free(spans);
-    return failed ? -1 : sift(table);
+    return failed;
 }
 
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *batches;
-    if (!PyArg_ParseTuple(args, "O!", &PyList_Type, &batches)) return NULL;
+    int allows_kernels;
+    if (!PyArg_ParseTuple(args, "O!p", &PyList_Type, &batches, &allows_kernels)) return NULL;
     Table *table = (Table *)PyType_GenericAlloc(type, 0);
     if (!table) return NULL;
     table->batch_list = Py_NewRef(batches);
     table->elements = MAX_COLUMNS;
-    if (!(table->leftovers = PyList_New(0)) || survey(table)) Py_CLEAR(table);
+    if (!(table->leftovers = PyList_New(0)) || survey(table) || sift(table, allows_kernels)) Py_CLEAR(table);
     return (PyObject *)table;
 }
 

@@ -11,7 +11,7 @@ from fusestep._backends.operations import norm as operations
 from fusestep._backends.operations.tensors import as_real
 from fusestep._backends.precision import widest_dtype, working_dtype
 from fusestep._expressions import Tracer
-from fusestep._host import Batch, Number, Path, Table
+from fusestep._host import Batch, Number, Path, Table, survey
 from fusestep._routing.route import is_on_host, suits_foreach
 from fusestep._torch_internals import stored_values
 
@@ -52,7 +52,7 @@ def any_norm(tensors: list[Tensor], order: float, path: Path) -> Norm:
     if not tensors:
         return Norm(0.0)
     rest = [_sizes(tensor, order) for tensor in tensors]
-    table = Table([Batch(READ, (), [rest], path)])
+    table = survey([Batch(READ, (), [rest], path)])
     part = cpu.norm(table, 0, order) if table.kernel_rows else None
     if part is not None:
         rest = [

@@ -13,8 +13,9 @@ from fusestep._backends import cpu
 from fusestep._backends.operations import foreach, interpreter
 from fusestep._backends.operations.lowering import can_lower
 from fusestep._backends.operations.tensors import select
-from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table
+from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table, survey
 from fusestep._routing.sparse import densified
+from fusestep._torch_internals import is_transformed
 
 # Where a row goes that no kernel takes.
 Route = Literal["foreach", "loop", "interpreter", "sparse"]
@@ -36,13 +37,13 @@ def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
 
 
 def suits_foreach(tensor: Tensor) -> bool:
-    """A subclass need not implement the multi-tensor operations, and they refuse to write to a negative view."""
-    return type(tensor) in PLAIN_TYPES and not tensor.is_neg()
+    """Subclasses and `vmap` need not implement the multi-tensor operations, which also refuse a negative view."""
+    return type(tensor) in PLAIN_TYPES and not tensor.is_neg() and not is_transformed(tensor)
 
 
 def is_on_host(tensor: Tensor) -> bool:
     """Whether a value can be read without waiting for a device."""
-    return tensor.is_cpu and type(tensor) in PLAIN_TYPES
+    return tensor.is_cpu and type(tensor) in PLAIN_TYPES and not is_transformed(tensor)
 
 
 def is_captured(tensor: Tensor) -> bool:
@@ -64,21 +65,24 @@ def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     if table.kernel_rows:
         cpu.run(table, shared)
     if table.leftovers:
+        has_one_row = len(table.leftovers) == 1
         for index, leftovers in groupby(table.leftovers, itemgetter(0)):
             batch = table.batches[index]
             with torch.set_grad_enabled(batch.path is Path.DIFFERENTIABLE):
-                _run_leftovers(batch._replace(numbers=shared + batch.numbers), leftovers)
+                _run_leftovers(batch._replace(numbers=shared + batch.numbers), leftovers, has_one_row)
 
 
-def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]]) -> None:
+def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]], has_one_row: bool) -> None:
     graph, numbers, columns, path = batch
     independent: dict[Route, list[int]] = defaultdict(list)
     usual = route_of(batch, (), 0)
     for _, index, obstacles in leftovers:
         route = route_of(batch, batch.row(index), obstacles) if obstacles else usual
-        if route == "sparse":
+        if obstacles & Obstacle.OVERLAP and not has_one_row:  # in order, and each by the best route that it has alone
+            run(survey([batch.with_row(batch.row(index))]))
+        elif route == "sparse":
             with densified(graph, batch.row(index)) as dense:
-                run(Table([batch._replace(columns=[[tensor] for tensor in dense])]))
+                run(survey([batch.with_row(dense)]))
         elif route == "interpreter":
             interpreter.run(graph, numbers, batch.row(index))
         else:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fusestep._backends import cpu
 from fusestep._expressions import Graph, Tracer, Value
-from fusestep._host import Batch, Number, Obstacle, Path, Table
+from fusestep._host import Batch, Number, Obstacle, Path, survey
 from fusestep._routing.norms import Norm, any_norm, kernel_norm
 from fusestep._routing.route import is_on_host, run
-from fusestep._torch_internals import stored_values
+from fusestep._torch_internals import is_immutable_zero, stored_values
 
 
 def _trace(function: Callable[[Value, Value], Value | float]) -> Graph:
@@ -30,7 +30,7 @@ class TensorList:
         self.tensors = tensors
         self.graph = graph
         self.path = path
-        self.table = Table([Batch(graph, (), [tensors], path)])
+        self.table = survey([Batch(graph, (), [tensors], path)])
 
     @property
     def has_complex(self) -> bool:
@@ -49,7 +49,7 @@ class TensorList:
             run(self.table, (number,))
             return
         with torch.no_grad():
-            unique = {id(tensor): tensor for tensor in self.tensors}.values()
+            unique = {id(tensor): tensor for tensor in self.tensors if not is_immutable_zero(tensor)}.values()
             stored = TensorList([self._stored(tensor) for tensor in unique], self.graph, self.path)
             shared = [row for _, row, obstacles in stored.table.leftovers if obstacles & Obstacle.OVERLAP]
             separate = stored.tensors.copy()
@@ -59,17 +59,24 @@ class TensorList:
             for row in shared:
                 stored.tensors[row].copy_(separate[row])
 
+    def zero(self) -> None:
+        """A tensor whose memory is out of sight zeroes itself: a sparse one drops its entries, say."""
+        opaque = {row for _, row, obstacles in self.table.leftovers if obstacles & Obstacle.OPAQUE}
+        others = [tensor for row, tensor in enumerate(self.tensors) if row not in opaque] if opaque else None
+        (self if others is None else TensorList(others, self.graph, self.path)).rewrite()
+        for row in opaque:
+            if not is_immutable_zero(self.tensors[row]):
+                self.tensors[row].zero_()
+
     def _leftovers(self) -> list[Tensor]:
         return [self.tensors[row] for _, row, _ in self.table.leftovers]
 
     def _stored(self, tensor: Tensor) -> Tensor:
         """A view with each of the tensor's stored elements once."""
         if tensor.layout is not torch.strided:
-            if self.graph is self.ZERO:  # drop the entries, or they pile up from step to step
-                tensor.zero_()
-            elif self.graph is self.CLAMP and tensor.is_sparse:  # repeated indices must be added up first
+            if self.graph is self.CLAMP and tensor.is_sparse:  # repeated indices must be added up first
                 tensor.copy_(tensor.coalesce())
-            return stored_values(tensor)
+            tensor = stored_values(tensor)
         if 0 in tensor.stride():
             return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         return tensor

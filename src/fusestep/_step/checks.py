@@ -10,6 +10,7 @@ from fusestep._host import DTYPES, PLAIN_TYPES, Batch, Obstacle, Path
 from fusestep._routing.route import is_captured
 from fusestep._step.rule import Rule
 from fusestep._step.state import PerElement
+from fusestep._torch_internals import base_of
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -33,6 +34,8 @@ def tensor_fault(tensor: Any, obstacles: int) -> str | None:
     """What makes a tensor unusable by itself."""
     if not isinstance(tensor, Tensor):
         return f"must be a tensor, but is {type(tensor).__name__}"
+    if tensor.is_nested or tensor.is_mkldnn:
+        return f"is {'a nested' if tensor.is_nested else 'an MKL-DNN'} tensor, which is not supported"
     if tensor.dtype not in DTYPES:
         return f"has dtype {tensor.dtype}; supported are float64, float32, bfloat16, float16 and complex"
     return _storage_fault(tensor, obstacles)
@@ -87,8 +90,8 @@ def _storage_fault(tensor: Tensor, obstacles: int) -> str | None:
 
 
 def _write_fault(tensor: Tensor, path: Path) -> str | None:
-    if path is Path.DIFFERENTIABLE and tensor.requires_grad and tensor.is_leaf:
-        return "is a leaf that requires grad, which differentiable=True cannot change in place: use a clone"
+    if path is Path.DIFFERENTIABLE and tensor.requires_grad and (tensor.is_leaf or base_of(tensor).is_leaf):
+        return "is a leaf that requires grad, or a view of one, so autograd forbids changing it: use a clone"
     strides = tensor.stride() if tensor.layout is torch.strided and tensor.numel() else ()
     if 0 in strides and any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True)):
         return "is expanded, so several of its elements share one address: use a clone"

@@ -51,6 +51,7 @@ def require_tensors(params: list[Tensor]) -> None:
 
 def _first_fault(found: TensorList) -> tuple[int, str] | None:
     for _, row, obstacles in found.table.leftovers:
-        if obstacles and (fault := tensor_fault(found.tensors[row], obstacles)):
+        zeroes_itself = found.graph is TensorList.ZERO and obstacles & Obstacle.OPAQUE
+        if obstacles and not zeroes_itself and (fault := tensor_fault(found.tensors[row], obstacles)):
             return row, fault
     return None

@@ -12,6 +12,8 @@ from fusestep._routing.route import is_on_host
 
 _NORM_EPSILON = 1e-6  # PyTorch's, so that both clip alike
 
+TINY = 2.0**-100
+
 
 def read_number(name: str, value: Any) -> float:
     try:
@@ -43,6 +45,11 @@ def read_norm(name: str, value: Any) -> Norm:
     if not isinstance(number, Tensor) and number < 0:
         raise ValueError(f"{name} must not be negative, but is {number}")
     return Norm(number, working_dtype([value.dtype]), value.device) if isinstance(value, Tensor) else Norm(number)
+
+
+def is_tiny(factor: Number) -> bool:
+    """Whether a factor could vanish in float32. It is then applied in two parts, of which `TINY` is one."""
+    return isinstance(factor, float) and 0 < factor < TINY
 
 
 def clip_factor(max_norm: float, norm: Number) -> Number:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusestep import _routing
-from fusestep._host import Batch, Obstacle, Path, Table, gather
+from fusestep._host import Batch, Obstacle, Path, Table, gather, survey
 from fusestep._routing import TensorList
 from fusestep._step.checks import Groups, name_of, row_fault
 from fusestep._step.decision import (
@@ -22,6 +22,7 @@ from fusestep._step.decision import (
     gradients,
     is_set,
 )
+from fusestep._step.numbers import is_tiny
 from fusestep._step.rule import Rule, Settings
 from fusestep._step.variant import Decision, Mode
 
@@ -49,14 +50,14 @@ def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
 
 def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request) -> Outcome:
     """Updates batches that were collected in the request's mode. New state goes into `states` and their columns."""
-    table = Table(batches)
+    table = survey(batches)
     if table.leftovers:
         _validate(rule, groups, table)
     decision, outcome = AS_IS, NOTHING_TO_TELL
     if request is not PLAIN:
         decision, norm = decide(request, groups, table)
         outcome = Outcome(norm, decision.skip)
-    if not table.leftovers and decision.skip is False:
+    if not table.leftovers and decision.skip is False and not is_tiny(decision.clip_factor):
         _routing.run(table, decision)
     else:
         _update_with_care(rule, groups, states, table, request.mode, decision)
@@ -74,7 +75,7 @@ def _validate(rule: Rule, groups: Groups, table: Table) -> None:
 
 
 def _update_with_care(rule: Rule, groups: Groups, states: States, table: Table, mode: int, decision: Decision) -> None:
-    """For a step that may be skipped, is some parameter's first, or has tensors that no kernel takes."""
+    """For a step that may be skipped, has a tiny factor, is a parameter's first, or has tensors off the kernels."""
     batches, collected_mode = table.batches, mode
     unstarted = {(index, position) for index, position, obstacles in table.leftovers if obstacles & Obstacle.MISSING}
     # Only the host can leave state unmade, so a first step waits for the flag.
@@ -85,10 +86,12 @@ def _update_with_care(rule: Rule, groups: Groups, states: States, table: Table, 
     # Off the kernels, gradients may be shared, expanded or sparse. They are unscaled afterwards, each element once.
     if any(obstacles != Obstacle.MISSING for _, _, obstacles in table.leftovers):
         mode &= ~Mode.STORE_UNSCALED
+    if is_tiny(decision.clip_factor):
+        mode |= Mode.TINY_FACTOR
     if unstarted:
         _start_state(rule, groups, states, batches, unstarted)
     if unstarted or mode != collected_mode:
-        table = Table(_specialise(rule, batches, mode, unstarted))
+        table = survey(_specialise(rule, batches, mode, unstarted))
     _routing.run(table, decision)
     if mode & Mode.UNSCALE and not mode & Mode.STORE_UNSCALED:
         TensorList(gradients(batches), TensorList.SCALE, gradient_path(batches)).rewrite(decision.inverse_scale)
@@ -108,6 +111,7 @@ def _start_state(rule: Rule, groups: Groups, states: States, batches: list[Batch
         states.setdefault(param, {}).update(state)
 
 
+@torch.inference_mode(False)  # or only a step in inference mode could write to it
 @torch.no_grad()
 def new_state(
     rule: Rule, keys: tuple[str, ...], param: Tensor, grad: Tensor | None, group: Mapping[str, Any]

@@ -15,14 +15,15 @@ class PerElement:
     """A tensor like the parameter.
 
     It starts at `first`: a number, or the name of a hyperparameter. With None, the rule sees None on a
-    parameter's first step and supplies the value itself.
+    parameter's first step and supplies the value itself, from the gradient: so it is as wide and as sparse as that.
     """
 
     first: float | str | None = 0.0
 
     def start(self, param: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> Tensor:
-        if self.first is None and grad is not None and grad.is_sparse:
-            return torch.zeros_like(grad, dtype=param.dtype)
+        if self.first is None and grad is not None:
+            dtype = torch.promote_types(param.dtype, grad.dtype)
+            return torch.zeros_like(grad if grad.is_sparse else param, dtype=dtype)
         first = self.first or 0.0
         if isinstance(first, str):
             first = float(NON_NEGATIVE.read(first, group.get(first), {}))

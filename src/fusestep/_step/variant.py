@@ -5,6 +5,7 @@ from typing import Any, Final, NamedTuple
 
 from fusestep._expressions import Graph, Tracer, Value
 from fusestep._host import Number
+from fusestep._step.numbers import TINY
 from fusestep._step.options import Option
 from fusestep._step.state import PerElement, Slot
 
@@ -14,9 +15,10 @@ class Mode:
 
     UNSCALE: Final = 1  # the gradient is multiplied by the inverse of the loss scale,
     STORE_UNSCALED: Final = 2  # and written back so
-    CLIP: Final = 4  # it is then multiplied by the clipping factor
-    GUARD: Final = 8  # parameter and state keep their values if the skip flag is set
-    FIRST: Final = 16  # state that has no first value is None
+    CLIP: Final = 4  # it is then multiplied by the clipping factor,
+    TINY_FACTOR: Final = 8  # in two parts
+    GUARD: Final = 16  # parameter and state keep their values if the skip flag is set
+    FIRST: Final = 32  # state that has no first value is None
 
 
 class Decision(NamedTuple):
@@ -57,7 +59,11 @@ class Variant(dict[int, Graph]):
         old: dict[Any, Value] = {_PARAM: tracer.column(), _GRAD: tracer.column()}
         old |= {key: tracer.column(isinstance(slot, PerElement)) for key, slot in self._slots.items()}
         unscaled = old[_GRAD] * inverse_scale if mode & Mode.UNSCALE else old[_GRAD]
-        grad = unscaled * clip_factor if mode & Mode.CLIP else unscaled
+        grad = unscaled
+        if mode & Mode.TINY_FACTOR:
+            grad, clip_factor = grad * TINY, clip_factor / TINY
+        if mode & Mode.CLIP:
+            grad = grad * clip_factor
 
         state = {
             key: None if mode & Mode.FIRST and slot.first is None else old[key] for key, slot in self._slots.items()

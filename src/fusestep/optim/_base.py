@@ -145,6 +145,3 @@ class Base(Optimizer):
         if is_loading:
             checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups)
         super().__setstate__(state)
-        for group in self.param_groups:
-            for key, default in self.defaults.items():  # an old checkpoint lacks the newer options
-                group.setdefault(key, default)

@@ -42,7 +42,8 @@ def sgd(
     """A step of `SGD`. A None in `momentum_buffer_list` is replaced by that parameter's new buffer."""
     arguments = dict(locals())
     # There is no flag for it here: PyTorch's form is differentiable wherever autograd would record it.
-    arguments["differentiable"] = not fused and _is_recorded(params, [*d_p_list, lr, weight_decay])
+    numbers = lr, weight_decay, momentum, dampening
+    arguments["differentiable"] = not fused and _is_recorded(params, [*d_p_list, *momentum_buffer_list, *numbers])
     _step(SGD._rule, arguments, "d_p_list", momentum_buffer="momentum_buffer_list")
 
 
@@ -143,12 +144,15 @@ def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
     for name, column in zip(names, columns, strict=True):
         if len(column) != len(columns[0]):
             raise ValueError(f"{name} has {len(column)} entries, but params has {len(columns[0])}")
+        if not isinstance(group[name], list) and any(entry is None for entry in column):
+            raise TypeError(f"{name} holds None, so it must be a list: a new tensor will be put there")
     started: pipeline.States = {}
     batch = Batch(variant[request.mode], numbers, columns, path)
     pipeline.step(rule, [group], started, [batch], request)
     if started:
         for name, column in zip(names[2:], columns[2:], strict=True):
-            group[name][:] = column
+            if isinstance(group[name], list):
+                group[name][:] = column
 
 
 def _is_recorded(params: Sequence[Any], others: Sequence[Any]) -> bool:

@@ -24,9 +24,11 @@ def run(graph: Graph, numbers: Sequence[Number], columns: Columns, *, lists: boo
     for group in alike(columns, split):
         device, dtypes = group[0][0].device, [column[0].dtype for column in group[:split]]
         wide = working_dtype(dtypes)
-        working = wide if widen or len(set(dtypes)) > 1 else dtypes[0].to_real()
         here = [number.to(device, wide) if isinstance(number, Tensor) else number for number in numbers]
         scalars = scalar_stage(graph, here, [column[0].item() for column in group[split:]])
+        working = dtypes[0].to_real()
+        if widen or len(set(dtypes)) > 1 or (working is torch.float16 and _exceed_float16(graph, scalars)):
+            working = wide
         for bucket in buckets(group[:split]):
             staged = [
                 column if dtype == working else [as_real(tensor).to(working) for tensor in column]
@@ -38,6 +40,12 @@ def run(graph: Graph, numbers: Sequence[Number], columns: Columns, *, lists: boo
                     _store_staged(bucket[place], staged[place], lists)
         for place, index in graph.scalar_outputs:
             _function("fill_", lists)(group[place], scalars[index])
+
+
+def _exceed_float16(graph: Graph, scalars: list[Any]) -> bool:
+    """PyTorch refuses an `alpha` that the tensors' dtype cannot hold."""
+    largest = torch.finfo(torch.float16).max
+    return any(isinstance(scalars[index], float) and abs(scalars[index]) > largest for index in graph.bridge)
 
 
 def _execute(program: Program, values: dict[int, Any], columns: Columns, lists: bool) -> None:
@@ -59,11 +67,12 @@ def _execute(program: Program, values: dict[int, Any], columns: Columns, lists: 
 
 
 def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], lists: bool) -> None:
-    if not tensors[0].is_complex():
-        _function("copy_", lists)(tensors, values)
+    if lists and not tensors[0].is_complex():
+        torch._foreach_copy_(list(tensors), list(values))
         return
     for tensor, value in zip(tensors, values, strict=True):
-        if tensor.is_conj() or value.dtype != tensor.dtype.to_real():  # otherwise `value` is a view of it
+        is_view = value.dtype == tensor.dtype.to_real() and not (tensor.is_conj() or tensor.is_neg())
+        if not is_view:
             store(tensor, value)
 
 

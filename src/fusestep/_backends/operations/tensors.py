@@ -14,7 +14,8 @@ Columns = list[list[Tensor]]
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """Complex numbers as pairs of reals: a view, unless the tensor is lazily conjugated."""
+    """Complex numbers as pairs of reals: a view, unless the tensor is lazily conjugated or negated."""
+    tensor = tensor.resolve_neg()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -22,10 +23,11 @@ def store(tensor: Tensor, value: Number) -> None:
     """Writes a value that was computed from `as_real(tensor)`."""
     if not isinstance(value, Tensor):
         tensor.fill_(complex(value, value) if tensor.is_complex() else value)
-    elif tensor.is_complex():
-        tensor.copy_(torch.view_as_complex(value.expand(*tensor.shape, 2).contiguous()))
-    else:
-        tensor.copy_(value)
+        return
+    if tensor.is_complex():
+        value = torch.view_as_complex(value.expand(*tensor.shape, 2).contiguous())
+    # A copy that also converts to float16 forgets that its target is a negative view.
+    tensor.copy_(value.to(tensor.dtype) if tensor.is_neg() else value)
 
 
 def select(columns: Columns, rows: Sequence[int]) -> Columns:

@@ -11,6 +11,6 @@ native = Extension(
     depends=["src/fusestep/_host/host.h"],
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
-    extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-std=c11", "-fvisibility=hidden"],
+    extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-std=c11", "-fvisibility=hidden", "-fno-plt"],
 )
 setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp310"}})

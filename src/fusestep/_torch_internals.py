@@ -21,6 +21,7 @@ _global_post_hooks = _optimizer_module._global_optimizer_post_hooks
 _dispatch_mode, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
+increment_versions: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
 

@@ -52,6 +52,7 @@ void prefetch_block(PyObject *list, Py_ssize_t start) {
     PyObject *objects[PREFETCH_BLOCK];
     char *implementations[PREFETCH_BLOCK];
     Py_ssize_t count = PyList_Size(list) - start, found = 0;
+    if (count < PREFETCH_BLOCK / 4) return;  // too few to repay the extra passes
     if (count > PREFETCH_BLOCK) count = PREFETCH_BLOCK;
     for (Py_ssize_t i = 0; i < count; i++) PREFETCH(objects[i] = PyList_GetItem(list, start + i));
     for (Py_ssize_t i = 0; i < count; i++) {

@@ -4,6 +4,7 @@ A value that is on a device stays there: it reaches the update as a tensor.
 """
 
 import math
+from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple, get_args
 
 import torch
@@ -22,6 +23,7 @@ FIND_INF: Final = object()
 """In place of `found_inf`: the step is to look for infinities itself, and to skip if there are any."""
 
 _GRAD_COLUMN = 1
+_IMMUTABLE = (float, type(None), int)
 
 
 class Request(NamedTuple):
@@ -54,8 +56,20 @@ def read_request(
     found_inf: Any = None,
 ) -> Request:
     """Checks the arguments, which are named as the user knows them."""
-    if max_grad_norm is grad_norm is grad_scale is found_inf is None and nonfinite == "propagate" and norm_type == 2:
-        return PLAIN
+    is_usual = grad_norm is grad_scale is found_inf is None and type(nonfinite) is str
+    if is_usual and type(max_grad_norm) in _IMMUTABLE and type(norm_type) in _IMMUTABLE:
+        return _remembered_request(max_grad_norm, norm_type, nonfinite)
+    return _request(max_grad_norm, norm_type, nonfinite, grad_norm, grad_scale, found_inf)
+
+
+def _request(
+    max_grad_norm: Any,
+    norm_type: Any,
+    nonfinite: Any,
+    grad_norm: Any = None,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> Request:
     order = read_order(norm_type)
     if nonfinite not in _POLICIES:
         raise ValueError(f"nonfinite must be 'propagate', 'skip' or 'raise', but is {nonfinite!r}")
@@ -74,7 +88,12 @@ def read_request(
         nonfinite, found_inf = "skip", None
     found = False if found_inf is None else read_scalar("found_inf", found_inf) != 0
     measures = max_grad_norm is not None or nonfinite != "propagate"
+    if not (measures or given_norm or mode) and found is False:
+        return PLAIN
     return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, mode)
+
+
+_remembered_request = lru_cache(_request)
 
 
 def decide(request: Request, groups: Groups, table: Table) -> tuple[Decision, Norm | None]:

@@ -4,11 +4,11 @@ import math
 from functools import cache, partial
 
 import torch
-from torch.autograd.graph import increment_version
 
 from fusestep._backends.cpu import jit, map_kernel, norm_kernel
 from fusestep._expressions import Graph
 from fusestep._host import Number, Table, formats_of, real_dtypes
+from fusestep._torch_internals import increment_versions
 
 HAS_FLOAT64 = formats_of(torch.float64, torch.complex128)
 HAS_COMPLEX = formats_of(torch.complex32, torch.complex64, torch.complex128)
@@ -19,7 +19,7 @@ _SMALLEST_SAFE_SUM = 1e-280
 
 def run(table: Table, shared: tuple[Number, ...]) -> None:
     """Applies each batch's graph to the table's rows."""
-    increment_version(table.map(_map_kernel, shared))
+    increment_versions(table.map(_map_kernel, shared))
 
 
 def norm(table: Table, column: int, order: float) -> float | None:

@@ -24,6 +24,8 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
 
     def body(lanes: int, at: Any, total: Any) -> Any:
         x = stream.load(at, lanes, F64)
+        if order == 2 and dtype is not torch.float64:  # the square is exact, so fusing cannot change a bit
+            return e.intrinsic("fmuladd", x, x, total)
         if order == 2:
             return combine(total, e.fmul(x, x))
         size = e.intrinsic("fabs", x)

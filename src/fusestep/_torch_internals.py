@@ -1,19 +1,22 @@
-"""What fusestep needs from PyTorch beyond its public API and its `_foreach_*` operations."""
+"""Every use of PyTorch's private API."""
 
 import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 from torch._compile import _disable_dynamo
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_Step = TypeVar("_Step", bound=Callable[..., Any])
 
 _optimizer_module = import_module("torch.optim.optimizer")
 _global_pre_hooks = _optimizer_module._global_optimizer_pre_hooks
@@ -31,7 +34,7 @@ def is_recording() -> bool:
     return forward_ad._current_level >= 0 or _dispatch_mode(_PROXY) is not None
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+def _has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -40,7 +43,22 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+def hooked_on_demand(step: _Step) -> _Step:
+    """Enters PyTorch's wrapper for hooks and profiling only when needed: it costs as much as a small step."""
+    hooked = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # PyTorch wraps a subclass's own `step` and marks it True. The hooks have then run already.
+        if (_has_step_hooks(self) or is_profiling()) and getattr(type(self).step, "hooked", None) is not True:
+            return hooked(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    wrapper.hooked = "on demand"  # type: ignore[attr-defined]
+    return cast(_Step, wrapper)
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or _global_pre_hooks)
 
 
@@ -49,12 +67,12 @@ def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     return scaler._scale
 
 
-def scaler_record(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+def scaler_record(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> dict[str, Any]:
     """This iteration's `stage` and `found_inf_per_device`, which `scaler.update()` reads."""
     return scaler._per_optimizer_states[id(optimizer)]
 
 
-def is_called_on_overflow(optimizer: torch.optim.Optimizer) -> bool:
+def is_called_on_overflow(optimizer: Optimizer) -> bool:
     """Whether PyTorch's scaler leaves skipping to the optimizer, as it does for `fused=True`."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
@@ -80,6 +98,19 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 def is_immutable_zero(tensor: torch.Tensor) -> bool:
     """Autograd has zero tensors without memory, which cannot be written."""
     return tensor._is_zerotensor()
+
+
+def has_no_values(tensor: torch.Tensor) -> bool:
+    """Meta and fake tensors have shapes only."""
+    return tensor.is_meta or (type(tensor) is not torch.Tensor and is_fake(tensor))
+
+
+def foreach_operation(name: str) -> Callable[..., Any]:
+    return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
+
+
+def stored_indices(sparse: torch.Tensor) -> torch.Tensor:
+    return sparse._indices()
 
 
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The C extension, connected to the running PyTorch: it collects tensors, checks them and schedules kernels."""
 
 import ctypes
+import os
 import struct
 import warnings
 from enum import IntEnum
@@ -53,7 +54,7 @@ class Batch(NamedTuple):
         return [column[index] for column in self.columns]
 
     def with_row(self, row: list[Any]) -> "Batch":
-        return self._replace(columns=[[tensor] for tensor in row])
+        return Batch(self.graph, self.numbers, [[tensor] for tensor in row], self.path)
 
 
 class Obstacle:
@@ -74,6 +75,9 @@ FORMATS = (
     *(torch.complex64, torch.complex128, torch.complex32),
 )
 DTYPES = frozenset(FORMATS)
+_INDEX_FORMAT = 8
+
+_OMP_PAUSE_SOFT = 1
 
 _FUNCTIONS = (
     "aoti_torch_get_dim",
@@ -87,9 +91,13 @@ _FUNCTIONS = (
 )
 
 
-def survey(batches: list[Batch]) -> Table:
-    """Checks every tensor, and sorts the rows into those for kernels and leftovers."""
-    return Table(batches, not _torch_internals.is_recording())
+def survey(batches: list[Batch], picks: list[torch.Tensor | None] | None = None) -> Table:
+    """Checks every tensor, and sorts the rows into those for kernels and leftovers.
+
+    With `picks` there is one row, and its kernel runs on slices: for each per-element column, those at some indices
+    of its first dimension, or all of them for None. A slice may be picked again only if the first column's is too.
+    """
+    return Table(batches, not _torch_internals.is_recording(), picks)
 
 
 def formats_of(*dtypes: torch.dtype) -> int:
@@ -108,7 +116,12 @@ def _connect() -> None:
     formats = bytearray(b"\xff" * 64)
     for index, dtype in enumerate(FORMATS):
         formats[getattr(library, "aoti_torch_dtype_" + str(dtype).removeprefix("torch."))()] = index
+    formats[library.aoti_torch_dtype_int64()] = _INDEX_FORMAT
     functions = struct.pack(f"{len(addresses)}P", *addresses)
+    # GNU OpenMP's threads do not survive a fork, and the child's first parallel loop would wait for them forever.
+    # Kernels use them on tensors too small for PyTorch to, so end them first; the next loop starts new ones.
+    if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
+        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
     connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout())
 
 

@@ -26,7 +26,7 @@ class Table:
     kernel_rows: int
     """How many other rows there are."""
 
-    def __init__(self, batches: list[Batch], allows_kernels: bool, /) -> None: ...
+    def __init__(self, batches: list[Batch], allows_kernels: bool, picks: list[Tensor | None] | None, /) -> None: ...
     def formats(self, column: int, /) -> int:
         """A bit for each format that the kernels' rows have in a column."""
 

@@ -6,6 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef __GNUC__
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) (void)(address)
+#endif
+
 // Why a kernel cannot take a row. Mirrored by `Obstacle` in __init__.py.
 enum {
     MISSING = 1,    // None in place of a tensor
@@ -17,8 +23,8 @@ enum {
     OVERLAP = 64,   // memory shared with another tensor, and one of them is written
 };
 
-// A format is an index into `FORMATS` in __init__.py, plus COMPLEX for pairs.
-enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
+// A format is an index into `FORMATS` in __init__.py, plus COMPLEX for pairs. No column is an INDEX.
+enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, INDEX = 8, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
 
 // A tensor as it is now. Running any Python code may invalidate `sizes` and `strides`.
 typedef struct {
@@ -47,11 +53,19 @@ typedef struct {
 } Batch;
 
 typedef struct {
+    PyObject *picks;   // borrowed, while the table is made
+    int64_t *offsets;  // in bytes, for each slice and column; NULL where a table runs on whole tensors
+    int64_t count;
+    int columns;
+} Slices;
+
+typedef struct {
     PyObject_HEAD
     PyObject *batch_list, *leftovers;
     Batch *batches;
     Row *rows;  // only those that a kernel takes
     char **pointers;
+    Slices slices;
     Py_ssize_t row_count;
     int formats[MAX_COLUMNS];  // for each column, a bit for each format in `rows`
     int elements;              // the columns that are per element in every batch
@@ -67,6 +81,11 @@ static inline int format_at(const Row *row, int column) {
     return row->formats >> FORMAT_BITS * column & ((1 << FORMAT_BITS) - 1);
 }
 
+static inline int item_size(int format) {
+    static const int sizes[] = {4, 8, 2, 2, 8, 16, 4, 4, 8};
+    return sizes[format];
+}
+
 // An uninitialised array, or NULL with MemoryError set.
 static inline void *allocate(size_t count, size_t size) {
     void *memory = malloc(count * size + 1);
@@ -79,6 +98,7 @@ PyObject *connect_torch(PyObject *module, PyObject *args);
 enum { PREFETCH_BLOCK = 32 };
 void prefetch_block(PyObject *list, Py_ssize_t start);
 int inspect(PyObject *tensor, View *view);
+int inspect_indices(PyObject *tensor, View *view);
 bool is_dense(const View *view);
 int compare(const View *view, const View *first);
 int parallel_for(int64_t total, int64_t grain, Task task, void *context);
@@ -88,6 +108,13 @@ PyObject *gather(PyObject *module, PyObject *args);
 
 // overlap.c
 int mark_overlaps(Span *spans, size_t count, Row *rows);
+
+// slices.c
+typedef void (*ElementStage)(char **data, const double *scalars, int64_t begin, int64_t end);
+int read_picks(Slices *slices, PyObject *picks, const Batch *batch);
+int narrow_to_slice(Slices *slices, int column, View *view);
+void run_slices(const Slices *slices, const Row *row, ElementStage kernel, const double *scalars, int64_t begin,
+                int64_t end, int64_t total);
 
 // table.c
 extern PyType_Spec table_spec;

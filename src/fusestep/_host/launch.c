@@ -12,7 +12,6 @@ enum {
 };
 
 typedef void (*ScalarStage)(const double *numbers, const double *state, double *results);
-typedef void (*ElementStage)(char **data, const double *scalars, int64_t begin, int64_t end);
 typedef double (*Reduction)(const char *data, int64_t begin, int64_t end, double order);
 
 typedef struct {
@@ -30,7 +29,7 @@ typedef struct {
 typedef struct Job {
     const Table *table;
     Place *places;
-    int64_t unit;
+    int64_t unit, total;
     void (*run)(const struct Job *, const Row *, const Place *, int64_t begin, int64_t end);
     double *values;  // scalars or partial results
     Reduction reductions[2 * COMPLEX];
@@ -176,6 +175,20 @@ static void map_row(const Job *job, const Row *row, const Place *place, int64_t 
     place->kernel->element_stage(row->data, job->values + place->slot, begin, end);
 }
 
+static void map_slices(int64_t begin, int64_t end, void *context) {
+    const Job *job = context;
+    const Place *place = job->places;
+    run_slices(&job->table->slices, job->table->rows, place->kernel->element_stage, job->values + place->slot, begin,
+               end, job->total);
+}
+
+static int launch_map(Job *job) {
+    const Table *table = job->table;
+    if (!table->slices.offsets || !table->row_count) return launch(job);
+    job->total = table->slices.count * (table->rows->count + ROW_COST);
+    return parallel_for(job->total, GRAIN, map_slices, job);
+}
+
 // Whatever can fail comes before the first write.
 PyObject *table_map(PyObject *self, PyObject *args) {
     PyObject *kernel_for, *shared, *written = NULL;
@@ -189,7 +202,7 @@ PyObject *table_map(PyObject *self, PyObject *args) {
         (results = find_kernels(&job, kernel_for, kernels)) >= 0 &&
         (job.values = allocate(results, sizeof(double))) && !run_scalar_stages(&job, shared) &&
         (written = list_written(table))) {
-        if (launch(&job)) Py_CLEAR(written);
+        if (launch_map(&job)) Py_CLEAR(written);
         else store_scalars(&job);
     }
     free(job.places);

@@ -37,7 +37,9 @@ static int read_batch(PyObject *item, Batch *batch, const Batch *previous) {
 }
 
 // Fills `row` and appends its tensors' spans. Returns the end of the spans.
-static Span *survey_row(const Batch *batch, PyObject **columns, Row *row, uint32_t number, Span *spans) {
+static Span *survey_row(Table *table, PyObject **columns, Row *row, Span *spans) {
+    const Batch *batch = table->batches + row->batch;
+    uint32_t number = (uint32_t)(row - table->rows);
     View first = {0}, view;
     bool has_first = false;
     for (int c = 0; c < batch->width; c++) {
@@ -53,6 +55,8 @@ static Span *survey_row(const Batch *batch, PyObject **columns, Row *row, uint32
             *spans++ = (Span){(uintptr_t)view.data, (uintptr_t)view.data + view.bytes, number, written};
         row->data[c] = view.data;
         row->formats |= (uint64_t)view.format << FORMAT_BITS * c;
+        if (table->slices.offsets && c < batch->elements && !obstacles)
+            row->obstacles |= narrow_to_slice(&table->slices, c, &view);
         if (c >= batch->elements) {
             if (view.count != 1 || view.format > FLOAT64) row->obstacles |= MISMATCH;
         } else if (has_first) {
@@ -86,7 +90,7 @@ static int sift(Table *table, bool allows_kernels) {
     return 0;
 }
 
-static int survey(Table *table) {
+static int survey(Table *table, PyObject *picks) {
     Py_ssize_t batch_count = PyList_Size(table->batch_list), row_count = 0, tensor_count = 0;
     if (!(table->batches = allocate(batch_count, sizeof(Batch)))) return -1;
     for (Py_ssize_t b = 0; b < batch_count; b++) {
@@ -95,6 +99,10 @@ static int survey(Table *table) {
         if (batch->elements < table->elements) table->elements = batch->elements;
         row_count += batch->length;
         tensor_count += batch->length * batch->width;
+    }
+    if (picks != Py_None) {
+        if (batch_count != 1 || !PyList_Check(picks)) return PyErr_BadArgument() - 1;
+        if (read_picks(&table->slices, picks, table->batches)) return -1;
     }
     Span *spans;
     if (!(table->rows = allocate(row_count, sizeof(Row))) ||
@@ -109,9 +117,9 @@ static int survey(Table *table) {
         PyObject *columns[MAX_COLUMNS];
         for (int c = 0; c < batch->width; c++) columns[c] = PyList_GetItem(batch->columns, c);
         for (Py_ssize_t index = 0; index < batch->length; index++, data += batch->width) {
-            Row *row = table->rows + table->row_count;
+            Row *row = table->rows + table->row_count++;
             *row = (Row){.data = data, .index = index, .batch = b};
-            spans_end = survey_row(batch, columns, row, (uint32_t)table->row_count++, spans_end);
+            spans_end = survey_row(table, columns, row, spans_end);
         }
     }
     int failed = mark_overlaps(spans, spans_end - spans, table->rows);
@@ -120,14 +128,14 @@ static int survey(Table *table) {
 }
 
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *batches;
+    PyObject *batches, *picks;
     int allows_kernels;
-    if (!PyArg_ParseTuple(args, "O!p", &PyList_Type, &batches, &allows_kernels)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!pO", &PyList_Type, &batches, &allows_kernels, &picks)) return NULL;
     Table *table = (Table *)PyType_GenericAlloc(type, 0);
     if (!table) return NULL;
     table->batch_list = Py_NewRef(batches);
     table->elements = MAX_COLUMNS;
-    if (!(table->leftovers = PyList_New(0)) || survey(table) || sift(table, allows_kernels)) Py_CLEAR(table);
+    if (!(table->leftovers = PyList_New(0)) || survey(table, picks) || sift(table, allows_kernels)) Py_CLEAR(table);
     return (PyObject *)table;
 }
 
@@ -137,6 +145,7 @@ static void table_dealloc(PyObject *self) {
     free(table->batches);
     free(table->rows);
     free(table->pointers);
+    free(table->slices.offsets);
     Py_XDECREF(table->batch_list);
     Py_XDECREF(table->leftovers);
     PyObject_Free(self);

@@ -1,12 +1,6 @@
 // Looks at tensors and borrows threads through PyTorch's stable C functions, which `connect` hands over.
 #include "host.h"
 
-#ifdef __GNUC__
-#define PREFETCH(address) __builtin_prefetch(address)
-#else
-#define PREFETCH(address) (void)(address)
-#endif
-
 enum { DTYPES = 64 };
 
 // In the order of `_FUNCTIONS` in __init__.py. Each returns 0 on success.
@@ -68,8 +62,7 @@ void prefetch_block(PyObject *list, Py_ssize_t start) {
 }
 
 // Returns the obstacles that the tensor has by itself. `view` is filled unless it is MISSING or OPAQUE.
-int inspect(PyObject *tensor, View *view) {
-    static const int item_sizes[] = {4, 8, 2, 2, 8, 16, 4, 4};
+static inline int look(PyObject *tensor, View *view, bool wants_indices) {
     if (tensor == Py_None) return MISSING;
     char *implementation = implementation_of(tensor);
     if (!implementation) return OPAQUE;
@@ -80,6 +73,7 @@ int inspect(PyObject *tensor, View *view) {
     int32_t dtype;
     int64_t capacity, offset;
     if (torch.dtype(handle, &dtype) || dtype < 0 || dtype >= DTYPES || format_of[dtype] < 0 ||
+        (format_of[dtype] == INDEX) != wants_indices ||
         torch.dim(handle, &view->dim) || torch.sizes(handle, &view->sizes) ||
         torch.strides(handle, &view->strides) || torch.storage_size(handle, &capacity) ||
         torch.storage_offset(handle, &offset))
@@ -96,14 +90,18 @@ int inspect(PyObject *tensor, View *view) {
     view->bytes = 0;
     view->data = NULL;
     if (count) {
-        int item_size = item_sizes[view->format];
-        if ((offset + last + 1) * item_size > capacity) return STORAGE;
+        int size = item_size(view->format);
+        if ((offset + last + 1) * size > capacity) return STORAGE;
         if (torch.data(handle, &view->data)) return OPAQUE;
-        if ((uintptr_t)view->data <= (uintptr_t)(offset * item_size)) return OPAQUE;  // no memory behind it
-        view->bytes = (last + 1) * item_size;
+        if ((uintptr_t)view->data <= (uintptr_t)(offset * size)) return OPAQUE;  // no memory behind it
+        view->bytes = (last + 1) * size;
     }
     return keys & ~direct_keys ? INDIRECT : 0;
 }
+
+int inspect(PyObject *tensor, View *view) { return look(tensor, view, false); }
+
+int inspect_indices(PyObject *tensor, View *view) { return look(tensor, view, true); }
 
 // Whether the elements fill their span, in any order of dimensions.
 bool is_dense(const View *view) {

@@ -53,6 +53,11 @@ def any_norm(tensors: list[Tensor], order: float, path: Path) -> Norm:
         return Norm(0.0)
     rest = [_sizes(tensor, order) for tensor in tensors]
     table = survey([Batch(READ, (), [rest], path)])
+    awkward = [row for _, row, obstacles in table.leftovers if obstacles and is_on_host(rest[row])]
+    if awkward and path is Path.KERNEL:
+        for row in awkward:  # a copy costs less than operations would, and its norm has a kernel's bits
+            rest[row] = rest[row].resolve_neg().contiguous()
+        table = survey([Batch(READ, (), [rest], path)])
     part = cpu.norm(table, 0, order) if table.kernel_rows else None
     if part is not None:
         rest = [
@@ -73,6 +78,6 @@ def _sizes(tensor: Tensor, order: float) -> Tensor:
         tensor = tensor.to_dense()
     elif tensor.layout is not torch.strided:
         tensor = stored_values(tensor.coalesce() if tensor.is_sparse else tensor)
-    if not tensor.is_complex():
-        return tensor
-    return as_real(tensor) if order == 2 else tensor.to(widest_dtype(tensor.device).to_complex()).abs()
+    if tensor.is_complex():
+        return as_real(tensor) if order == 2 else tensor.to(widest_dtype(tensor.device).to_complex()).abs()
+    return tensor

@@ -1,6 +1,5 @@
 """Runs a table: kernels for the rows that they can take, PyTorch operations for each of the others."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
@@ -14,7 +13,7 @@ from fusestep._backends.operations import foreach, interpreter
 from fusestep._backends.operations.lowering import can_lower
 from fusestep._backends.operations.tensors import select
 from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table, survey
-from fusestep._routing.sparse import densified
+from fusestep._routing import sparse
 from fusestep._torch_internals import is_transformed
 
 # Where a row goes that no kernel takes.
@@ -67,25 +66,35 @@ def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     if table.leftovers:
         has_one_row = len(table.leftovers) == 1
         for index, leftovers in groupby(table.leftovers, itemgetter(0)):
-            batch = table.batches[index]
-            with torch.set_grad_enabled(batch.path is Path.DIFFERENTIABLE):
-                _run_leftovers(batch._replace(numbers=shared + batch.numbers), leftovers, has_one_row)
+            graph, numbers, columns, path = table.batches[index]
+            with torch.set_grad_enabled(path is Path.DIFFERENTIABLE):
+                _run_leftovers(Batch(graph, shared + numbers, columns, path), leftovers, has_one_row)
 
 
 def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]], has_one_row: bool) -> None:
+    def run_alone(row: list[Tensor]) -> None:
+        run(survey([batch.with_row(row)]))
+
     graph, numbers, columns, path = batch
-    independent: dict[Route, list[int]] = defaultdict(list)
-    usual = route_of(batch, (), 0)
+    independent: dict[Route, list[int]] = {}
+    unhindered = []
     for _, index, obstacles in leftovers:
-        route = route_of(batch, batch.row(index), obstacles) if obstacles else usual
+        if not obstacles:
+            unhindered.append(index)
+            continue
+        row = batch.row(index)
         if obstacles & Obstacle.OVERLAP and not has_one_row:  # in order, and each by the best route that it has alone
-            run(survey([batch.with_row(batch.row(index))]))
-        elif route == "sparse":
-            with densified(graph, batch.row(index)) as dense:
-                run(survey([batch.with_row(dense)]))
-        elif route == "interpreter":
-            interpreter.run(graph, numbers, batch.row(index))
+            run_alone(row)
+        elif (route := route_of(batch, row, obstacles)) == "sparse":
+            sparse.run(batch, row, run_alone)
         else:
-            independent[route].append(index)
+            independent.setdefault(route, []).append(index)
+    if unhindered:
+        route = route_of(batch, (), 0)
+        independent[route] = sorted(independent.get(route, []) + unhindered)
     for route, rows in independent.items():
-        foreach.run(graph, numbers, select(columns, rows), lists=route == "foreach", widen=path is Path.KERNEL)
+        if route == "interpreter":
+            for index in rows:
+                interpreter.run(graph, numbers, batch.row(index))
+        else:
+            foreach.run(graph, numbers, select(columns, rows), lists=route == "foreach", widen=path is Path.KERNEL)

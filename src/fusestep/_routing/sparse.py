@@ -1,75 +1,108 @@
-"""Lets a dense rule serve sparse tensors, by handing it only the entries that they store."""
+"""Lets a dense rule serve sparse tensors, by running it only where they store entries."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fusestep._expressions import Graph
+from fusestep._backends import cpu
+from fusestep._expressions.properties import adds_linearly, ignores_zeros
+from fusestep._host import Batch, Path, survey
+from fusestep._torch_internals import stored_indices, stored_values
+
+RunDense = Callable[[list[Tensor]], None]
 
 
-@contextmanager
-def densified(graph: Graph, row: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Gives a dense stand-in for the row, and afterwards stores what the graph wrote to it."""
-    elements, scalars = row[: graph.elements], row[graph.elements :]
-    sparse = {place: tensor for place, tensor in enumerate(elements) if tensor.is_sparse}
-    written = [place for place, _ in graph.element_outputs]
-    depths = {tensor.sparse_dim() for tensor in sparse.values()}
-    if len(depths) == 1 and 0 not in depths and _ignores_zeros(graph, frozenset(sparse)):
-        indices, values = _on_common_indices(sparse)
-        where = tuple(indices)
-        dense = [values[place] if place in sparse else tensor[where] for place, tensor in enumerate(elements)]
-        yield [*dense, *scalars]
-        for place in written:
-            if place in sparse:
-                row[place].copy_(_sparse_like(row[place], indices, dense[place], is_coalesced=True))
-            else:
-                row[place].index_put_(where, dense[place])
-    else:
-        dense = [tensor.to_dense() if tensor.is_sparse else tensor for tensor in elements]
-        yield [*dense, *scalars]
-        for place in sparse.keys() & written:
+def run(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
+    """Applies the batch's graph to a row in which some tensors are sparse."""
+    graph = batch.graph
+    sparse = {place: tensor for place, tensor in enumerate(row) if tensor.is_sparse}
+    depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
+    places = tuple(sparse)
+    if other_depths or not depth or batch.path is Path.DIFFERENTIABLE or not ignores_zeros(graph, places):
+        _run_everywhere(batch, row, run_dense)
+        return
+    wants_kernel = batch.path is Path.KERNEL and depth == 1 and 0 not in sparse and row[0].is_cpu
+    # The order of a sum does not matter, so there repeated indices need not be sorted out first.
+    if wants_kernel and adds_linearly(graph, places):
+        (place,) = places
+        if _run_kernel(batch, row, stored_indices(row[place]), {place: (stored_values(row[place]), None)}):
+            return
+    indices, entries = _on_common_indices(sparse, graph.written)
+    if not (wants_kernel and _run_kernel(batch, row, indices, entries)):
+        _run_gathered(batch, row, indices, entries, run_dense)
+
+
+# For each sparse column: values, and which of them belongs to each common index (None if they are in step).
+Entries = dict[int, tuple[Tensor, Tensor | None]]
+
+
+def _run_kernel(batch: Batch, row: Sequence[Tensor], indices: Tensor, entries: Entries) -> bool:
+    """In place, with no copy of the dense tensors' rows. Returns False if a kernel cannot take them."""
+    tensors = list(row)
+    picks: list[Tensor | None] = [indices[0]] * batch.graph.elements
+    for place, (values, pick) in entries.items():
+        tensors[place], picks[place] = values, pick
+    table = survey([batch.with_row(tensors)], picks)
+    if table.kernel_rows:
+        cpu.run(table, ())
+    return bool(table.kernel_rows)
+
+
+def _run_gathered(batch: Batch, row: Sequence[Tensor], indices: Tensor, entries: Entries, run_dense: RunDense) -> None:
+    where, dense = tuple(indices), list(row)
+    for place in range(batch.graph.elements):
+        values, pick = entries.get(place, (row[place], where))
+        dense[place] = values if pick is None else values[pick]
+    run_dense(dense)
+    for place, _ in batch.graph.element_outputs:
+        if place not in entries:
+            row[place].index_put_(where, dense[place])
+
+
+def _run_everywhere(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
+    dense = [tensor.to_dense() if tensor.is_sparse else tensor for tensor in row]
+    run_dense(dense)
+    for place, _ in batch.graph.element_outputs:
+        if row[place].is_sparse:
             row[place].copy_(dense[place].to_sparse(row[place].sparse_dim()))
 
 
-def _on_common_indices(tensors: dict[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
-    """Every index that any of the tensors stores, once, and each tensor's values there."""
-    parts = {place: tensor.coalesce() for place, tensor in tensors.items()}
-    if len(parts) > 1:
-        indices = torch.cat([part.indices() for part in parts.values()], dim=1)
-        padded = {}
-        for place, own in parts.items():
-            values = [
-                part.values() if other == place else own.values().new_zeros(part.values().shape)
-                for other, part in parts.items()
-            ]
-            padded[place] = _sparse_like(own, indices, torch.cat(values), is_coalesced=False).coalesce()
-        parts = padded
-    return next(iter(parts.values())).indices(), {place: part.values() for place, part in parts.items()}
+def _on_common_indices(sparse: dict[int, Tensor], written: int) -> tuple[Tensor, Entries]:
+    """Every index that any tensor stores, once. Tensors that are written grow to store all of them."""
+    parts = {place: tensor.coalesce() for place, tensor in sparse.items()}
+    entries: Entries = {}
+    indices = stored_indices(next(iter(parts.values())))
+    for place, tensor in sparse.items():
+        if written >> place & 1:
+            _grow(tensor, [part for other, part in parts.items() if other != place])
+            indices, entries[place] = stored_indices(tensor), (stored_values(tensor), None)
+    for place in sparse.keys() - entries.keys():
+        values, own = stored_values(parts[place]), stored_indices(parts[place])
+        if own.shape == indices.shape:
+            entries[place] = values, None
+        else:  # what it does not store is read from an extra entry of zeros
+            count, shape = len(values), parts[place].shape
+            pick = indices.new_full(indices.shape[1:], count)
+            found = torch.searchsorted(_flat(indices, shape), _flat(own, shape))
+            pick[found] = torch.arange(count, device=pick.device)
+            entries[place] = torch.cat([values, values.new_zeros(1, *values.shape[1:])]), pick
+    return indices, entries
 
 
-def _sparse_like(tensor: Tensor, indices: Tensor, values: Tensor, is_coalesced: bool) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False, is_coalesced=is_coalesced)
+def _grow(tensor: Tensor, others: list[Tensor]) -> None:
+    """Leaves the tensor coalesced, with an entry wherever one of the others has."""
+    for other in others:
+        zeros = torch.zeros_like(stored_values(other), dtype=tensor.dtype)
+        pattern = stored_indices(other)
+        tensor.add_(torch.sparse_coo_tensor(pattern, zeros, tensor.shape, check_invariants=False, is_coalesced=True))
+    if not tensor.is_coalesced():
+        tensor.copy_(tensor.coalesce())
 
 
-@cache
-def _ignores_zeros(graph: Graph, sparse: frozenset[int]) -> bool:
-    """Whether the graph changes nothing where all of the sparse columns are zero."""
-    equals: list[int | None] = []  # for each node: None if it is zero there, or else a node that it equals
-    for index, node in enumerate(graph.nodes):
-        args = [equals[arg] for arg in node.args]
-        if node.op == "column":
-            equals.append(None if node.place in sparse else index)
-        elif (node.op == "mul" and None in args) or (node.op in ("div", "neg", "sqrt", "detach") and args[0] is None):
-            equals.append(None)
-        elif node.op in ("add", "sub") and args[1] is None:
-            equals.append(args[0])
-        else:
-            equals.append(args[1] if node.op == "add" and args[0] is None else index)
-    own = {node.place: equals[index] for index, node in enumerate(graph.nodes) if node.op == "column"}
-    return all(
-        equals[index] is None if place in sparse else place in own and equals[index] == own[place]
-        for place, index in graph.element_outputs
-    )
+def _flat(indices: Tensor, shape: torch.Size) -> Tensor:
+    """One number for each index, in the same order."""
+    flat = indices[0]
+    for dim in range(1, len(indices)):
+        flat = flat * shape[dim] + indices[dim]
+    return flat.contiguous()

@@ -43,7 +43,6 @@ def tensor_fault(tensor: Any, obstacles: int) -> str | None:
 
 def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any], obstacles: int) -> str | None:
     """Why a parameter cannot be stepped, or None. State that is missing altogether is no fault."""
-    keys = rule.variant(batch.numbers).state_keys
     param, grad, *state = row
     fault = _element_fault(param, param, obstacles) or _write_fault(param, batch.path)
     if fault:
@@ -56,6 +55,7 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
         return "a CUDA graph is being captured, but its group's capturable is False"
     if all(tensor is None for tensor in state):
         return None
+    keys = rule.variant(batch.numbers).state_keys
     for key, tensor in zip(keys, state, strict=True):
         slot = rule.state[key]
         if tensor is None:
@@ -76,6 +76,10 @@ def _element_fault(tensor: Any, param: Tensor, obstacles: int) -> str | None:
         return fault
     if tensor.layout is not torch.strided and not tensor.is_sparse:
         return f"has layout {tensor.layout}; supported are torch.strided and torch.sparse_coo"
+    if tensor is param:
+        return None
+    if tensor.device != param.device:
+        return f"is on {tensor.device}, but the parameter is on {param.device}"
     return _LIKE_PARAMETER.fault(tensor, param)
 
 

@@ -15,6 +15,7 @@ from fusestep._routing.norms import Norm, any_norm, kernel_norm
 from fusestep._step.checks import Groups, name_of
 from fusestep._step.numbers import clip_factor, read_norm, read_number, read_order, read_scalar
 from fusestep._step.variant import Decision, Mode
+from fusestep._torch_internals import has_no_values
 
 Nonfinite = Literal["propagate", "skip", "raise"]
 _POLICIES = get_args(Nonfinite)
@@ -118,7 +119,7 @@ def decide(request: Request, groups: Groups, table: Table) -> tuple[Decision, No
     return Decision(inverse_scale, factor, skip), norm
 
 
-def gradients(batches: list[Batch]) -> list[Tensor]:
+def _gradients(batches: list[Batch]) -> list[Tensor]:
     """A parameter that is listed twice counts once."""
     pairs = (zip(map(id, batch.columns[0]), batch.columns[_GRAD_COLUMN], strict=True) for batch in batches)
     return list({param: grad for rows in pairs for param, grad in rows}.values())
@@ -130,13 +131,13 @@ def gradient_path(batches: list[Batch]) -> Path:
 
 
 def is_set(flag: Number) -> bool:
-    """Waits for the flag. A meta tensor has no values, so none that is non-finite."""
-    return not (isinstance(flag, Tensor) and flag.is_meta) and bool(flag)
+    """Waits for the flag. Where tensors have no values, none is non-finite."""
+    return not (isinstance(flag, Tensor) and has_no_values(flag)) and bool(flag)
 
 
 def _measure(table: Table, order: float) -> Norm:
     batches = table.batches
-    return kernel_norm(table, _GRAD_COLUMN, order) or any_norm(gradients(batches), order, gradient_path(batches))
+    return kernel_norm(table, _GRAD_COLUMN, order) or any_norm(_gradients(batches), order, gradient_path(batches))
 
 
 def _has_nonfinite(table: Table, norm: Norm, order: float) -> Number:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusestep._expressions import Value
 from fusestep._host import Number, Path
+from fusestep._torch_internals import has_no_values
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Range:
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}")
-            if value.is_meta or (group.get("capturable") and not value.is_cpu):
+            if has_no_values(value) or (group.get("capturable") and not value.is_cpu):
                 return value
             kept = value if group.get("differentiable") else None
             value = value.item()

@@ -1,10 +1,9 @@
 """Collect, validate, measure, decide, update. Nothing is written until every group has passed."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fusestep import _routing
@@ -19,15 +18,12 @@ from fusestep._step.decision import (
     Request,
     decide,
     gradient_path,
-    gradients,
     is_set,
 )
 from fusestep._step.numbers import is_tiny
 from fusestep._step.rule import Rule, Settings
+from fusestep._step.upkeep import Rows, States, match_layouts, start_state
 from fusestep._step.variant import Decision, Mode
-
-States = MutableMapping[Tensor, Any]
-Rows = set[tuple[int, int]]  # batches, and places within them
 
 
 def collect(rule: Rule, groups: Groups, states: States, mode: int) -> list[Batch]:
@@ -77,56 +73,42 @@ def _validate(rule: Rule, groups: Groups, table: Table) -> None:
 def _update_with_care(rule: Rule, groups: Groups, states: States, table: Table, mode: int, decision: Decision) -> None:
     """For a step that may be skipped, has a tiny factor, is a parameter's first, or has tensors off the kernels."""
     batches, collected_mode = table.batches, mode
-    unstarted = {(index, position) for index, position, obstacles in table.leftovers if obstacles & Obstacle.MISSING}
+    unstarted = {(index, row) for index, row, obstacles in table.leftovers if obstacles & Obstacle.MISSING}
     # Only the host can leave state unmade, so a first step waits for the flag.
     if isinstance(decision.skip, Tensor) and not unstarted and _routing.should_stay_on_device(decision.skip):
         mode |= Mode.GUARD
     elif is_set(decision.skip):
         return
-    # Off the kernels, gradients may be shared, expanded or sparse. They are unscaled afterwards, each element once.
-    if any(obstacles != Obstacle.MISSING for _, _, obstacles in table.leftovers):
-        mode &= ~Mode.STORE_UNSCALED
     if is_tiny(decision.clip_factor):
         mode |= Mode.TINY_FACTOR
+    # Off the kernels, gradients may be shared, expanded or sparse. Those are unscaled afterwards, each element once.
+    unscaled_later: Rows = set()
+    if mode & Mode.STORE_UNSCALED:
+        unscaled_later = {(index, row) for index, row, obstacles in table.leftovers if obstacles != Obstacle.MISSING}
+
     if unstarted:
-        _start_state(rule, groups, states, batches, unstarted)
-    if unstarted or mode != collected_mode:
-        table = survey(_specialise(rule, batches, mode, unstarted))
+        start_state(rule, groups, states, batches, unstarted)
+    if match_layouts(rule, states, table) or unstarted or unscaled_later or mode != collected_mode:
+        table = survey(_specialise(rule, batches, mode, unstarted, unscaled_later))
     _routing.run(table, decision)
-    if mode & Mode.UNSCALE and not mode & Mode.STORE_UNSCALED:
-        TensorList(gradients(batches), TensorList.SCALE, gradient_path(batches)).rewrite(decision.inverse_scale)
+    if unscaled_later:
+        grads = [batches[index].columns[1][row] for index, row in sorted(unscaled_later)]
+        TensorList(grads, TensorList.SCALE, gradient_path(batches)).rewrite(decision.inverse_scale)
 
 
-def _start_state(rule: Rule, groups: Groups, states: States, batches: list[Batch], rows: Rows) -> None:
-    made: dict[Tensor, dict[str, Tensor]] = {}
-    for index, position in sorted(rows):
-        batch = batches[index]
-        keys = rule.variant(batch.numbers).state_keys
-        param, grad = batch.row(position)[:2]
-        if param not in made:
-            made[param] = new_state(rule, keys, param, grad, groups[index])
-        for column, key in zip(batch.columns[2:], keys, strict=True):
-            column[position] = made[param][key]
-    for param, state in made.items():
-        states.setdefault(param, {}).update(state)
-
-
-@torch.inference_mode(False)  # or only a step in inference mode could write to it
-@torch.no_grad()
-def new_state(
-    rule: Rule, keys: tuple[str, ...], param: Tensor, grad: Tensor | None, group: Mapping[str, Any]
-) -> dict[str, Tensor]:
-    return {key: slot.start(param, grad, group) for key, slot in rule.state.items() if key in keys}
-
-
-def _specialise(rule: Rule, batches: list[Batch], mode: int, first_steps: Rows) -> list[Batch]:
+def _specialise(rule: Rule, batches: list[Batch], mode: int, first_steps: Rows, unscaled_later: Rows) -> list[Batch]:
     """Gives each row its graph. Rows keep their order, which matters where they share memory."""
+
+    def mode_of(row: tuple[int, int]) -> int:
+        own = mode | Mode.FIRST if row in first_steps else mode
+        return own & ~Mode.STORE_UNSCALED if row in unscaled_later else own
+
     result = []
     for index, batch in enumerate(batches):
         variant, start = rule.variant(batch.numbers), 0
-        for first, run in groupby((index, position) in first_steps for position in range(len(batch.columns[0]))):
+        for own_mode, run in groupby(mode_of((index, position)) for position in range(len(batch.columns[0]))):
             stop = start + len(list(run))
             columns = [column[start:stop] for column in batch.columns]
-            result.append(Batch(variant[mode | Mode.FIRST if first else mode], batch.numbers, columns, batch.path))
+            result.append(Batch(variant[own_mode], batch.numbers, columns, batch.path))
             start = stop
     return result

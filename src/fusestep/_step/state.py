@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._host import PLAIN_TYPES
 from fusestep._step.options import NON_NEGATIVE
 
 
@@ -36,15 +37,16 @@ class PerElement:
             return f"has shape {tuple(tensor.shape)}, but the parameter has {tuple(param.shape)}"
         if tensor.is_complex() != param.is_complex():
             return f"is {tensor.dtype}, but the parameter is {param.dtype}"
-        if tensor.device != param.device:
-            return f"is on {tensor.device}, but the parameter is on {param.device}"
         return None
 
     def adopt(self, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
-        """A copy of a loaded tensor, in the parameter's order of elements."""
-        if type(tensor) is not Tensor or tensor.is_sparse or param.is_sparse:
-            return tensor.clone()
-        return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
+        """A copy of a loaded tensor, with the parameter's device, dtype and order of elements."""
+        dtype = param.dtype
+        if self.first is None and param.is_leaf:
+            dtype = torch.promote_types(dtype, param.grad_dtype or tensor.dtype)
+        if type(tensor) is not Tensor or type(param) not in PLAIN_TYPES or tensor.is_sparse or param.is_sparse:
+            return tensor.to(param.device, dtype, copy=True)
+        return torch.empty_like(param, dtype=dtype).copy_(tensor)
 
 
 @dataclass(frozen=True)

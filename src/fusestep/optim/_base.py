@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cached_property, wraps
-from typing import Any, ClassVar, TypeVar, cast
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,26 +13,9 @@ from fusestep import _zeroing
 from fusestep._step import checkpoints, pipeline
 from fusestep._step.decision import NOTHING_TO_TELL, Nonfinite, Outcome, read_request
 from fusestep._step.rule import Rule
-from fusestep._torch_internals import has_step_hooks, is_profiling, uncompiled
+from fusestep._torch_internals import hooked_on_demand, is_profiling, uncompiled
 
 _EXTRAS = ("max_grad_norm", "norm_type", "nonfinite")
-
-_Step = TypeVar("_Step", bound=Callable[..., Any])
-
-
-def _hooked_on_demand(step: _Step) -> _Step:
-    """Enters PyTorch's wrapper for hooks and profiling only when needed: it costs as much as a small step."""
-    hooked = Optimizer.profile_hook_step(step)
-
-    @wraps(step)
-    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        # PyTorch wraps a subclass's own `step` and marks it True. The hooks have then run already.
-        if (has_step_hooks(self) or is_profiling()) and getattr(type(self).step, "hooked", None) is not True:
-            return hooked(self, *args, **kwargs)
-        return step(self, *args, **kwargs)
-
-    wrapper.hooked = "on demand"  # type: ignore[attr-defined]
-    return cast(_Step, wrapper)
 
 
 class Base(Optimizer):
@@ -52,13 +35,16 @@ class Base(Optimizer):
     nonfinite: Nonfinite = "propagate"
 
     _outcome = NOTHING_TO_TELL
+    _claimed: set[Tensor] | None = None  # the parameters so far, while the constructor runs
 
     def _construct(self, arguments: dict[str, Any]) -> None:
         """Takes a constructor's `locals()`: keeps the extras, and hands the rest to PyTorch's constructor."""
         extras = {name: arguments[name] for name in _EXTRAS}
         read_request(**extras)
         vars(self).update(extras)
+        self._claimed = set()
         super().__init__(**{name: arguments[name] for name in arguments.keys() - {"self", *_EXTRAS}})
+        del self._claimed
 
     @cached_property
     def grad_norm(self) -> Tensor | None:
@@ -80,7 +66,7 @@ class Base(Optimizer):
             self._outcome = outcome
 
     @uncompiled
-    @_hooked_on_demand
+    @hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None, *, grad_norm: Tensor | float | None = None) -> Any:
         """Unscales, checks, clips and updates every parameter that has a gradient.
 
@@ -109,7 +95,18 @@ class Base(Optimizer):
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
+        # PyTorch would walk all earlier groups for each new one, which makes a constructor quadratic.
+        groups = self.param_groups
+        self.param_groups = groups[:1]
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = groups
+        claimed = {p for group in groups for p in group["params"]} if self._claimed is None else self._claimed
+        if not claimed.isdisjoint(param_group["params"]):
+            raise ValueError("some parameters appear in more than one parameter group")
+        claimed.update(param_group["params"])
+        groups.append(param_group)
         self._warn_of_extras(param_group)
 
     def _warn_of_extras(self, group: dict[str, Any]) -> None:
@@ -135,6 +132,11 @@ class Base(Optimizer):
                 _zeroing.reset(params, set_to_none)
         else:
             _zeroing.reset(params, set_to_none)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies a checkpoint of this optimizer, PyTorch's or ours. Keeps this one's choice of path and its extras."""
+        with self.register_load_state_dict_pre_hook(checkpoints.keyed_by_parameter):
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}

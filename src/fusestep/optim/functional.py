@@ -14,6 +14,7 @@ from fusestep._host import Batch
 from fusestep._step import pipeline
 from fusestep._step.decision import read_request
 from fusestep._step.rule import Rule
+from fusestep._step.upkeep import States
 from fusestep._torch_internals import uncompiled
 from fusestep.optim._adagrad import Adagrad
 from fusestep.optim._adam import Adam
@@ -146,7 +147,7 @@ def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
             raise ValueError(f"{name} has {len(column)} entries, but params has {len(columns[0])}")
         if not isinstance(group[name], list) and any(entry is None for entry in column):
             raise TypeError(f"{name} holds None, so it must be a list: a new tensor will be put there")
-    started: pipeline.States = {}
+    started: States = {}
     batch = Batch(variant[request.mode], numbers, columns, path)
     pipeline.step(rule, [group], started, [batch], request)
     if started:

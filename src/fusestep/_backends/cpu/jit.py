@@ -1,5 +1,6 @@
 """Turns LLVM IR into machine code for this processor."""
 
+import os
 import threading
 from functools import cache
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from llvmlite import ir
 _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE2", "neon": "NEON"}
 
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that another thread is in the middle of
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _engines: list[Any] = []  # each owns the memory of its kernels
 
 

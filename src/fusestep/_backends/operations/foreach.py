@@ -13,6 +13,7 @@ from fusestep._backends.operations.tensors import Columns, alike, as_real, bucke
 from fusestep._backends.precision import working_dtype
 from fusestep._expressions import Graph
 from fusestep._host import Number
+from fusestep._torch_internals import foreach_operation
 
 
 def run(graph: Graph, numbers: Sequence[Number], columns: Columns, *, lists: bool, widen: bool) -> None:
@@ -68,7 +69,7 @@ def _execute(program: Program, values: dict[int, Any], columns: Columns, lists: 
 
 def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], lists: bool) -> None:
     if lists and not tensors[0].is_complex():
-        torch._foreach_copy_(list(tensors), list(values))
+        foreach_operation("copy_")(list(tensors), list(values))
         return
     for tensor, value in zip(tensors, values, strict=True):
         is_view = value.dtype == tensor.dtype.to_real() and not (tensor.is_conj() or tensor.is_neg())
@@ -82,7 +83,7 @@ def _function(name: str, lists: bool) -> Callable[..., Any]:
     if lists and name in _MENDED:
         return _MENDED[name]
     if lists and name not in ("clone", "full_like"):
-        return getattr(torch, f"_foreach_{name}")  # type: ignore[no-any-return]
+        return foreach_operation(name)
     return partial(_for_each, torch.full_like if name == "full_like" else getattr(Tensor, name))
 
 
@@ -95,14 +96,14 @@ def _fill(tensors: list[Tensor], value: Number) -> None:
     if isinstance(value, Tensor) or value:
         _for_each(Tensor.fill_, tensors, value)
     else:
-        torch._foreach_zero_(tensors)
+        foreach_operation("zero_")(tensors)
 
 
 def _multiply(tensors: list[Tensor], other: Any) -> None:
     # On the CPU, PyTorch would round a plain number to the tensors' dtype: 0.999 is 1 in bfloat16.
     if isinstance(other, float) and tensors[0].is_cpu:
         other = torch.scalar_tensor(other, dtype=torch.float64, device="cpu")
-    torch._foreach_mul_(tensors, other)
+    foreach_operation("mul_")(tensors, other)
 
 
 _MENDED: dict[str, Callable[..., None]] = {"fill_": _fill, "mul_": _multiply}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusestep._backends.operations.tensors import alike, buckets
 from fusestep._backends.precision import widest_dtype
+from fusestep._torch_internals import foreach_operation
 
 
 def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, lists: bool) -> Tensor:
@@ -20,7 +21,7 @@ def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, lists
             if _may_overflow(dtype, wide, order):
                 norms = [_scaled_norm(piece.to(wide), order) for piece in pieces]
             elif lists:
-                norms = list(torch._foreach_norm(pieces, order, dtype=wide))
+                norms = list(foreach_operation("norm")(pieces, order, dtype=wide))
             else:
                 norms = [torch.linalg.vector_norm(piece, order, dtype=wide) for piece in pieces]
             parts.append(torch.stack(norms).to(widest_dtype(device)).to(device))

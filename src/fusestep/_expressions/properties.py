@@ -1,0 +1,43 @@
+"""What can be proved about a graph, so that sparse tensors need no rules of their own."""
+
+from functools import cache
+
+from fusestep._expressions.graph import Graph
+
+
+@cache
+def ignores_zeros(graph: Graph, sparse: tuple[int, ...]) -> bool:
+    """Whether the graph changes nothing where all of the `sparse` columns are zero."""
+    equals: list[int | None] = []  # for each node: None if it is zero there, or else a node that it equals
+    for index, node in enumerate(graph.nodes):
+        args = [equals[arg] for arg in node.args]
+        if node.op == "column":
+            equals.append(None if node.place in sparse else index)
+        elif (node.op == "mul" and None in args) or (node.op in ("div", "neg", "sqrt", "detach") and args[0] is None):
+            equals.append(None)
+        elif node.op in ("add", "sub") and args[1] is None:
+            equals.append(args[0])
+        else:
+            equals.append(args[1] if node.op == "add" and args[0] is None else index)
+    own = {node.place: equals[index] for index, node in enumerate(graph.nodes) if node.op == "column"}
+    return all(
+        equals[index] is None if place in sparse else place in own and equals[index] == own[place]
+        for place, index in graph.element_outputs
+    )
+
+
+@cache
+def adds_linearly(graph: Graph, sparse: tuple[int, ...]) -> bool:
+    """Whether all that the graph does to elements is to add a multiple of the one `sparse` column to the first."""
+    if len(sparse) != 1 or [place for place, _ in graph.element_outputs] != [0]:
+        return False
+    result = graph.nodes[graph.element_outputs[0][1]]
+    if result.op not in ("add", "sub"):
+        return False
+    start, term = (graph.nodes[arg] for arg in result.args)
+    while term.op in ("mul", "neg"):
+        factors = [graph.nodes[arg] for arg in term.args if graph.nodes[arg].per_element]
+        if len(factors) != 1:
+            return False
+        (term,) = factors
+    return (start.op, start.place, term.op, term.place) == ("column", 0, "column", *sparse)

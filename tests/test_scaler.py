@@ -1,12 +1,14 @@
 """Both scalers, against PyTorch's own `unscale_`, `clip_grad_norm_` and `step`."""
 
 import copy
+import functools
 import inspect
 import math
 
 import pytest
 import torch
 from support import ADAM, PATHS, SGD, every_optimizer, every_path, parameters, snapshot, with_grad
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fusestep
 from fusestep import optim
@@ -125,7 +127,7 @@ def test_large_finite_gradients_do_not_lower_the_scale():
 @pytest.mark.parametrize("fused", [None, True])
 def test_step_skipped_is_current(before_step, fused):
     params = parameters(5)
-    optimizer, scaler = ADAM.ours(params, fused=fused), started()
+    optimizer, scaler = ADAM.ours(params, fused=fused, max_grad_norm=1), started()
     for value in (math.inf, 1, math.nan, 1):
         params[0].grad.fill_(value)
         before = snapshot(optimizer)
@@ -134,23 +136,71 @@ def test_step_skipped_is_current(before_step, fused):
         scaler.step(optimizer)
         scaler.update()
         assert optimizer.step_skipped == (value != 1) == (snapshot(optimizer) == before)
+        assert optimizer.grad_norm.isfinite() == (value == 1)
 
 
-@pytest.mark.parametrize("reader", ["hook", "subclass"])
-def test_code_that_runs_before_the_update_sees_unscaled_gradients(reader):
-    param, seen = with_grad(torch.tensor([1024.0])), []
+@pytest.mark.parametrize("watcher", ["pre-hook", "post-hook", "global hook", "subclass", "wrapper", "marked wrapper"])
+def test_code_around_the_step_sees_unscaled_gradients_and_no_overflow(watcher, request):
+    param, seen = with_grad(torch.zeros(1)), []
+
+    def look(*_):
+        seen.append(param.grad.item())
 
     class Watching(optim.SGD):
         def step(self):
-            seen.append(param.grad.item())
+            look()
             super().step()
 
-    optimizer = (Watching if reader == "subclass" else optim.SGD)([param], lr=1)
-    if reader == "hook":
-        optimizer.register_step_pre_hook(lambda *_: seen.append(param.grad.item()))
+    optimizer, scaler = (Watching if watcher == "subclass" else optim.SGD)([param], lr=1), started()
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    hooks = {
+        "pre-hook": optimizer.register_step_pre_hook,
+        "post-hook": optimizer.register_step_post_hook,
+        "global hook": register_optimizer_step_pre_hook,
+    }
+    if watcher in hooks:
+        request.addfinalizer(hooks[watcher](look).remove)
+    elif watcher != "subclass":
+        inner = optimizer.step
+        optimizer.step = lambda: (look(), inner())
+        if watcher == "marked wrapper":
+            functools.update_wrapper(optimizer.step, inner)
+    for value in (1024, math.inf):
+        param.grad.fill_(value)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (seen, param.item(), scaler.get_scale()) == ([1], -1, 512)
+
+
+@pytest.mark.parametrize("before_step", [None, unscale])
+@pytest.mark.parametrize("fused", [None, True])
+@pytest.mark.parametrize(("own", "given"), [(1.0, math.nan), (math.inf, 1.0)])
+def test_an_overflow_in_the_gradients_or_in_a_given_norm_is_a_skip(before_step, fused, own, given):
+    param = with_grad(torch.tensor([own]))
+    optimizer, scaler = optim.SGD([param], max_grad_norm=1, fused=fused), started()
+    if before_step:
+        before_step(scaler, optimizer, [param])
+    scaler.step(optimizer, grad_norm=given)
+    scaler.update()
+    assert (param.item(), scaler.get_scale()) == (0, 512)
+
+
+def test_unusual_scales():
+    param = with_grad(torch.tensor([4096.0]))
+    optimizer = optim.SGD([param], lr=1, max_grad_norm=math.inf, norm_type=0)
+    optimizer.grad_scale = 2  # a user's own factor, which PyTorch's scaler honours too
     started().step(optimizer)
-    assert seen == [1]
-    assert param.item() == -1
+    assert (param.item(), optimizer.grad_norm) == (-2, 1)  # order 0 counts tensors, whatever their scale
+    param.grad.fill_(math.nan)
+    started(scale=0.0).step(optimizer)
+    assert optimizer.step_skipped
+
+
+def test_only_the_gradient_that_is_off_the_kernel_gets_a_pass_of_its_own(ran):
+    params = [*parameters(4, 4), with_grad(torch.full((2, 3), 1024.0).T)]
+    started().step(optim.SGD(params))
+    assert params[2].grad.eq(1).all()
+    assert ran == {"kernel norm": 3, "kernel": 3, "foreach": 1}
 
 
 def test_a_given_norm_passes_through():

@@ -265,7 +265,7 @@ def test_the_update_reads_a_factor_and_a_skip_flag_that_stay_tensors(case, path,
 
 
 @every_optimizer
-def test_on_a_device_the_host_never_reads_the_norm(case, ran):
+def test_a_norm_on_a_device_stays_there(case, ran):
     params = [with_grad(torch.empty(5, device="meta", dtype=dtype)) for dtype in FLOATS]
     optimizer = case.ours(params, max_grad_norm=1, nonfinite="skip")
     optimizer.grad_scale = torch.empty((), device="meta")
@@ -274,6 +274,32 @@ def test_on_a_device_the_host_never_reads_the_norm(case, ran):
     assert optimizer.grad_norm.is_meta
     assert optimizer.step_skipped.is_meta
     assert set(ran) == {"operations norm", "foreach"}
+
+
+def test_a_forwarding_wrapper_tells_of_the_real_optimizer():
+    class Wrapper(optim.SGD):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    param = with_grad(torch.zeros(1))
+    wrapper = Wrapper(optim.SGD([param], max_grad_norm=1, nonfinite="skip"))
+    for value in (3, math.inf):
+        param.grad.fill_(value)
+        wrapper.inner.step()
+        assert (wrapper.grad_norm, wrapper.step_skipped, wrapper.max_grad_norm) == (value, value != 3, 1)
+
+
+def test_a_step_that_raised_does_not_show_the_norm_before():
+    param = with_grad(torch.ones(1))
+    optimizer = optim.SGD([param], nonfinite="raise")
+    optimizer.step()
+    param.grad.fill_(math.nan)
+    with pytest.raises(RuntimeError):
+        optimizer.step()
+    assert optimizer.grad_norm is None
 
 
 def test_differentiable_treats_the_factor_as_a_constant():

@@ -1,13 +1,22 @@
 """Loss scaling without a pass of its own over the gradients."""
 
+import math
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from fusestep._step.decision import FIND_INF, Outcome
-from fusestep._torch_internals import has_step_pre_hooks, is_called_on_overflow, loss_scale, scaler_record, uncompiled
+from fusestep._routing.norms import Norm
+from fusestep._step.decision import FIND_INF, NOTHING_TO_TELL, Outcome
+from fusestep._torch_internals import (
+    has_step_hooks,
+    is_called_on_overflow,
+    loss_scale,
+    scaler_record,
+    uncompiled,
+    unwrapped_step,
+)
 from fusestep.optim._base import Base
 
 
@@ -20,29 +29,39 @@ class GradScaler(torch.amp.GradScaler):
 
     @uncompiled
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """Calls `optimizer.step(*args, **kwargs)`, which changes nothing if a gradient is NaN or infinite."""
+        """Steps the optimizer on unscaled gradients, or changes nothing if one of them is NaN or infinite."""
         if not (self.is_enabled() and isinstance(optimizer, Base)):
             return super().step(optimizer, *args, **kwargs)
         scale, record = loss_scale(self), scaler_record(self, optimizer)
-        is_usual = record["stage"] is OptState.READY and "closure" not in kwargs
-        if scale is None or not is_usual or _has_other_readers(optimizer):
-            result = super().step(optimizer, *args, **kwargs)
-            # Unless it is fused, the optimizer was not called on an overflow, and would still tell of an older step.
-            if not is_called_on_overflow(optimizer) and any(record["found_inf_per_device"].values()):
-                optimizer._tell(Outcome(skipped=True))
-            return result
+        if scale is None or record["stage"] is OptState.STEPPED or "closure" in kwargs:
+            return super().step(optimizer, *args, **kwargs)  # for its error
 
-        attributes = vars(optimizer)
-        attributes.update(grad_scale=scale * attributes.get("grad_scale", 1), found_inf=FIND_INF)
+        # With `fused=True`, PyTorch too calls the step on scaled gradients, and on an overflow.
+        is_fused = is_called_on_overflow(optimizer)
+        if record["stage"] is OptState.READY and not is_fused and _is_watched(optimizer):
+            self.unscale_(optimizer)
+        if record["stage"] is OptState.READY:
+            scaling = {"grad_scale": scale * getattr(optimizer, "grad_scale", 1), "found_inf": FIND_INF}
+        else:
+            found_inf = sum(flag.to(scale.device) for flag in record["found_inf_per_device"].values())
+            if not is_fused and found_inf:
+                optimizer._outcome = Outcome(Norm(math.inf), skipped=True)
+                record["stage"] = OptState.STEPPED
+                return None
+            scaling = {"found_inf": found_inf}
+
+        optimizer._outcome = NOTHING_TO_TELL  # in case a wrapper does not pass the call on
+        vars(optimizer).update(scaling)
         try:
             result = optimizer.step(*args, **kwargs)
         finally:
-            del attributes["grad_scale"], attributes["found_inf"]
-        found_inf = optimizer.step_skipped.to(scale.device, torch.float32)
-        record.update(stage=OptState.STEPPED, found_inf_per_device={scale.device: found_inf})
+            for name in scaling:
+                delattr(optimizer, name)
+        skipped = optimizer.step_skipped.to(scale.device, torch.float32)
+        record.update(stage=OptState.STEPPED, found_inf_per_device={scale.device: skipped})
         return result
 
 
-def _has_other_readers(optimizer: Base) -> bool:
-    """A pre-hook or a subclass's own `step` may look at the gradients, and expects them unscaled."""
-    return has_step_pre_hooks(optimizer) or type(optimizer).step is not Base.step
+def _is_watched(optimizer: Base) -> bool:
+    """Whether other code runs around the step. It expects unscaled gradients, and no call on an overflow."""
+    return has_step_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step

@@ -34,7 +34,7 @@ def is_recording() -> bool:
     return forward_ad._current_level >= 0 or _dispatch_mode(_PROXY) is not None
 
 
-def _has_step_hooks(optimizer: Optimizer) -> bool:
+def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -50,7 +50,7 @@ def hooked_on_demand(step: _Step) -> _Step:
     @functools.wraps(step)
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         # PyTorch wraps a subclass's own `step` and marks it True. The hooks have then run already.
-        if (_has_step_hooks(self) or is_profiling()) and getattr(type(self).step, "hooked", None) is not True:
+        if (has_step_hooks(self) or is_profiling()) and getattr(type(self).step, "hooked", None) is not True:
             return hooked(self, *args, **kwargs)
         return step(self, *args, **kwargs)
 
@@ -58,8 +58,13 @@ def hooked_on_demand(step: _Step) -> _Step:
     return cast(_Step, wrapper)
 
 
-def has_step_pre_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or _global_pre_hooks)
+def unwrapped_step(optimizer: Optimizer) -> Any:
+    """The function that `optimizer.step` calls, seen through a scheduler's wrapper, which only notes the call."""
+    own = vars(optimizer).get("step")
+    if own is None:
+        return type(optimizer).step
+    # `functools.wraps` copies the mark to a wrapper around that one, so look exactly one level down.
+    return own.__wrapped__ if hasattr(own, "_wrapped_by_lr_sched") and hasattr(own, "__wrapped__") else own
 
 
 def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:

@@ -71,33 +71,45 @@ def _run_everywhere(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) ->
 def _on_common_indices(sparse: dict[int, Tensor], written: int) -> tuple[Tensor, Entries]:
     """Every index that any tensor stores, once. Tensors that are written grow to store all of them."""
     parts = {place: tensor.coalesce() for place, tensor in sparse.items()}
+    grown = {place: tensor for place, tensor in sparse.items() if written >> place & 1}
+    for place, tensor in grown.items():
+        whole = parts[place]
+        for other in parts.keys() - {place}:
+            whole = _with_entries_at(whole, stored_indices(parts[other]))
+        if whole is not tensor:
+            tensor.data = whole
+    common = next(iter((grown or parts).values()))
+    indices = stored_indices(common)
     entries: Entries = {}
-    indices = stored_indices(next(iter(parts.values())))
-    for place, tensor in sparse.items():
-        if written >> place & 1:
-            _grow(tensor, [part for other, part in parts.items() if other != place])
-            indices, entries[place] = stored_indices(tensor), (stored_values(tensor), None)
-    for place in sparse.keys() - entries.keys():
-        values, own = stored_values(parts[place]), stored_indices(parts[place])
+    for place, part in (parts | grown).items():
+        values, own = stored_values(part), stored_indices(part)
         if own.shape == indices.shape:
             entries[place] = values, None
         else:  # what it does not store is read from an extra entry of zeros
-            count, shape = len(values), parts[place].shape
-            pick = indices.new_full(indices.shape[1:], count)
-            found = torch.searchsorted(_flat(indices, shape), _flat(own, shape))
-            pick[found] = torch.arange(count, device=pick.device)
+            pick = indices.new_full(indices.shape[1:], len(values))
+            found = torch.searchsorted(_flat(indices, part.shape), _flat(own, part.shape))
+            pick[found] = torch.arange(len(values), device=pick.device)
             entries[place] = torch.cat([values, values.new_zeros(1, *values.shape[1:])]), pick
     return indices, entries
 
 
-def _grow(tensor: Tensor, others: list[Tensor]) -> None:
-    """Leaves the tensor coalesced, with an entry wherever one of the others has."""
-    for other in others:
-        zeros = torch.zeros_like(stored_values(other), dtype=tensor.dtype)
-        pattern = stored_indices(other)
-        tensor.add_(torch.sparse_coo_tensor(pattern, zeros, tensor.shape, check_invariants=False, is_coalesced=True))
-    if not tensor.is_coalesced():
-        tensor.copy_(tensor.coalesce())
+def _with_entries_at(tensor: Tensor, wanted: Tensor) -> Tensor:
+    """Inserts zeros into a coalesced tensor, without sorting it again. Returns the same tensor if it has them all."""
+    indices, values = stored_indices(tensor), stored_values(tensor)
+    if not len(values):
+        indices, values = wanted.clone(), values.new_zeros(wanted.shape[1], *values.shape[1:])
+    else:
+        keys, wanted_keys = _flat(indices, tensor.shape), _flat(wanted, tensor.shape)
+        places = torch.searchsorted(keys, wanted_keys)
+        (new,) = (keys[places.clamp(max=len(keys) - 1)] != wanted_keys).nonzero(as_tuple=True)
+        if not len(new):
+            return tensor
+        places = places[new] + torch.arange(len(new), device=new.device)
+        is_old = keys.new_ones(len(keys) + len(new)).index_fill_(0, places, 0)
+        sources = is_old.cumsum_(0).sub_(1).clamp_(min=0)
+        indices = indices.index_select(1, sources).index_copy_(1, places, wanted[:, new])
+        values = values.index_select(0, sources).index_fill_(0, places, 0)
+    return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False, is_coalesced=True)
 
 
 def _flat(indices: Tensor, shape: torch.Size) -> Tensor:

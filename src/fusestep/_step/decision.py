@@ -37,6 +37,7 @@ class Request(NamedTuple):
     given_norm: Norm | None = None
     scale: Number | None = None
     found_inf: Number = False
+    finds_inf: bool = False
     mode: int = 0
 
 
@@ -85,13 +86,14 @@ def _request(
     if grad_scale is not None:
         scale = read_scalar("grad_scale", grad_scale)
         mode |= Mode.UNSCALE | Mode.STORE_UNSCALED
-    if found_inf is FIND_INF:
-        nonfinite, found_inf = "skip", None
-    found = False if found_inf is None else read_scalar("found_inf", found_inf) != 0
+    finds_inf = found_inf is FIND_INF
+    if finds_inf or (found_inf is not None and given_norm):  # under a scaler, an overflow is routine
+        nonfinite = "skip"
+    found = False if found_inf is None or finds_inf else read_scalar("found_inf", found_inf) != 0
     measures = max_grad_norm is not None or nonfinite != "propagate"
     if not (measures or given_norm or mode) and found is False:
         return PLAIN
-    return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, mode)
+    return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, mode)
 
 
 _remembered_request = lru_cache(_request)
@@ -99,11 +101,13 @@ _remembered_request = lru_cache(_request)
 
 def decide(request: Request, groups: Groups, table: Table) -> tuple[Decision, Norm | None]:
     """Returns the unscaled norm too, if there is one. Writes nothing."""
-    max_norm, order, nonfinite, measures, norm, scale, skip, mode = request
+    max_norm, order, nonfinite, measures, norm, scale, skip, finds_inf, mode = request
     inverse_scale = 1.0 if scale is None else _inverse(scale)
     fault: Number = False
     if norm is not None:
         fault = _is_nonfinite(norm.value)
+        if finds_inf:  # the given norm need not cover all of these gradients
+            fault = _either(fault, _is_nonfinite(_measure(table, math.inf).value))
     elif measures:
         norm = _measure(table, order)
         if nonfinite != "propagate":

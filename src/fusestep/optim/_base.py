@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +17,19 @@ from fusestep._torch_internals import hooked_on_demand, is_profiling, uncompiled
 _EXTRAS = ("max_grad_norm", "norm_type", "nonfinite")
 
 
+_T = TypeVar("_T")
+
+
+class _Computed(Generic[_T]):
+    """A property that a subclass or a trainer may shadow with an attribute of its own."""
+
+    def __init__(self, getter: Callable[[Any], _T]) -> None:
+        self.getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> _T:
+        return self if instance is None else self.getter(instance)  # type: ignore[return-value]
+
+
 class Base(Optimizer):
     """Goes before PyTorch's class among an optimizer's bases.
 
@@ -30,40 +42,33 @@ class Base(Optimizer):
 
     _rule: ClassVar[Rule]
 
-    max_grad_norm: float | None = None
-    norm_type: float = 2.0
-    nonfinite: Nonfinite = "propagate"
+    # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
+    max_grad_norm: float | None
+    norm_type: float
+    nonfinite: Nonfinite
+    _outcome: Outcome
 
-    _outcome = NOTHING_TO_TELL
     _claimed: set[Tensor] | None = None  # the parameters so far, while the constructor runs
 
     def _construct(self, arguments: dict[str, Any]) -> None:
         """Takes a constructor's `locals()`: keeps the extras, and hands the rest to PyTorch's constructor."""
         extras = {name: arguments[name] for name in _EXTRAS}
         read_request(**extras)
-        vars(self).update(extras)
+        vars(self).update(extras, _outcome=NOTHING_TO_TELL)
         self._claimed = set()
         super().__init__(**{name: arguments[name] for name in arguments.keys() - {"self", *_EXTRAS}})
         del self._claimed
 
-    @cached_property
+    @_Computed
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, unscaled and before clipping. None if it was not measured."""
         return None if self._outcome.norm is None else self._outcome.norm.as_tensor()
 
-    @cached_property
+    @_Computed
     def step_skipped(self) -> Tensor:
         """Whether the last step was skipped for a NaN or infinite gradient."""
         skipped = self._outcome.skipped
         return skipped if isinstance(skipped, Tensor) else torch.scalar_tensor(skipped, dtype=torch.bool, device="cpu")
-
-    def _tell(self, outcome: Outcome) -> None:
-        """The tensors about a step are made only if asked for: they would cost a tenth of a small step."""
-        if outcome is not self._outcome:
-            attributes = vars(self)
-            attributes.pop("grad_norm", None)
-            attributes.pop("step_skipped", None)
-            self._outcome = outcome
 
     @uncompiled
     @hooked_on_demand
@@ -78,6 +83,7 @@ class Base(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._outcome = NOTHING_TO_TELL
         # A scaler sets the last two for the length of the step.
         request = read_request(
             self.max_grad_norm,
@@ -91,7 +97,7 @@ class Base(Optimizer):
         for group in groups:
             if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group:
                 self._warn_of_extras(group)
-        self._tell(pipeline.step(rule, groups, state, pipeline.collect(rule, groups, state, request.mode), request))
+        self._outcome = pipeline.step(rule, groups, state, pipeline.collect(rule, groups, state, request.mode), request)
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -147,3 +153,4 @@ class Base(Optimizer):
         if is_loading:
             checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups)
         super().__setstate__(state)
+        vars(self).setdefault("_outcome", NOTHING_TO_TELL)

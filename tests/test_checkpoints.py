@@ -5,6 +5,8 @@ import pytest
 import torch
 from support import ADAM, PATHS, SGD, every_case, every_optimizer, every_path, parameters, plain, snapshot
 
+import fusestep
+
 
 def saved(optimizer):
     file = io.BytesIO()
@@ -118,3 +120,60 @@ def test_another_optimizers_checkpoint_does_not_train():
     optimizer.load_state_dict(SGD.theirs(parameters(3)).state_dict())
     with pytest.raises(ValueError, match="betas is missing"):
         optimizer.step()
+
+
+def test_a_16_bit_models_scalars_and_wide_buffer_keep_their_bits():
+    param = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    param.grad_dtype = torch.float32
+    param.grad = torch.randn(3)
+    for case in (SGD, ADAM):
+        optimizer = case.ours([param])
+        optimizer.step()
+        optimizer.state[param]["product"] = torch.tensor(0.123456)
+        if case is ADAM:
+            optimizer.state[param]["step"].fill_(1001)
+        before = snapshot(optimizer)
+        optimizer.load_state_dict(saved(optimizer))
+        assert snapshot(optimizer) == before
+
+
+def test_state_follows_the_parameters_dtype_and_device():
+    source = ADAM.ours(parameters(3))
+    source.step()
+    checkpoint = saved(source)
+    checkpoint["state"][0]["own"] = {"like": [torch.ones(3)], "counts": torch.arange(3), "text": "kept"}
+    param = torch.empty(3, dtype=torch.bfloat16, device="meta")
+    target = ADAM.ours([param])
+    target.load_state_dict(checkpoint)
+    state = target.state[param]
+    found = [state["exp_avg"], state["own"]["like"][0], state["own"]["counts"]]
+    assert [(tensor.dtype, tensor.is_meta) for tensor in found] == [(torch.bfloat16, True)] * 2 + [(torch.int64, True)]
+    assert (state["step"], state["own"]["text"]) == (1, "kept")
+
+
+def test_load_hooks_see_what_they_see_in_pytorch():
+    optimizer, seen = ADAM.ours(parameters(3)), []
+    optimizer.step()
+    optimizer.register_load_state_dict_pre_hook(lambda _, checkpoint: seen.append(list(checkpoint["state"])))
+    optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
+    for _ in range(2):
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [[0], 1] * 2
+
+
+@every_optimizer
+@pytest.mark.parametrize("flag", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("kind", [torch.amp.GradScaler, fusestep.GradScaler], ids=["torch", "fusestep"])
+@pytest.mark.parametrize("fused", [None, True])
+def test_any_of_pytorchs_checkpoints_continues_under_a_scaler(case, flag, kind, fused, ran):
+    params = parameters(20)
+    source = case.theirs(params, **flag)
+    source.step()
+    (twin,) = twins_of(params)
+    target, scaler = case.ours([twin], fused=fused), kind("cpu")
+    target.load_state_dict(saved(source))
+    twin.grad = scaler.scale(twin.grad)
+    scaler.step(target)
+    source.step()
+    torch.testing.assert_close([twin], params)
+    assert ran["kernel"] == 1

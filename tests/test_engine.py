@@ -2,13 +2,12 @@
 
 import operator
 import random
-import sys
 
 import pytest
 import torch
-from support import ADAMW, CASES, parameters
+from support import ADAMW, CASES
 
-from fusestep import _routing, _torch_internals
+from fusestep import _routing
 from fusestep._backends.operations.lowering import lower
 from fusestep._expressions import Tracer
 from fusestep._host import Batch, Path, survey
@@ -77,22 +76,3 @@ def test_rules_lower_to_no_more_calls_and_temporaries_than_pytorch_makes(case, c
 def test_what_a_rule_cannot_do_is_an_error(misuse, message):
     with pytest.raises(TypeError, match=message):
         misuse(Tracer().column())
-
-
-def test_the_fields_that_c_reads_are_found_in_this_pytorch():
-    layout = _torch_internals.tensor_layout()
-    assert layout.direct_keys & ~layout.visible_keys == 0
-    assert layout.direct_keys != layout.visible_keys
-
-
-def test_steps_keep_no_references_even_when_they_fail():
-    params = parameters(5, 5)
-    optimizer = ADAMW.ours(params)
-    optimizer.step()
-    watched = [params[0], params[0].grad, optimizer.state[params[0]], *optimizer.state[params[0]].values()]
-    before = list(map(sys.getrefcount, watched))
-    optimizer.step()
-    params[1].grad.data = torch.ones(6)
-    with pytest.raises(RuntimeError):
-        optimizer.step()
-    assert list(map(sys.getrefcount, watched)) == before

@@ -4,11 +4,25 @@ import copy
 import importlib
 import inspect
 import pickle
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 import torch
-from support import ADAGRAD, ADAM, PATHS, SGD, Trio, bits, every_optimizer, every_path, parameters, snapshot
+from support import (
+    ADAGRAD,
+    ADAM,
+    PATHS,
+    SGD,
+    Trio,
+    bits,
+    every_optimizer,
+    every_path,
+    parameters,
+    randomise_grads,
+    snapshot,
+)
+from torch._subclasses import FakeTensorMode
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -197,12 +211,118 @@ def test_a_learning_rate_may_change_in_place(lr):
 @every_optimizer
 @every_path
 def test_add_param_group(case, path, ran):
-    trio = Trio(case, parameters(9, 20), lambda params: params[:1], **PATHS[path])
-    trio.train(2)
-    for optimizer, params in zip(trio.optimizers, [trio.params, *trio.copies], strict=True):
-        optimizer.add_param_group({"params": params[1:], "lr": 0.3, "note": "kept"})
-    trio.train(2)
-    assert ran == {path: 6}
+    results = []
+    for is_ours in (True, False):
+        torch.manual_seed(0)
+        first, second = parameters(9, 20)
+        late, grad, second.grad = {"params": [second], "lr": 0.3}, second.grad, None
+        optimizer = case.ours([first], **PATHS[path]) if is_ours else case.theirs([{"params": [first]}, late])
+        optimizer.step()
+        if is_ours:
+            optimizer.add_param_group(late)
+        second.grad = grad
+        optimizer.step()
+        optimizer.step()
+        results.append([first, second])
+    torch.testing.assert_close(*results)
+    assert ran == {path: 5}
+
+
+def test_a_parameter_cannot_join_a_second_group():
+    params = parameters(1, 1, 1)
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        SGD.ours([{"params": [param]} for param in [*params, params[1]]])
+    optimizer = SGD.ours([{"params": [param]} for param in params])
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": params[2]})
+    assert len(optimizer.param_groups) == 3
+    optimizer.add_param_group(optimizer.param_groups.pop(1))
+
+
+def test_constructing_and_loading_look_at_each_parameter_a_fixed_number_of_times(monkeypatch):
+    class Place(int):
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            looks.append(self)
+            return int(self) == int(other)
+
+    monkeypatch.setattr(torch.Tensor, "__hash__", lambda tensor: looks.append(0) or id(tensor))
+    totals = []
+    for count in (100, 1000):
+        looks = []
+        optimizer = ADAM.ours([{"params": [param]} for param in parameters(*[1] * count)])
+        optimizer.step()
+        checkpoint = optimizer.state_dict()
+        for group in checkpoint["param_groups"]:
+            group["params"] = list(map(Place, group["params"]))
+        optimizer.load_state_dict(checkpoint)
+        totals.append(len(looks))
+    assert totals[1] <= 10.5 * totals[0]
+
+
+@every_optimizer
+@every_path
+def test_groups_and_state_may_be_replaced_whole(case, path):
+    trio = Trio(case, parameters(20, 9, 5), **PATHS[path])
+    trio.train(1)
+    for optimizer in trio.optimizers:
+        (group,) = optimizer.param_groups
+        first, _, last = group["params"]
+        optimizer.param_groups = [group | {"params": (last,), "lr": 0.5}, group | {"params": [first]}]
+        optimizer.state = OrderedDict(reversed(optimizer.state.items()))
+        for state in optimizer.state.values():
+            if "step" in state:
+                state["step"] = torch.tensor(7)
+    before = bits(trio.params[1])
+    randomise_grads(trio.params)
+    for copies, peer in zip(trio.copies, trio.peers, strict=True):
+        for twin, param in zip(copies, trio.params, strict=True):
+            twin.grad = param.grad.to(twin.dtype)
+        peer.step()
+    trio.ours.step()
+    torch.testing.assert_close(trio.params, trio.copies[0])
+    assert bits(trio.params[1]) == before
+
+
+@every_optimizer
+def test_a_subclass_may_add_arguments_state_and_a_step(case, ran):
+    class Counting(getattr(optim, case.name)):
+        def __init__(self, params, label, **options):
+            super().__init__(params, **options)
+            self.label = label
+
+        def step(self, closure=None):
+            for param in self.param_groups[0]["params"]:
+                self.state[param]["seen"] = self.state[param].get("seen", 0) + 1
+            return super().step(closure)
+
+    params = parameters(20)
+    twins = copy.deepcopy(params)
+    optimizer, peer = Counting(params, "mine", **case.options), case.theirs(twins)
+    for _ in range(2):
+        optimizer.step()
+        peer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(params, twins)
+    assert optimizer.state[params[0]]["seen"] == 2
+    assert ran == {"kernel": 2}
+
+
+@every_optimizer
+@every_path
+def test_fake_tensors(case, path, ran):
+    with FakeTensorMode():
+        model = torch.nn.Linear(3, 2)
+        optimizer = case.ours(model.parameters(), max_grad_norm=1, nonfinite="skip", **PATHS[path])
+        for _ in range(2):
+            model(torch.ones(3)).sum().backward()
+            assert fusestep.clip_grad_norm_(model.parameters(), 1).shape == ()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    assert all(value.shape in ((), (2, 3)) for value in optimizer.state[model.weight].values())
+    assert ran
+    assert not ran.keys() & {"kernel", "kernel norm"}
 
 
 def test_adagrad_uses_each_groups_initial_value():

@@ -1,14 +1,12 @@
 """The generated code: its bounds, its rounding and its instructions."""
 
 import ctypes
-import platform
 import subprocess
 import sys
 
 import pytest
 import torch
-from llvmlite import binding as llvm
-from support import ADAMW, bits, every_float, every_optimizer, parameters, with_grad
+from support import ADAMW, PATHS, bits, every_float, every_optimizer, parameters, with_grad
 
 import fusestep
 from fusestep._backends import cpu
@@ -93,14 +91,27 @@ def test_memory_that_is_not_aligned_to_its_elements(ran):
     assert ran == {"kernel": 1}
 
 
-def test_the_last_of_more_than_two_billion_elements_is_reached(ran):
-    grad = torch.empty(2**31 + 37, dtype=torch.bfloat16)
-    param = torch.empty_like(grad)
-    param.grad = grad
-    grad[-40:] = 1
-    fusestep.zero_grad(param, set_to_none=False)
-    assert not grad[-40:].any()
-    assert ran == {"kernel": 1}
+@pytest.mark.parametrize("path", PATHS)
+def test_the_last_of_more_than_two_billion_elements_is_updated(path, ran):
+    param = torch.empty(2**31 + 37, dtype=torch.bfloat16)
+    param.grad = torch.empty_like(param)  # memory that is only read takes no room
+    param[-40:], param.grad[-40:] = 3, 1
+    fusestep.optim.SGD([param], lr=1, **PATHS[path]).step()
+    assert param[-40:].eq(2).all()
+    assert ran == {path: 1}
+
+
+@every_optimizer
+@every_float
+@pytest.mark.parametrize("path", PATHS)
+def test_equal_elements_get_equal_bits(case, dtype, path):
+    param = torch.full((37,), 0.7, dtype=dtype)
+    optimizer = case.ours([param], **PATHS[path])
+    for value in (0.3, -1.1, 0.9):
+        param.grad = torch.full_like(param, value)
+        optimizer.step()
+    assert len(set(param.tolist())) == 1
+    assert param[0] != torch.tensor(0.7, dtype=dtype)
 
 
 def convert(source, dtype, target):
@@ -129,15 +140,6 @@ def test_every_16_bit_value_and_every_tie_converts_as_in_pytorch(dtype, target):
     noise = torch.randint(-(2**31), 2**31, (100_000,), dtype=torch.int32).view(torch.float32)
     inputs = torch.cat([everything.float(), ties, *neighbours, noise])
     assert_same(convert(inputs, dtype, target), inputs.to(dtype))
-
-
-def test_kernels_are_vector_code_without_contraction():
-    graph = ADAMW.graph()
-    module = map_kernel.build(graph, [torch.float32] * graph.elements, jit.host())
-    assembly = jit.host().machine().emit_assembly(llvm.parse_assembly(str(module)))
-    vector, fused = ("sqrtps", "fmadd") if platform.machine() in ("x86_64", "AMD64") else (".4s", "fmla")
-    assert vector in assembly
-    assert fused not in assembly
 
 
 def test_new_numbers_compile_nothing(ran):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import ADAM, PATHS, Trio, bits, every_optimizer, every_path, parameters, plain
+from torch.testing._internal.two_tensor import TwoTensor
 
 from fusestep import optim
 
@@ -197,3 +198,38 @@ def test_a_lazy_clone_does_not_write_through_to_its_source(ran):
     assert source.eq(1).all()
     assert param.eq(0).all()
     assert ran == {"kernel": 1}
+
+
+@every_optimizer
+def test_state_follows_a_parameter_that_changes_layout(case, ran):
+    trio = Trio(case, [dense()])
+    trio.train(1)
+    trio.params[0].data = trio.params[0].contiguous(memory_format=torch.channels_last)
+    trio.train(2)
+    assert ran == {"kernel": 3}
+
+
+def test_state_that_others_hold_keeps_its_memory(ran):
+    param = dense()
+    optimizer = optim.Adagrad([param])
+    optimizer.share_memory()
+    held = optimizer.state[param]["sum"]
+    param.data = param.contiguous(memory_format=torch.channels_last)
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    assert held.eq(1).all()
+    assert ran == {"foreach": 1}
+
+
+@every_optimizer
+@every_path
+def test_a_wrapper_subclass_has_no_memory_of_its_own(case, path, ran):
+    inner = parameters(20, 20)
+    param = TwoTensor(*(tensor.detach().clone() for tensor in inner))
+    param.grad = TwoTensor(*(tensor.grad for tensor in inner))
+    ours, theirs = case.ours([param], **PATHS[path]), case.theirs(inner)
+    for _ in range(2):
+        ours.step()
+        theirs.step()
+    torch.testing.assert_close([param.a, param.b], inner)
+    assert ran == {"loop": 2}

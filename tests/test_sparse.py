@@ -1,8 +1,10 @@
 import pytest
 import torch
-from support import ADAGRAD, ADAM, CASES, PATHS, Trio, every_path, parameters, snapshot
+from support import ADAGRAD, ADAM, CASES, PATHS, Trio, bits, every_path, parameters, snapshot
 
+import fusestep
 from fusestep import optim
+from fusestep._host import Batch, Path, survey
 
 ROWS = 12
 TAKE_SPARSE = [c for c in CASES if c.name == "SGD" or (c.name == "Adagrad" and "weight_decay" not in c.options)]
@@ -36,13 +38,13 @@ def test_a_gradient_may_be_sparse_empty_or_dense_by_turns(case):
         trio.step()
 
 
-def test_only_the_touched_rows_of_the_sparse_parameter_are_gathered(monkeypatch, ran):
+def test_one_sparse_gradient_among_many_dense_ones(monkeypatch, ran):
     params = parameters((ROWS, 5), *[3] * 1000)
     params[0].grad = some_rows()
     optimizer = ADAGRAD.ours(params)
     monkeypatch.setattr(torch.Tensor, "to_dense", lambda _: pytest.fail("a gradient was made dense"))
     optimizer.step()
-    assert ran == {"kernel": 1001}  # the gathered rows are dense, so they take a kernel too
+    assert ran == {"kernel": 1001}
 
 
 def test_a_sparse_momentum_buffer_does_not_grow_and_serves_pytorch():
@@ -76,3 +78,53 @@ def test_refusals_name_the_parameter_and_change_nothing(case, message, path):
     with pytest.raises(RuntimeError, match=f"parameter 1: {message}"):
         optimizer.step()
     assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("case", [CASES[0], CASES[2], CASES[4], ADAGRAD], ids=str)
+def test_rows_that_repeat_get_the_same_bits_on_any_threads_and_nothing_else_is_touched(case, threads, ran):
+    results = []
+    for count in (1, 3):
+        threads(count)
+        torch.manual_seed(0)
+        base = torch.randn(600, 70)
+        start, exact = base.clone(), base[:, :67].double()
+        param = base[:, :67]
+        ours, theirs = case.ours([param]), case.theirs([exact])
+        for _ in range(3):
+            rows, values = torch.randint(500, (1, 2000)), torch.randint(-4, 5, (2000, 67)).float()
+            param.grad = torch.sparse_coo_tensor(rows, values, (600, 67), check_invariants=True)
+            exact.grad = param.grad.to_dense().double()
+            ours.step()
+            theirs.step()
+        torch.testing.assert_close(param, exact.float())
+        assert torch.equal(base[500:], start[500:])
+        assert torch.equal(base[:, 67:], start[:, 67:])
+        results.append(bits(base))
+    assert results[0] == results[1]
+    assert ran == {"kernel": 6}
+
+
+def test_clipping_a_gradient_far_too_large_to_make_dense():
+    rows = 2**40
+    param = torch.zeros(1).expand(rows, 2)
+    param.grad = torch.sparse_coo_tensor([[5, rows - 1, 5]], torch.ones(3, 2), (rows, 2), check_invariants=True)
+    assert fusestep.clip_grad_norm_(param, 1.0) == pytest.approx(10**0.5)
+    assert fusestep.get_total_norm(param.grad) == pytest.approx(1, rel=1e-5)
+
+
+@pytest.mark.parametrize("row", [-1, ROWS])
+def test_a_kernel_never_follows_an_index_out_of_range(row):
+    table = survey(
+        [Batch(CASES[0].graph(), (), [[torch.ones(ROWS, 5)], [torch.ones(1, 5)]], Path.KERNEL)],
+        [torch.tensor([row]), None],
+    )
+    assert table.kernel_rows == 0
+
+
+def test_a_sparse_buffer_turns_dense_with_its_gradient(ran):
+    trio = Trio(CASES[2], parameters((ROWS, 5)))
+    trio.params[0].grad = some_rows()
+    trio.step()
+    trio.train(1)
+    assert not trio.ours.state[trio.params[0]]["momentum_buffer"].is_sparse
+    assert ran == {"kernel": 2}

@@ -1,0 +1,36 @@
+"""Counts of references and of Python's blocks. The `leaks` benchmark watches the process's memory."""
+
+import gc
+import sys
+
+import pytest
+import torch
+from support import ADAGRAD, parameters
+
+
+@pytest.mark.parametrize("kind", ["good", "skipped", "refused"])
+def test_counts_stay_flat_over_100_000_steps(kind):
+    params = parameters((4, 4), (4, 4), (4, 4))
+    optimizer = ADAGRAD.ours(params, nonfinite="skip")
+    optimizer.step()
+    if kind == "good":
+        params[0].grad = params[0].grad.to_sparse(1)
+    else:
+        params[2].grad.data = torch.full((4, 4), torch.nan) if kind == "skipped" else torch.ones(3)
+    group, state = optimizer.param_groups[0], optimizer.state[params[1]]
+    watched = [*params, *(param.grad for param in params), group, group["params"], state, *state.values()]
+
+    def counts_after(steps):
+        refusals = 0
+        for _ in range(steps):
+            try:
+                optimizer.step()
+            except RuntimeError:
+                refusals += 1
+        assert refusals == (steps if kind == "refused" else 0)
+        gc.collect()
+        return list(map(sys.getrefcount, watched)), sys.getallocatedblocks(), sys.getrefcount(None)
+
+    (references, *totals), (later_references, *later_totals) = counts_after(100), counts_after(100_000)
+    assert later_references == references
+    assert later_totals == pytest.approx(totals, abs=1000)  # one leak a step would add 100,000

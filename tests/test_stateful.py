@@ -7,7 +7,7 @@ import os
 import torch
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from support import CASES, FLOATS, PATHS, Trio, plain, snapshot, wide
 
 
@@ -36,8 +36,9 @@ def sparse_rows(tensor):
 
 # Each gives the same values in other memory.
 layouts = st.sampled_from([torch.clone, transposed, offset, with_gaps, lazy])
-shapes = st.sampled_from([(), (0,), (1,), (17,), (5, 7), (3, 1, 4), (2, 3, 4, 5)])
+shapes = st.sampled_from([(5, 7), (2, 3, 4, 5), (3, 1, 4), (17,), (1,), (), (0,)])
 paths = st.sampled_from(list(PATHS.values()))
+gradient_kinds = st.lists(st.one_of(layouts, st.just(sparse_rows), st.none()), min_size=1, max_size=4)
 places = st.integers(0, 11)
 
 EDITS = {
@@ -58,12 +59,13 @@ class Training(RuleBasedStateMachine):
         case=st.sampled_from(CASES),
         dtype=st.sampled_from([*FLOATS, torch.complex64]),
         path=paths,
-        drawn=st.lists(st.tuples(shapes, layouts), max_size=4),
+        drawn=st.lists(st.tuples(shapes, layouts), min_size=1, max_size=4),
+        kinds=gradient_kinds,
         values=st.integers(0, 2**16),
     )
-    def construct(self, case, dtype, path, drawn, values):
+    def construct(self, case, dtype, path, drawn, kinds, values):
         torch.manual_seed(values)
-        self.case, self.dtype, self.path = case, dtype, path
+        self.case, self.dtype, self.path, self.kinds = case, dtype, path, kinds
         # The first parameter always steps, and is large enough that PyTorch's error is a fair sample.
         params = [layout(torch.randn(shape, dtype=dtype)) for shape, layout in [((400,), torch.clone), *drawn]]
         self.trio = Trio(case, params, **path)
@@ -74,20 +76,20 @@ class Training(RuleBasedStateMachine):
         index = 1 + place % (len(trio.params) - 1)
         return [(o, params[index]) for o, params in zip(trio.optimizers, [trio.params, *trio.copies], strict=True)]
 
-    def has_more_parameters(self):
-        return len(self.trio.params) > 1
+    @rule(kinds=gradient_kinds)
+    def change_gradients(self, kinds):
+        self.kinds = kinds
 
-    @rule(kinds=st.lists(st.one_of(layouts, st.just(sparse_rows), st.none()), min_size=1), repeats=st.integers(1, 3))
-    def step(self, kinds, repeats):
+    @invariant()
+    def a_step_follows_the_reference(self):
         decays = any(group["weight_decay"] for group in self.trio.ours.param_groups)
         takes_sparse = self.case.name == "SGD" or (self.case.name == "Adagrad" and not decays)
-        for _ in range(repeats):
-            for index, param in enumerate(self.trio.params):
-                kind = kinds[index % len(kinds)]
-                if index == 0 or (kind is sparse_rows and not takes_sparse):
-                    kind = torch.clone
-                param.grad = kind and kind(torch.randn(param.shape, dtype=self.dtype))
-            self.trio.step()
+        for index, param in enumerate(self.trio.params):
+            kind = self.kinds[index % len(self.kinds)]
+            if index == 0 or (kind is sparse_rows and not takes_sparse):
+                kind = torch.clone
+            param.grad = kind and kind(torch.randn(param.shape, dtype=self.dtype))
+        self.trio.step()
 
     @rule()
     def skipped_step(self):
@@ -119,13 +121,11 @@ class Training(RuleBasedStateMachine):
             params.append(convert(value))
             optimizer.add_param_group({"params": params[-1:], "lr": 0.05})
 
-    @precondition(has_more_parameters)
     @rule(place=places, layout=layouts)
     def move_parameter(self, place, layout):
         _, param = self.twins(place)[0]
         param.data = layout(plain(param))
 
-    @precondition(has_more_parameters)
     @rule(place=places, layout=layouts)
     def move_state(self, place, layout):
         ours, param = self.twins(place)[0]
@@ -133,7 +133,7 @@ class Training(RuleBasedStateMachine):
         if state:
             ours.state[param] = {key: layout(plain(value)) for key, value in state.items()}
 
-    @precondition(lambda self: self.has_more_parameters() and self.case.name != "Adagrad")
+    @precondition(lambda self: self.case.name != "Adagrad")
     @rule(place=places)
     def forget_state(self, place):
         for optimizer, param in self.twins(place):
@@ -162,7 +162,7 @@ SEED = int(os.environ.get("SOAK_SEED", 0))
 print(f"SOAK_SEED={SEED}")
 TestTraining = seed(SEED)(Training).TestCase
 TestTraining.settings = settings(
-    max_examples=int(os.environ.get("SOAK_EXAMPLES", 100)),
+    max_examples=int(os.environ.get("SOAK_EXAMPLES", 300)),
     stateful_step_count=20,
     deadline=None,
     database=None,

@@ -1,9 +1,10 @@
 import copy
 import io
+from collections import defaultdict, deque
 
 import pytest
 import torch
-from support import ADAM, PATHS, SGD, every_case, every_optimizer, every_path, parameters, plain, snapshot
+from support import ADAGRAD, ADAM, PATHS, SGD, every_case, every_optimizer, every_path, parameters, plain, snapshot
 
 import fusestep
 
@@ -177,3 +178,45 @@ def test_any_of_pytorchs_checkpoints_continues_under_a_scaler(case, flag, kind, 
     source.step()
     torch.testing.assert_close([twin], params)
     assert ran["kernel"] == 1
+
+
+@every_path
+def test_state_loaded_in_inference_mode_or_with_a_graph_is_ordinary(path):
+    params = parameters(5)
+    source = ADAM.theirs(params)
+    source.step()
+    checkpoint = saved(source)
+    checkpoint["state"][0]["exp_avg"].requires_grad_()
+    for context in (torch.inference_mode, torch.enable_grad):
+        target = ADAM.ours(twins_of(params), **PATHS[path])
+        with context():
+            target.load_state_dict(checkpoint)
+        target.step()
+        assert snapshot(copy.deepcopy(target)) == snapshot(target)
+
+
+def test_unusual_checkpoints():
+    (param,) = parameters(3, dtype=torch.bfloat16)
+    optimizer, history = SGD.ours([param]), deque([torch.ones(3)], maxlen=4)
+    group = saved(optimizer)["param_groups"][0] | {"params": [id(param)]}  # old versions of PyTorch used addresses
+    state = {"step": torch.tensor([257.0]), "history": history}
+    optimizer.load_state_dict({"param_groups": [group], "state": {id(param): state}})
+    own = optimizer.state[param]
+    assert (own["step"].item(), own["history"].maxlen, own["history"][0].dtype) == (257, 4, torch.bfloat16)
+    assert history[0].dtype == torch.float32
+
+
+def test_an_old_adagrad_checkpoint_without_an_initial_value():
+    optimizer = ADAGRAD.ours(parameters(3))
+    checkpoint = saved(optimizer)
+    del checkpoint["param_groups"][0]["initial_accumulator_value"]
+    optimizer.load_state_dict(checkpoint)
+    assert optimizer.param_groups[0]["initial_accumulator_value"] == 0.5
+
+
+def test_setstate_resets_the_state():
+    optimizer = ADAM.ours(parameters(3))
+    optimizer.step()
+    optimizer.__setstate__({"state": defaultdict(dict)})
+    optimizer.step()
+    assert [state["step"] for state in optimizer.state.values()] == [1]

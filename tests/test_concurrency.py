@@ -96,3 +96,32 @@ if __name__ == "__main__":
 def test_hogwild_and_data_loader_workers(method, tmp_path):
     (tmp_path / "workers.py").write_text(WORKERS)
     subprocess.run([sys.executable, tmp_path / "workers.py", method], check=True)
+
+
+LATE_IMPORT = """
+import os, signal, torch
+
+def in_child(work):
+    pid = os.fork()
+    if not pid:
+        signal.alarm(60)
+        work()
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+def step():
+    from fusestep import optim
+    params = [torch.zeros(1000) for _ in range(100)]
+    for param in params:
+        param.grad = torch.ones(1000)
+    optim.SGD(params, lr=1).step()
+    assert params[-1][-1] == -1
+
+torch.set_num_threads(2)
+torch.ones(2000, 2000).sum()
+in_child(lambda: (step(), in_child(step)))
+"""
+
+
+def test_a_forked_worker_may_be_the_first_to_import_fusestep():
+    subprocess.run([sys.executable, "-c", LATE_IMPORT], check=True)

@@ -233,3 +233,17 @@ def test_a_wrapper_subclass_has_no_memory_of_its_own(case, path, ran):
         theirs.step()
     torch.testing.assert_close([param.a, param.b], inner)
     assert ran == {"loop": 2}
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_listed_twice_keeps_one_state_when_its_layout_changes():
+    results = []
+    for module in (optim, torch.optim):
+        param = torch.zeros(2, 3, 4, 5)
+        optimizer = module.SGD([param, param], lr=0.1, momentum=0.9)
+        for layout in [torch.contiguous_format] * 2 + [torch.channels_last] * 2:
+            param.data = param.contiguous(memory_format=layout)
+            param.grad = torch.ones_like(param)
+            optimizer.step()
+        results.append(param)
+    torch.testing.assert_close(*results)

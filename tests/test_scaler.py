@@ -240,3 +240,8 @@ def test_a_refused_step_leaves_scaler_and_optimizer_ready():
     optimizer.max_grad_norm = None
     scaler.step(optimizer)
     assert param.item() == -1
+
+
+def test_a_closure_sees_unscaled_gradients():
+    param = with_grad(torch.tensor([1024.0]))
+    assert started().step(optim.SGD([param]), lambda: param.grad.item()) == 1

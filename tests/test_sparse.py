@@ -128,3 +128,27 @@ def test_a_sparse_buffer_turns_dense_with_its_gradient(ran):
     trio.train(1)
     assert not trio.ours.state[trio.params[0]]["momentum_buffer"].is_sparse
     assert ran == {"kernel": 2}
+
+
+@every_path
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"weight_decay": 1e-9}], ids=str)
+def test_a_row_that_repeats_often_is_summed_in_float32(path, dtype, options):
+    param, repeats = torch.ones(ROWS, 4, dtype=dtype), 4096
+    indices, values = torch.zeros(1, repeats, dtype=torch.long), torch.ones(repeats, 4, dtype=dtype)
+    param.grad = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=True)
+    optim.SGD([param], lr=2**-13, **options, **PATHS[path]).step()
+    assert param[:2, 0].tolist() == [0.5, 1]
+    assert fusestep.clip_grad_norm_(param, 4096, foreach=path != "loop") == 8192
+    fusestep.clip_grad_value_(param, 1024, foreach=path != "loop")
+    assert param.grad.to_dense()[0].tolist() == [1024] * 4
+
+
+@every_path
+@pytest.mark.parametrize("stride", [0, 3])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"weight_decay": 1e-9}], ids=str)
+def test_a_lone_value_with_an_unusual_stride(path, stride, options):
+    param, values = torch.zeros(7, 1), torch.tensor([1.0, 9, 5]).as_strided((1, 1), (stride, stride))
+    param.grad = torch.sparse_coo_tensor([[2]], values, (7, 1), check_invariants=True)
+    optim.SGD([param], lr=1, **options, **PATHS[path]).step()
+    assert param.flatten().tolist() == [0, 0, -1, 0, 0, 0, 0]

@@ -31,7 +31,8 @@ def lazy(tensor):
 def sparse_rows(tensor):
     if tensor.dim() == 0:
         return tensor
-    return (tensor * (torch.rand(len(tensor), *[1] * (tensor.dim() - 1)) < 0.5)).to_sparse(1)
+    rows = torch.randperm(len(tensor))[: len(tensor) // 2 + 1].repeat(2)  # unsorted, and each twice
+    return torch.sparse_coo_tensor(rows[None], tensor[rows] / 2, tensor.shape, check_invariants=True)
 
 
 # Each gives the same values in other memory.

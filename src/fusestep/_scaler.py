@@ -8,7 +8,8 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fusestep._routing.norms import Norm
-from fusestep._step.decision import FIND_INF, NOTHING_TO_TELL, Outcome
+from fusestep._step.decision import NOTHING_TO_TELL, Outcome
+from fusestep._step.request import FIND_INF
 from fusestep._torch_internals import (
     has_step_hooks,
     is_called_on_overflow,
@@ -38,7 +39,9 @@ class GradScaler(torch.amp.GradScaler):
 
         # With `fused=True`, PyTorch too calls the step on scaled gradients, and on an overflow.
         is_fused = is_called_on_overflow(optimizer)
-        if record["stage"] is OptState.READY and not is_fused and _is_watched(optimizer):
+        if (
+            record["stage"] is OptState.READY and not is_fused and (any(args) or _is_watched(optimizer))
+        ):  # args: a closure
             self.unscale_(optimizer)
         if record["stage"] is OptState.READY:
             scaling = {"grad_scale": scale * getattr(optimizer, "grad_scale", 1), "found_inf": FIND_INF}

@@ -1,7 +1,6 @@
 """The C extension, connected to the running PyTorch: it collects tensors, checks them and schedules kernels."""
 
 import ctypes
-import os
 import struct
 import warnings
 from enum import IntEnum
@@ -12,6 +11,7 @@ import torch
 from fusestep import _torch_internals
 from fusestep._expressions import Graph
 from fusestep._host._native import Table, connect, gather
+from fusestep._host.forks import make_forks_safe
 
 __all__ = [
     "DTYPES",
@@ -77,8 +77,6 @@ FORMATS = (
 DTYPES = frozenset(FORMATS)
 _INDEX_FORMAT = 8
 
-_OMP_PAUSE_SOFT = 1
-
 _FUNCTIONS = (
     "aoti_torch_get_dim",
     "aoti_torch_get_sizes",
@@ -118,11 +116,8 @@ def _connect() -> None:
         formats[getattr(library, "aoti_torch_dtype_" + str(dtype).removeprefix("torch."))()] = index
     formats[library.aoti_torch_dtype_int64()] = _INDEX_FORMAT
     functions = struct.pack(f"{len(addresses)}P", *addresses)
-    # GNU OpenMP's threads do not survive a fork, and the child's first parallel loop would wait for them forever.
-    # Kernels use them on tensors too small for PyTorch to, so end them first; the next loop starts new ones.
-    if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
-        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
-    connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout())
+    doubts_threads = not make_forks_safe(library)
+    connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout(), doubts_threads)
 
 
 try:

@@ -7,7 +7,12 @@ from fusestep._expressions import Graph
 from fusestep._host import Batch
 
 def connect(
-    functions: bytes, formats: bytes, types: tuple[type, type], layout: tuple[int, int, int, int], /
+    functions: bytes,
+    formats: bytes,
+    types: tuple[type, type],
+    layout: tuple[int, int, int, int],
+    doubts_threads: bool,
+    /,
 ) -> None: ...
 def gather(
     params: Iterable[Tensor], keys: tuple[str, ...], state: Mapping[Tensor, Any] | None, cursor: int, /

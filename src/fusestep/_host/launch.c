@@ -4,7 +4,6 @@
 #include <math.h>
 
 enum {
-    GRAIN = 32768,     // elements that make a second thread worth waking
     ROW_COST = 64,     // what starting a row costs, in elements
     MAP_UNIT = 64,     // threads part at multiples of this, so that they seldom share a cache line
     NORM_BLOCK = 8192, // partial results cover fixed blocks, so that the thread count cannot change a sum
@@ -57,12 +56,14 @@ static void run_stretch(int64_t begin, int64_t end, void *context) {
 }
 
 static int launch(Job *job) {
-    int64_t total = 0;
+    int64_t total = 0, largest = 0;
     for (Py_ssize_t r = 0; r < job->table->row_count; r++) {
         job->places[r].start = total;
-        total += job->table->rows[r].count + ROW_COST;
+        int64_t count = job->table->rows[r].count;
+        total += count + ROW_COST;
+        if (count > largest) largest = count;
     }
-    return parallel_for(total, GRAIN, run_stretch, job);
+    return parallel_for(total, largest, run_stretch, job);
 }
 
 // Map
@@ -186,7 +187,7 @@ static int launch_map(Job *job) {
     const Table *table = job->table;
     if (!table->slices.offsets || !table->row_count) return launch(job);
     job->total = table->slices.count * (table->rows->count + ROW_COST);
-    return parallel_for(job->total, GRAIN, map_slices, job);
+    return parallel_for(job->total, 0, map_slices, job);
 }
 
 // Whatever can fail comes before the first write.

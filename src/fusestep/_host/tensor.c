@@ -2,6 +2,7 @@
 #include "host.h"
 
 enum { DTYPES = 64 };
+enum { GRAIN = 32768 };  // elements that make a second thread worth waking, as in PyTorch
 
 // In the order of `_FUNCTIONS` in __init__.py. Each returns 0 on success.
 static struct {
@@ -18,12 +19,13 @@ static struct {
 static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
 static Py_ssize_t handle_offset, keys_offset;
 static unsigned long long direct_keys, visible_keys;
+static int doubts_threads;
 static signed char format_of[DTYPES];  // -1 where there is none
 
 PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *functions, *formats, *tensor, *parameter;
-    if (!PyArg_ParseTuple(args, "SS(OO)(nnKK)", &functions, &formats, &tensor, &parameter, &handle_offset,
-                          &keys_offset, &direct_keys, &visible_keys))
+    if (!PyArg_ParseTuple(args, "SS(OO)(nnKK)p", &functions, &formats, &tensor, &parameter, &handle_offset,
+                          &keys_offset, &direct_keys, &visible_keys, &doubts_threads))
         return NULL;
     if (PyBytes_Size(functions) != sizeof torch || PyBytes_Size(formats) != sizeof format_of)
         return PyErr_Format(PyExc_ImportError, "fusestep's C extension is out of date: install it again");
@@ -127,8 +129,10 @@ int compare(const View *view, const View *first) {
 }
 
 // Runs `task` over [0, total) on PyTorch's threads, without the GIL if it is long. Returns -1 on an error.
-int parallel_for(int64_t total, int64_t grain, Task task, void *context) {
-    if (total <= grain) {
+// `largest` is the size of the largest tensor, by which PyTorch itself would decide to use threads.
+int parallel_for(int64_t total, int64_t largest, Task task, void *context) {
+    int64_t grain = doubts_threads && largest <= GRAIN ? total : GRAIN;
+    if (total <= GRAIN) {
         task(0, total, context);
         return 0;
     }

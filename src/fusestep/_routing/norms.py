@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusestep._backends import cpu
 from fusestep._backends.operations import norm as operations
-from fusestep._backends.operations.tensors import as_real
+from fusestep._backends.operations.tensors import as_real, coalesced, dense_of
 from fusestep._backends.precision import widest_dtype, working_dtype
 from fusestep._expressions import Tracer
 from fusestep._host import Batch, Number, Path, Table, survey
@@ -75,9 +75,9 @@ def any_norm(tensors: list[Tensor], order: float, path: Path) -> Norm:
 def _sizes(tensor: Tensor, order: float) -> Tensor:
     """A real, strided tensor with the same norm."""
     if tensor.layout is not torch.strided and order < 0:  # the only orders in which zeros count
-        tensor = tensor.to_dense()
+        tensor = dense_of(tensor)
     elif tensor.layout is not torch.strided:
-        tensor = stored_values(tensor.coalesce() if tensor.is_sparse else tensor)
+        tensor = stored_values(coalesced(tensor) if tensor.is_sparse else tensor)
     if tensor.is_complex():
         return as_real(tensor) if order == 2 else tensor.to(widest_dtype(tensor.device).to_complex()).abs()
     return tensor

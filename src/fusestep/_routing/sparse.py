@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends import cpu
+from fusestep._backends.operations.tensors import coalesced, dense_of
 from fusestep._expressions.properties import adds_linearly, ignores_zeros
 from fusestep._host import Batch, Path, survey
 from fusestep._torch_internals import stored_indices, stored_values
@@ -23,8 +24,8 @@ def run(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
         _run_everywhere(batch, row, run_dense)
         return
     wants_kernel = batch.path is Path.KERNEL and depth == 1 and 0 not in sparse and row[0].is_cpu
-    # The order of a sum does not matter, so there repeated indices need not be sorted out first.
-    if wants_kernel and adds_linearly(graph, places):
+    # A sum can take repeated indices as they come, unless each term would be rounded to 16 bits.
+    if wants_kernel and row[0].dtype.to_real().itemsize > 2 and adds_linearly(graph, places):
         (place,) = places
         if _run_kernel(batch, row, stored_indices(row[place]), {place: (stored_values(row[place]), None)}):
             return
@@ -61,23 +62,23 @@ def _run_gathered(batch: Batch, row: Sequence[Tensor], indices: Tensor, entries:
 
 
 def _run_everywhere(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
-    dense = [tensor.to_dense() if tensor.is_sparse else tensor for tensor in row]
+    dense = [dense_of(tensor) if tensor.is_sparse else tensor for tensor in row]
     run_dense(dense)
     for place, _ in batch.graph.element_outputs:
         if row[place].is_sparse:
-            row[place].copy_(dense[place].to_sparse(row[place].sparse_dim()))
+            row[place].copy_(dense[place].to(row[place].dtype).to_sparse(row[place].sparse_dim()))
 
 
 def _on_common_indices(sparse: dict[int, Tensor], written: int) -> tuple[Tensor, Entries]:
     """Every index that any tensor stores, once. Tensors that are written grow to store all of them."""
-    parts = {place: tensor.coalesce() for place, tensor in sparse.items()}
+    parts = {place: coalesced(tensor) for place, tensor in sparse.items()}
     grown = {place: tensor for place, tensor in sparse.items() if written >> place & 1}
     for place, tensor in grown.items():
         whole = parts[place]
         for other in parts.keys() - {place}:
             whole = _with_entries_at(whole, stored_indices(parts[other]))
         if whole is not tensor:
-            tensor.data = whole
+            tensor.data = whole.to(tensor.dtype)
     common = next(iter((grown or parts).values()))
     indices = stored_indices(common)
     entries: Entries = {}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends import cpu
+from fusestep._backends.operations.tensors import coalesced
 from fusestep._expressions import Graph, Tracer, Value
 from fusestep._host import Batch, Number, Obstacle, Path, survey
 from fusestep._routing.norms import Norm, any_norm, kernel_norm
@@ -75,7 +76,7 @@ class TensorList:
         """A view with each of the tensor's stored elements once."""
         if tensor.layout is not torch.strided:
             if self.graph is self.CLAMP and tensor.is_sparse:  # repeated indices must be added up first
-                tensor.copy_(tensor.coalesce())
+                tensor.copy_(coalesced(tensor).to(tensor.dtype))
             tensor = stored_values(tensor)
         if 0 in tensor.stride():
             return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

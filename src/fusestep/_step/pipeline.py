@@ -10,17 +10,9 @@ from fusestep import _routing
 from fusestep._host import Batch, Obstacle, Path, Table, gather, survey
 from fusestep._routing import TensorList
 from fusestep._step.checks import Groups, name_of, row_fault
-from fusestep._step.decision import (
-    AS_IS,
-    NOTHING_TO_TELL,
-    PLAIN,
-    Outcome,
-    Request,
-    decide,
-    gradient_path,
-    is_set,
-)
+from fusestep._step.decision import AS_IS, NOTHING_TO_TELL, Outcome, decide, gradient_path, is_set
 from fusestep._step.numbers import is_tiny
+from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule, Settings
 from fusestep._step.upkeep import Rows, States, match_layouts, start_state
 from fusestep._step.variant import Decision, Mode

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._backends.operations.tensors import dense_of
 from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, Table
 from fusestep._step.checks import Groups
 from fusestep._step.rule import Rule
@@ -42,15 +43,16 @@ def match_layouts(rule: Rule, states: States, table: Table) -> bool:
     changed = False
     for index, position, obstacles in table.leftovers:
         batch = table.batches[index]
-        if batch.graph.elements > 2 and batch.path is Path.KERNEL and obstacles & (Obstacle.LAYOUT | Obstacle.OPAQUE):
-            param, grad, *state = batch.row(position)
-            for place, tensor in enumerate(state[: batch.graph.elements - 2]):
-                if tensor is not None and _should_follow(tensor, param, grad) and param in states:
-                    key = rule.variant(batch.numbers).state_keys[place]
+        is_hindered = obstacles & (Obstacle.LAYOUT | Obstacle.OPAQUE) and not obstacles & Obstacle.MISSING
+        if is_hindered and batch.graph.elements > 2 and batch.path is Path.KERNEL:
+            param, grad = batch.row(position)[:2]
+            state, keys = states.get(param, {}), rule.variant(batch.numbers).state_keys
+            for column, key in zip(batch.columns[2 : batch.graph.elements], keys, strict=False):
+                if key in state and _should_follow(state[key], param, grad):
                     with torch.inference_mode(False), torch.no_grad():
-                        matched = torch.empty_like(param, dtype=tensor.dtype).copy_(tensor.to_dense())
-                    states[param][key] = batch.columns[2 + place][position] = matched
-                    changed = True
+                        state[key] = torch.empty_like(param, dtype=state[key].dtype).copy_(dense_of(state[key]))
+                if key in state and column[position] is not state[key]:  # also where the parameter is listed again
+                    column[position], changed = state[key], True
     return changed
 
 

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from fusestep import _zeroing
 from fusestep._step import checkpoints, pipeline
-from fusestep._step.decision import NOTHING_TO_TELL, Nonfinite, Outcome, read_request
+from fusestep._step.decision import NOTHING_TO_TELL, Outcome
+from fusestep._step.request import Nonfinite, read_request
 from fusestep._step.rule import Rule
 from fusestep._torch_internals import hooked_on_demand, is_profiling, uncompiled
 
@@ -148,9 +149,8 @@ class Base(Optimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # `load_state_dict` ends here, between its hooks, and brings no defaults. Unpickling does.
-        is_loading = "param_groups" in self.__dict__ and "defaults" not in state
-        if is_loading:
+        # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.
+        if state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups):
             checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups)
         super().__setstate__(state)
         vars(self).setdefault("_outcome", NOTHING_TO_TELL)

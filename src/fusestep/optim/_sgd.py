@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._expressions import Value
-from fusestep._step.decision import Nonfinite
 from fusestep._step.options import Finite, NonNegative
+from fusestep._step.request import Nonfinite
 from fusestep._step.rule import Rule, State
 from fusestep._step.state import PerElement
 from fusestep.optim._base import Base

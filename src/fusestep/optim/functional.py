@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep._host import Batch
 from fusestep._step import pipeline
-from fusestep._step.decision import read_request
+from fusestep._step.request import read_request
 from fusestep._step.rule import Rule
 from fusestep._step.upkeep import States
 from fusestep._torch_internals import uncompiled

@@ -30,6 +30,21 @@ def store(tensor: Tensor, value: Number) -> None:
     tensor.copy_(value.to(tensor.dtype) if tensor.is_neg() else value)
 
 
+def coalesced(sparse: Tensor) -> Tensor:
+    """Repeated indices are added up in at least float32: a 16-bit sum soon stops growing."""
+    if sparse.is_coalesced():
+        return sparse
+    return sparse.to(torch.promote_types(sparse.dtype, torch.float32)).coalesce()
+
+
+def dense_of(tensor: Tensor) -> Tensor:
+    """`to_dense()` writes to the wrong rows if a lone stored value has an unusual stride, as autograd's may."""
+    if not tensor.is_sparse or not tensor.sparse_dim():
+        return tensor.to_dense()
+    merged = coalesced(tensor)
+    return merged.values().new_zeros(tensor.shape).index_put_(tuple(merged.indices()), merged.values())
+
+
 def select(columns: Columns, rows: Sequence[int]) -> Columns:
     """Some of the rows, given in order."""
     return columns if len(rows) == len(columns[0]) else [[column[row] for row in rows] for column in columns]

@@ -1,0 +1,83 @@
+"""What is asked of a step beyond its rule: clipping, a check for infinities, and a scaler's attributes."""
+
+import math
+from functools import lru_cache
+from typing import Any, Final, Literal, NamedTuple, get_args
+
+from fusestep._host import Number
+from fusestep._routing.norms import Norm
+from fusestep._step.numbers import read_norm, read_number, read_order, read_scalar
+from fusestep._step.variant import Mode
+
+Nonfinite = Literal["propagate", "skip", "raise"]
+_POLICIES = get_args(Nonfinite)
+
+FIND_INF: Final = object()
+"""In place of `found_inf`: the step is to look for infinities itself, and to skip if there are any."""
+
+_IMMUTABLE = (float, type(None), int)
+
+
+class Request(NamedTuple):
+    max_norm: float = math.inf
+    order: float = 2.0
+    nonfinite: Nonfinite = "propagate"
+    measures: bool = False
+    given_norm: Norm | None = None
+    scale: Number | None = None
+    found_inf: Number = False
+    finds_inf: bool = False
+    mode: int = 0
+
+
+PLAIN = Request()
+
+
+def read_request(
+    max_grad_norm: Any = None,
+    norm_type: Any = 2.0,
+    nonfinite: Any = "propagate",
+    grad_norm: Any = None,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> Request:
+    """Checks the arguments, which are named as the user knows them."""
+    is_usual = grad_norm is grad_scale is found_inf is None and type(nonfinite) is str
+    if is_usual and type(max_grad_norm) in _IMMUTABLE and type(norm_type) in _IMMUTABLE:
+        return _remembered_request(max_grad_norm, norm_type, nonfinite)
+    return _request(max_grad_norm, norm_type, nonfinite, grad_norm, grad_scale, found_inf)
+
+
+def _request(
+    max_grad_norm: Any,
+    norm_type: Any,
+    nonfinite: Any,
+    grad_norm: Any = None,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> Request:
+    order = read_order(norm_type)
+    if nonfinite not in _POLICIES:
+        raise ValueError(f"nonfinite must be 'propagate', 'skip' or 'raise', but is {nonfinite!r}")
+    max_norm, mode, given_norm, scale = math.inf, 0, None, None
+    if max_grad_norm is not None:
+        max_norm = read_number("max_grad_norm", max_grad_norm)
+        if not max_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive, but is {max_grad_norm!r}: None turns clipping off")
+        mode = Mode.CLIP if max_norm < math.inf else 0
+    if grad_norm is not None:
+        given_norm = read_norm("grad_norm", grad_norm)
+    if grad_scale is not None:
+        scale = read_scalar("grad_scale", grad_scale)
+        mode |= Mode.UNSCALE | Mode.STORE_UNSCALED
+    finds_inf = found_inf is FIND_INF
+    if finds_inf or (found_inf is not None and given_norm):  # under a scaler, an overflow is routine
+        nonfinite = "skip"
+    found = False if found_inf is None or finds_inf else read_scalar("found_inf", found_inf) != 0
+    measures = max_grad_norm is not None or nonfinite != "propagate"
+    if not (measures or given_norm or mode) and found is False:
+        return PLAIN
+    return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, mode)
+
+
+_remembered_request = lru_cache(_request)

@@ -103,6 +103,16 @@ def test_a_factor_too_small_for_float32(foreach):
     assert param.grad.tolist() == pytest.approx([1e-8] * 4, rel=1e-6, abs=0)
 
 
+@either_path
+def test_the_norm_in_a_chosen_dtype(foreach):
+    tensor = torch.full((4,), 3e38)
+    assert get_total_norm(tensor, 2, True, foreach, torch.float64).item() == 2 * tensor[0].item()
+    assert get_total_norm(tensor / 1e30, foreach=foreach, dtype=torch.float16) == math.inf
+    assert get_total_norm([], dtype=torch.float64).dtype == torch.float64
+    with pytest.raises(TypeError, match="dtype must be"):
+        get_total_norm(tensor, dtype=torch.int64)
+
+
 def test_a_norm_for_each_sample_under_vmap():
     samples = torch.randn(3, 5)
     torch.testing.assert_close(torch.vmap(get_total_norm)(samples), samples.norm(dim=1))

@@ -52,7 +52,9 @@ def test_signatures_and_groups_are_pytorchs(case):
 
 @pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_"])
 def test_clipping_signatures_are_pytorchs(name):
-    assert signature(getattr(fusestep, name)) == signature(getattr(torch.nn.utils, name))
+    ours, theirs = signature(getattr(fusestep, name)), signature(getattr(torch.nn.utils, name))
+    newer = [("dtype", inspect.Parameter.POSITIONAL_OR_KEYWORD, None)] if name == "get_total_norm" else []
+    assert ours in (theirs, theirs + newer)  # older versions of PyTorch lack `dtype`
 
 
 def test_the_rest_of_torch_optim_is_there():

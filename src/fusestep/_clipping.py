@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from fusestep._expressions import Graph
@@ -48,10 +49,12 @@ def get_total_norm(
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The norm of all the tensors' elements together. The other arguments are those of `clip_grad_norm_`."""
-    found = readable(as_list(tensors), _path(foreach))
-    return _measure(found, norm_type, error_if_nonfinite).as_tensor()
+    """The norm of all the tensors' elements together, in `dtype` if given. See `clip_grad_norm_` for the rest."""
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point dtype, but is {dtype!r}")
+    return _measure(readable(as_list(tensors), _path(foreach)), norm_type, error_if_nonfinite, dtype).as_tensor()
 
 
 @uncompiled
@@ -95,9 +98,13 @@ def _limit(name: str, value: float) -> float:
     return limit
 
 
-def _measure(tensors: TensorList, norm_type: float | str, error_if_nonfinite: bool) -> Norm:
+def _measure(
+    tensors: TensorList, norm_type: float | str, error_if_nonfinite: bool, dtype: torch.dtype | None = None
+) -> Norm:
     order = read_order(norm_type)
     norm = tensors.norm(order)
+    if dtype is not None:
+        norm = norm._replace(dtype=dtype)
     if error_if_nonfinite and not norm.as_tensor().isfinite():
         raise RuntimeError(
             f"The total norm of order {order} for gradients from `parameters` is non-finite, so it cannot be "

@@ -16,7 +16,7 @@ from fusestep._routing.route import is_on_host, suits_foreach
 from fusestep._torch_internals import stored_values
 
 _CPU = torch.device("cpu")
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 _tracer = Tracer()
 READ = _tracer.graph([_tracer.column()], {})
@@ -33,7 +33,7 @@ class Norm(NamedTuple):
         value, dtype, device = self
         if isinstance(value, Tensor):
             return value.to(dtype)
-        if dtype is torch.float32 and value > _LARGEST_FLOAT32:  # PyTorch would refuse to round it
+        if value > _LARGEST_FLOAT16 and value > torch.finfo(dtype).max:  # PyTorch would refuse to round it
             value = math.inf
         return torch.scalar_tensor(value, dtype=dtype, device=device)
 

@@ -15,6 +15,11 @@ POINTER = ir.PointerType()
 _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
 
 
+def vector(element: Any, lanes: int) -> Any:
+    """One lane is a plain value: LLVM 20 aborts on some vectors of one, for aarch64."""
+    return ir.VectorType(element, lanes) if lanes > 1 else element
+
+
 def like(value: Any, element: Any) -> Any:
     """The type with the lanes of `value` and another element."""
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
@@ -41,6 +46,8 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         return self.load(self.at(base, element, index), typ=element)
 
     def splat(self, value: Any, lanes: int) -> Any:
+        if lanes == 1:
+            return value
         empty = ir.VectorType(value.type, lanes)(None)
         return self.shuffle_vector(self.insert_element(empty, value, I32(0)), empty, like(empty, I32)(None))
 

@@ -1,6 +1,7 @@
 """The kernel that reduces a block of elements, in float64 and in an order that no processor changes."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,17 +32,17 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
         size = e.intrinsic("fabs", x)
         return combine(total, size if order else e.apply("pow", size, e.splat(given_order, lanes)))
 
-    total = None
-    for lanes in (LANES, 1) if order else (1,):  # `pow` has no vector form
-        start = ir.VectorType(F64, lanes)(None) if total is None else total
-        position, total = e.loop(position, end, lanes, partial(body, lanes), start)
-        while total.type.count > 1:
-            total = combine(*_halves(e, total))
-    e.ret(e.extract_element(total, I32(0)))
+    total = F64(0.0)
+    if order:  # `pow` has no vector form
+        position, sums = e.loop(position, end, LANES, partial(body, LANES), ir.VectorType(F64, LANES)(None))
+        total = _fold(e, sums, combine)
+    e.ret(e.loop(position, end, 1, partial(body, 1), total)[1])
     return module
 
 
-def _halves(e: Emitter, vector: Any) -> list[Any]:
-    half = vector.type.count // 2
-    masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
-    return [e.shuffle_vector(vector, vector, mask) for mask in masks]
+def _fold(e: Emitter, sums: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """Combines a vector's halves until one value is left."""
+    while (half := sums.type.count // 2) > 1:
+        masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
+        sums = combine(*(e.shuffle_vector(sums, sums, mask) for mask in masks))
+    return combine(*(e.extract_element(sums, I32(lane)) for lane in (0, 1)))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from fusestep._backends.cpu.emitter import F32, F64, I8, I16, I32, Emitter, constant, like
+from fusestep._backends.cpu.emitter import F32, F64, I8, I16, I32, Emitter, constant, like, vector
 from fusestep._backends.cpu.jit import Target
 
 STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
@@ -35,7 +35,7 @@ class Stream:
         address = e.at(self.base, self.stored, index)
         for line in range(0, lanes * self.itemsize if lanes > 1 else 0, _CACHE_LINE):
             e.prefetch(e.at(address, I8, _PREFETCH_DISTANCE + line))
-        raw = e.load(address, typ=ir.VectorType(self.stored, lanes), align=1)
+        raw = e.load(address, typ=vector(self.stored, lanes), align=1)
         return e.convert(self.widen(e, raw) if self.widen else raw, element)
 
     def store(self, index: Any, value: Any) -> None:

@@ -5,7 +5,7 @@ import platform
 import statistics
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import llvmlite
 import torch
@@ -25,29 +25,48 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 
 
-class Run(NamedTuple):
-    movement: Tensor  # of all weights
-    seconds: float  # after `backward()`, in a typical iteration
-    paths: str
+class Run:
+    """A small network that trains with one library's optimizer and clipping."""
+
+    def __init__(self, optim: Any, clip: Any, name: str, device: torch.device) -> None:
+        torch.manual_seed(0)
+        layers = nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 8)
+        self.model = nn.Sequential(*layers).to(device)
+        self.inputs, self.targets = torch.randn(32, 64).to(device), torch.randn(32, 8).to(device)
+        self.params = list(self.model.parameters())
+        self.start = self.weights()
+        self.optimizer = getattr(optim, name)(self.params, **OPTIMIZERS[name])
+        self.clip = clip
+        self.times: list[float] = []  # after `backward()`
+
+    def weights(self) -> Tensor:
+        return nn.utils.parameters_to_vector(self.params).detach()
+
+    def iterate(self) -> None:
+        nn.functional.mse_loss(self.model(self.inputs), self.targets).backward()
+        began = _now(self.inputs.device)
+        self.clip(self.params, 0.25)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.times.append(_now(self.inputs.device) - began)
 
 
-def train(optim: Any, clip: Any, name: str, device: torch.device) -> Run:
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 8)).to(device)
-    inputs, targets = torch.randn(32, 64).to(device), torch.randn(32, 8).to(device)
-    params = list(model.parameters())
-    start = nn.utils.parameters_to_vector(params).detach()
-    optimizer = getattr(optim, name)(params, **OPTIMIZERS[name])
-    times = []
-    for _ in range(STEPS):
-        nn.functional.mse_loss(model(inputs), targets).backward()
-        began = _now(device)
-        clip(params, 0.25)
-        optimizer.step()
-        optimizer.zero_grad()
-        times.append(_now(device) - began)
-    movement = nn.utils.parameters_to_vector(params).detach() - start
-    return Run(movement, statistics.median(times), fusestep.explain(optimizer).splitlines()[0].partition(": ")[2])
+def compare(name: str, device: torch.device) -> bool:
+    """Prints one line, and returns whether the two libraries agree."""
+    theirs = Run(torch.optim, nn.utils.clip_grad_norm_, name, device)
+    ours = Run(fusestep.optim, fusestep.clip_grad_norm_, name, device)
+    for _ in range(STEPS):  # in turns, so that a noisy machine slows both alike
+        theirs.iterate()
+        ours.iterate()
+    difference = float((ours.weights() - theirs.weights()).norm() / (theirs.weights() - theirs.start).norm())
+    agrees = difference < TOLERANCE
+    seconds = statistics.median(ours.times)
+    paths = fusestep.explain(ours.optimizer).splitlines()[0].partition(": ")[2]
+    print(
+        f"  {name:8}{'agrees' if agrees else 'DIFFERS'} ({difference:.0e})  "
+        f"{seconds * 1e6:5.0f} us, {statistics.median(theirs.times) / seconds:4.1f}x as fast  {paths}"
+    )
+    return agrees
 
 
 def _now(device: torch.device) -> float:
@@ -73,15 +92,7 @@ def main() -> int:
     for device in devices:
         print(f"\n{STEPS} iterations of a small network on {device}; clip, step and zero against PyTorch's defaults")
         for name in OPTIMIZERS:
-            theirs = train(torch.optim, nn.utils.clip_grad_norm_, name, device)
-            ours = train(fusestep.optim, fusestep.clip_grad_norm_, name, device)
-            difference = float((ours.movement - theirs.movement).norm() / theirs.movement.norm())
-            agrees = difference < TOLERANCE
-            all_agree &= agrees
-            print(
-                f"  {name:8}{'agrees' if agrees else 'DIFFERS'} ({difference:.0e})  "
-                f"{ours.seconds * 1e6:5.0f} us, {theirs.seconds / ours.seconds:4.1f}x as fast  {ours.paths}"
-            )
+            all_agree &= compare(name, device)
     return 0 if all_agree else 1
 
 

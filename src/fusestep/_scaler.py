@@ -39,9 +39,7 @@ class GradScaler(torch.amp.GradScaler):
 
         # With `fused=True`, PyTorch too calls the step on scaled gradients, and on an overflow.
         is_fused = is_called_on_overflow(optimizer)
-        if (
-            record["stage"] is OptState.READY and not is_fused and (any(args) or _is_watched(optimizer))
-        ):  # args: a closure
+        if record["stage"] is OptState.READY and not is_fused and _is_watched(optimizer, has_closure=any(args)):
             self.unscale_(optimizer)
         if record["stage"] is OptState.READY:
             scaling = {"grad_scale": scale * getattr(optimizer, "grad_scale", 1), "found_inf": FIND_INF}
@@ -65,6 +63,6 @@ class GradScaler(torch.amp.GradScaler):
         return result
 
 
-def _is_watched(optimizer: Base) -> bool:
+def _is_watched(optimizer: Base, has_closure: bool) -> bool:
     """Whether other code runs around the step. It expects unscaled gradients, and no call on an overflow."""
-    return has_step_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step
+    return has_closure or has_step_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step

@@ -55,18 +55,16 @@ def any_norm(tensors: list[Tensor], order: float, path: Path) -> Norm:
     table = survey([Batch(READ, (), [rest], path)])
     awkward = [row for _, row, obstacles in table.leftovers if obstacles and is_on_host(rest[row])]
     if awkward and path is Path.KERNEL:
-        for row in awkward:  # a copy costs less than operations would, and its norm has a kernel's bits
+        for row in awkward:  # a dense copy's norm has a kernel's bits, whatever the thread count
             rest[row] = rest[row].resolve_neg().contiguous()
         table = survey([Batch(READ, (), [rest], path)])
     part = cpu.norm(table, 0, order) if table.kernel_rows else None
-    if part is not None:
-        rest = [
-            *(rest[row] for _, row, _ in table.leftovers),
-            torch.scalar_tensor(part, dtype=torch.float64, device=_CPU),
-        ]
     dtype, device = working_dtype(tensor.dtype for tensor in tensors), tensors[0].device
-    if part is not None and not table.leftovers:
-        return Norm(part, dtype, device)
+    if part is not None:
+        if not table.leftovers:
+            return Norm(part, dtype, device)
+        rest = [rest[row] for _, row, _ in table.leftovers]
+        rest.append(torch.scalar_tensor(part, dtype=torch.float64, device=_CPU))
     lists = path is not Path.LOOP and all(map(suits_foreach, rest))
     value = operations.norm(rest, order, device, lists=lists)
     return Norm(value.item() if is_on_host(value) else value, dtype, device)

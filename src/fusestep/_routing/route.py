@@ -35,14 +35,18 @@ def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
     return "foreach"
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and not is_transformed(tensor)
+
+
 def suits_foreach(tensor: Tensor) -> bool:
     """Subclasses and `vmap` need not implement the multi-tensor operations, which also refuse a negative view."""
-    return type(tensor) in PLAIN_TYPES and not tensor.is_neg() and not is_transformed(tensor)
+    return _is_plain(tensor) and not tensor.is_neg()
 
 
 def is_on_host(tensor: Tensor) -> bool:
     """Whether a value can be read without waiting for a device."""
-    return tensor.is_cpu and type(tensor) in PLAIN_TYPES and not is_transformed(tensor)
+    return tensor.is_cpu and _is_plain(tensor)
 
 
 def is_captured(tensor: Tensor) -> bool:

@@ -63,8 +63,11 @@ class TensorList:
     def zero(self) -> None:
         """A tensor whose memory is out of sight zeroes itself: a sparse one drops its entries, say."""
         opaque = {row for _, row, obstacles in self.table.leftovers if obstacles & Obstacle.OPAQUE}
-        others = [tensor for row, tensor in enumerate(self.tensors) if row not in opaque] if opaque else None
-        (self if others is None else TensorList(others, self.graph, self.path)).rewrite()
+        if not opaque:
+            self.rewrite()
+            return
+        others = [tensor for row, tensor in enumerate(self.tensors) if row not in opaque]
+        TensorList(others, self.graph, self.path).rewrite()
         for row in opaque:
             if not is_immutable_zero(self.tensors[row]):
                 self.tensors[row].zero_()

@@ -4,13 +4,35 @@ VENVS ?= build/venvs
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: test demo bench soak sanitize test-versions wheel-check clean
+# Runs a pytest command in several processes, and fails if any does.
+in_shards = seq 0 $$(($(1) - 1)) | OMP_NUM_THREADS=1 xargs -P $(1) -I{} $(2) -q -p no:cacheprovider --shard {}/$(1)
+INTERPRETED := env TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
+GPU_SHARDS ?= 8
+GPU_TESTS = tests/gpu $(shell grep -l '^pytestmark = pytest.mark.gpu' tests/*.py)
+
+.PHONY: test test-interpreted gpu-check demo bench soak sanitize test-versions wheel-check clean
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest $(ARGS)
+	test -n '$(ARGS)' -o "$$(uname)" != Linux || $(MAKE) test-interpreted
+
+test-interpreted: $(INSTALLED)
+	$(call in_shards,2,$(INTERPRETED) $(BIN)/pytest $(GPU_TESTS) $(ARGS))
+
+# Uses $(PYTHON) as it is, and no network. Most of its time is Triton's compiling, which the shards share.
+gpu-check: SHELL := bash
+gpu-check: OUT ?= out
+gpu-check:
+	$(PYTHON) -c 'import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__)'
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	mkdir -p $(OUT)
+	export PYTHONPATH=$(CURDIR)/src PYTHONUNBUFFERED=1; set -o pipefail; { \
+	    $(call in_shards,$(GPU_SHARDS),$(PYTHON) -m pytest --gpu --tb=short $(GPU_TESTS)); tests=$$?; \
+	    $(PYTHON) -m benchmarks --tables gpu_step gpu_clip && test $$tests = 0; \
+	} 2>&1 | tee $(OUT)/gpu-check.md
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_gpt.py $(ARGS)

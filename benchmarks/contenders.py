@@ -14,7 +14,7 @@ OPERATIONS_PATHS = {"loop": {"foreach": False}, "foreach": {"fused": False}}
 
 
 def parameters(shapes: Shapes, dtype: torch.dtype) -> list[torch.Tensor]:
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     params = []
     for shape in shapes:
         param = torch.randn(shape, dtype=dtype, generator=generator, requires_grad=True)

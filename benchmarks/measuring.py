@@ -2,12 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[], object]
+Rows = Iterator[list[str]]
 
 TURN_SECONDS = 0.02
 FEWEST_ROUNDS = 9
@@ -26,12 +28,26 @@ def median_seconds(calls: Mapping[str, Call], seconds: float) -> dict[str, float
 
 
 def _turn(call: Call) -> float:
-    count, elapsed, start = 0, 0.0, time.perf_counter()
-    while elapsed < TURN_SECONDS:
+    count, start = 0, _when_idle()
+    while time.perf_counter() - start < TURN_SECONDS or not count:
         call()
         count += 1
-        elapsed = time.perf_counter() - start
-    return elapsed / count
+    return (_when_idle() - start) / count
+
+
+def _when_idle() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def against_ours(calls: dict[str, Call], seconds: float) -> list[str]:
+    ours, *peers = median_seconds(calls, seconds).values()
+    return [duration(ours), *(f"{peer / ours:.2f}×" for peer in peers)]
 
 
 def peak_bytes(call: Call) -> int:

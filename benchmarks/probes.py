@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import mmap
+import os
 import subprocess
 import sys
 import time
@@ -10,14 +11,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.contenders import parameters, stepper
-from benchmarks.measuring import Call
-from fusestep import optim
+from benchmarks.contenders import clipper, parameters, stepper
+from benchmarks.measuring import Call, median_seconds
+from fusestep import clip_grad_norm_, optim
+from fusestep._backends.gpu import jit
 
 
-def in_new_process(probe: str, *args: object) -> list[str]:
+def in_new_process(probe: str, *args: object, **environment: str) -> list[str]:
     code = f"import torch; from benchmarks.probes import {probe}; print(*{probe}(*{args!r}))"
-    return subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    return subprocess.check_output([sys.executable, "-c", code], text=True, env=os.environ | environment).split()
 
 
 def seconds(call: Call) -> float:
@@ -34,6 +36,17 @@ def resident_bytes() -> int:
 def first_steps(name: str, dtype: torch.dtype) -> list[float]:
     step = stepper(optim, name, "mlp", dtype)
     return [seconds(step) + seconds(step)]
+
+
+def host_times(count: int, duration: float) -> list[float]:
+    jit.run = lambda launches, device: None
+    plain, clipped, alone = (parameters([(256,)] * count, torch.float32) for _ in range(3))
+    calls = {
+        "plain": optim.AdamW(plain).step,
+        "clipped": optim.AdamW(clipped, max_grad_norm=1.0).step,
+        "alone": clipper(clip_grad_norm_, alone),
+    }
+    return [time / count for time in median_seconds(calls, duration).values()]
 
 
 def scaling(count: int, grouped: bool) -> list[float]:

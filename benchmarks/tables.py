@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Iterator
 from itertools import product
 
 import torch
@@ -20,20 +19,10 @@ from benchmarks.contenders import (
     stepper,
     under_scaler,
 )
-from benchmarks.measuring import Call, median_seconds, peak_bytes
+from benchmarks.gpu import gpu_clip, gpu_host, gpu_step
+from benchmarks.measuring import Rows, against_ours, duration, median_seconds, peak_bytes
 from benchmarks.probes import in_new_process
 from benchmarks.workloads import CLIPPING_GRID, Shapes
-
-Rows = Iterator[list[str]]
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
-def against_ours(calls: dict[str, Call], seconds: float) -> list[str]:
-    ours, *peers = median_seconds(calls, seconds).values()
-    return [duration(ours), *(f"{peer / ours:.2f}×" for peer in peers)]
 
 
 def step(args: argparse.Namespace) -> Rows:
@@ -144,7 +133,5 @@ def first(args: argparse.Namespace) -> Rows:
         yield [name, duration(float(*in_new_process("first_steps", name, args.dtype)))]
 
 
-TABLES = {
-    table.__name__: table
-    for table in (step, clip_step, scaled_step, clip, sparse, scaling, leaks, operations, memory, first)
-}
+_ANYWHERE = step, clip_step, scaled_step, clip, sparse, scaling, leaks, operations, memory, first, gpu_host
+TABLES = {table.__name__: table for table in (*_ANYWHERE, *((gpu_step, gpu_clip) if torch.cuda.is_available() else ()))}

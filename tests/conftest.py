@@ -1,10 +1,51 @@
+"""The suite runs on the CPU by default. With `--gpu`, or under FUSESTEP_BACKEND=triton, the tests that are marked `gpu`
+run on the GPU back end instead, and so do those in gpu/."""
+
 from collections import Counter
 
 import pytest
 import torch
 
-from fusestep._backends import cpu
+from fusestep._backends import cpu, gpu
 from fusestep._backends.operations import foreach, interpreter, norm
+from fusestep._host import Path, devices
+from fusestep._routing import has_gpu_kernels
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="make every tensor on the GPU")
+    parser.addoption("--shard", default="0/1", help="I/N: run every Nth test, from the Ith")
+
+
+def is_gpu_run(config):
+    return config.getoption("--gpu") or devices.EMULATED
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu"):
+        torch.set_default_device("cuda")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name == "gpu" and not is_gpu_run(config):
+        return True
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_for_gpu(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_off_kernels = (
+            given.get("path", "kernel") not in ("kernel", Path.KERNEL)
+            or given.get("foreach") is False
+            or False in given.get("flags", {}).values()
+        )
+        is_marked = item.path.parent.name == "gpu" or item.get_closest_marker("gpu")
+        lacks_hardware = item.get_closest_marker("hardware") and not config.getoption("--gpu")
+        return is_marked and not (is_off_kernels or lacks_hardware or item.get_closest_marker("cpu"))
+
+    shard, shards = map(int, config.getoption("--shard").split("/"))
+    items[:] = [item for item in items if not is_gpu_run(config) or is_for_gpu(item)][shard::shards]
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +62,11 @@ def threads():
 
 
 @pytest.fixture
-def ran(monkeypatch):
+def ran(monkeypatch, pytestconfig):
     """Counts the rows that each back end really handled."""
     counts = Counter()
+    on_cpu = "CPU kernel" if is_gpu_run(pytestconfig) else "kernel"
+    has_gpu_kernels(torch.empty(0))  # its trial is not the test's
 
     def watch(module, name, count):
         original = getattr(module, name)
@@ -35,8 +78,10 @@ def ran(monkeypatch):
 
         monkeypatch.setattr(module, name, watched)
 
-    watch(cpu, "run", lambda _, table, shared: {"kernel": table.kernel_rows})
-    watch(cpu, "norm", lambda total, table, column, order: {"kernel norm": 0 if total is None else table.kernel_rows})
+    watch(cpu, "run", lambda _, table, shared: {on_cpu: table.kernel_rows})
+    watch(gpu, "run", lambda _, table, number, shared: {"kernel": table.kernel_rows})
+    watch(gpu, "norm", lambda _, table, number, column, order: {"kernel norm": table.kernel_rows})
+    watch(cpu, "norm", lambda total, table, *_: {f"{on_cpu} norm": 0 if total is None else table.kernel_rows})
     watch(foreach, "run", lambda _, g, n, columns, lists, widen: {"foreach" if lists else "loop": len(columns[0])})
     watch(interpreter, "run", lambda *_: {"interpreter": 1})
     watch(norm, "norm", lambda *_, **__: {"operations norm": 1})

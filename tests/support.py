@@ -7,7 +7,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import fusestep
 from fusestep import optim
+from fusestep._host import devices
+
+DEVICE = torch.get_default_device().type
+ON_GPU = DEVICE == "cuda" or devices.EMULATED
 
 
 class Case(NamedTuple):
@@ -75,6 +80,17 @@ def randomise_grads(params):
     return params
 
 
+def started_scaler(kind=fusestep.GradScaler, scale=1024.0):
+    scaler = kind(DEVICE, scale)
+    scaler.scale(torch.ones(()))
+    return scaler
+
+
+def off_kernels(route):
+    """Where a parameter with a step count goes: beside GPU kernels, the count is on the device."""
+    return "interpreter" if ON_GPU else route
+
+
 def plain(tensor, dtype=None):
     """A dense, contiguous copy."""
     resolved = tensor.detach().to_dense().resolve_conj().resolve_neg()
@@ -94,9 +110,10 @@ def params_of(optimizer):
 
 
 def snapshot(optimizer):
-    """The bits of everything that a step may write."""
+    """The bits of everything that a step may write, less state that has not started."""
+    states = optimizer.__getstate__()["state"]
     return [
-        (bits(param), {key: bits(value) for key, value in optimizer.state.get(param, {}).items()})
+        (bits(param), {key: bits(value) for key, value in states.get(param, {}).items()})
         for param in params_of(optimizer)
     ]
 
@@ -108,7 +125,9 @@ def assert_accurate(triples):
     """
     assert all(ours.shape == exact.shape and ours.dtype == theirs.dtype for ours, theirs, exact in triples)
     dtype = triples[0][0].dtype
-    ours, theirs, exact = (torch.cat([wide(t).flatten() for t in column]) for column in zip(*triples, strict=True))
+    ours, theirs, exact = (
+        torch.cat([wide(t).cpu().flatten() for t in column]) for column in zip(*triples, strict=True)
+    )
     if exact.numel():
         roundings = 16 if dtype == exact.dtype else 1  # in float64, PyTorch's own error cannot be seen
         slack = roundings * torch.finfo(dtype).eps * exact.abs().max()

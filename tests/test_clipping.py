@@ -6,6 +6,8 @@ from support import FLOATS, bits, every_float, parameters, wide, with_grad
 
 from fusestep import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
+pytestmark = pytest.mark.gpu
+
 either_path = pytest.mark.parametrize("foreach", [None, False], ids=["kernel", "loop"])
 every_order = pytest.mark.parametrize("order", [2, 1, math.inf, 0.5, 3, 40, 0, -2, -math.inf])
 
@@ -39,6 +41,7 @@ def test_dtypes_may_mix(foreach, order, ran):
     assert ran == ({"operations norm": 1, "loop": 4} if foreach is False else {"kernel norm": 4, "kernel": 4})
 
 
+@pytest.mark.cpu
 def test_devices_may_mix(ran):
     params = [with_grad(torch.empty(3, device="meta")), with_grad(torch.tensor([3.0, 4.0]))]
     assert get_total_norm([param.grad for param in params]).is_meta
@@ -47,6 +50,7 @@ def test_devices_may_mix(ran):
     assert ran == {"kernel norm": 1, "operations norm": 1, "kernel": 1, "foreach": 1}
 
 
+@pytest.mark.cpu
 def test_gradients_on_a_device_are_clipped_without_reading_the_norm(ran):
     params = [with_grad(torch.empty(3, device="meta", dtype=dtype)) for dtype in FLOATS]
     assert clip_grad_norm_(params, 1.0).is_meta
@@ -126,6 +130,7 @@ def test_tiny_norms_do_not_underflow(foreach, dtype, value, order):
 
 
 @either_path
+@pytest.mark.cpu
 def test_a_long_sum_stays_accurate(foreach):
     value = torch.tensor(0.1).item()
     norm = get_total_norm(torch.full((50_000_000,), value), foreach=foreach)
@@ -133,6 +138,7 @@ def test_a_long_sum_stays_accurate(foreach):
 
 
 @pytest.mark.parametrize("order", [1, 2, 3])
+@pytest.mark.cpu
 def test_norm_bits_do_not_depend_on_the_thread_count(order, threads, ran):
     tensors = [torch.randn(size, dtype=torch.float64) for size in (100_001, 5, 0, 8192, 70_000)]
     norms = set()
@@ -167,6 +173,7 @@ def test_nonfinite_gradients(foreach, order, place, value):
         lambda *args, foreach: clip_grads_with_norm_(*args, torch.tensor(9.0), foreach),
     ],
 )
+@pytest.mark.cpu
 def test_nothing_is_written_when_nothing_needs_clipping(foreach, clip, ran):
     params = [*parameters(20), with_grad(torch.randn(4, 8)[:, :3])]
     versions = [param.grad._version for param in params]
@@ -245,7 +252,7 @@ def test_an_iterator_that_is_used_up_gets_a_warning(used_up):
         (lambda params: clip_grad_value_(params, -1), ValueError, "clip_value must not be negative"),
         (lambda params: clip_grad_value_(params + parameters(2, dtype=torch.cfloat), 0), RuntimeError, "complex"),
         (lambda params: clip_grads_with_norm_(params, 1, torch.ones(2)), ValueError, "total_norm must have one"),
-        (lambda params: clip_grads_with_norm_(params, 1, -torch.ones(1)), ValueError, "total_norm must not be neg"),
+        (lambda params: clip_grads_with_norm_(params, 1, -1.0), ValueError, "total_norm must not be neg"),
         (lambda params: get_total_norm([*params, torch.arange(3)]), RuntimeError, "tensor 1 has dtype torch.int64"),
     ],
 )

@@ -13,7 +13,8 @@ from support import CASES, parameters, snapshot
 from fusestep._backends import cpu
 from fusestep._backends.cpu import jit
 from fusestep._backends.cpu.emitter import F64, I32, Emitter
-from fusestep._host import Batch, Path, survey
+from fusestep._host import Batch, Path
+from fusestep._routing import survey
 from fusestep._routing.norms import READ
 
 

@@ -20,6 +20,8 @@ from support import (
     with_grad,
 )
 
+pytestmark = pytest.mark.gpu
+
 SHAPES = [(37,), (5, 3, 7), (), (0,), (4, 0, 2), (1,), (130, 3)]
 
 
@@ -70,6 +72,7 @@ def test_hyperparameters_may_change_between_steps(case, path):
 
 @every_optimizer
 @every_path
+@pytest.mark.cpu
 def test_tensors_larger_than_a_thread_or_a_bucket(case, path, ran, threads):
     threads(3)
     Trio(case, parameters((3, 180_001), 7, (33, 1001)), **PATHS[path]).train(2)
@@ -78,6 +81,7 @@ def test_tensors_larger_than_a_thread_or_a_bucket(case, path, ran, threads):
 
 @every_optimizer
 @every_float
+@pytest.mark.cpu
 def test_bits_do_not_depend_on_the_thread_count(case, dtype, threads, ran):
     results = []
     for count in (1, 2, 5):
@@ -162,6 +166,7 @@ def test_state_has_no_history_and_its_own_memory(case, path):
 
 
 @every_optimizer
+@pytest.mark.cpu
 def test_devices_may_mix(case, ran):
     trio = Trio(case, parameters(20))
     elsewhere = torch.empty(5, 3, device="meta", requires_grad=True)

@@ -10,7 +10,9 @@ from support import ADAMW, CASES
 from fusestep import _routing
 from fusestep._backends.operations.lowering import lower
 from fusestep._expressions import Tracer
-from fusestep._host import Batch, Path, survey
+from fusestep._host import Batch, Path
+
+pytestmark = pytest.mark.gpu
 
 # Each works on traced values and on tensors alike.
 OPERATIONS = [
@@ -56,7 +58,7 @@ def test_random_graphs(path, ran):
             expected[column].copy_(value)
         expected[3] += 1
 
-        _routing.run(survey([Batch(graph, (-0.7,), [[tensor] for tensor in row], path)]))
+        _routing.run(_routing.survey([Batch(graph, (-0.7,), [[tensor] for tensor in row], path)]))
         torch.testing.assert_close(row, expected, rtol=1e-11, atol=1e-12, msg=f"seed {seed}")
     assert ran == {"interpreter" if path is Path.DIFFERENTIABLE else path.name.lower(): 150}
 
@@ -71,7 +73,7 @@ def test_rules_lower_to_no_more_calls_and_temporaries_than_pytorch_makes(case, c
 
 @pytest.mark.parametrize(
     ("misuse", "message"),
-    [(bool, "`if` can only ask"), (lambda x: x != 0, "cannot compare"), (lambda x: x**2, "powers of scalars only")],
+    [(bool, "`if` can ask only"), (lambda x: x**2.5, "of scalars only")],
 )
 def test_what_a_rule_cannot_do_is_an_error(misuse, message):
     with pytest.raises(TypeError, match=message):

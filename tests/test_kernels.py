@@ -156,7 +156,6 @@ def test_new_numbers_compile_nothing(ran):
 def test_importing_compiles_nothing():
     code = """
 import sys, fusestep
-assert not fusestep._backends.cpu.jit._engines
-assert "torch._dynamo" not in sys.modules
+assert not {"llvmlite", "triton", "torch._dynamo"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from support import ADAM, PATHS, Trio, bits, every_optimizer, every_path, parameters, plain
+from support import ADAM, ON_GPU, PATHS, Trio, bits, every_optimizer, every_path, off_kernels, parameters, plain
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fusestep import optim
+
+pytestmark = pytest.mark.gpu
 
 
 class Subclass(torch.Tensor):
@@ -45,8 +47,9 @@ PAIRS = {
     "negative float16": (lambda: torch._neg_view(dense().half()), lambda: torch._neg_view(dense().half()), "loop"),
     "negative complex": (lambda: torch._neg_view(complex_()), complex_, "loop"),
     "zero tensor gradient": (dense, lambda: torch._efficientzerotensor(2, 3, 4, 5), "foreach"),
-    "subclass": (lambda: dense().as_subclass(Subclass), dense, "loop"),
 }
+if not ON_GPU:  # where its step count lies would depend on whether the GPU is real
+    PAIRS["subclass"] = (lambda: dense().as_subclass(Subclass), dense, "loop")
 
 
 @every_optimizer
@@ -59,6 +62,8 @@ def test_elements_pair_by_index(case, path, pair, ran):
         trio.params[0].grad = make_grad()
         trio.step()
     route = route if path == "kernel" or route == "loop" else path
+    if route != "kernel" and "step" in trio.ours.state[trio.params[0]]:
+        route = off_kernels(route)
     assert ran == ({path: 6} if route == path else {path: 3, route: 3})
 
 
@@ -76,7 +81,7 @@ def test_a_16_bit_tensor_off_the_kernel_is_still_computed_in_float32(ran):
     param.grad = torch.zeros_like(param)
     optim.Adam([param]).step()  # its eps is zero in float16, which would give 0/0
     assert param.eq(1).all()
-    assert ran == {"foreach": 1}
+    assert ran == {off_kernels("foreach"): 1}
 
 
 @every_optimizer
@@ -209,6 +214,7 @@ def test_state_follows_a_parameter_that_changes_layout(case, ran):
     assert ran == {"kernel": 3}
 
 
+@pytest.mark.cpu
 def test_state_that_others_hold_keeps_its_memory(ran):
     param = dense()
     optimizer = optim.Adagrad([param])
@@ -223,6 +229,7 @@ def test_state_that_others_hold_keeps_its_memory(ran):
 
 @every_optimizer
 @every_path
+@pytest.mark.cpu
 def test_a_wrapper_subclass_has_no_memory_of_its_own(case, path, ran):
     inner = parameters(20, 20)
     param = TwoTensor(*(tensor.detach().clone() for tensor in inner))

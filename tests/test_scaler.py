@@ -7,11 +7,25 @@ import math
 
 import pytest
 import torch
-from support import ADAM, PATHS, SGD, every_optimizer, every_path, parameters, snapshot, with_grad
+from support import (
+    ADAM,
+    DEVICE,
+    PATHS,
+    SGD,
+    every_optimizer,
+    every_path,
+    off_kernels,
+    parameters,
+    snapshot,
+    started_scaler,
+    with_grad,
+)
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import fusestep
 from fusestep import optim
+
+pytestmark = pytest.mark.gpu
 
 either_scaler = pytest.mark.parametrize("kind", [torch.amp.GradScaler, fusestep.GradScaler], ids=["torch", "fusestep"])
 
@@ -23,7 +37,7 @@ def train(kind, make, before_step=None):
     """Two optimizers under one scaler. Returns all that either run should agree in."""
     torch.manual_seed(0)
     groups = [parameters(20, 5), parameters(7)]
-    optimizers, scaler, scales = [make(params) for params in groups], kind("cpu", 1000.0, growth_interval=2), []
+    optimizers, scaler, scales = [make(params) for params in groups], kind(DEVICE, 1000.0, growth_interval=2), []
     for factors in FACTORS:
         for params, optimizer, factor in zip(groups, optimizers, factors, strict=True):
             optimizer.zero_grad()
@@ -59,6 +73,7 @@ def test_training_and_scales_are_pytorchs(case, kind, flags, before_step, extras
 
 @every_optimizer
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.cpu
 def test_our_scaler_drives_pytorchs_optimizers(case, fused):
     def make(params):
         return case.theirs(params, fused=fused, **({"momentum": 0} if case is SGD else {}))
@@ -66,17 +81,11 @@ def test_our_scaler_drives_pytorchs_optimizers(case, fused):
     torch.testing.assert_close(train(fusestep.GradScaler, make), train(torch.amp.GradScaler, make), rtol=0, atol=0)
 
 
-def started(kind=fusestep.GradScaler, scale=1024.0):
-    scaler = kind("cpu", scale)
-    scaler.scale(torch.ones(()))
-    return scaler
-
-
 @every_optimizer
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 def test_our_scaler_makes_no_pass_of_its_own(case, max_grad_norm, monkeypatch, ran):
     monkeypatch.delattr(torch, "_amp_foreach_non_finite_check_and_unscale_")
-    optimizer, scaler = case.ours(parameters(20, 5), max_grad_norm=max_grad_norm), started()
+    optimizer, scaler = case.ours(parameters(20, 5), max_grad_norm=max_grad_norm), started_scaler()
     torch.optim.lr_scheduler.StepLR(optimizer, 1)  # it wraps `step`
     for _ in range(2):
         scaler.step(optimizer)
@@ -92,7 +101,7 @@ def test_our_scaler_makes_no_pass_of_its_own(case, max_grad_norm, monkeypatch, r
 def test_gradients_and_norm_are_left_unscaled_and_unclipped(kind, path, fused, form):
     param = with_grad(form(torch.tensor([3.0, 4.0]) * 1024))
     optimizer = optim.SGD([{"params": [param], "fused": None, **PATHS[path]}], lr=1, max_grad_norm=1, fused=fused)
-    started(kind).step(optimizer)
+    started_scaler(kind).step(optimizer)
     assert param.grad.to_dense().tolist() == [3, 4]
     assert optimizer.grad_norm == 5
     torch.testing.assert_close(param, torch.tensor([-0.6, -0.8]))
@@ -101,7 +110,7 @@ def test_gradients_and_norm_are_left_unscaled_and_unclipped(kind, path, fused, f
 def test_a_shared_gradient_is_unscaled_once():
     grad = torch.full((3,), 1024.0)
     params = [with_grad(grad), with_grad(grad)]
-    started().step(optim.SGD(params, lr=1))
+    started_scaler().step(optim.SGD(params, lr=1))
     assert [tensor.tolist() for tensor in (*params, grad)] == [[-1] * 3, [-1] * 3, [1] * 3]
 
 
@@ -111,12 +120,12 @@ def test_a_shared_gradient_is_unscaled_once():
 def test_a_float16_gradient_is_used_before_unscaling_rounds_it_away(make):
     param = make(4, dtype=torch.float16)
     param.grad = torch.full_like(param, 2**-14)
-    started(scale=2.0**16).step(optim.SGD([param], lr=2**20))
+    started_scaler(scale=2.0**16).step(optim.SGD([param], lr=2**20))
     assert param.tolist() == [-(2**-10)] * 4
 
 
 def test_large_finite_gradients_do_not_lower_the_scale():
-    optimizer, scaler = optim.SGD([with_grad(torch.full((64,), 3e38))], max_grad_norm=1), started(scale=1.0)
+    optimizer, scaler = optim.SGD([with_grad(torch.full((64,), 3e38))], max_grad_norm=1), started_scaler(scale=1.0)
     scaler.step(optimizer)
     scaler.update()
     assert not optimizer.step_skipped
@@ -127,7 +136,7 @@ def test_large_finite_gradients_do_not_lower_the_scale():
 @pytest.mark.parametrize("fused", [None, True])
 def test_step_skipped_is_current(before_step, fused):
     params = parameters(5)
-    optimizer, scaler = ADAM.ours(params, fused=fused, max_grad_norm=1), started()
+    optimizer, scaler = ADAM.ours(params, fused=fused, max_grad_norm=1), started_scaler()
     for value in (math.inf, 1, math.nan, 1):
         params[0].grad.fill_(value)
         before = snapshot(optimizer)
@@ -151,7 +160,7 @@ def test_code_around_the_step_sees_unscaled_gradients_and_no_overflow(watcher, r
             look()
             super().step()
 
-    optimizer, scaler = (Watching if watcher == "subclass" else optim.SGD)([param], lr=1), started()
+    optimizer, scaler = (Watching if watcher == "subclass" else optim.SGD)([param], lr=1), started_scaler()
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     hooks = {
         "pre-hook": optimizer.register_step_pre_hook,
@@ -177,7 +186,7 @@ def test_code_around_the_step_sees_unscaled_gradients_and_no_overflow(watcher, r
 @pytest.mark.parametrize(("own", "given"), [(1.0, math.nan), (math.inf, 1.0)])
 def test_an_overflow_in_the_gradients_or_in_a_given_norm_is_a_skip(before_step, fused, own, given):
     param = with_grad(torch.tensor([own]))
-    optimizer, scaler = optim.SGD([param], max_grad_norm=1, fused=fused), started()
+    optimizer, scaler = optim.SGD([param], max_grad_norm=1, fused=fused), started_scaler()
     if before_step:
         before_step(scaler, optimizer, [param])
     scaler.step(optimizer, grad_norm=given)
@@ -189,22 +198,22 @@ def test_unusual_scales():
     param = with_grad(torch.tensor([4096.0]))
     optimizer = optim.SGD([param], lr=1, max_grad_norm=math.inf, norm_type=0)
     optimizer.grad_scale = 2  # a user's own factor, which PyTorch's scaler honours too
-    started().step(optimizer)
+    started_scaler().step(optimizer)
     assert (param.item(), optimizer.grad_norm) == (-2, 1)  # order 0 counts tensors, whatever their scale
     param.grad.fill_(math.nan)
-    started(scale=0.0).step(optimizer)
+    started_scaler(scale=0.0).step(optimizer)
     assert optimizer.step_skipped
 
 
 def test_only_the_gradient_that_is_off_the_kernel_gets_a_pass_of_its_own(ran):
     params = [*parameters(4, 4), with_grad(torch.full((2, 3), 1024.0).T)]
-    started().step(optim.SGD(params))
+    started_scaler().step(optim.SGD(params))
     assert params[2].grad.eq(1).all()
-    assert ran == {"kernel norm": 3, "kernel": 3, "foreach": 1}
+    assert ran == {"kernel norm": 3, "kernel": 3, off_kernels("foreach"): 1}
 
 
 def test_a_given_norm_passes_through():
-    optimizer, scaler = optim.SGD([with_grad(torch.tensor([1024.0]))], lr=1, max_grad_norm=1), started()
+    optimizer, scaler = optim.SGD([with_grad(torch.tensor([1024.0]))], lr=1, max_grad_norm=1), started_scaler()
     scaler.step(optimizer, grad_norm=torch.tensor(4.0))
     scaler.update()
     scaler.step(optimizer, grad_norm=torch.tensor(math.inf))
@@ -215,9 +224,9 @@ def test_a_given_norm_passes_through():
 
 def test_interface_and_misuse_are_pytorchs():
     assert inspect.signature(fusestep.GradScaler) == inspect.signature(torch.amp.GradScaler)
-    optimizer, scaler = SGD.ours(parameters(3)), started()
+    optimizer, scaler = SGD.ours(parameters(3)), started_scaler()
     with pytest.raises(AssertionError, match="_scale is None"):
-        fusestep.GradScaler("cpu").step(optimizer)
+        fusestep.GradScaler(DEVICE).step(optimizer)
     with pytest.raises(RuntimeError, match="Closure use"):
         scaler.step(optimizer, closure=lambda: None)
     scaler.step(optimizer)
@@ -225,15 +234,15 @@ def test_interface_and_misuse_are_pytorchs():
         with pytest.raises(RuntimeError, match=r"step\(\)"):
             again(optimizer)
     scaler.update()
-    theirs = torch.amp.GradScaler("cpu")
+    theirs = torch.amp.GradScaler(DEVICE)
     theirs.load_state_dict(copy.deepcopy(scaler).state_dict())
     assert theirs.state_dict() == scaler.state_dict()
-    assert fusestep.GradScaler("cpu", enabled=False).step(optimizer, lambda: 7) == 7
+    assert fusestep.GradScaler(DEVICE, enabled=False).step(optimizer, lambda: 7) == 7
 
 
 def test_a_refused_step_leaves_scaler_and_optimizer_ready():
     param = with_grad(torch.tensor([1024.0]))
-    optimizer, scaler = optim.SGD([param], lr=1), started()
+    optimizer, scaler = optim.SGD([param], lr=1), started_scaler()
     optimizer.max_grad_norm = 0
     with pytest.raises(ValueError, match="max_grad_norm"):
         scaler.step(optimizer)
@@ -244,4 +253,4 @@ def test_a_refused_step_leaves_scaler_and_optimizer_ready():
 
 def test_a_closure_sees_unscaled_gradients():
     param = with_grad(torch.tensor([1024.0]))
-    assert started().step(optim.SGD([param]), lambda: param.grad.item()) == 1
+    assert started_scaler().step(optim.SGD([param]), lambda: param.grad.item()) == 1

@@ -4,7 +4,8 @@ from support import ADAGRAD, ADAM, CASES, PATHS, Trio, bits, every_path, paramet
 
 import fusestep
 from fusestep import optim
-from fusestep._host import Batch, Path, survey
+from fusestep._host import Batch, Path
+from fusestep._routing import survey
 
 ROWS = 12
 TAKE_SPARSE = [c for c in CASES if c.name == "SGD" or (c.name == "Adagrad" and "weight_decay" not in c.options)]

@@ -11,6 +11,7 @@ from support import (
     ADAGRAD,
     ADAM,
     FLOATS,
+    ON_GPU,
     PATHS,
     SGD,
     Trio,
@@ -25,7 +26,10 @@ from support import (
 )
 
 import fusestep
-from fusestep import _routing, optim
+from fusestep import optim
+from fusestep._step import pipeline
+
+pytestmark = pytest.mark.gpu
 
 
 class OnDevice(torch.Tensor):
@@ -154,6 +158,9 @@ def test_a_norm_beyond_float64_is_still_no_overflow(path, value, order):
 @pytest.mark.parametrize("nonfinite", ["skip", "raise"])
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 def test_training_goes_on_as_if_a_bad_step_had_not_been_called(case, path, nonfinite, max_grad_norm):
+    def traces():  # the host cannot know of a skip on a GPU, so it makes state and bumps versions all the same
+        return snapshot(optimizer), ON_GPU or (len(optimizer.state), params[0]._version)
+
     results = []
     for faults in ([None] * 3, [math.inf, None, math.nan, -math.inf, None, None]):
         torch.manual_seed(0)
@@ -164,14 +171,14 @@ def test_training_goes_on_as_if_a_bad_step_had_not_been_called(case, path, nonfi
                 randomise_grads(params)
             else:
                 params[2].grad[1] = fault
-            before = snapshot(optimizer), len(optimizer.state), params[0]._version
+            before = traces()
             if fault is not None and nonfinite == "raise":
                 with pytest.raises(RuntimeError, match="parameter 0 of group 1 is non-finite"):
                     optimizer.step()
             else:
                 optimizer.step()
                 assert optimizer.step_skipped == (fault is not None)
-            assert ((snapshot(optimizer), len(optimizer.state), params[0]._version) == before) == (fault is not None)
+            assert (traces() == before) == (fault is not None)
         results.append(snapshot(optimizer))
     assert results[0] == results[1]
 
@@ -248,7 +255,7 @@ def test_a_given_norm_decides_the_skip(norm):
 @every_optimizer
 @every_path
 def test_the_update_reads_a_factor_and_a_skip_flag_that_stay_tensors(case, path, monkeypatch, ran):
-    monkeypatch.setattr(_routing, "should_stay_on_device", lambda flag: True)
+    monkeypatch.setattr(pipeline, "_can_defer", lambda table, evidence: evidence.hides_skip)
     results = []
     for wrap in (float, lambda norm: torch.tensor(norm, dtype=torch.float64).as_subclass(OnDevice)):
         torch.manual_seed(0)
@@ -265,6 +272,7 @@ def test_the_update_reads_a_factor_and_a_skip_flag_that_stay_tensors(case, path,
 
 
 @every_optimizer
+@pytest.mark.cpu
 def test_a_norm_on_a_device_stays_there(case, ran):
     params = [with_grad(torch.empty(5, device="meta", dtype=dtype)) for dtype in FLOATS]
     optimizer = case.ours(params, max_grad_norm=1, nonfinite="skip")

@@ -37,8 +37,8 @@ def test_the_c_functions_exist():
 
 def test_the_fields_that_c_reads_are_found():
     layout = _torch_internals.tensor_layout()
-    assert layout.direct_keys & ~layout.visible_keys == 0
-    assert layout.direct_keys != layout.visible_keys
+    assert (layout.host_keys | layout.gpu_keys) & ~layout.visible_keys == 0
+    assert len({layout.host_keys, layout.gpu_keys, layout.visible_keys}) == 3
 
 
 def test_hooks_are_kept_where_we_look():

@@ -6,6 +6,8 @@ from support import FLOATS, parameters, with_grad
 
 import fusestep
 
+pytestmark = pytest.mark.gpu
+
 
 def through_an_optimizer(params, **options):
     fusestep.optim.SGD([{"params": params[:1]}, {"params": params[1:]}]).zero_grad(**options)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fusestep._expressions import Graph
+from fusestep._expressions import Graph, Value
 from fusestep._host import Path
-from fusestep._routing import TensorList
+from fusestep._routing import TensorList, has_gpu_kernels
 from fusestep._routing.norms import Norm
+from fusestep._routing.tensor_list import trace_rewrite
 from fusestep._step.gradients import Tensors, as_list, gradients_of, readable
-from fusestep._step.numbers import TINY, clip_factor, is_tiny, read_norm, read_number, read_order
+from fusestep._step.numbers import TINY, clip_factor, in_two_parts, is_tiny, read_norm, read_number, read_order
 from fusestep._torch_internals import uncompiled
 
 
@@ -84,7 +85,19 @@ def _gradients(parameters: Tensors, graph: Graph, foreach: bool | None) -> Tenso
     if not params and isinstance(parameters, Iterator):
         message = "`parameters` is an empty generator, no gradient clipping will occur: was it already used up?"
         warnings.warn(message, stacklevel=4)
-    return gradients_of(params, graph, _path(foreach))
+    path, first = _path(foreach), params[0] if params else None
+    if graph is TensorList.SCALE and path is Path.KERNEL and isinstance(first, Tensor) and has_gpu_kernels(first):
+        graph = _CLIP
+    return gradients_of(params, graph, path)
+
+
+def _clipped(element: Value, max_norm: Value, norm: Value) -> Value:
+    factor = clip_factor(max_norm, norm)
+    return element.where(factor == 1, in_two_parts(element, factor))
+
+
+# On a GPU the kernel itself works out the factor, and leaves at once if it is 1.
+_CLIP = trace_rewrite(_clipped, 2)
 
 
 def _path(foreach: bool | None) -> Path:
@@ -114,6 +127,9 @@ def _measure(
 
 
 def _scale(grads: TensorList, max_norm: float, norm: Norm) -> None:
+    if grads.graph is _CLIP:
+        grads.rewrite(max_norm, norm.value)
+        return
     factor = clip_factor(max_norm, norm.value)
     if is_tiny(factor):
         grads.rewrite(TINY)

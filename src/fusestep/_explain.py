@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, survey
-from fusestep._routing import route_of
+from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, devices
+from fusestep._routing import route_of, survey
+from fusestep._routing.kernels import gpu_refusal
 from fusestep._step.checks import name_at, row_fault
-from fusestep._step.decision import AS_IS
-from fusestep._step.pipeline import settings_of
+from fusestep._step.pipeline import AS_IS, settings_of
 from fusestep.optim._base import Base
 
 _CHOICES = {
@@ -22,7 +22,7 @@ _CHOICES = {
 def explain(optimizer: torch.optim.Optimizer) -> str:
     """A line for each parameter: the path of its next step, and the reason where that is not a kernel.
 
-    Nothing is changed or compiled. Gradients have a say in the path, so call it after `backward()`.
+    Nothing is changed. Gradients have a say in the path, so call it after `backward()`.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
@@ -69,14 +69,16 @@ def _verdict(optimizer: Base, index: int, batch: Batch, row: list[Any], obstacle
     if obstacles & Obstacle.OVERLAP:
         notes.append("by itself, as it shares a range of memory with another tensor of the step")
         obstacles = sum(alone for _, _, alone in survey([batch.with_row(row)]).leftovers)
-    obstacles &= ~Obstacle.MISSING
+    obstacles &= ~(Obstacle.MISSING | Obstacle.DEVICE)  # the step will make that state, and move those scalars
+    if batch.path is Path.KERNEL and gpu_refusal(row[0]):
+        obstacles |= Obstacle.INDIRECT
     if not obstacles and batch.path is Path.KERNEL:
         return "kernel", "; ".join(notes)
 
     roles = ["it", "its gradient", *(f"its state {key!r}" for key in rule.variant(batch.numbers).state_keys)]
     present = {role: tensor for role, tensor in zip(roles, row, strict=True) if isinstance(tensor, Tensor)}
     reasons = [_CHOICES[batch.path]] if batch.path in _CHOICES else []
-    reasons += [_reason(present, obstacles)] if obstacles else []
+    reasons += [_reason(present, obstacles)] if obstacles and not (reasons and obstacles == Obstacle.INDIRECT) else []
     filled = [present.get(role, torch.empty(0, device="cpu")) for role in roles]
     route = route_of(batch._replace(numbers=AS_IS + batch.numbers), filled, obstacles)
     return "loop" if route == "interpreter" else route, "; ".join(reasons + notes)
@@ -88,8 +90,10 @@ def _reason(tensors: dict[str, Tensor], obstacles: int) -> str:
             return f"{role} is a tensor subclass, {type(tensor).__name__}"
         if tensor.is_sparse:
             return f"{role} is sparse"
-        if not tensor.is_cpu:
-            return f"{role} is on {tensor.device}, and kernels run on the CPU"
+        if refusal := gpu_refusal(tensor):
+            return f"{role} is on {tensor.device}, and {refusal}"
+        if not (tensor.is_cpu or devices.number_of(tensor)):
+            return f"{role} is on {tensor.device}, and kernels run on CPUs, CUDA and ROCm"
         if tensor.is_conj() or tensor.is_neg():
             return f"{role} is a lazily {'conjugated' if tensor.is_conj() else 'negated'} view"
     if obstacles & Obstacle.OVERLAP:

@@ -1,14 +1,13 @@
 """Loss scaling without a pass of its own over the gradients."""
 
-import math
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from fusestep._routing.norms import Norm
-from fusestep._step.decision import NOTHING_TO_TELL, Outcome
+from fusestep._routing import has_gpu_kernels
+from fusestep._step.decision import NOTHING_TO_TELL, OVERFLOWED
 from fusestep._step.request import FIND_INF
 from fusestep._torch_internals import (
     has_step_hooks,
@@ -39,14 +38,16 @@ class GradScaler(torch.amp.GradScaler):
 
         # With `fused=True`, PyTorch too calls the step on scaled gradients, and on an overflow.
         is_fused = is_called_on_overflow(optimizer)
-        if record["stage"] is OptState.READY and not is_fused and _is_watched(optimizer, has_closure=any(args)):
+        is_watched = not is_fused and _is_watched(optimizer, has_closure=any(args))
+        if record["stage"] is OptState.READY and is_watched:
             self.unscale_(optimizer)
         if record["stage"] is OptState.READY:
             scaling = {"grad_scale": scale * getattr(optimizer, "grad_scale", 1), "found_inf": FIND_INF}
         else:
             found_inf = sum(flag.to(scale.device) for flag in record["found_inf_per_device"].values())
-            if not is_fused and found_inf:
-                optimizer._outcome = Outcome(Norm(math.inf), skipped=True)
+            may_wait = is_watched or not (is_fused or has_gpu_kernels(scale))
+            if may_wait and found_inf:
+                optimizer._outcome = OVERFLOWED
                 record["stage"] = OptState.STEPPED
                 return None
             scaling = {"found_inf": found_inf}

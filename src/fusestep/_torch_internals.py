@@ -137,7 +137,8 @@ class TensorLayout(NamedTuple):
 
     handle_offset: int  # in the Python object
     keys_offset: int  # in the C++ object that the handle points to
-    direct_keys: int  # of plain CPU tensors
+    host_keys: int  # of plain CPU tensors
+    gpu_keys: int  # of plain CUDA tensors, which ROCm's are too
     visible_keys: int  # of all tensors whose address and extent mean something
 
 
@@ -150,11 +151,14 @@ def tensor_layout() -> TensorLayout:
     if len(set(keys[:3])) != 3:
         raise LookupError("dispatch keys do not show lazy conjugation and negation")
     implementations = [sample._cdata for sample in samples]
-    gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA).add(torch._C.DispatchKey.AutocastCUDA)
+    gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    for name in ("AutogradCUDA", "AutocastCUDA", "ADInplaceOrView"):
+        gpu = gpu.add(getattr(torch._C.DispatchKey, name))
     return TensorLayout(
         handle_offset=_offset_of(implementations, [id(sample) for sample in samples], limit=48),
         keys_offset=_offset_of(keys, implementations, limit=192),
-        direct_keys=keys[0],
+        host_keys=keys[0],
+        gpu_keys=_raw(gpu),
         visible_keys=keys[0] | keys[1] | keys[2] | _raw(gpu),
     )
 

@@ -1,8 +1,8 @@
-"""What can be proved about a graph, so that sparse tensors need no rules of their own."""
+"""What can be proved about a graph, so that sparse tensors and skipped steps need no rules of their own."""
 
 from functools import cache
 
-from fusestep._expressions.graph import Graph
+from fusestep._expressions.graph import Graph, Node
 
 
 @cache
@@ -41,3 +41,14 @@ def adds_linearly(graph: Graph, sparse: tuple[int, ...]) -> bool:
             return False
         (term,) = factors
     return (start.op, start.place, term.op, term.place) == ("column", 0, "column", *sparse)
+
+
+def guard_of(graph: Graph) -> int | None:
+    """A node of the scalar stage that, where it is not zero, leaves every element as it was."""
+    flags = set()
+    for place, index in graph.element_outputs:
+        node = graph.nodes[index]
+        if node.op != "where" or graph.nodes[node.args[1]] != Node("column", per_element=True, place=place):
+            return None
+        flags.add(node.args[0])
+    return flags.pop() if len(flags) == 1 and flags <= set(graph.bridge) else None

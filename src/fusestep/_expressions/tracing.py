@@ -1,78 +1,14 @@
-"""Values whose operators record a graph."""
+"""Collects what is computed from values into a graph."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from numbers import Real
 
 from fusestep._expressions.graph import Graph, Node
+from fusestep._expressions.values import Value
 
 _intern = cache(Graph)
-
-
-class Value:
-    """A number, or a tensor's element, while a rule is traced. Methods follow `torch.Tensor`'s."""
-
-    def __init__(self, tracer: Tracer, node: int, nonzero: bool | None = None) -> None:
-        self.tracer = tracer
-        self.node = node
-        self._nonzero = nonzero
-
-    def __bool__(self) -> bool:
-        if self._nonzero is None:
-            raise TypeError("in a rule, `if` can only ask whether a hyperparameter is zero")
-        return self._nonzero
-
-    def __eq__(self, other: object) -> bool:
-        raise TypeError("a rule cannot compare values: to test a hyperparameter for zero, write `if name:`")
-
-    def __add__(self, other: Value | float) -> Value:
-        return self.tracer.apply("add", self, other)
-
-    def __radd__(self, other: float) -> Value:
-        return self.tracer.apply("add", other, self)
-
-    def __sub__(self, other: Value | float) -> Value:
-        return self.tracer.apply("sub", self, other)
-
-    def __rsub__(self, other: float) -> Value:
-        return self.tracer.apply("sub", other, self)
-
-    def __mul__(self, other: Value | float) -> Value:
-        return self.tracer.apply("mul", self, other)
-
-    def __rmul__(self, other: float) -> Value:
-        return self.tracer.apply("mul", other, self)
-
-    def __truediv__(self, other: Value | float) -> Value:
-        return self.tracer.apply("div", self, other)
-
-    def __rtruediv__(self, other: float) -> Value:
-        return self.tracer.apply("div", other, self)
-
-    def __neg__(self) -> Value:
-        return self.tracer.apply("neg", self)
-
-    def __pow__(self, other: Value | float) -> Value:
-        power = self.tracer.apply("pow", self, other)
-        if self.tracer.nodes[power.node].per_element:
-            raise TypeError("a rule takes powers of scalars only: for elements, write `x * x` or `x.sqrt()`")
-        return power
-
-    def sqrt(self) -> Value:
-        return self.tracer.apply("sqrt", self)
-
-    def maximum(self, other: Value | float) -> Value:
-        return self.tracer.apply("maximum", self, other)
-
-    def minimum(self, other: Value | float) -> Value:
-        return self.tracer.apply("minimum", self, other)
-
-    def lerp(self, end: Value | float, weight: Value | float) -> Value:
-        return self.tracer.apply("lerp", self, end, weight)
-
-    def detach(self) -> Value:
-        return self.tracer.apply("detach", self)
 
 
 class Tracer:
@@ -92,7 +28,18 @@ class Tracer:
 
     def apply(self, op: str, *operands: Value | float) -> Value:
         args = tuple(map(self._node_of, operands))
-        return Value(self, self._add(Node(op, args, any(self.nodes[arg].per_element for arg in args))))
+        per_element = any(self.nodes[arg].per_element for arg in args)
+        if per_element and op in ("pow", "exp", "log"):
+            raise TypeError(
+                "a rule takes powers, exp and log of scalars only. For elements, write `x * x` or `x.sqrt()`: "
+                "the constant exponents 2, 3, 0.5, -0.5, -1 and -2 work too"
+            )
+        if op == "where" and args[1] == args[2]:
+            return Value(self, args[1])
+        return Value(self, self._add(Node(op, args, per_element)))
+
+    def value(self, operand: Value | float) -> Value:
+        return Value(self, self._node_of(operand))
 
     def needs(self, results: Iterable[Value | float]) -> set[int]:
         """The nodes on which some results depend."""
@@ -119,8 +66,16 @@ class Tracer:
 
     def _node_of(self, operand: Value | float) -> int:
         if isinstance(operand, Value):
+            if operand.tracer is not self:
+                raise TypeError("a rule cannot keep values from one call to the next: declare them as state")
             return operand.node
-        return self._add(Node("constant", constant=float(operand)))
+        if not isinstance(operand, Real):
+            raise TypeError(
+                f"a rule computes with its arguments and with Python numbers, but met {type(operand).__name__}. "
+                "A tensor, or anything else that may change, must be one of its arguments"
+            )
+        # The place tells -0.0 from 0.0, which are equal as keys.
+        return self._add(Node("constant", place=math.copysign(1, operand) < 0, constant=float(operand)))
 
     def _add(self, node: Node) -> int:
         if node not in self._known:

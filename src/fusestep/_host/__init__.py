@@ -10,21 +10,22 @@ import torch
 
 from fusestep import _torch_internals
 from fusestep._expressions import Graph
+from fusestep._host import devices
 from fusestep._host._native import Table, connect, gather
 from fusestep._host.forks import make_forks_safe
 
 __all__ = [
     "DTYPES",
+    "HAS_COMPLEX",
+    "HAS_FLOAT64",
     "PLAIN_TYPES",
     "Batch",
     "Number",
     "Obstacle",
     "Path",
     "Table",
-    "formats_of",
     "gather",
     "real_dtypes",
-    "survey",
 ]
 
 Number = float | torch.Tensor
@@ -67,6 +68,7 @@ class Obstacle:
     LAYOUT: Final = 16
     STORAGE: Final = 32
     OVERLAP: Final = 64
+    DEVICE: Final = 128
 
 
 # A format is an index into this list. The second half holds pairs of the first.
@@ -85,22 +87,18 @@ _FUNCTIONS = (
     "aoti_torch_get_storage_size",
     "aoti_torch_get_storage_offset",
     "aoti_torch_get_data_ptr",
+    "aoti_torch_get_device_index",
     "torch_parallel_for",
 )
 
 
-def survey(batches: list[Batch], picks: list[torch.Tensor | None] | None = None) -> Table:
-    """Checks every tensor, and sorts the rows into those for kernels and leftovers.
-
-    With `picks` there is one row, and its kernel runs on slices: for each per-element column, those at some indices
-    of its first dimension, or all of them for None. A slice may be picked again only if the first column's is too.
-    """
-    return Table(batches, not _torch_internals.is_recording(), picks)
-
-
-def formats_of(*dtypes: torch.dtype) -> int:
-    """A mask to test `Table.formats` with."""
+def _formats_of(*dtypes: torch.dtype) -> int:
     return sum(1 << FORMATS.index(dtype) for dtype in dtypes)
+
+
+# Masks to test `Table.formats` with.
+HAS_FLOAT64 = _formats_of(torch.float64, torch.complex128)
+HAS_COMPLEX = _formats_of(torch.complex32, torch.complex64, torch.complex128)
 
 
 def real_dtypes(formats: int, count: int) -> tuple[torch.dtype, ...]:
@@ -117,7 +115,7 @@ def _connect() -> None:
     formats[library.aoti_torch_dtype_int64()] = _INDEX_FORMAT
     functions = struct.pack(f"{len(addresses)}P", *addresses)
     doubts_threads = not make_forks_safe(library)
-    connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout(), doubts_threads)
+    connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout(), doubts_threads, devices.EMULATED)
 
 
 try:

@@ -10,8 +10,9 @@ def connect(
     functions: bytes,
     formats: bytes,
     types: tuple[type, type],
-    layout: tuple[int, int, int, int],
+    layout: tuple[int, int, int, int, int],
     doubts_threads: bool,
+    emulates_gpu: bool,
     /,
 ) -> None: ...
 def gather(
@@ -30,13 +31,26 @@ class Table:
     """Batch, row and obstacles of each row that no kernel takes, in order."""
     kernel_rows: int
     """How many other rows there are."""
+    devices: int
+    """A bit for each device that they are on."""
 
-    def __init__(self, batches: list[Batch], allows_kernels: bool, picks: list[Tensor | None] | None, /) -> None: ...
+    def __init__(self, batches: list[Batch], allowed_devices: int, picks: list[Tensor | None] | None, /) -> None: ...
     def formats(self, column: int, /) -> int:
         """A bit for each format that the kernels' rows have in a column."""
 
     def map(self, kernel_for: Callable[[Graph, int], tuple[int, int, int]], shared: tuple[Any, ...], /) -> list[Tensor]:
-        """Runs each row's kernel on `shared` followed by its batch's numbers. Returns the tensors written."""
+        """Runs each host row's kernel on `shared` followed by its batch's numbers. Returns the tensors written."""
 
     def reduce(self, kernel_for: Callable[[int], int], column: int, order: float, /) -> float:
-        """Adds a kernel's results over a column, or takes the largest if `order` is infinite."""
+        """Adds a kernel's results over the host's part of a column, or takes the largest if `order` is infinite."""
+
+    def pack(
+        self, device: int, block: int, shared: tuple[Any, ...], locate: Callable[[Tensor], tuple[int, int]], /
+    ) -> tuple[list[tuple[Graph, int, tuple[bytes, int, int]]], bytes, list[Tensor]]:
+        """A GPU's rows for each graph and formats, all of their numbers, and the tensors that will be written.
+
+        Rows come with their count, and their count of blocks. `locate` gives the two words of a number in a tensor.
+        """
+
+    def pack_column(self, device: int, block: int, column: int, /) -> tuple[bytes, int, int]:
+        """A GPU's rows, with only one column."""

@@ -16,12 +16,16 @@
 enum {
     MISSING = 1,    // None in place of a tensor
     OPAQUE = 2,     // memory that cannot be seen: a subclass, a sparse or meta tensor, an unknown dtype
-    INDIRECT = 4,   // memory that a CPU kernel cannot use: on a GPU, or lazily negated or conjugated
+    INDIRECT = 4,   // memory that is lazily negated or conjugated, or on a GPU where no kernel is to run
     MISMATCH = 8,   // shapes that differ, real beside complex, a scalar that is not one float
     LAYOUT = 16,    // gaps or repeats, or elements in another order than the first column's
     STORAGE = 32,   // storage that is freed or too small
     OVERLAP = 64,   // memory shared with another tensor, and one of them is written
+    DEVICE = 128,   // tensors on several devices
 };
+
+// A device is HOST, or one more than a GPU's index.
+enum { HOST = 0, MAX_DEVICES = 64 };
 
 // A format is an index into `FORMATS` in __init__.py, plus COMPLEX for pairs. No column is an INDEX.
 enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, INDEX = 8, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
@@ -32,7 +36,7 @@ typedef struct {
     int64_t dim, *sizes, *strides;
     int64_t count;  // elements
     int64_t bytes;  // from the first element to the end of the last
-    int format;
+    int format, device;
 } View;
 
 // One tensor from each column of a batch: a parameter, its gradient and its state, say.
@@ -41,7 +45,7 @@ typedef struct {
     uint64_t formats;  // FORMAT_BITS for each column
     int64_t count;     // real numbers in each per-element column
     Py_ssize_t index;  // within the batch
-    int batch, obstacles;
+    int batch, obstacles, device;
 } Row;
 
 typedef struct {
@@ -63,12 +67,13 @@ typedef struct {
     PyObject_HEAD
     PyObject *batch_list, *leftovers;
     Batch *batches;
-    Row *rows;  // only those that a kernel takes
+    Row *rows, *gpu_rows;  // only those that a kernel takes: on the host, and elsewhere
     char **pointers;
     Slices slices;
-    Py_ssize_t row_count;
-    int formats[MAX_COLUMNS];  // for each column, a bit for each format in `rows`
-    int elements;              // the columns that are per element in every batch
+    Py_ssize_t row_count, gpu_count, kernel_rows;
+    unsigned long long devices;  // a bit for each device of those rows
+    int formats[MAX_COLUMNS];    // for each column, a bit for each of their formats
+    int elements;                // the columns that are per element in every batch
 } Table;
 
 // The memory of one tensor.
@@ -79,6 +84,10 @@ typedef struct {
 
 static inline int format_at(const Row *row, int column) {
     return row->formats >> FORMAT_BITS * column & ((1 << FORMAT_BITS) - 1);
+}
+
+static inline uint64_t element_formats(const Row *row, const Batch *batch) {
+    return row->formats & UINT64_MAX >> (64 - FORMAT_BITS * batch->elements);
 }
 
 static inline int item_size(int format) {
@@ -119,10 +128,15 @@ void run_slices(const Slices *slices, const Row *row, ElementStage kernel, const
 // table.c
 extern PyType_Spec table_spec;
 int check_column(const Table *table, long column);
+PyObject *list_written(const Table *table, const Row *rows, Py_ssize_t count, int device);
 
 // launch.c
 PyObject *table_map(PyObject *self, PyObject *args);
 PyObject *table_reduce(PyObject *self, PyObject *args);
+
+// pack.c
+PyObject *table_pack(PyObject *self, PyObject *args);
+PyObject *table_pack_column(PyObject *self, PyObject *args);
 
 // module.c
 extern PyObject *grad_name, *elements_name, *written_name;

@@ -1,4 +1,4 @@
-// Runs compiled kernels over a table. Its rows are laid end to end, and each thread takes an equal stretch.
+// Runs compiled kernels on the host. The rows are laid end to end, and each thread takes an equal stretch.
 #include "host.h"
 
 #include <math.h>
@@ -77,7 +77,7 @@ static Py_ssize_t find_kernels(Job *job, PyObject *kernel_for, Kernel *kernels) 
     for (Py_ssize_t r = 0; r < job->table->row_count; r++) {
         const Row *row = job->table->rows + r;
         const Batch *batch = job->table->batches + row->batch;
-        uint64_t own = row->formats & UINT64_MAX >> (64 - FORMAT_BITS * batch->elements);
+        uint64_t own = element_formats(row, batch);
         if (batch->graph != graph || own != formats) {
             graph = batch->graph;
             formats = own;
@@ -148,20 +148,6 @@ static int run_scalar_stages(Job *job, PyObject *shared) {
     return 0;
 }
 
-static PyObject *list_written(const Table *table) {
-    PyObject *written = PyList_New(0);
-    for (Py_ssize_t r = 0; written && r < table->row_count; r++) {
-        const Row *row = table->rows + r;
-        const Batch *batch = table->batches + row->batch;
-        for (int c = 0; written && c < batch->elements; c++) {
-            if (!(batch->written >> c & 1)) continue;
-            PyObject *tensor = PyList_GetItem(PyList_GetItem(batch->columns, c), row->index);
-            if (!tensor || PyList_Append(written, tensor)) Py_CLEAR(written);
-        }
-    }
-    return written;
-}
-
 static void store_scalars(const Job *job) {
     for (Py_ssize_t r = 0; r < job->table->row_count; r++) {
         const Row *row = job->table->rows + r;
@@ -202,7 +188,7 @@ PyObject *table_map(PyObject *self, PyObject *args) {
         (kernels = allocate(table->row_count, sizeof(Kernel))) &&
         (results = find_kernels(&job, kernel_for, kernels)) >= 0 &&
         (job.values = allocate(results, sizeof(double))) && !run_scalar_stages(&job, shared) &&
-        (written = list_written(table))) {
+        (written = list_written(table, table->rows, table->row_count, HOST))) {
         if (launch_map(&job)) Py_CLEAR(written);
         else store_scalars(&job);
     }

@@ -53,6 +53,7 @@ static Span *survey_row(Table *table, PyObject **columns, Row *row, Span *spans)
         if (obstacles & (MISSING | OPAQUE)) continue;
         if (view.bytes)
             *spans++ = (Span){(uintptr_t)view.data, (uintptr_t)view.data + view.bytes, number, written};
+        if (has_first && view.device != row->device) row->obstacles |= DEVICE;
         row->data[c] = view.data;
         row->formats |= (uint64_t)view.format << FORMAT_BITS * c;
         if (table->slices.offsets && c < batch->elements && !obstacles)
@@ -64,6 +65,7 @@ static Span *survey_row(Table *table, PyObject **columns, Row *row, Span *spans)
         } else {
             if (!is_dense(&view)) row->obstacles |= LAYOUT;
             row->count = view.format & COMPLEX ? 2 * view.count : view.count;
+            row->device = view.device;
             first = view;
             has_first = true;
         }
@@ -71,22 +73,28 @@ static Span *survey_row(Table *table, PyObject **columns, Row *row, Span *spans)
     return spans;
 }
 
-// Moves the rows that no kernel takes to `leftovers`.
-static int sift(Table *table, bool allows_kernels) {
+// Moves the rows that no kernel takes to `leftovers`, and those on GPUs to `gpu_rows`.
+static int sift(Table *table, unsigned long long allowed_devices) {
     Py_ssize_t kept = 0;
     for (Py_ssize_t r = 0; r < table->row_count; r++) {
         Row row = table->rows[r];
-        if (allows_kernels && !row.obstacles && table->batches[row.batch].wants_kernel) {
-            table->rows[kept++] = row;
+        if (allowed_devices >> row.device & 1 && !row.obstacles && table->batches[row.batch].wants_kernel) {
+            if (row.device == HOST) table->rows[kept++] = row;
+            else if (table->gpu_rows || (table->gpu_rows = allocate(table->row_count, sizeof row)))
+                table->gpu_rows[table->gpu_count++] = row;
+            else return -1;
+            table->devices |= 1ull << row.device;
             for (int c = 0; c < table->elements; c++) table->formats[c] |= 1 << format_at(&row, c);
             continue;
         }
+        if (row.device != HOST && !row.obstacles) row.obstacles = INDIRECT;
         PyObject *leftover = Py_BuildValue("ini", row.batch, row.index, row.obstacles);
         int failed = !leftover || PyList_Append(table->leftovers, leftover);
         Py_XDECREF(leftover);
         if (failed) return -1;
     }
     table->row_count = kept;
+    table->kernel_rows = kept + table->gpu_count;
     return 0;
 }
 
@@ -129,13 +137,13 @@ static int survey(Table *table, PyObject *picks) {
 
 static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *batches, *picks;
-    int allows_kernels;
-    if (!PyArg_ParseTuple(args, "O!pO", &PyList_Type, &batches, &allows_kernels, &picks)) return NULL;
+    unsigned long long allowed_devices;
+    if (!PyArg_ParseTuple(args, "O!KO", &PyList_Type, &batches, &allowed_devices, &picks)) return NULL;
     Table *table = (Table *)PyType_GenericAlloc(type, 0);
     if (!table) return NULL;
     table->batch_list = Py_NewRef(batches);
     table->elements = MAX_COLUMNS;
-    if (!(table->leftovers = PyList_New(0)) || survey(table, picks) || sift(table, allows_kernels)) Py_CLEAR(table);
+    if (!(table->leftovers = PyList_New(0)) || survey(table, picks) || sift(table, allowed_devices)) Py_CLEAR(table);
     return (PyObject *)table;
 }
 
@@ -144,6 +152,7 @@ static void table_dealloc(PyObject *self) {
     PyObject *type = (PyObject *)Py_TYPE(self);
     free(table->batches);
     free(table->rows);
+    free(table->gpu_rows);
     free(table->pointers);
     free(table->slices.offsets);
     Py_XDECREF(table->batch_list);
@@ -158,6 +167,20 @@ int check_column(const Table *table, long column) {
     return -1;
 }
 
+PyObject *list_written(const Table *table, const Row *rows, Py_ssize_t count, int device) {
+    PyObject *written = PyList_New(0);
+    for (const Row *row = rows; written && row < rows + count; row++) {
+        if (row->device != device) continue;
+        const Batch *batch = table->batches + row->batch;
+        for (int c = 0; written && c < batch->elements; c++) {
+            if (!(batch->written >> c & 1)) continue;
+            PyObject *tensor = PyList_GetItem(PyList_GetItem(batch->columns, c), row->index);
+            if (!tensor || PyList_Append(written, tensor)) Py_CLEAR(written);
+        }
+    }
+    return written;
+}
+
 static PyObject *table_formats(PyObject *self, PyObject *argument) {
     const Table *table = (Table *)self;
     long column = PyLong_AsLong(argument);
@@ -167,7 +190,8 @@ static PyObject *table_formats(PyObject *self, PyObject *argument) {
 static PyMemberDef members[] = {
     {"batches", T_OBJECT_EX, offsetof(Table, batch_list), READONLY, NULL},
     {"leftovers", T_OBJECT_EX, offsetof(Table, leftovers), READONLY, NULL},
-    {"kernel_rows", T_PYSSIZET, offsetof(Table, row_count), READONLY, NULL},
+    {"kernel_rows", T_PYSSIZET, offsetof(Table, kernel_rows), READONLY, NULL},
+    {"devices", T_ULONGLONG, offsetof(Table, devices), READONLY, NULL},
     {NULL, 0, 0, 0, NULL},
 };
 
@@ -175,6 +199,8 @@ static PyMethodDef methods[] = {
     {"formats", table_formats, METH_O, NULL},
     {"map", table_map, METH_VARARGS, NULL},
     {"reduce", table_reduce, METH_VARARGS, NULL},
+    {"pack", table_pack, METH_VARARGS, NULL},
+    {"pack_column", table_pack_column, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

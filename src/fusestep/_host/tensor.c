@@ -13,19 +13,20 @@ static struct {
     int32_t (*storage_size)(void *, int64_t *);
     int32_t (*storage_offset)(void *, int64_t *);
     int32_t (*data)(void *, char **);
+    int32_t (*device_index)(void *, int32_t *);
     int32_t (*parallel_for)(int64_t, int64_t, int64_t, Task, void *);
 } torch;
 
 static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
 static Py_ssize_t handle_offset, keys_offset;
-static unsigned long long direct_keys, visible_keys;
-static int doubts_threads;
+static unsigned long long host_keys, gpu_keys, visible_keys;
+static int doubts_threads, emulates_gpu;
 static signed char format_of[DTYPES];  // -1 where there is none
 
 PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *functions, *formats, *tensor, *parameter;
-    if (!PyArg_ParseTuple(args, "SS(OO)(nnKK)p", &functions, &formats, &tensor, &parameter, &handle_offset,
-                          &keys_offset, &direct_keys, &visible_keys, &doubts_threads))
+    if (!PyArg_ParseTuple(args, "SS(OO)(nnKKK)pp", &functions, &formats, &tensor, &parameter, &handle_offset,
+                          &keys_offset, &host_keys, &gpu_keys, &visible_keys, &doubts_threads, &emulates_gpu))
         return NULL;
     if (PyBytes_Size(functions) != sizeof torch || PyBytes_Size(formats) != sizeof format_of)
         return PyErr_Format(PyExc_ImportError, "fusestep's C extension is out of date: install it again");
@@ -87,6 +88,14 @@ static inline int look(PyObject *tensor, View *view, bool wants_indices) {
         count *= view->sizes[d];
         last += (view->sizes[d] - 1) * view->strides[d];
     }
+    bool is_direct = !(keys & ~host_keys) || !(keys & ~gpu_keys);
+    view->device = HOST;
+    if (keys & ~host_keys || emulates_gpu) {
+        int32_t index;  // -1 on the CPU
+        if (torch.device_index(handle, &index)) return OPAQUE;
+        view->device = index + 1 + emulates_gpu;
+        if (view->device < 0 || view->device >= MAX_DEVICES) return OPAQUE;
+    }
     view->format = format_of[dtype];
     view->count = count;
     view->bytes = 0;
@@ -98,12 +107,15 @@ static inline int look(PyObject *tensor, View *view, bool wants_indices) {
         if ((uintptr_t)view->data <= (uintptr_t)(offset * size)) return OPAQUE;  // no memory behind it
         view->bytes = (last + 1) * size;
     }
-    return keys & ~direct_keys ? INDIRECT : 0;
+    return is_direct ? 0 : INDIRECT;
 }
 
 int inspect(PyObject *tensor, View *view) { return look(tensor, view, false); }
 
-int inspect_indices(PyObject *tensor, View *view) { return look(tensor, view, true); }
+int inspect_indices(PyObject *tensor, View *view) {
+    int obstacles = look(tensor, view, true);
+    return obstacles ? obstacles : view->device == HOST ? 0 : INDIRECT;
+}
 
 // Whether the elements fill their span, in any order of dimensions.
 bool is_dense(const View *view) {

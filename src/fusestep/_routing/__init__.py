@@ -1,6 +1,7 @@
 """Sends each tensor to the back end that can take it."""
 
-from fusestep._routing.route import route_of, run, should_stay_on_device
+from fusestep._routing.kernels import has_gpu_kernels, survey
+from fusestep._routing.route import route_of, run
 from fusestep._routing.tensor_list import TensorList
 
-__all__ = ["TensorList", "route_of", "run", "should_stay_on_device"]
+__all__ = ["TensorList", "has_gpu_kernels", "route_of", "run", "survey"]

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep._backends import cpu
+from fusestep._backends import cpu, gpu
 from fusestep._backends.operations import norm as operations
 from fusestep._backends.operations.tensors import as_real, coalesced, dense_of
 from fusestep._backends.precision import widest_dtype, working_dtype
 from fusestep._expressions import Tracer
-from fusestep._host import Batch, Number, Path, Table, survey
+from fusestep._host import HAS_COMPLEX, HAS_FLOAT64, Batch, Number, Path, Table, devices
+from fusestep._routing.kernels import survey
 from fusestep._routing.route import is_on_host, suits_foreach
 from fusestep._torch_internals import stored_values
 
@@ -28,9 +29,13 @@ class Norm(NamedTuple):
     value: Number
     dtype: torch.dtype = torch.float32  # for the user: float32, unless a tensor is wider
     device: torch.device = _CPU  # the first tensor's
+    probe: Tensor | None = None  # finite exactly if all elements are, where the same kernels could tell
+    rounded: Tensor | None = None  # the value in `dtype`, likewise
 
     def as_tensor(self) -> Tensor:
-        value, dtype, device = self
+        value, dtype, device, _, rounded = self
+        if rounded is not None and rounded.dtype is dtype:
+            return rounded
         if isinstance(value, Tensor):
             return value.to(dtype)
         if value > _LARGEST_FLOAT16 and value > torch.finfo(dtype).max:  # PyTorch would refuse to round it
@@ -40,10 +45,19 @@ class Norm(NamedTuple):
 
 def kernel_norm(table: Table, column: int, order: float) -> Norm | None:
     """The norm of a column, if kernels alone can give it."""
-    value = None if table.leftovers else cpu.norm(table, column, order)
-    if value is None:
+    formats = table.formats(column)
+    if table.leftovers or not _suits_kernels(formats, order):
         return None
-    return Norm(value, torch.float64 if table.formats(column) & cpu.HAS_FLOAT64 else torch.float32)
+    dtype = torch.float64 if formats & HAS_FLOAT64 else torch.float32
+    if table.devices <= devices.HOST:
+        value = cpu.norm(table, column, order)
+        return None if value is None else Norm(value, dtype)
+    if table.devices.bit_count() == 1:
+        norm, probe, rounded = gpu.norm(table, table.devices.bit_length() - 1, column, order)
+        return Norm(norm, dtype, norm.device, probe, rounded)
+    parts = _parts(table, column, order)
+    first = next(batch.columns[column][0] for batch in table.batches if batch.columns[column])
+    return None if parts is None else _combined(parts, order, dtype, first.device, lists=True)
 
 
 @torch.no_grad()
@@ -58,15 +72,33 @@ def any_norm(tensors: list[Tensor], order: float, path: Path) -> Norm:
         for row in awkward:  # a dense copy's norm has a kernel's bits, whatever the thread count
             rest[row] = rest[row].resolve_neg().contiguous()
         table = survey([Batch(READ, (), [rest], path)])
-    part = cpu.norm(table, 0, order) if table.kernel_rows else None
     dtype, device = working_dtype(tensor.dtype for tensor in tensors), tensors[0].device
-    if part is not None:
-        if not table.leftovers:
-            return Norm(part, dtype, device)
-        rest = [rest[row] for _, row, _ in table.leftovers]
-        rest.append(torch.scalar_tensor(part, dtype=torch.float64, device=_CPU))
-    lists = path is not Path.LOOP and all(map(suits_foreach, rest))
-    value = operations.norm(rest, order, device, lists=lists)
+    if not table.leftovers:
+        if norm := kernel_norm(table, 0, order):
+            return norm._replace(dtype=dtype)
+    elif parts := _parts(table, 0, order):
+        rest = [rest[row] for _, row, _ in table.leftovers] + parts
+    return _combined(rest, order, dtype, device, lists=path is not Path.LOOP and all(map(suits_foreach, rest)))
+
+
+def _suits_kernels(formats: int, order: float) -> bool:
+    return order > 0 and (order == 2 or not formats & HAS_COMPLEX)
+
+
+def _parts(table: Table, column: int, order: float) -> list[Tensor] | None:
+    """The norm of the kernels' rows on each device."""
+    if not _suits_kernels(table.formats(column), order):
+        return None
+    parts = [gpu.norm(table, number, column, order).norm for number in devices.gpus_in(table.devices)]
+    if table.devices & devices.HOST:
+        if (value := cpu.norm(table, column, order)) is None:
+            return None
+        parts.append(torch.scalar_tensor(value, dtype=torch.float64, device=_CPU))
+    return parts
+
+
+def _combined(tensors: list[Tensor], order: float, dtype: torch.dtype, device: torch.device, lists: bool) -> Norm:
+    value = operations.norm(tensors, order, device, lists=lists)
     return Norm(value.item() if is_on_host(value) else value, dtype, device)
 
 

@@ -8,13 +8,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fusestep._backends import cpu
+from fusestep._backends import cpu, gpu
 from fusestep._backends.operations import foreach, interpreter
 from fusestep._backends.operations.lowering import can_lower
 from fusestep._backends.operations.tensors import select
-from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table, survey
+from fusestep._host import PLAIN_TYPES, Batch, Number, Obstacle, Path, Table, devices
 from fusestep._routing import sparse
-from fusestep._torch_internals import is_transformed
+from fusestep._routing.kernels import has_gpu_kernels, is_plain, survey
 
 # Where a row goes that no kernel takes.
 Route = Literal["foreach", "loop", "interpreter", "sparse"]
@@ -35,18 +35,14 @@ def route_of(batch: Batch, row: Sequence[Tensor], obstacles: int) -> Route:
     return "foreach"
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in PLAIN_TYPES and not is_transformed(tensor)
-
-
 def suits_foreach(tensor: Tensor) -> bool:
     """Subclasses and `vmap` need not implement the multi-tensor operations, which also refuse a negative view."""
-    return _is_plain(tensor) and not tensor.is_neg()
+    return is_plain(tensor) and not tensor.is_neg()
 
 
 def is_on_host(tensor: Tensor) -> bool:
     """Whether a value can be read without waiting for a device."""
-    return tensor.is_cpu and _is_plain(tensor)
+    return tensor.is_cpu and is_plain(tensor) and not (devices.EMULATED and has_gpu_kernels(tensor))
 
 
 def is_captured(tensor: Tensor) -> bool:
@@ -54,18 +50,12 @@ def is_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and type(tensor) in PLAIN_TYPES and torch.cuda.is_current_stream_capturing()
 
 
-def should_stay_on_device(flag: Tensor) -> bool:
-    """Whether an update should read a flag itself, and not have the host wait for it.
-
-    No device but the CPU has kernels, and operations can obey a flag only out of place and a tensor at a time. That
-    costs more than waiting does, so it is kept for when the host may not wait.
-    """
-    return is_captured(flag)
-
-
 def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     """Applies each batch's graph, whose numbers are `shared` followed by the batch's own."""
-    if table.kernel_rows:
+    if table.devices > devices.HOST:
+        for number in devices.gpus_in(table.devices):
+            gpu.run(table, number, shared)
+    if table.devices & devices.HOST:
         cpu.run(table, shared)
     if table.leftovers:
         has_one_row = len(table.leftovers) == 1

@@ -8,7 +8,8 @@ from torch import Tensor
 from fusestep._backends import cpu
 from fusestep._backends.operations.tensors import coalesced, dense_of
 from fusestep._expressions.properties import adds_linearly, ignores_zeros
-from fusestep._host import Batch, Path, survey
+from fusestep._host import Batch, Path
+from fusestep._routing.kernels import survey
 from fusestep._torch_internals import stored_indices, stored_values
 
 RunDense = Callable[[list[Tensor]], None]

@@ -5,27 +5,28 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fusestep._backends import cpu
 from fusestep._backends.operations.tensors import coalesced
 from fusestep._expressions import Graph, Tracer, Value
-from fusestep._host import Batch, Number, Obstacle, Path, survey
+from fusestep._host import HAS_COMPLEX, Batch, Number, Obstacle, Path, devices
+from fusestep._routing.kernels import survey
 from fusestep._routing.norms import Norm, any_norm, kernel_norm
 from fusestep._routing.route import is_on_host, run
 from fusestep._torch_internals import is_immutable_zero, stored_values
 
 
-def _trace(function: Callable[[Value, Value], Value | float]) -> Graph:
+def trace_rewrite(function: Callable[..., Value | float], numbers: int = 1) -> Graph:
+    """The graph that replaces an element with `function(element, *numbers)`."""
     tracer = Tracer()
     element = tracer.column()
-    return tracer.graph([element], {0: function(element, tracer.number(0))})
+    return tracer.graph([element], {0: function(element, *map(tracer.number, range(numbers)))})
 
 
 class TensorList:
     """The tensors are checked once, for both a norm and the rewrite that the list was made for."""
 
-    ZERO = _trace(lambda x, _: 0.0)
-    SCALE = _trace(lambda x, factor: x * factor)
-    CLAMP = _trace(lambda x, limit: x.maximum(-limit).minimum(limit))
+    ZERO = trace_rewrite(lambda x: 0.0, 0)
+    SCALE = trace_rewrite(lambda x, factor: x * factor)
+    CLAMP = trace_rewrite(lambda x, limit: x.clamp(-limit, limit))
 
     def __init__(self, tensors: list[Tensor], graph: Graph, path: Path) -> None:
         self.tensors = tensors
@@ -35,19 +36,19 @@ class TensorList:
 
     @property
     def has_complex(self) -> bool:
-        return bool(self.table.formats(0) & cpu.HAS_COMPLEX) or any(t.is_complex() for t in self._leftovers())
+        return bool(self.table.formats(0) & HAS_COMPLEX) or any(t.is_complex() for t in self._leftovers())
 
     @property
     def is_on_host(self) -> bool:
-        return all(map(is_on_host, self._leftovers()))
+        return self.table.devices <= devices.HOST and all(map(is_on_host, self._leftovers()))
 
     def norm(self, order: float) -> Norm:
         return kernel_norm(self.table, 0, order) or any_norm(self.tensors, order, self.path)
 
-    def rewrite(self, number: Number = 0.0) -> None:
+    def rewrite(self, *numbers: Number) -> None:
         """Applies the graph once to each stored element, however many tensors or indices lead to it."""
         if not self.table.leftovers or not any(obstacles for _, _, obstacles in self.table.leftovers):
-            run(self.table, (number,))
+            run(self.table, numbers)
             return
         with torch.no_grad():
             unique = {id(tensor): tensor for tensor in self.tensors if not is_immutable_zero(tensor)}.values()
@@ -56,7 +57,7 @@ class TensorList:
             separate = stored.tensors.copy()
             for row in shared:
                 separate[row] = separate[row].clone()
-            run(TensorList(separate, self.graph, self.path).table if shared else stored.table, (number,))
+            run(TensorList(separate, self.graph, self.path).table if shared else stored.table, numbers)
             for row in shared:
                 stored.tensors[row].copy_(separate[row])
 

@@ -1,4 +1,4 @@
-"""Makes loaded state the optimizer's own.
+"""Makes saved state PyTorch's, and loaded state the optimizer's own.
 
 PyTorch's loader shares tensors with the checkpoint, keeps its layout, rounds scalars to the parameter's dtype, and
 takes time quadratic in the number of parameters. So it is left to run the hooks and to match the groups.
@@ -12,9 +12,25 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fusestep._step import provisional
 from fusestep._step.checks import Groups, name_at
 from fusestep._step.options import PATH_KEYS
 from fusestep._step.rule import Rule
+from fusestep._step.state import Scalar
+
+
+def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
+    """The first hook after saving. With counts on a GPU, PyTorch's default path would wait for each at each step."""
+    if provisional.pending:
+        checkpoint["state"] = provisional.started_only(checkpoint["state"], rule.state)
+    states = checkpoint["state"]
+    scalars = [key for key, slot in rule.state.items() if isinstance(slot, Scalar)]
+    for group in checkpoint["param_groups"]:
+        for owner in () if group.get("capturable") or group.get("fused") else group["params"]:
+            for key in scalars:
+                value = states.get(owner, {}).get(key)
+                if isinstance(value, Tensor) and value.is_cuda:
+                    states[owner] = states[owner] | {key: value.cpu()}
 
 
 class _Owner(NamedTuple):

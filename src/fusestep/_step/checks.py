@@ -51,10 +51,15 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
         return f"its gradient {fault}"
     if grad.is_sparse and (refusal := rule.sparse_refusal(group)):
         return refusal
-    if batch.graph.scalar_outputs and is_captured(param) and not group.get("capturable"):
-        return "a CUDA graph is being captured, but its group's capturable is False"
     if all(tensor is None for tensor in state):
-        return None
+        is_replayed = state and is_captured(param)
+        return (
+            "each replay of this CUDA graph would make its state anew: step before capturing" if is_replayed else None
+        )
+    if is_captured(param) and any(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in state):
+        return (
+            "a CUDA graph is being captured, but its state is on the CPU: construct the optimizer with capturable=True"
+        )
     keys = rule.variant(batch.numbers).state_keys
     for key, tensor in zip(keys, state, strict=True):
         slot = rule.state[key]

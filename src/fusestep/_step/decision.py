@@ -1,6 +1,6 @@
-"""Measures a step's gradients, and decides how to scale them and whether to skip.
+"""Measures a step's gradients, and gathers the evidence by which to scale them and to skip.
 
-A value that is on a device stays there: it reaches the update as a tensor.
+A value that is on a device stays there.
 """
 
 import math
@@ -12,44 +12,56 @@ from torch import Tensor
 from fusestep._host import Batch, Number, Path, Table
 from fusestep._routing.norms import Norm, any_norm, kernel_norm
 from fusestep._step.checks import Groups, name_of
-from fusestep._step.numbers import clip_factor
+from fusestep._step.evidence import Evidence
 from fusestep._step.request import Request
-from fusestep._step.variant import Decision, Mode
 from fusestep._torch_internals import has_no_values
 
 _GRAD_COLUMN = 1
 
 
 class Outcome(NamedTuple):
-    norm: Norm | None = None
-    skipped: Number = False
+    """What a user may ask about the last step is worked out only then."""
+
+    evidence: Evidence = Evidence()
+    norm: Norm | None = None  # as it was measured or given
+
+    def grad_norm(self) -> Tensor | None:
+        if self.norm is None:
+            return None
+        value = self.evidence.unscaled_norm()
+        return (self.norm if value is self.norm.value else Norm(value, self.norm.dtype, self.norm.device)).as_tensor()
+
+    def skipped(self) -> Tensor:
+        skip = self.evidence.skip()
+        return skip if isinstance(skip, Tensor) else torch.scalar_tensor(skip, dtype=torch.bool, device="cpu")
 
 
-NOTHING_TO_TELL, AS_IS = Outcome(), Decision()
+NOTHING_TO_TELL = Outcome()
+OVERFLOWED = Outcome(Evidence(found_inf=1.0, norm=math.inf), Norm(math.inf))
 
 
-def decide(request: Request, groups: Groups, table: Table) -> tuple[Decision, Norm | None]:
-    """Returns the unscaled norm too, if there is one. Writes nothing."""
-    max_norm, order, nonfinite, measures, norm, scale, skip, finds_inf, mode = request
-    inverse_scale = 1.0 if scale is None else _inverse(scale)
-    fault: Number = False
+def examine(request: Request, groups: Groups, table: Table) -> Outcome:
+    """Writes nothing."""
+    max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, _ = request
+    probe: Number = 0.0
+    norm_scale: Number = 1.0
     if norm is not None:
-        fault = _is_nonfinite(norm.value)
+        probe = norm.value
         if finds_inf:  # the given norm need not cover all of these gradients
-            fault = _either(fault, _is_nonfinite(_measure(table, math.inf).value))
+            given, largest = _together(probe, _measure(table, math.inf).value)
+            probe = given * 0 + largest
     elif measures:
         norm = _measure(table, order)
         if nonfinite != "propagate":
-            fault = _has_nonfinite(table, norm, order)
-        if scale is not None and order != 0:  # order 0 counts, and a count has no scale
-            norm = norm._replace(value=norm.value * _beside(inverse_scale, norm.value))
+            probe = _probe(table, norm, order)
+        if order != 0:  # order 0 counts, and a count has no scale
+            norm_scale = scale
+    if nonfinite == "raise" and is_set(Evidence(probe=probe).skip()) and not is_set(found_inf):
+        raise RuntimeError(f"{_culprit(groups, table.batches)}; the step changed nothing")  # an overflow is no error
 
-    if nonfinite == "skip":
-        skip = _either(skip, fault)
-    elif nonfinite == "raise" and is_set(fault) and not is_set(skip):  # a scaler's overflow is no error
-        raise RuntimeError(f"{_culprit(groups, table.batches)}; the step changed nothing")
-    factor = clip_factor(max_norm, norm.value) if norm is not None and mode & Mode.CLIP else 1.0
-    return Decision(inverse_scale, factor, skip), norm
+    probe = probe if nonfinite == "skip" else 0.0
+    numbers = scale, found_inf, probe, max_norm, 0.0 if norm is None else norm.value, norm_scale
+    return Outcome(Evidence._make(_together(*numbers) if Tensor in map(type, numbers) else numbers), norm)
 
 
 def _gradients(batches: list[Batch]) -> list[Tensor]:
@@ -73,33 +85,20 @@ def _measure(table: Table, order: float) -> Norm:
     return kernel_norm(table, _GRAD_COLUMN, order) or any_norm(_gradients(batches), order, gradient_path(batches))
 
 
-def _has_nonfinite(table: Table, norm: Norm, order: float) -> Number:
+def _probe(table: Table, norm: Norm, order: float) -> Number:
     """The norm nearly always tells. Where finite gradients could overflow it, their largest magnitude does."""
-    seems_so = _is_nonfinite(norm.value)
+    if norm.probe is not None:
+        return norm.probe
     cannot_overflow = order == math.inf or (order >= 1 and norm.dtype is torch.float32)
-    if cannot_overflow or (order > 0 and seems_so is False):
-        return seems_so
-    return _is_nonfinite(_measure(table, math.inf).value)
+    if cannot_overflow or (order > 0 and isinstance(norm.value, float) and math.isfinite(norm.value)):
+        return norm.value
+    return _measure(table, math.inf).value
 
 
-def _is_nonfinite(value: Number) -> Number:
-    return ~value.isfinite() if isinstance(value, Tensor) else not math.isfinite(value)
-
-
-def _inverse(scale: Number) -> Number:
-    # A scale that has backed off to 0 is no error in PyTorch either.
-    return 1 / scale if isinstance(scale, Tensor) or scale else math.inf
-
-
-def _beside(value: Number, other: Number) -> Number:
-    return value.to(other.device) if isinstance(value, Tensor) and isinstance(other, Tensor) else value
-
-
-def _either(first: Number, second: Number) -> Number:
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return torch.logical_or(first, second.to(first.device))
-    known, other = (second, first) if isinstance(first, Tensor) else (first, second)
-    return known or other
+def _together(*numbers: Number) -> list[Number]:
+    """With all tensors on the last one's device."""
+    tensors = [number for number in numbers if isinstance(number, Tensor)]
+    return [number.to(tensors[-1].device) if isinstance(number, Tensor) else number for number in numbers]
 
 
 def _culprit(groups: Groups, batches: list[Batch]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fusestep._backends.precision import working_dtype
+from fusestep._expressions import Value
 from fusestep._host import Number
 from fusestep._routing.norms import Norm
 from fusestep._routing.route import is_on_host
@@ -48,13 +49,19 @@ def read_norm(name: str, value: Any) -> Norm:
 
 
 def is_tiny(factor: Number) -> bool:
-    """Whether a factor could vanish in float32. It is then applied in two parts, of which `TINY` is one."""
+    """Whether a factor could vanish in float32."""
     return isinstance(factor, float) and 0 < factor < TINY
 
 
-def clip_factor(max_norm: float, norm: Number) -> Number:
-    """At most 1, or NaN for a NaN norm."""
+def in_two_parts(element: Value, factor: Value) -> Value:
+    """`element * factor`, for a factor that may be tiny."""
+    first = factor.tracer.apply("where", factor < TINY, TINY, 1.0)
+    return element * first * (factor / first)
+
+
+def clip_factor(max_norm: Any, norm: Any) -> Any:
+    """At most 1, or NaN for a NaN norm. For floats, tensors and traced values."""
     factor = max_norm / (norm + _NORM_EPSILON)
-    if isinstance(factor, Tensor):
-        return factor.clamp(max=1.0)
-    return 1.0 if factor > 1 else factor
+    if isinstance(factor, float):
+        return 1.0 if factor > 1 else factor
+    return factor.clamp(max=1.0)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fusestep._expressions import Value
 from fusestep._host import Number, Path
+from fusestep._routing import has_gpu_kernels
+from fusestep._routing.route import is_on_host
 from fusestep._torch_internals import has_no_values
 
 
@@ -21,12 +23,12 @@ class Range:
     high: float = math.inf
 
     def read(self, name: str, value: Any, group: Mapping[str, Any]) -> Number:
-        """A float, or a tensor that autograd or a captured graph has to see."""
+        """A float, or a tensor that autograd or a device has to see."""
         kept = None
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}")
-            if has_no_values(value) or (group.get("capturable") and not value.is_cpu):
+            if has_no_values(value) or (not is_on_host(value) and stays_on_device(value, group)):
                 return value
             kept = value if group.get("differentiable") else None
             value = value.item()
@@ -73,6 +75,13 @@ class Option:
 
 
 PATH_KEYS = ("fused", "foreach", "differentiable")
+
+
+def stays_on_device(tensor: Tensor, group: Mapping[str, Any]) -> bool:
+    """Whether the group's scalars belong on this tensor's device, and not with the host."""
+    if group.get("capturable") and not tensor.is_cpu:
+        return True
+    return has_gpu_kernels(tensor) and path_of(group) is Path.KERNEL
 
 
 def path_of(group: Mapping[str, Any]) -> Path:

@@ -2,20 +2,36 @@
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from fusestep import _routing
-from fusestep._host import Batch, Obstacle, Path, Table, gather, survey
-from fusestep._routing import TensorList
+from fusestep._host import Batch, Number, Obstacle, Path, Table, devices, gather
+from fusestep._routing import TensorList, has_gpu_kernels, survey
+from fusestep._routing.route import is_captured
+from fusestep._step import provisional
 from fusestep._step.checks import Groups, name_of, row_fault
-from fusestep._step.decision import AS_IS, NOTHING_TO_TELL, Outcome, decide, gradient_path, is_set
+from fusestep._step.decision import NOTHING_TO_TELL, Outcome, examine, gradient_path, is_set
+from fusestep._step.evidence import Decision, Evidence
 from fusestep._step.numbers import is_tiny
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule, Settings
-from fusestep._step.upkeep import Rows, States, match_layouts, start_state
-from fusestep._step.variant import Decision, Mode
+from fusestep._step.upkeep import Rows, States, follow_parameters, start_state
+from fusestep._step.variant import Mode
+from fusestep._torch_internals import has_no_values
+
+AS_IS = Decision()
+
+
+def likely_mode(request: Request, groups: Groups) -> int:
+    """The mode to collect in, going by the first parameter. A wrong guess costs a second survey."""
+    if request is not PLAIN:
+        for group in groups:
+            for param in group["params"]:
+                return request.mode | Mode.DEFERRED * (isinstance(param, Tensor) and has_gpu_kernels(param))
+    return request.mode
 
 
 def collect(rule: Rule, groups: Groups, states: States, mode: int) -> list[Batch]:
@@ -36,20 +52,53 @@ def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
         raise type(error)(f"in parameter group {index}, {error}") from None
 
 
-def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request) -> Outcome:
-    """Updates batches that were collected in the request's mode. New state goes into `states` and their columns."""
+def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request, mode: int) -> Outcome:
+    """Updates batches that were collected in `mode`. New state goes into `states` and their columns."""
     table = survey(batches)
     if table.leftovers:
         _validate(rule, groups, table)
-    decision, outcome = AS_IS, NOTHING_TO_TELL
+    outcome, collected_mode, mode = NOTHING_TO_TELL, mode, request.mode
+    shared: Decision | Evidence = AS_IS
     if request is not PLAIN:
-        decision, norm = decide(request, groups, table)
-        outcome = Outcome(norm, decision.skip)
-    if not table.leftovers and decision.skip is False and not is_tiny(decision.clip_factor):
-        _routing.run(table, decision)
+        outcome = examine(request, groups, table)
+        evidence = outcome.evidence
+        if _can_defer(table, evidence):
+            if not evidence.hides_skip and evidence.skip():
+                return outcome
+            shared, mode = evidence, mode | Mode.DEFERRED
+        else:
+            shared = _decide(table, evidence, mode)
+            if shared.skip is not False and is_set(shared.skip):
+                return outcome
+            mode |= Mode.TINY_FACTOR * is_tiny(shared.clip_factor)
+    if table.leftovers or mode != collected_mode or provisional.pending:
+        _update_with_care(rule, groups, states, table, shared, mode, must_specialise=mode != collected_mode)
     else:
-        _update_with_care(rule, groups, states, table, request.mode, decision)
+        _routing.run(table, shared)
     return outcome
+
+
+def _can_defer(table: Table, evidence: Evidence) -> bool:
+    """Whether to leave the decision to the device.
+
+    Operations can obey a flag only out of place and a tensor at a time, which costs more than waiting for it. So they
+    do that only for the odd tensor beside kernels, and where the host may not wait.
+    """
+    if table.devices & devices.HOST or not table.leftovers:
+        return table.devices > devices.HOST and not table.devices & devices.HOST
+    for index, position, _ in table.leftovers:
+        batch = table.batches[index]
+        param, grad = batch.columns[0][position], batch.columns[1][position]
+        suits_kernels = batch.path is Path.KERNEL and has_gpu_kernels(param) and not grad.is_sparse
+        if not (suits_kernels or (evidence.hides_skip and is_captured(param))):
+            return False
+    return True
+
+
+def _decide(table: Table, evidence: Evidence, mode: int) -> Decision:
+    if table.devices & devices.HOST and Tensor in map(type, evidence):  # the host's kernels need the values anyway
+        evidence = Evidence(*(x if isinstance(x, Tensor) and has_no_values(x) else float(x) for x in evidence))
+    return evidence.decision(clips=bool(mode & Mode.CLIP))
 
 
 def _validate(rule: Rule, groups: Groups, table: Table) -> None:
@@ -62,17 +111,18 @@ def _validate(rule: Rule, groups: Groups, table: Table) -> None:
                 raise RuntimeError(f"cannot step {name_of(row[0], groups, index)}: {fault}")
 
 
-def _update_with_care(rule: Rule, groups: Groups, states: States, table: Table, mode: int, decision: Decision) -> None:
-    """For a step that may be skipped, has a tiny factor, is a parameter's first, or has tensors off the kernels."""
-    batches, collected_mode = table.batches, mode
+def _update_with_care(
+    rule: Rule,
+    groups: Groups,
+    states: States,
+    table: Table,
+    shared: Decision | Evidence,
+    mode: int,
+    must_specialise: bool,
+) -> None:
+    """For a step that is in another mode than expected, may be a parameter's first, or has tensors off the kernels."""
+    batches = table.batches
     unstarted = {(index, row) for index, row, obstacles in table.leftovers if obstacles & Obstacle.MISSING}
-    # Only the host can leave state unmade, so a first step waits for the flag.
-    if isinstance(decision.skip, Tensor) and not unstarted and _routing.should_stay_on_device(decision.skip):
-        mode |= Mode.GUARD
-    elif is_set(decision.skip):
-        return
-    if is_tiny(decision.clip_factor):
-        mode |= Mode.TINY_FACTOR
     # Off the kernels, gradients may be shared, expanded or sparse. Those are unscaled afterwards, each element once.
     unscaled_later: Rows = set()
     if mode & Mode.STORE_UNSCALED:
@@ -80,19 +130,33 @@ def _update_with_care(rule: Rule, groups: Groups, states: States, table: Table, 
 
     if unstarted:
         start_state(rule, groups, states, batches, unstarted)
-    if match_layouts(rule, states, table) or unstarted or unscaled_later or mode != collected_mode:
-        table = survey(_specialise(rule, batches, mode, unstarted, unscaled_later))
-    _routing.run(table, decision)
+        if isinstance(shared, Evidence) and shared.hides_skip:
+            provisional.enrol(batches, sorted(unstarted))
+    has_moved = follow_parameters(rule, states, table)
+    flags, cohorts = provisional.flags_of(batches) if provisional.pending else ({}, ())
+    if must_specialise or has_moved or unstarted or unscaled_later or flags:
+        table = survey(_specialise(rule, batches, mode, unstarted, flags, unscaled_later))
+    _routing.run(table, shared)
+    for cohort in cohorts:
+        cohort.send()
     if unscaled_later:
         grads = [batches[index].columns[1][row] for index, row in sorted(unscaled_later)]
-        TensorList(grads, TensorList.SCALE, gradient_path(batches)).rewrite(decision.inverse_scale)
+        TensorList(grads, TensorList.SCALE, gradient_path(batches)).rewrite(_unscaling_factor(shared))
 
 
-def _specialise(rule: Rule, batches: list[Batch], mode: int, first_steps: Rows, unscaled_later: Rows) -> list[Batch]:
+def _unscaling_factor(shared: Decision | Evidence) -> Number:
+    inverse_scale, _, skip = shared.decision(clips=False) if isinstance(shared, Evidence) else shared
+    is_unknown = isinstance(shared, Evidence) and shared.hides_skip
+    return torch.where(skip, 1.0, inverse_scale) if is_unknown else cast(Number, inverse_scale)
+
+
+def _specialise(
+    rule: Rule, batches: list[Batch], mode: int, first_steps: Rows, flags: provisional.Flags, unscaled_later: Rows
+) -> list[Batch]:
     """Gives each row its graph. Rows keep their order, which matters where they share memory."""
 
     def mode_of(row: tuple[int, int]) -> int:
-        own = mode | Mode.FIRST if row in first_steps else mode
+        own = mode | (Mode.MAYBE_FIRST if row in flags else Mode.FIRST if row in first_steps else 0)
         return own & ~Mode.STORE_UNSCALED if row in unscaled_later else own
 
     result = []
@@ -101,6 +165,8 @@ def _specialise(rule: Rule, batches: list[Batch], mode: int, first_steps: Rows, 
         for own_mode, run in groupby(mode_of((index, position)) for position in range(len(batch.columns[0]))):
             stop = start + len(list(run))
             columns = [column[start:stop] for column in batch.columns]
+            if own_mode & Mode.MAYBE_FIRST:
+                columns.append([flags[index, position] for position in range(start, stop)])
             result.append(Batch(variant[own_mode], batch.numbers, columns, batch.path))
             start = stop
     return result

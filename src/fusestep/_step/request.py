@@ -24,8 +24,8 @@ class Request(NamedTuple):
     nonfinite: Nonfinite = "propagate"
     measures: bool = False
     given_norm: Norm | None = None
-    scale: Number | None = None
-    found_inf: Number = False
+    scale: Number = 1.0
+    found_inf: Number = 0.0
     finds_inf: bool = False
     mode: int = 0
 
@@ -59,7 +59,8 @@ def _request(
     order = read_order(norm_type)
     if nonfinite not in _POLICIES:
         raise ValueError(f"nonfinite must be 'propagate', 'skip' or 'raise', but is {nonfinite!r}")
-    max_norm, mode, given_norm, scale = math.inf, 0, None, None
+    max_norm, mode, given_norm = math.inf, 0, None
+    scale: Number = 1.0
     if max_grad_norm is not None:
         max_norm = read_number("max_grad_norm", max_grad_norm)
         if not max_norm > 0:
@@ -73,9 +74,9 @@ def _request(
     finds_inf = found_inf is FIND_INF
     if finds_inf or (found_inf is not None and given_norm):  # under a scaler, an overflow is routine
         nonfinite = "skip"
-    found = False if found_inf is None or finds_inf else read_scalar("found_inf", found_inf) != 0
+    found = 0.0 if found_inf is None or finds_inf else read_scalar("found_inf", found_inf)
     measures = max_grad_norm is not None or nonfinite != "propagate"
-    if not (measures or given_norm or mode) and found is False:
+    if not (measures or given_norm or mode) and isinstance(found, float) and not found:
         return PLAIN
     return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, mode)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusestep._host import PLAIN_TYPES
-from fusestep._step.options import NON_NEGATIVE
+from fusestep._step.options import NON_NEGATIVE, stays_on_device
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class PerElement:
 
 @dataclass(frozen=True)
 class Scalar:
-    """One number for the parameter, such as a step count. It stays on the CPU unless the group is capturable."""
+    """One number for the parameter, such as a step count. It is on the CPU unless a GPU has to read it."""
 
     first: float = 0.0
 
@@ -71,7 +71,7 @@ class Scalar:
 
     @staticmethod
     def _device(param: Tensor, group: Mapping[str, Any]) -> torch.device:
-        return param.device if group.get("capturable") else torch.device("cpu")
+        return param.device if stays_on_device(param, group) else torch.device("cpu")
 
 
 Slot = PerElement | Scalar

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from fusestep._backends.operations.tensors import dense_of
 from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, Table
+from fusestep._routing import has_gpu_kernels
+from fusestep._step import provisional
 from fusestep._step.checks import Groups
 from fusestep._step.rule import Rule
+from fusestep._step.state import Scalar, Slot
 from fusestep._torch_internals import base_of
 
 States = MutableMapping[Tensor, Any]
@@ -38,22 +41,34 @@ def new_state(
     return {key: slot.start(param, grad, group) for key, slot in rule.state.items() if key in keys}
 
 
-def match_layouts(rule: Rule, states: States, table: Table) -> bool:
-    """Brings back to the kernels state that was made before its parameter changed layout, or its gradient did."""
+def follow_parameters(rule: Rule, states: States, table: Table) -> bool:
+    """Brings back to the kernels state whose layout no longer suits its parameter, and scalars left on the host."""
     changed = False
     for index, position, obstacles in table.leftovers:
         batch = table.batches[index]
-        is_hindered = obstacles & (Obstacle.LAYOUT | Obstacle.OPAQUE) and not obstacles & Obstacle.MISSING
-        if is_hindered and batch.graph.elements > 2 and batch.path is Path.KERNEL:
+        is_hindered = obstacles & (Obstacle.LAYOUT | Obstacle.OPAQUE | Obstacle.DEVICE)
+        if is_hindered and not obstacles & Obstacle.MISSING and batch.path is Path.KERNEL:
             param, grad = batch.row(position)[:2]
             state, keys = states.get(param, {}), rule.variant(batch.numbers).state_keys
-            for column, key in zip(batch.columns[2 : batch.graph.elements], keys, strict=False):
-                if key in state and _should_follow(state[key], param, grad):
-                    with torch.inference_mode(False), torch.no_grad():
-                        state[key] = torch.empty_like(param, dtype=state[key].dtype).copy_(dense_of(state[key]))
-                if key in state and column[position] is not state[key]:  # also where the parameter is listed again
-                    column[position], changed = state[key], True
+            for column, key in zip(batch.columns[2:], keys, strict=True):
+                if key in state:
+                    state[key] = _following(rule.state[key], state[key], param, grad)
+                    if column[position] is not state[key]:  # also where the parameter is listed again
+                        provisional.hand_over(column[position], state[key])
+                        column[position], changed = state[key], True
     return changed
+
+
+def _following(slot: Slot, state: Tensor, param: Tensor, grad: Tensor) -> Tensor:
+    if isinstance(slot, Scalar):
+        if state.device == param.device or not (has_gpu_kernels(param) and _is_own(state)):
+            return state
+        with torch.inference_mode(False), torch.no_grad():
+            return state.to(param.device, non_blocking=True)
+    if not _should_follow(state, param, grad):
+        return state
+    with torch.inference_mode(False), torch.no_grad():
+        return torch.empty_like(param, dtype=state.dtype).copy_(dense_of(state))
 
 
 def _should_follow(state: Tensor, param: Tensor, grad: Tensor) -> bool:
@@ -61,6 +76,9 @@ def _should_follow(state: Tensor, param: Tensor, grad: Tensor) -> bool:
         return False
     if state.is_sparse:
         return True
-    # Other code holds on to state that is a view, or in shared memory.
-    is_own = base_of(state) is state and not (state.is_cpu and state.is_shared())
-    return is_own and state.stride() != param.stride() == torch.empty_like(param, device="meta").stride()
+    return _is_own(state) and state.stride() != param.stride() == torch.empty_like(param, device="meta").stride()
+
+
+def _is_own(state: Tensor) -> bool:
+    """Other code holds on to state that is a view, or in shared memory."""
+    return base_of(state) is state and not (state.is_cpu and state.is_shared())

@@ -1,11 +1,11 @@
 """Traces a rule under one choice of options, with the pipeline's own arithmetic around it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 from fusestep._expressions import Graph, Tracer, Value
-from fusestep._host import Number
-from fusestep._step.numbers import TINY
+from fusestep._step.evidence import Decision, Evidence
+from fusestep._step.numbers import in_two_parts
 from fusestep._step.options import Option
 from fusestep._step.state import PerElement, Slot
 
@@ -17,20 +17,16 @@ class Mode:
     STORE_UNSCALED: Final = 2  # and written back so
     CLIP: Final = 4  # it is then multiplied by the clipping factor,
     TINY_FACTOR: Final = 8  # in two parts
-    GUARD: Final = 16  # parameter and state keep their values if the skip flag is set
-    FIRST: Final = 32  # state that has no first value is None
-
-
-class Decision(NamedTuple):
-    """The numbers that every graph of a step reads before its group's. Each may be a tensor on a device."""
-
-    inverse_scale: Number = 1.0
-    clip_factor: Number = 1.0
-    skip: Number = False
+    DEFERRED: Final = 16  # the graph itself decides by the evidence, and changes nothing if that says to skip
+    FIRST: Final = 32  # state that has no first value is None,
+    MAYBE_FIRST: Final = 64  # or is so unless a flag in one more column is set, which the step then sets
 
 
 class Variant(dict[int, Graph]):
-    """A graph for each mode, traced when first needed. Its columns are parameter, gradient, then `state_keys`."""
+    """A graph for each mode, traced when first needed. Its columns are parameter, gradient, then `state_keys`.
+
+    Its numbers are a `Decision`, or in deferred mode the `Evidence`, and then the group's.
+    """
 
     def __init__(
         self,
@@ -49,36 +45,41 @@ class Variant(dict[int, Graph]):
     def __missing__(self, mode: int) -> Graph:
         tracer = Tracer()
         columns, results = self._trace(tracer, mode)
-        order = [_PARAM, _GRAD, *self.state_keys]
+        order = [_PARAM, _GRAD, *self.state_keys, *([_STARTED] if mode & Mode.MAYBE_FIRST else [])]
         graph = tracer.graph([columns[key] for key in order], {order.index(key): results[key] for key in results})
         return self.setdefault(mode, graph)
 
     def _trace(self, tracer: Tracer, mode: int) -> tuple[dict[Any, Value], dict[Any, Value]]:
         """Every column's value, and the new values of those that change."""
-        inverse_scale, clip_factor, skip = map(tracer.number, range(len(Decision._fields)))
+        shared = [tracer.number(place) for place in range(len(Evidence() if mode & Mode.DEFERRED else Decision()))]
+        decision = Evidence(*shared).decision(clips=True) if mode & Mode.DEFERRED else Decision(*shared)
         old: dict[Any, Value] = {_PARAM: tracer.column(), _GRAD: tracer.column()}
         old |= {key: tracer.column(isinstance(slot, PerElement)) for key, slot in self._slots.items()}
-        unscaled = old[_GRAD] * inverse_scale if mode & Mode.UNSCALE else old[_GRAD]
-        grad = unscaled
-        if mode & Mode.TINY_FACTOR:
-            grad, clip_factor = grad * TINY, clip_factor / TINY
+        grad = unscaled = old[_GRAD] * decision.inverse_scale if mode & Mode.UNSCALE else old[_GRAD]
         if mode & Mode.CLIP:
-            grad = grad * clip_factor
+            may_be_tiny = mode & (Mode.TINY_FACTOR | Mode.DEFERRED)
+            grad = in_two_parts(grad, decision.clip_factor) if may_be_tiny else grad * decision.clip_factor
 
-        state = {
-            key: None if mode & Mode.FIRST and slot.first is None else old[key] for key, slot in self._slots.items()
-        }
-        new: dict[Any, Value] = {_PARAM: self._function(old[_PARAM], grad, state, **self._arguments(tracer))}
-        new |= {key: value for key, value in state.items() if value is not None and value is not old[key]}
-
-        if mode & Mode.GUARD:
-            new = {key: tracer.apply("where", skip, old[key], value) for key, value in new.items()}
+        arguments = self._arguments(tracer, len(shared))
+        new = self._apply(old, grad, arguments, is_first=bool(mode & Mode.FIRST))
+        if mode & Mode.MAYBE_FIRST:
+            started = old[_STARTED] = tracer.column(per_element=False)
+            later, first = old | new, old | self._apply(old, grad, arguments, is_first=True)
+            changed = [key for key in old if later[key] is not old[key] or first[key] is not old[key]]
+            new = {key: later[key].where(started, first[key]) for key in changed} | {_STARTED: tracer.value(1.0)}
         if mode & Mode.STORE_UNSCALED:
             new[_GRAD] = unscaled
+        if mode & Mode.DEFERRED:
+            new = {key: old[key].where(decision.skip, value) for key, value in new.items()}
         return old, new
 
-    def _arguments(self, tracer: Tracer) -> dict[str, Any]:
-        numbers = (tracer.number(place, flag) for place, flag in enumerate(self._nonzero, len(Decision._fields)))
+    def _apply(self, old: dict[Any, Value], grad: Value, arguments: dict[str, Any], is_first: bool) -> dict[Any, Value]:
+        state = {key: None if is_first and slot.first is None else old[key] for key, slot in self._slots.items()}
+        new: dict[Any, Value] = {_PARAM: self._function(old[_PARAM], grad, state, **arguments)}
+        return new | {key: value for key, value in state.items() if value is not None and value is not old[key]}
+
+    def _arguments(self, tracer: Tracer, first_place: int) -> dict[str, Any]:
+        numbers = (tracer.number(place, flag) for place, flag in enumerate(self._nonzero, first_place))
         arguments: dict[str, Any] = {}
         for option in self._options:
             if option.is_tuple:
@@ -88,4 +89,4 @@ class Variant(dict[int, Graph]):
         return arguments
 
 
-_PARAM, _GRAD = object(), object()  # beside the state's keys
+_PARAM, _GRAD, _STARTED = object(), object(), object()  # beside the state's keys

@@ -1,7 +1,9 @@
 """What all of fusestep's optimizers share: the step and its extras, zeroing and loading."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep import _zeroing
-from fusestep._step import checkpoints, pipeline
+from fusestep._step import checkpoints, pipeline, provisional
 from fusestep._step.decision import NOTHING_TO_TELL, Outcome
 from fusestep._step.request import Nonfinite, read_request
 from fusestep._step.rule import Rule
@@ -63,13 +65,12 @@ class Base(Optimizer):
     @_Computed
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, unscaled and before clipping. None if it was not measured."""
-        return None if self._outcome.norm is None else self._outcome.norm.as_tensor()
+        return self._outcome.grad_norm()
 
     @_Computed
     def step_skipped(self) -> Tensor:
         """Whether the last step was skipped for a NaN or infinite gradient."""
-        skipped = self._outcome.skipped
-        return skipped if isinstance(skipped, Tensor) else torch.scalar_tensor(skipped, dtype=torch.bool, device="cpu")
+        return self._outcome.skipped()
 
     @uncompiled
     @hooked_on_demand
@@ -98,7 +99,8 @@ class Base(Optimizer):
         for group in groups:
             if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group:
                 self._warn_of_extras(group)
-        self._outcome = pipeline.step(rule, groups, state, pipeline.collect(rule, groups, state, request.mode), request)
+        mode = pipeline.likely_mode(request, groups)
+        self._outcome = pipeline.step(rule, groups, state, pipeline.collect(rule, groups, state, mode), request, mode)
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -140,13 +142,21 @@ class Base(Optimizer):
         else:
             _zeroing.reset(params, set_to_none)
 
+    def state_dict(self) -> dict[str, Any]:
+        """PyTorch's, with step counts where it would keep them, and without state that has not started."""
+        with self.register_state_dict_post_hook(partial(checkpoints.as_in_pytorch, self._rule), prepend=True):
+            return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of this optimizer, PyTorch's or ours. Keeps this one's choice of path and its extras."""
         with self.register_load_state_dict_pre_hook(checkpoints.keyed_by_parameter):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
+        own = super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
+        if provisional.pending:
+            own["state"] = defaultdict(dict, provisional.started_only(self.state, self._rule.state))
+        return own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.

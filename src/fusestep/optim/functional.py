@@ -148,8 +148,8 @@ def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
         if not isinstance(group[name], list) and any(entry is None for entry in column):
             raise TypeError(f"{name} holds None, so it must be a list: a new tensor will be put there")
     started: States = {}
-    batch = Batch(variant[request.mode], numbers, columns, path)
-    pipeline.step(rule, [group], started, [batch], request)
+    mode = pipeline.likely_mode(request, [group])
+    pipeline.step(rule, [group], started, [Batch(variant[mode], numbers, columns, path)], request, mode)
     if started:
         for name, column in zip(names[2:], columns[2:], strict=True):
             if isinstance(group[name], list):

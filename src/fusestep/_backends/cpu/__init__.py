@@ -1,32 +1,24 @@
-"""The CPU back end: vector code from LLVM, run on PyTorch's threads."""
+"""The CPU back end: vector code from LLVM, run on PyTorch's threads. LLVM is loaded for the first kernel."""
 
 import math
 from functools import cache, partial
 
-import torch
-
-from fusestep._backends.cpu import jit, map_kernel, norm_kernel
 from fusestep._expressions import Graph
-from fusestep._host import Number, Table, formats_of, real_dtypes
+from fusestep._host import HAS_FLOAT64, Number, Table, real_dtypes
 from fusestep._torch_internals import increment_versions
-
-HAS_FLOAT64 = formats_of(torch.float64, torch.complex128)
-HAS_COMPLEX = formats_of(torch.complex32, torch.complex64, torch.complex128)
 
 # A sum of powers below this may have lost its terms to underflow.
 _SMALLEST_SAFE_SUM = 1e-280
 
 
 def run(table: Table, shared: tuple[Number, ...]) -> None:
-    """Applies each batch's graph to the table's rows."""
+    """Applies each batch's graph to the table's rows on the host."""
     increment_versions(table.map(_map_kernel, shared))
 
 
 def norm(table: Table, column: int, order: float) -> float | None:
-    """The norm of one of the table's columns, or None where the kernels cannot give it."""
+    """The norm of the host's part of a column, or None if its sum of powers leaves float64's range."""
     formats = table.formats(column)
-    if not order > 0 or (order != 2 and formats & HAS_COMPLEX):
-        return None
     total = table.reduce(_NORM_KERNELS.get(order, _NORM_KERNELS[None]), column, order)
     if order == math.inf:
         return total
@@ -40,6 +32,8 @@ def norm(table: Table, column: int, order: float) -> float | None:
 
 @cache
 def _map_kernel(graph: Graph, formats: int) -> tuple[int, int, int]:
+    from fusestep._backends.cpu import jit, map_kernel
+
     module = map_kernel.build(graph, real_dtypes(formats, graph.elements), jit.host())
     scalar_stage, element_stage = jit.load(module, "scalar_stage", "element_stage")
     return scalar_stage, element_stage, map_kernel.result_count(graph)
@@ -47,6 +41,8 @@ def _map_kernel(graph: Graph, formats: int) -> tuple[int, int, int]:
 
 @cache
 def _norm_kernel(order: float | None, formats: int) -> int:
+    from fusestep._backends.cpu import jit, norm_kernel
+
     (dtype,) = real_dtypes(formats, 1)
     return jit.load(norm_kernel.build(order, dtype, jit.host()), "reduce")[0]
 

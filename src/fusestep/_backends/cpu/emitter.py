@@ -13,6 +13,8 @@ I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64
 POINTER = ir.PointerType()
 
 _INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_INTRINSICS = {"sqrt": "sqrt", "pow": "pow", "exp": "exp", "log": "log", "abs": "fabs"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
 def vector(element: Any, lanes: int) -> Any:
@@ -78,8 +80,14 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         """One operation of a graph."""
         if op in _INSTRUCTIONS:
             return getattr(self, _INSTRUCTIONS[op])(*args)
-        if op in ("sqrt", "pow"):
-            return self.intrinsic(op, *args)
+        if op in _INTRINSICS:
+            return self.intrinsic(_INTRINSICS[op], *args)
+        if op in _COMPARISONS:
+            holds = (self.fcmp_unordered if op == "ne" else self.fcmp_ordered)(_COMPARISONS[op], *args)
+            return self.select(holds, constant(args[0], 1.0), constant(args[0], 0.0))
+        if op == "sign":
+            x, zero = args[0], constant(args[0], 0.0)
+            return self.fsub(self.apply("lt", zero, x), self.apply("lt", x, zero))
         if op in ("maximum", "minimum"):
             x, y = args
             wins = self.fcmp_ordered(">" if op == "maximum" else "<", x, y)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._backends.operations.interpreter import scalar_stage
-from fusestep._backends.operations.lowering import Program, lower
+from fusestep._backends.operations.interpreter import on_tensors, scalar_stage
+from fusestep._backends.operations.lowering import ONE_BY_ONE, Program, lower
 from fusestep._backends.operations.tensors import Columns, alike, as_real, buckets, store
 from fusestep._backends.precision import working_dtype
 from fusestep._expressions import Graph
@@ -80,6 +80,8 @@ def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], lists: bo
 @cache
 def _function(name: str, lists: bool) -> Callable[..., Any]:
     """An operation on lists of tensors."""
+    if name in ONE_BY_ONE:
+        return partial(_for_each, lambda *operands: on_tensors(name, operands))
     if lists and name in _MENDED:
         return _MENDED[name]
     if lists and name not in ("clone", "full_like"):
@@ -88,7 +90,8 @@ def _function(name: str, lists: bool) -> Callable[..., Any]:
 
 
 def _for_each(function: Callable[..., Tensor], *operands: Any, **keywords: Any) -> list[Tensor]:
-    columns = [x if isinstance(x, list | tuple) else [x] * len(operands[0]) for x in operands]
+    count = next(len(x) for x in operands if isinstance(x, list | tuple))
+    columns = [x if isinstance(x, list | tuple) else [x] * count for x in operands]
     return list(map(partial(function, **keywords) if keywords else function, *columns))
 
 

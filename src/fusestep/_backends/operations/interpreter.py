@@ -24,7 +24,16 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "div": operator.truediv,
     "neg": operator.neg,
 }
-_ON_FLOATS: dict[str, Callable[..., Any]] = _ARITHMETIC | {"sqrt": math.sqrt, "pow": math.pow}
+_COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    **_ARITHMETIC,
+    **_COMPARISONS,
+    **{name: getattr(math, name) for name in ("sqrt", "pow", "exp", "log")},
+    "abs": abs,
+    "where": lambda flag, x, y: x if flag else y,
+    "maximum": lambda x, y: x if x > y or x != x else y,
+    "minimum": lambda x, y: x if x < y or x != x else y,
+}
 
 
 def run(graph: Graph, numbers: Sequence[Number], row: Sequence[Tensor]) -> None:
@@ -37,17 +46,21 @@ def run(graph: Graph, numbers: Sequence[Number], row: Sequence[Tensor]) -> None:
             return value
         return value.reshape(()).to(device, widest_dtype(device), copy=True)
 
-    # Copies, since autograd saves operands and the results are about to overwrite them.
-    inputs = [as_real(tensor).to(working, copy=True) for tensor in elements]
     state = [as_scalar(tensor) for tensor in row[graph.elements :]]
     values = scalar_stage(graph, [as_scalar(number) for number in numbers], state)
     for index in graph.bridge:
         if isinstance(values[index], Tensor):
             values[index] = values[index].to(working)
+    last_use = {arg: index for index, node in enumerate(graph.nodes) for arg in node.args}
+    last_use.update((index, -1) for _, index in graph.outputs)
     for index, node in enumerate(graph.nodes):
-        if node.per_element:
-            args = [values[arg] for arg in node.args]
-            values[index] = inputs[node.place] if node.op == "column" else _on_tensors(node.op, args)
+        if node.per_element and node.op == "column":
+            # A copy, since autograd saves operands and the results are about to overwrite them.
+            values[index] = as_real(elements[node.place]).to(working, copy=True)
+        elif node.per_element:
+            values[index] = on_tensors(node.op, [values[arg] for arg in node.args])
+            for arg in node.args:
+                values[arg] = None if last_use[arg] == index else values[arg]
     for column, index in graph.outputs:
         store(row[column], values[index])
 
@@ -69,18 +82,19 @@ def scalar_stage(graph: Graph, numbers: Sequence[Number], state: Sequence[Number
 
 def _on_scalars(op: str, args: list[Any]) -> Any:
     if any(isinstance(arg, Tensor) for arg in args):
-        return _on_tensors(op, args)
+        return on_tensors(op, args)
     try:
-        return _ON_FLOATS[op](*args)
+        return float(_ON_FLOATS[op](*args))
     except (KeyError, ArithmeticError, ValueError):  # Python raises where IEEE arithmetic gives inf or NaN
-        return _on_tensors(op, [torch.tensor(arg, dtype=torch.float64, device="cpu") for arg in args]).item()
+        return on_tensors(op, [torch.tensor(arg, dtype=torch.float64, device="cpu") for arg in args]).item()
 
 
-def _on_tensors(op: str, args: list[Any]) -> Any:
+def on_tensors(op: str, args: Sequence[Any]) -> Any:
+    """One operation of a graph. At least one operand is a tensor."""
     if op in _ARITHMETIC:
         return _ARITHMETIC[op](*args)
-    if op == "where":
-        flag, x, y = args
-        return torch.where(flag != 0, x, y) if isinstance(flag, Tensor) else x if flag else y
     sample = next(arg for arg in args if isinstance(arg, Tensor))
-    return getattr(torch, op)(*(arg if isinstance(arg, Tensor) else sample.new_full((), arg) for arg in args))
+    if op in _COMPARISONS:
+        return _COMPARISONS[op](*args).to(sample.dtype)
+    first, *others = (arg if isinstance(arg, Tensor) else sample.new_full((), arg) for arg in args)
+    return getattr(torch, op)(first != 0 if op == "where" else first, *others)

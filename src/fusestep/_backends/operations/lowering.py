@@ -12,6 +12,9 @@ from fusestep._expressions import Graph
 
 # These take a number or a tensor, and exist in place.
 _RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "detach": "clone"}
+# No multi-tensor operation does these. They take any mix of operands, and make a new tensor.
+ONE_BY_ONE = ("where", "lt", "le", "eq", "ne")
+_OUT_OF_PLACE = ("clone", "full_like", *ONE_BY_ONE)
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 
@@ -54,7 +57,7 @@ def lower(graph: Graph) -> Program:
     for at, step in enumerate(steps):
         first = step.operands[0]
         may_overwrite = first not in lives_in or lives_in[first] == leads_to.get(step.result)
-        in_place = last_use[first] == at and may_overwrite and step.name not in ("clone", "full_like")
+        in_place = last_use[first] == at and may_overwrite and step.name not in _OUT_OF_PLACE
         if in_place and first in lives_in:
             lives_in[step.result] = lives_in[first]
         frees = tuple(operand for operand in step.operands if last_use[operand] == at and operand not in graph.bridge)
@@ -65,7 +68,7 @@ def lower(graph: Graph) -> Program:
 
 @cache
 def can_lower(graph: Graph, tensor_numbers: tuple[bool, ...]) -> bool:
-    """Multi-tensor operations have no `where`, and take a scalar that is a tensor only as multiplier or divisor."""
+    """Multi-tensor operations take a scalar that is a tensor only as multiplier or divisor."""
     is_tensor: list[bool] = []
     for node in graph.nodes:
         from_args = not node.per_element and any(is_tensor[arg] for arg in node.args)
@@ -73,8 +76,7 @@ def can_lower(graph: Graph, tensor_numbers: tuple[bool, ...]) -> bool:
     instructions = lower(graph).instructions
     others = {index for step in instructions if step.name not in ("mul", "div") for index in step.operands}
     others |= {step.factor for step in instructions if step.factor is not None}
-    has_where = any(step.name == "where" for step in instructions)
-    return not has_where and not any(is_tensor[index] for index in others.intersection(graph.bridge))
+    return not any(is_tensor[index] for index in others.intersection(graph.bridge))
 
 
 class _Selection:
@@ -96,6 +98,8 @@ class _Selection:
 
     def _select(self, index: int) -> list[Instruction]:
         op, args = self.nodes[index].op, list(self.nodes[index].args)
+        if op in ONE_BY_ONE:
+            return [Instruction(op, index, tuple(args))]
         if op in _COMMUTATIVE and not self._is_tensor(args[0]):
             args.reverse()
         if op in ("add", "sub") and all(map(self._is_tensor, args)):

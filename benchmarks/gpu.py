@@ -1,0 +1,66 @@
+"""Tables about the GPU back end."""
+
+import argparse
+from itertools import product
+
+import torch
+
+import fusestep
+from benchmarks.contenders import clipper, in_turn, optimizer, parameters
+from benchmarks.measuring import Rows, against_ours, median_seconds
+from benchmarks.probes import in_new_process
+from benchmarks.workloads import CLIPPING_GRID
+
+
+def gpu_host(args: argparse.Namespace) -> Rows:
+    """The host's time for each tensor on the GPU back end, with the launches left out. It needs Triton, but no GPU."""
+    yield ["tensors", "AdamW", "with max_grad_norm", "clip_grad_norm_"]
+    for count in (100, 1000, 10_000):
+        times = in_new_process("host_times", count, args.seconds, FUSESTEP_BACKEND="triton")
+        yield [f"{count:,}", *(f"{float(time) * 1e6:.2f} µs" for time in times)]
+
+
+def gpu_step(args: argparse.Namespace) -> Rows:
+    """A step on the GPU, and one with clipping, against PyTorch. The last column is a share of a copy's bandwidth."""
+    yield ["workload", "optimizer", "fusestep", "foreach", "fused", "clipped", "foreach", "fused", "bandwidth"]
+    for workload, name in product(args.workloads, args.optimizers):
+        with torch.device("cuda"):
+            ours = optimizer(fusestep.optim, name, workload, args.dtype)
+            peers = [optimizer(torch.optim, name, workload, args.dtype, **{flag: True}) for flag in _flags(name)]
+        plain = {"ours": ours.step} | {str(index): peer.step for index, peer in enumerate(peers)}
+        row = against_ours(plain, args.seconds / 3) + ["-"] * (2 - len(peers))
+        share = _bandwidth_share(ours, args.seconds / 3)
+        ours.max_grad_norm = 1.0
+        clipped = {"ours": ours.step}
+        for index, peer in enumerate(peers):
+            clip = clipper(torch.nn.utils.clip_grad_norm_, peer.param_groups[0]["params"], foreach=True)
+            clipped[str(index)] = in_turn(clip, peer.step)
+        row += against_ours(clipped, args.seconds / 3) + ["-"] * (2 - len(peers))
+        yield [workload, name, *row, f"{share:.0%}"]
+
+
+def gpu_clip(args: argparse.Namespace) -> Rows:
+    """clip_grad_norm_ on the GPU, when there is something to clip."""
+    yield ["tensors", "elements in each", "fusestep", "foreach"]
+    for count, size in CLIPPING_GRID:
+        with torch.device("cuda"):
+            ours, theirs = (parameters([(size,)] * count, args.dtype) for _ in range(2))
+        calls = {
+            "ours": clipper(fusestep.clip_grad_norm_, ours),
+            "foreach": clipper(torch.nn.utils.clip_grad_norm_, theirs, foreach=True),
+        }
+        yield [f"{count:,}", f"{size:,}", *against_ours(calls, args.seconds / 3)]
+
+
+def _flags(name: str) -> list[str]:
+    """PyTorch fuses few optimizers on a GPU."""
+    return ["foreach", "fused"] if name in ("SGD", "Adam", "AdamW") else ["foreach"]
+
+
+def _bandwidth_share(opt: torch.optim.Optimizer, seconds: float) -> float:
+    """A step reads gradients, and reads and writes everything else. The copy moves as many bytes."""
+    params = opt.param_groups[0]["params"]
+    moved = sum(3 * param.nbytes + 2 * sum(value.nbytes for value in opt.state[param].values()) for param in params)
+    source, target = (torch.zeros(moved // 8, device="cuda") for _ in range(2))
+    times = median_seconds({"step": opt.step, "copy": lambda: target.copy_(source)}, seconds)
+    return times["copy"] / times["step"]

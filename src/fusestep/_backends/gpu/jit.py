@@ -1,0 +1,81 @@
+"""Turns source text into Triton kernels, and launches them. Only this file imports Triton, and only when called."""
+
+import contextlib
+import hashlib
+import linecache
+from collections.abc import Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+_THREADS = 128
+_COUNTS = ("rows", "stride", "blocks")  # Triton would compile anew for a count of 1, or a multiple of 16
+
+
+class Kernel(NamedTuple):
+    function: Any
+    one_warp: bool
+    options: dict[torch.device, dict[str, Any]]  # for each device that it has been compiled for
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    programs: int
+    arguments: tuple[Any, ...]
+
+
+def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current stream of the current device."""
+    if device.type == "cuda":
+        return torch.cuda.device(device.index)
+    import numpy
+
+    return numpy.errstate(all="ignore")  # the interpreter's arithmetic would warn of each NaN
+
+
+@cache
+def load(source: str, one_warp: bool = False) -> Kernel:
+    """The source defines one function."""
+    import triton
+    from triton.language.extra import libdevice
+
+    # Triton reads a function's text through `inspect`.
+    filename = f"<fusestep kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    library = SimpleNamespace(pow=_interpreted_pow) if triton.knobs.runtime.interpret else libdevice
+    defined: dict[str, Any] = {}
+    exec(
+        compile(source, filename, "exec"), {"tl": triton.language, "libdevice": library, "__name__": __name__}, defined
+    )
+    (function,) = defined.values()
+    return Kernel(triton.jit(function, do_not_specialize=_COUNTS), one_warp, {})
+
+
+def run(launches: Sequence[Launch], device: torch.device) -> None:
+    """All are compiled before the first starts, so that an interrupted compile leaves no step half done."""
+    for kernel, programs, arguments in launches:
+        if device not in kernel.options:
+            options = _options(kernel)
+            kernel.function.run(*arguments, grid=(programs,), warmup=True, **options)
+            kernel.options[device] = options
+    for kernel, programs, arguments in launches:
+        kernel.function[(programs,)](*arguments, **kernel.options[device])
+
+
+def _options(kernel: Kernel) -> dict[str, Any]:
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        return {}
+    target = triton.runtime.driver.active.get_current_target()
+    # With neither contraction nor flushing to zero, the arithmetic is the CPU's.
+    options = {"num_warps": 1 if kernel.one_warp else _THREADS // target.warp_size, "enable_fp_fusion": False}
+    return options | ({"enable_reflect_ftz": False} if target.backend == "cuda" else {})
+
+
+def _interpreted_pow(base: Any, exponent: Any) -> Any:
+    """The interpreter has no libdevice."""
+    handle = base.handle
+    return type(base)(type(handle)(handle.data**exponent.handle.data, handle.dtype), base.type)

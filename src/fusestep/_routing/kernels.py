@@ -1,0 +1,59 @@
+"""Which devices have kernels. A GPU is tried out when its first tensor turns up."""
+
+import warnings
+from functools import cache
+
+from torch import Tensor
+
+from fusestep._backends import gpu
+from fusestep._host import PLAIN_TYPES, Batch, Table, devices
+from fusestep._torch_internals import is_recording, is_transformed
+
+
+def survey(batches: list[Batch], picks: list[Tensor | None] | None = None) -> Table:
+    """Checks every tensor, and sorts the rows into those for kernels and leftovers.
+
+    With `picks` there is one row, and its kernel runs on slices: for each per-element column, those at some indices
+    of its first dimension, or all of them for None. A slice may be picked again only if the first column's is too.
+    Only the host has such kernels.
+    """
+    allowed = 0 if is_recording() else devices.HOST if picks else ~_refused & devices.ALL
+    table = Table(batches, allowed, picks)
+    if table.devices > devices.HOST and any(map(_refusal, devices.gpus_in(table.devices))):
+        return survey(batches)
+    return table
+
+
+def has_gpu_kernels(tensor: Tensor) -> bool:
+    """Whether a tensor is a plain one, on a GPU that Triton serves."""
+    number = devices.number_of(tensor)
+    return number > 0 and is_plain(tensor) and not _refusal(number)
+
+
+def gpu_refusal(tensor: Tensor) -> str | None:
+    """Why the tensor's GPU has no kernels."""
+    number = devices.number_of(tensor)
+    return _refusal(number) if number and is_plain(tensor) else None
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and not is_transformed(tensor)
+
+
+_refused = 0  # a bit for each device
+
+
+@cache
+def _refusal(number: int) -> str | None:
+    global _refused
+    try:
+        gpu.try_out(number)
+    except Exception as error:
+        _refused |= 1 << number
+        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+            return "Triton is not installed"
+        last_line = str(error).strip().rpartition("\n")[2]
+        reason = f"Triton fails there ({type(error).__name__}: {last_line})"
+        warnings.warn(f"fusestep will use PyTorch operations on {devices.device_at(number)}: {reason}", stacklevel=2)
+        return reason
+    return None

@@ -1,0 +1,94 @@
+"""State that was made for a step which the device may have skipped.
+
+Each such parameter has a flag on its device, which the first step that is not skipped sets. Flags are copied to the
+host without waiting. Once the host sees one set, that state is like any other.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._host import Batch
+from fusestep._routing.route import is_captured
+
+Flags = dict[tuple[int, int], Tensor]  # by batch, and place within it
+
+_FIRST_STATE_COLUMN = 2
+
+
+class _Cohort:
+    """The flags that one step made on one device."""
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.flags = torch.zeros(count, dtype=torch.float32, device=device)
+            self.echo = torch.zeros(count, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
+
+    def send(self) -> None:
+        if not is_captured(self.flags):
+            self.echo.copy_(self.flags, non_blocking=True)
+
+
+# By the identity of a state tensor, so that state keeps its flag when optimizers share it, and loses it when replaced.
+pending: dict[int, tuple[_Cohort, int]] = {}
+
+
+def enrol(batches: list[Batch], rows: Iterable[tuple[int, int]]) -> None:
+    """Marks the rows' new state as not started."""
+    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
+    for index, position in rows:
+        columns = batches[index].columns
+        by_device[columns[0][position].device].append(columns[_FIRST_STATE_COLUMN][position])
+    for device, tensors in by_device.items():
+        cohort = _Cohort(len(tensors), device)
+        for place, tensor in enumerate(tensors):
+            _track(tensor, cohort, place)
+
+
+def hand_over(old: Tensor, new: Tensor) -> None:
+    if id(old) in pending:
+        _track(new, *pending[id(old)])
+
+
+def _track(tensor: Tensor, cohort: _Cohort, place: int) -> None:
+    pending[id(tensor)] = cohort, place
+    # This also keeps the flags for as long as the state: a captured graph may go on using them.
+    weakref.finalize(tensor, lambda key, _: pending.pop(key, None), id(tensor), cohort)
+
+
+def flags_of(batches: list[Batch]) -> tuple[Flags, Iterable[_Cohort]]:
+    """The flags of the rows that are not yet known to have started, and the cohorts to `send` after their step."""
+    flags: Flags = {}
+    echoes: dict[_Cohort, list[float]] = {}
+    for index, batch in enumerate(batches):
+        column = batch.columns[_FIRST_STATE_COLUMN] if len(batch.columns) > _FIRST_STATE_COLUMN else []
+        for position, key in enumerate(map(id, column)):
+            if key in pending:
+                cohort, place = pending[key]
+                if cohort not in echoes:
+                    echoes[cohort] = cohort.echo.tolist()
+                if echoes[cohort][place]:
+                    del pending[key]
+                else:
+                    flags[index, position] = cohort.flags[place]
+    return flags, echoes.keys() if flags else ()
+
+
+def started_only(states: Mapping[Any, Any], keys: Iterable[str]) -> dict[Any, Any]:
+    """The states, less those `keys` of any that has not started. Waits for the device."""
+    flags: dict[_Cohort, list[float]] = {}
+    result = dict(states)
+    for owner, state in states.items():
+        entries = [pending.get(id(value)) for value in state.values()] if isinstance(state, Mapping) else []
+        for cohort, place in filter(None, entries):
+            if cohort not in flags:
+                flags[cohort] = cohort.flags.tolist()
+            if not flags[cohort][place]:
+                result[owner] = {key: value for key, value in state.items() if key not in keys}
+                if not result[owner]:
+                    del result[owner]
+    return result

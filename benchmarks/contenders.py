@@ -9,6 +9,7 @@ from benchmarks.measuring import Call
 from benchmarks.workloads import WORKLOADS, Shapes
 
 OPTIMIZERS: dict[str, dict[str, Any]] = {"SGD": {"momentum": 0.9}, "Adagrad": {}, "AdamW": {}}
+UNFUSED = ("RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "Lion")  # in PyTorch
 PYTORCH_PATHS = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
 OPERATIONS_PATHS = {"loop": {"foreach": False}, "foreach": {"fused": False}}
 
@@ -24,7 +25,7 @@ def parameters(shapes: Shapes, dtype: torch.dtype) -> list[torch.Tensor]:
 
 
 def optimizer(optim: Any, name: str, workload: str, dtype: torch.dtype, **options: Any) -> torch.optim.Optimizer:
-    return getattr(optim, name)(parameters(WORKLOADS[workload], dtype), lr=1e-3, **OPTIMIZERS[name], **options)
+    return getattr(optim, name)(parameters(WORKLOADS[workload], dtype), lr=1e-3, **OPTIMIZERS.get(name, {}), **options)
 
 
 def stepper(optim: Any, name: str, workload: str, dtype: torch.dtype, **path: bool) -> Call:

@@ -2,14 +2,17 @@
 
 import argparse
 import os
+from functools import partial
 from itertools import product
 
 import torch
 
 import fusestep
+from benchmarks import peers
 from benchmarks.contenders import (
     OPERATIONS_PATHS,
     PYTORCH_PATHS,
+    UNFUSED,
     clipper,
     in_turn,
     optimizer,
@@ -22,7 +25,7 @@ from benchmarks.contenders import (
 from benchmarks.gpu import gpu_clip, gpu_host, gpu_step
 from benchmarks.measuring import Rows, against_ours, duration, median_seconds, peak_bytes
 from benchmarks.probes import in_new_process
-from benchmarks.workloads import CLIPPING_GRID, Shapes
+from benchmarks.workloads import CLIPPING_GRID, WORKLOADS, Shapes
 
 
 def step(args: argparse.Namespace) -> Rows:
@@ -55,6 +58,39 @@ def _clipped_steps(args: argparse.Namespace, scaled: bool) -> Rows:
             clip = clipper(torch.nn.utils.clip_grad_norm_, theirs.param_groups[0]["params"])
             calls[label] = under_scaler(torch.amp.GradScaler, theirs, clip) if scaled else in_turn(clip, theirs.step)
         yield [workload, name, *against_ours(calls, args.seconds)]
+
+
+def unfused(args: argparse.Namespace) -> Rows:
+    """The optimizers that PyTorch does not fuse, against the faster of its loop and foreach paths."""
+    yield ["optimizer", *args.workloads]
+    for name in UNFUSED:
+        row = [name]
+        for workload in args.workloads:
+            calls = {"ours": stepper(fusestep.optim, name, workload, args.dtype)}
+            for label in ("loop", "foreach"):
+                calls[label] = stepper(
+                    peers if name == "Lion" else torch.optim, name, workload, args.dtype, **PYTORCH_PATHS[label]
+                )
+            ours, *theirs = median_seconds(calls, args.seconds / 3).values()
+            row.append(f"{min(theirs) / ours:.1f}×")
+        yield row
+
+
+def own_code(args: argparse.Namespace) -> Rows:
+    """A user's AdamW against the built-in one, and ema_update_ against PyTorch's function for an AveragedModel."""
+    yield ["workload", "a user's AdamW", "built in", "ema_update_", "PyTorch's"]
+    for workload in args.workloads:
+        steps = {optim.__name__: stepper(optim, "AdamW", workload, args.dtype) for optim in (peers, fusestep.optim)}
+        row = against_ours(steps, args.seconds / 2)
+        del steps
+        ours, theirs, model = (
+            [param.detach() for param in parameters(WORKLOADS[workload], args.dtype)] for _ in range(3)
+        )
+        averages = {
+            "ours": partial(fusestep.ema_update_, ours, model, 0.001),
+            "theirs": partial(torch.optim.swa_utils.get_ema_multi_avg_fn(0.999), theirs, model, None),
+        }
+        yield [workload, *row, *against_ours(averages, args.seconds / 2)]
 
 
 def clip(args: argparse.Namespace) -> Rows:
@@ -133,5 +169,19 @@ def first(args: argparse.Namespace) -> Rows:
         yield [name, duration(float(*in_new_process("first_steps", name, args.dtype)))]
 
 
-_ANYWHERE = step, clip_step, scaled_step, clip, sparse, scaling, leaks, operations, memory, first, gpu_host
+_ANYWHERE = (
+    step,
+    clip_step,
+    scaled_step,
+    unfused,
+    own_code,
+    clip,
+    sparse,
+    scaling,
+    leaks,
+    operations,
+    memory,
+    first,
+    gpu_host,
+)
 TABLES = {table.__name__: table for table in (*_ANYWHERE, *((gpu_step, gpu_clip) if torch.cuda.is_available() else ()))}

@@ -43,6 +43,7 @@ def use_every_family():
         optimizer = SGD.ours(parameters(3, dtype=dtype), max_grad_norm=1, nonfinite="skip")
         optimizer.grad_scale = torch.ones(())
         optimizer.step()
+    fusestep.foreach(lambda x, scalar: x * scalar.exp() * scalar.log())(parameters(3), 2.0)
     (mixed,) = parameters(3, dtype=torch.bfloat16)
     mixed.grad, mixed.grad_dtype = None, torch.float32
     mixed.grad = torch.ones(3)

@@ -1,7 +1,9 @@
 """The cases that every optimizer must pass, and the float64 reference. A new optimizer adds rows to `CASES`."""
 
 import copy
+import inspect
 from collections import defaultdict
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import pytest
@@ -15,15 +17,44 @@ DEVICE = torch.get_default_device().type
 ON_GPU = DEVICE == "cuda" or devices.EMULATED
 
 
+class Lion(torch.optim.Optimizer):
+    """The paper's algorithm in plain operations, since PyTorch has none."""
+
+    def __init__(self, params, lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0, maximize=False, **flags):
+        flags = {"foreach": None, "fused": None, "capturable": False, "differentiable": False} | flags
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize} | flags)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            (beta1, beta2), lr = group["betas"], group["lr"]
+            for param in (param for param in group["params"] if param.grad is not None):
+                tensors = param, param.grad, self.state[param].setdefault("exp_avg", torch.zeros_like(param))
+                x, g, m = map(torch.view_as_real, tensors) if param.is_complex() else tensors
+                g = -g if group["maximize"] else g
+                x -= lr * (torch.sign(beta1 * m + (1 - beta1) * g) + group["weight_decay"] * x)
+                m.copy_(beta2 * m + (1 - beta2) * g)
+
+
 class Case(NamedTuple):
     name: str
     options: dict
 
+    @property
+    def has_fused(self):
+        return "fused" in inspect.signature(getattr(optim, self.name)).parameters
+
     def ours(self, params, **more):
-        return getattr(optim, self.name)(params, **copy.deepcopy(self.options) | more)
+        """Where PyTorch's constructor has no `fused`, the groups get it."""
+        late = {"fused": more.pop("fused")} if "fused" in more and not self.has_fused else {}
+        optimizer = getattr(optim, self.name)(params, **copy.deepcopy(self.options) | more)
+        for group in (optimizer.defaults, *optimizer.param_groups):
+            group.update(late | group)
+        return optimizer
 
     def theirs(self, params, **more):
-        return getattr(torch.optim, self.name)(params, **copy.deepcopy(self.options) | (more or {"foreach": False}))
+        kind = Lion if self.name == "Lion" else getattr(torch.optim, self.name)
+        return kind(params, **copy.deepcopy(self.options) | (more or {"foreach": False}))
 
     def graph(self):
         optimizer = self.ours(parameters(1))
@@ -51,15 +82,34 @@ CASES = [
     Case("AdamW", {"lr": 0.1, "eps": 0.01}),
     Case("AdamW", {"lr": 0.1, "eps": 0.01, "betas": (0.3, 0.6), "weight_decay": 0.3, "amsgrad": True}),
     Case("AdamW", {"eps": 0.01, "maximize": True, "betas": tuple(torch.tensor([0.75, 0.875]).double())}),
+    Case("RMSprop", {"lr": 0.1, "eps": 0.01, "alpha": 0.7, "momentum": 0.5, "centered": True}),
+    Case("RMSprop", {"eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    Case("Adadelta", {"eps": 0.01}),
+    Case("Adadelta", {"lr": 0.5, "eps": 0.01, "rho": 0.5, "weight_decay": 0.1, "maximize": True}),
+    Case("Adamax", {"lr": 0.1, "eps": 0.01}),
+    Case("Adamax", {"lr": 0.1, "eps": 0.01, "betas": (0.3, 0.6), "weight_decay": 0.1, "maximize": True}),
+    Case("NAdam", {"lr": 0.1, "eps": 0.01, "momentum_decay": 2.0}),
+    Case("NAdam", {"lr": 0.1, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    Case("NAdam", {"lr": 0.1, "eps": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    Case("RAdam", {"lr": 0.1, "eps": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    Case("RAdam", {"lr": 0.1, "eps": 0.01, "betas": (0.9, 0.6), "weight_decay": 0.1, "maximize": True}),
+    Case("ASGD", {"lr": 0.1, "lambd": 0.3, "t0": 1}),
+    Case("ASGD", {"lr": 0.1, "alpha": 0.5, "weight_decay": 0.1, "maximize": True}),
+    Case("Rprop", {"lr": 0.1, "step_sizes": (0.03, 0.15)}),
+    Case("Rprop", {"etas": (0.25, 1.5), "maximize": True}),
+    Case("Lion", {"lr": 0.1, "betas": (0.75, 0.5)}),
+    Case("Lion", {"lr": 0.01, "weight_decay": 0.5, "maximize": True}),
 ]
-TYPICAL = [CASES[3], CASES[7], CASES[10], CASES[13]]
-SGD, ADAGRAD, ADAM, ADAMW = TYPICAL
+TYPICAL = [CASES[index] for index in (3, 7, 10, 13, 16, 18, 20, 22, 25, 27, 29, 31)]
+SGD, ADAGRAD, ADAM, ADAMW, RMSPROP, ADADELTA, ADAMAX, NADAM, RADAM, ASGD, RPROP, LION = TYPICAL
 
 PATHS = {"kernel": {}, "foreach": {"fused": False}, "loop": {"foreach": False}}
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 every_optimizer = pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
+# Enough where the rule does not matter: state from the gradient, state made early, and Adam's with and without decay.
+some_optimizers = pytest.mark.parametrize("case", TYPICAL[:4], ids=lambda case: case.name)
 every_path = pytest.mark.parametrize("path", PATHS)
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
@@ -134,6 +184,16 @@ def assert_accurate(triples):
         assert (ours - exact).abs().max() <= 3 * (theirs - exact).abs().max() + slack
 
 
+@contextmanager
+def scalar_state_in(dtype):
+    """PyTorch makes scalar state in the default dtype. In float32, NAdam's and ASGD's would mar a float64 reference."""
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 class Trio:
     """Our optimizer, beside PyTorch's loop on contiguous copies in the same dtype and in float64."""
 
@@ -142,18 +202,23 @@ class Trio:
         self.copies = [[convert(param).requires_grad_() for param in params] for convert in (plain, wide)]
         self.ours = case.ours(groups(self.params), **options)
         self.peers = [case.theirs(groups(copies)) for copies in self.copies]
+        self.has_scalars = case.name in ("NAdam", "ASGD")
         self.optimizers = [self.ours, *self.peers]
 
     def step(self):
         """Steps all three on our parameters' gradients, clipped alike, and compares weights and state."""
+        has_wide = any(param.dtype.to_real() is torch.float64 for param in self.params)
+        scalars = torch.float64 if has_wide and self.has_scalars else torch.float32
         for copies, peer in zip(self.copies, self.peers, strict=True):
             for param, twin in zip(self.params, copies, strict=True):
                 twin.grad = None if param.grad is None else plain(param.grad, twin.dtype)
             if self.ours.max_grad_norm is not None:
                 norm = torch.nn.utils.clip_grad_norm_(copies, self.ours.max_grad_norm, self.ours.norm_type)
-            peer.step()
+            with scalar_state_in(torch.float64 if peer is self.peers[1] else scalars):
+                peer.step()
         grads = [bits(param.grad) for param in self.params if param.grad is not None]
-        self.ours.step()
+        with scalar_state_in(scalars):
+            self.ours.step()
         assert grads == [bits(param.grad) for param in self.params if param.grad is not None]
         if self.ours.max_grad_norm is not None:
             eps = torch.finfo(self.ours.grad_norm.dtype).eps

@@ -4,7 +4,20 @@ from collections import defaultdict, deque
 
 import pytest
 import torch
-from support import ADAGRAD, ADAM, PATHS, SGD, every_case, every_optimizer, every_path, parameters, plain, snapshot
+from support import (
+    ADAGRAD,
+    ADAM,
+    ASGD,
+    NADAM,
+    PATHS,
+    SGD,
+    every_case,
+    every_optimizer,
+    every_path,
+    parameters,
+    plain,
+    snapshot,
+)
 
 import fusestep
 
@@ -38,10 +51,10 @@ def assert_resumes(source, params, make, checkpoint=None, **layout):
 @pytest.mark.parametrize("flag", [{"foreach": False}, {"fused": True}], ids=str)
 def test_pytorchs_checkpoint_resumes_on_kernels(case, flag, ran):
     params = parameters(20, (3, 4))
-    source = case.theirs(params, **flag)
+    source = case.theirs(params, **flag if case.has_fused else {"foreach": "fused" in flag})
     source.step()
     target = assert_resumes(source, params, lambda twins: case.ours(twins, lr=9.0))
-    assert (target.param_groups[0]["fused"], target.param_groups[0]["foreach"]) == (None, None)
+    assert (target.param_groups[0].get("fused"), target.param_groups[0]["foreach"]) == (None, None)
     assert ran == {"kernel": 4}
 
 
@@ -82,7 +95,8 @@ def test_an_old_checkpoint_resumes_on_kernels(case, ran):
     if "step" in old["state"][0]:
         old["state"][0]["step"] = 1
     for key in ("fused", "foreach", "differentiable", "capturable", "decoupled_weight_decay"):
-        old["param_groups"][0].pop(key, None)
+        if key not in case.options:
+            old["param_groups"][0].pop(key, None)
     assert_resumes(source, params, case.ours, old)
     assert ran == {"kernel": 2}
 
@@ -127,7 +141,7 @@ def test_a_16_bit_models_scalars_and_wide_buffer_keep_their_bits():
     param = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
     param.grad_dtype = torch.float32
     param.grad = torch.randn(3)
-    for case in (SGD, ADAM):
+    for case in (SGD, ADAM, NADAM, ASGD):
         optimizer = case.ours([param])
         optimizer.step()
         optimizer.state[param]["product"] = torch.tensor(0.123456)
@@ -168,7 +182,7 @@ def test_load_hooks_see_what_they_see_in_pytorch():
 @pytest.mark.parametrize("fused", [None, True])
 def test_any_of_pytorchs_checkpoints_continues_under_a_scaler(case, flag, kind, fused, ran):
     params = parameters(20)
-    source = case.theirs(params, **flag)
+    source = case.theirs(params, **flag if case.has_fused else {"foreach": flag.get("foreach")})
     source.step()
     (twin,) = twins_of(params)
     target, scaler = case.ours([twin], fused=fused), kind("cpu")

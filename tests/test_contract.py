@@ -29,8 +29,9 @@ SHAPES = [(37,), (5, 3, 7), (), (0,), (4, 0, 2), (1,), (130, 3)]
 @every_path
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64, torch.complex128], ids=str)
 def test_follows_the_reference(case, path, dtype, ran):
-    Trio(case, parameters(*SHAPES, dtype=dtype), **PATHS[path]).train(5)
-    assert ran == {path: 5 * len(SHAPES)}
+    steps = 8 if case.name == "RAdam" else 5  # it changes its ways at the sixth
+    Trio(case, parameters(*SHAPES, dtype=dtype), **PATHS[path]).train(steps)
+    assert ran == {path: steps * len(SHAPES)}
 
 
 @every_optimizer
@@ -157,7 +158,7 @@ def test_a_step_before_backward_is_noticed(case, path):
 def test_state_has_no_history_and_its_own_memory(case, path):
     (param,) = parameters(8)
     param.grad = param * 2
-    optimizer = case.ours([param], **PATHS[path], weight_decay=0, maximize=False)
+    optimizer = case.ours([{"params": [param], "weight_decay": 0, "maximize": False}], **PATHS[path])
     optimizer.step()
     assert optimizer.state[param]
     for value in optimizer.state[param].values():
@@ -174,4 +175,4 @@ def test_devices_may_mix(case, ran):
     trio.ours.param_groups[0]["params"].insert(0, elsewhere)
     trio.train()
     assert ran == {"kernel": 3, "foreach": 3}
-    assert all(value.is_meta for key, value in trio.ours.state[elsewhere].items() if key != "step")
+    assert all(value.is_meta for key, value in trio.ours.state[elsewhere].items() if value.dim())

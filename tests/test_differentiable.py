@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import CASES, Case, every_case, every_optimizer
+from support import CASES, Case, every_case, every_optimizer, scalar_state_in
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -18,7 +18,8 @@ def three_steps(make, start, *grads):
     optimizer = make([param])
     for grad in grads:
         param.grad = grad * param.clone()
-        optimizer.step()
+        with scalar_state_in(torch.float64):
+            optimizer.step()
     return param
 
 
@@ -33,7 +34,9 @@ def test_values_are_pytorchs_and_derivatives_are_right(case, ran):
     result = ours(*inputs)
     torch.testing.assert_close(result, expected, rtol=1e-12, atol=1e-12)
     assert ran == {"interpreter": 3}
-    if "momentum" in case.options:  # the first buffer is detached, as in PyTorch, so finite differences disagree
+    if (
+        case.name == "SGD" and "momentum" in case.options
+    ):  # the first buffer is detached, as in PyTorch, so finite differences disagree
         theirs = three_steps(lambda params: case.theirs(params, differentiable=True, foreach=False), *inputs)
         derivatives = [torch.autograd.grad(x.sum(), inputs, materialize_grads=True) for x in (result, theirs)]
         torch.testing.assert_close(*derivatives)
@@ -48,6 +51,9 @@ def test_values_are_pytorchs_and_derivatives_are_right(case, ran):
         (Case("Adagrad", {}), ["lr", "lr_decay", "weight_decay", "eps"]),
         (Case("Adam", {"amsgrad": True}), ["lr", "weight_decay", "beta1", "beta2"]),
         (Case("AdamW", {}), ["lr", "weight_decay", "beta1", "beta2"]),
+        (Case("RAdam", {}), ["lr", "weight_decay", "beta1", "beta2"]),
+        (Case("NAdam", {}), ["lr", "momentum_decay", "beta1", "beta2"]),
+        (Case("RMSprop", {"centered": True}), ["lr", "alpha", "eps", "momentum"]),
     ],
     ids=str,
 )

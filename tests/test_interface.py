@@ -12,8 +12,10 @@ import torch
 from support import (
     ADAGRAD,
     ADAM,
+    LION,
     PATHS,
     SGD,
+    TYPICAL,
     Trio,
     bits,
     every_optimizer,
@@ -38,14 +40,17 @@ def keywords(**defaults):
     return [(name, inspect.Parameter.KEYWORD_ONLY, default) for name, default in defaults.items()]
 
 
-@every_optimizer
+@pytest.mark.parametrize("case", [case for case in TYPICAL if case is not LION], ids=lambda case: case.name)
 def test_signatures_and_groups_are_pytorchs(case):
     ours, theirs = getattr(optim, case.name), getattr(torch.optim, case.name)
     assert issubclass(ours, theirs)
     assert signature(ours) == signature(theirs) + keywords(max_grad_norm=None, norm_type=2, nonfinite="propagate")
     assert signature(ours.step) == signature(theirs.step) + keywords(grad_norm=None)
     assert ours(parameters(1)).state_dict()["param_groups"] == theirs(parameters(1)).state_dict()["param_groups"]
-    name = case.name.lower()
+
+
+@pytest.mark.parametrize("name", optim.functional.__all__)
+def test_functional_signatures_are_pytorchs(name):
     functional = getattr(importlib.import_module(f"torch.optim.{name}"), name)
     assert signature(getattr(optim.functional, name)) == signature(functional)
 
@@ -61,10 +66,11 @@ def test_the_rest_of_torch_optim_is_there():
     from fusestep.optim.lr_scheduler import StepLR
 
     assert StepLR is lr_scheduler.StepLR
-    assert optim.LBFGS is torch.optim.LBFGS
+    theirs = {name for name in torch.optim.__all__ if getattr(optim, name) is getattr(torch.optim, name)}
+    assert set(torch.optim.__all__) - theirs == {case.name for case in TYPICAL} - {"Lion"}
     with pytest.raises(AttributeError):
         optim.Nonesuch  # noqa: B018
-    assert {name for name in torch.optim.__all__ if name[0].isupper()} <= set(optim.__all__)
+    assert set(torch.optim.__all__) <= set(optim.__all__)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +157,10 @@ def test_the_profiler_sees_pytorchs_ranges(case, ran):
     assert ran == {"kernel": 1}
 
 
+def has_momentum(optimizer):
+    return "betas" in optimizer.defaults or "momentum" in optimizer.defaults
+
+
 SCHEDULERS = {
     "LambdaLR": lambda o: [lambda epoch: epoch / 3],
     "MultiplicativeLR": lambda o: [lambda epoch: 0.9],
@@ -162,8 +172,8 @@ SCHEDULERS = {
     "PolynomialLR": lambda o: [4],
     "CosineAnnealingLR": lambda o: [4],
     "CosineAnnealingWarmRestarts": lambda o: [2],
-    "CyclicLR": lambda o: [0.01, 0.1, 2, None, "triangular", 1.0, None, "cycle", "lr_decay" not in o.defaults],
-    "OneCycleLR": lambda o: [0.1, 8, None, None, 0.3, "cos", "lr_decay" not in o.defaults],
+    "CyclicLR": lambda o: [0.01, 0.1, 2, None, "triangular", 1.0, None, "cycle", has_momentum(o)],
+    "OneCycleLR": lambda o: [0.1, 8, None, None, 0.3, "cos", has_momentum(o)],
     "ReduceLROnPlateau": lambda o: ["min", 0.5, 0],
     "SequentialLR": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 1)], [2]],
     "ChainedScheduler": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 2)]],

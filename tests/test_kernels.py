@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import ADAMW, PATHS, bits, every_float, every_optimizer, parameters, with_grad
+from support import ADAMW, PATHS, bits, every_float, parameters, some_optimizers, with_grad
 
 import fusestep
 from fusestep._backends import cpu
@@ -29,7 +29,7 @@ def embed(values, dtype):
     return buffer, views
 
 
-@every_optimizer
+@some_optimizers
 @every_float
 def test_step_at_every_length_and_misalignment(case, dtype, ran):
     (whole,) = parameters(LENGTHS[-1], dtype=dtype)
@@ -101,7 +101,7 @@ def test_the_last_of_more_than_two_billion_elements_is_updated(path, ran):
     assert ran == {path: 1}
 
 
-@every_optimizer
+@some_optimizers
 @every_float
 @pytest.mark.parametrize("path", PATHS)
 def test_equal_elements_get_equal_bits(case, dtype, path):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ADAM, ON_GPU, PATHS, Trio, bits, every_optimizer, every_path, off_kernels, parameters, plain
+from support import ADAM, ON_GPU, PATHS, Trio, bits, every_path, off_kernels, parameters, plain, some_optimizers
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fusestep import optim
@@ -52,7 +52,7 @@ if not ON_GPU:  # where its step count lies would depend on whether the GPU is r
     PAIRS["subclass"] = (lambda: dense().as_subclass(Subclass), dense, "loop")
 
 
-@every_optimizer
+@some_optimizers
 @every_path
 @pytest.mark.parametrize("pair", PAIRS)
 def test_elements_pair_by_index(case, path, pair, ran):
@@ -67,7 +67,7 @@ def test_elements_pair_by_index(case, path, pair, ran):
     assert ran == ({path: 6} if route == path else {path: 3, route: 3})
 
 
-@every_optimizer
+@some_optimizers
 @every_path
 def test_a_slice_leaves_the_rest_of_its_base_alone(case, path):
     base = torch.randn(4, 8)
@@ -84,7 +84,7 @@ def test_a_16_bit_tensor_off_the_kernel_is_still_computed_in_float32(ran):
     assert ran == {off_kernels("foreach"): 1}
 
 
-@every_optimizer
+@some_optimizers
 @every_path
 def test_a_gradient_may_be_wider_than_its_parameter(case, path, ran):
     param = torch.randn(50, dtype=torch.bfloat16, requires_grad=True)
@@ -110,7 +110,7 @@ def test_a_momentum_buffer_is_as_wide_as_its_gradient(path):
     assert param.tolist() == [-2.5] * 3
 
 
-@every_optimizer
+@some_optimizers
 @every_path
 def test_a_gradient_that_overlaps_its_parameter_is_read_before_any_write(case, path, ran):
     base = torch.randn(101, dtype=torch.float64)
@@ -138,7 +138,7 @@ def test_state_may_be_narrower_than_its_parameter(path, ran):
     assert ran == {path: 1}
 
 
-@every_optimizer
+@some_optimizers
 @every_path
 @pytest.mark.parametrize("bystanders", [1, 100])  # few spans and many are sorted differently
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
@@ -158,7 +158,7 @@ def test_parameters_over_the_same_memory_step_one_after_the_other(case, path, by
     assert ran == {path: 3 * (4 + bystanders)}
 
 
-@every_optimizer
+@some_optimizers
 def test_neighbouring_views_and_a_shared_gradient_stay_on_the_kernel(case, ran):
     trio = Trio(case, torch.randn(3, 10).unbind())
     shared = torch.randn(10)
@@ -168,7 +168,7 @@ def test_neighbouring_views_and_a_shared_gradient_stay_on_the_kernel(case, ran):
     assert ran == {"kernel": 3}
 
 
-@every_optimizer
+@some_optimizers
 @every_path
 def test_replaced_data_and_state_are_used(case, path):
     trio = Trio(case, parameters(20, 20), **PATHS[path])
@@ -205,7 +205,7 @@ def test_a_lazy_clone_does_not_write_through_to_its_source(ran):
     assert ran == {"kernel": 1}
 
 
-@every_optimizer
+@some_optimizers
 def test_state_follows_a_parameter_that_changes_layout(case, ran):
     trio = Trio(case, [dense()])
     trio.train(1)
@@ -227,7 +227,7 @@ def test_state_that_others_hold_keeps_its_memory(ran):
     assert ran == {"foreach": 1}
 
 
-@every_optimizer
+@some_optimizers
 @every_path
 @pytest.mark.cpu
 def test_a_wrapper_subclass_has_no_memory_of_its_own(case, path, ran):

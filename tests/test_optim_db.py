@@ -11,7 +11,7 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 from fusestep import optim
 
 ENTRIES = {info.optim_cls.__name__: info for info in optim_db}
-NAMES = [case.name for case in TYPICAL]
+NAMES = [case.name for case in TYPICAL if case.name in ENTRIES]
 
 INPUTS = [
     pytest.param(Case(name, entry.kwargs), id=f"{name}-{entry.desc}")

@@ -1,5 +1,6 @@
 """The commands that a user runs."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -56,10 +57,11 @@ def test_the_demo_learns_alike_with_both(tmp_path):
 
 
 def test_the_benchmark_prints_its_tables():
-    tables = ["--tables", "step", "clip_step", "scaled_step", "operations", "memory", "first"]
+    tables = ["--tables", "step", "clip_step", "scaled_step", "unfused", "own_code", "operations", "memory", "first"]
     result = python("-m", "benchmarks", *tables, "--workloads", "mlp", "--optimizers", "SGD", "--seconds", 0)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("| SGD |") == 6
+    assert "| Lion |" in result.stdout
 
 
 def examples(page):
@@ -69,6 +71,18 @@ def examples(page):
 def test_the_readmes_example_runs(ran):
     exec(examples("README.md")[0], {})
     assert set(ran) == {"kernel", "kernel norm"}
+
+
+def test_the_tutorial_runs(ran):
+    exec("\n".join(examples("docs/tutorial.md")), {})
+    assert ran == {"kernel": 200 * 4 + 10 + 2, "kernel norm": 200 * 4}
+
+
+def test_the_examples_of_operations_run(ran):
+    names = {"fusestep": fusestep, "optim": optim, "copy": copy, "model": torch.nn.Linear(8, 2)}
+    exec("\n".join(examples("docs/rules.md")), names)
+    names["averaged"].update_parameters(names["model"])
+    assert ran == {"kernel": 6}
 
 
 def test_the_manuals_loops_before_and_after_agree():

@@ -12,11 +12,11 @@ from support import (
     DEVICE,
     PATHS,
     SGD,
-    every_optimizer,
     every_path,
     off_kernels,
     parameters,
     snapshot,
+    some_optimizers,
     started_scaler,
     with_grad,
 )
@@ -59,7 +59,7 @@ def unscale_and_clip(scaler, optimizer, params):
     torch.nn.utils.clip_grad_norm_(params, 2.0)
 
 
-@every_optimizer
+@some_optimizers
 @either_scaler
 @pytest.mark.parametrize("flags", [*PATHS.values(), {"fused": True}], ids=str)
 @pytest.mark.parametrize("before_step", [None, unscale])
@@ -71,7 +71,7 @@ def test_training_and_scales_are_pytorchs(case, kind, flags, before_step, extras
     assert ours[2:] == theirs[2:]
 
 
-@every_optimizer
+@some_optimizers
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.cpu
 def test_our_scaler_drives_pytorchs_optimizers(case, fused):
@@ -81,7 +81,7 @@ def test_our_scaler_drives_pytorchs_optimizers(case, fused):
     torch.testing.assert_close(train(fusestep.GradScaler, make), train(torch.amp.GradScaler, make), rtol=0, atol=0)
 
 
-@every_optimizer
+@some_optimizers
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
 def test_our_scaler_makes_no_pass_of_its_own(case, max_grad_norm, monkeypatch, ran):
     monkeypatch.delattr(torch, "_amp_foreach_non_finite_check_and_unscale_")

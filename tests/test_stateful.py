@@ -66,6 +66,8 @@ class Training(RuleBasedStateMachine):
     )
     def construct(self, case, dtype, path, drawn, kinds, values):
         torch.manual_seed(values)
+        if case.name == "Lion":  # rounding may flip a sign, and so a whole step
+            dtype = torch.float64
         self.case, self.dtype, self.path, self.kinds = case, dtype, path, kinds
         # The first parameter always steps, and is large enough that PyTorch's error is a fair sample.
         params = [layout(torch.randn(shape, dtype=dtype)) for shape, layout in [((400,), torch.clone), *drawn]]
@@ -83,7 +85,7 @@ class Training(RuleBasedStateMachine):
 
     @invariant()
     def a_step_follows_the_reference(self):
-        decays = any(group["weight_decay"] for group in self.trio.ours.param_groups)
+        decays = any(group.get("weight_decay") for group in self.trio.ours.param_groups)
         takes_sparse = self.case.name == "SGD" or (self.case.name == "Adagrad" and not decays)
         for index, param in enumerate(self.trio.params):
             kind = self.kinds[index % len(self.kinds)]
@@ -103,7 +105,8 @@ class Training(RuleBasedStateMachine):
 
     @rule(data=st.data())
     def edit_every_group(self, data):
-        key = data.draw(st.sampled_from([key for key in EDITS if key in self.trio.ours.defaults]))
+        fixed = ["momentum"] if self.case.name == "RMSprop" else []  # its buffer is made with the rest, or never
+        key = data.draw(st.sampled_from([key for key in EDITS if key in self.trio.ours.defaults and key not in fixed]))
         value = data.draw(st.sampled_from(EDITS[key]))
         for optimizer in self.trio.optimizers:
             for group in optimizer.param_groups:
@@ -148,7 +151,7 @@ class Training(RuleBasedStateMachine):
         def groups():
             return [{"params": list(group["params"])} for group in old.param_groups]
 
-        if through_pytorch:
+        if through_pytorch and not self.trio.has_scalars:  # PyTorch's loader casts those to the parameter's dtype
             peer = self.case.theirs(groups())
             peer.load_state_dict(copy.deepcopy(checkpoint))
             checkpoint = peer.state_dict()

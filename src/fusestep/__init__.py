@@ -1,8 +1,10 @@
 """Everything that PyTorch training does after `backward()`, on compiled multi-tensor kernels."""
 
 from fusestep import optim
+from fusestep._averaging import ema_update_
 from fusestep._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from fusestep._explain import explain
+from fusestep._foreach import foreach
 from fusestep._scaler import GradScaler
 from fusestep._version import VERSION
 from fusestep._zeroing import zero_grad
@@ -14,7 +16,9 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "ema_update_",
     "explain",
+    "foreach",
     "get_total_norm",
     "optim",
     "zero_grad",

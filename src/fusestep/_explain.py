@@ -28,7 +28,9 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
     title = type(optimizer).__name__
     if not isinstance(optimizer, Base):
-        return f"{title} is not one of fusestep's optimizers: it runs its own step, with no fusestep kernel."
+        is_pytorchs = type(optimizer).__module__.startswith("torch.")
+        owner = "PyTorch's own, and not one" if is_pytorchs else "not one"
+        return f"{title} is {owner} of fusestep's optimizers: it runs its own step, with no fusestep kernel."
 
     groups = optimizer.param_groups
     batches = [_batch(optimizer, index) for index in range(len(groups))]

@@ -82,6 +82,10 @@ def is_called_on_overflow(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
+def leave_overflows_to(optimizer: Optimizer) -> None:
+    optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+
+
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keeps `torch.compile` out of a function. Outside compiled code, Dynamo is neither entered nor imported."""
     disabled = _disable_dynamo(function)

@@ -4,6 +4,8 @@ from functools import cache
 
 from fusestep._expressions.graph import Graph, Node
 
+_KEEP_ZERO = ("div", "neg", "sqrt", "detach", "abs", "sign")
+
 
 @cache
 def ignores_zeros(graph: Graph, sparse: tuple[int, ...]) -> bool:
@@ -13,7 +15,7 @@ def ignores_zeros(graph: Graph, sparse: tuple[int, ...]) -> bool:
         args = [equals[arg] for arg in node.args]
         if node.op == "column":
             equals.append(None if node.place in sparse else index)
-        elif (node.op == "mul" and None in args) or (node.op in ("div", "neg", "sqrt", "detach") and args[0] is None):
+        elif (node.op == "mul" and None in args) or (node.op in _KEEP_ZERO and args[0] is None):
             equals.append(None)
         elif node.op in ("add", "sub") and args[1] is None:
             equals.append(args[0])

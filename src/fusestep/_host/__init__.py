@@ -18,6 +18,8 @@ __all__ = [
     "DTYPES",
     "HAS_COMPLEX",
     "HAS_FLOAT64",
+    "MAX_COLUMNS",
+    "MAX_NUMBERS",
     "PLAIN_TYPES",
     "Batch",
     "Number",
@@ -78,6 +80,7 @@ FORMATS = (
 )
 DTYPES = frozenset(FORMATS)
 _INDEX_FORMAT = 8
+MAX_COLUMNS, MAX_NUMBERS = 16, 64  # as in the C
 
 _FUNCTIONS = (
     "aoti_torch_get_dim",

@@ -52,17 +52,22 @@ def is_captured(tensor: Tensor) -> bool:
 
 def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     """Applies each batch's graph, whose numbers are `shared` followed by the batch's own."""
-    if table.devices > devices.HOST:
-        for number in devices.gpus_in(table.devices):
-            gpu.run(table, number, shared)
-    if table.devices & devices.HOST:
-        cpu.run(table, shared)
+    run_kernels(table, shared)
     if table.leftovers:
         has_one_row = len(table.leftovers) == 1
         for index, leftovers in groupby(table.leftovers, itemgetter(0)):
             graph, numbers, columns, path = table.batches[index]
             with torch.set_grad_enabled(path is Path.DIFFERENTIABLE):
                 _run_leftovers(Batch(graph, shared + numbers, columns, path), leftovers, has_one_row)
+
+
+def run_kernels(table: Table, shared: tuple[Number, ...] = ()) -> None:
+    """The same, but not to the leftovers."""
+    if table.devices > devices.HOST:
+        for number in devices.gpus_in(table.devices):
+            gpu.run(table, number, shared)
+    if table.devices & devices.HOST:
+        cpu.run(table, shared)
 
 
 def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]], has_one_row: bool) -> None:

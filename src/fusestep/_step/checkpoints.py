@@ -52,6 +52,8 @@ def adopt(rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], pres
     """Prepares the groups and states that are about to replace an optimizer's, or refuses them."""
     first_values = {slot.first for slot in rule.state.values()}
     for index, (group, present) in enumerate(zip(groups, present_groups, strict=True)):
+        for key in PATH_KEYS:
+            group.pop(key, None)
         group.update({key: present[key] for key in PATH_KEYS if key in present})
         group.update({key: present[key] for key in present if key in first_values and key not in group})
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
@@ -61,7 +63,9 @@ def adopt(rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], pres
                 own = states[param] = {}
                 for key, value in loaded.items():
                     slot = rule.state.get(key)
-                    if slot is None or not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(param):
+                    if isinstance(slot, Scalar) and isinstance(value, int | float):
+                        own[key] = Scalar(value).start(param, None, group)
+                    elif slot is None or not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(param):
                         own[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
                     elif fault := slot.fault(value, param):
                         raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")

@@ -44,10 +44,10 @@ def tensor_fault(tensor: Any, obstacles: int) -> str | None:
 def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any], obstacles: int) -> str | None:
     """Why a parameter cannot be stepped, or None. State that is missing altogether is no fault."""
     param, grad, *state = row
-    fault = _element_fault(param, param, obstacles) or _write_fault(param, batch.path)
+    fault = element_fault(param, param, obstacles) or write_fault(param, batch.path)
     if fault:
         return f"it {fault}"
-    if fault := _element_fault(grad, param, obstacles):
+    if fault := element_fault(grad, param, obstacles):
         return f"its gradient {fault}"
     if grad.is_sparse and (refusal := rule.sparse_refusal(group)):
         return refusal
@@ -66,9 +66,9 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
         if tensor is None:
             fault = f"is missing; to start again, delete {', '.join(k for k in keys if k != key)} too"
         elif isinstance(slot, PerElement):
-            fault = _element_fault(tensor, param, obstacles) or _write_fault(tensor, batch.path)
+            fault = element_fault(tensor, param, obstacles) or write_fault(tensor, batch.path)
         elif isinstance(tensor, Tensor):
-            fault = slot.fault(tensor, param) or _storage_fault(tensor, obstacles) or _write_fault(tensor, batch.path)
+            fault = slot.fault(tensor, param) or _storage_fault(tensor, obstacles) or write_fault(tensor, batch.path)
         else:
             fault = tensor_fault(tensor, obstacles)
         if fault:
@@ -76,7 +76,8 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
     return None
 
 
-def _element_fault(tensor: Any, param: Tensor, obstacles: int) -> str | None:
+def element_fault(tensor: Any, param: Tensor, obstacles: int, role: str = "the parameter") -> str | None:
+    """What keeps a tensor from being paired with `param`, element by element."""
     if fault := tensor_fault(tensor, obstacles):
         return fault
     if tensor.layout is not torch.strided and not tensor.is_sparse:
@@ -84,8 +85,8 @@ def _element_fault(tensor: Any, param: Tensor, obstacles: int) -> str | None:
     if tensor is param:
         return None
     if tensor.device != param.device:
-        return f"is on {tensor.device}, but the parameter is on {param.device}"
-    return _LIKE_PARAMETER.fault(tensor, param)
+        return f"is on {tensor.device}, but {role} is on {param.device}"
+    return _LIKE_PARAMETER.fault(tensor, param, role)
 
 
 def _storage_fault(tensor: Tensor, obstacles: int) -> str | None:
@@ -98,7 +99,7 @@ def _storage_fault(tensor: Tensor, obstacles: int) -> str | None:
     return f"needs {needed} bytes, but its storage holds {held}: was it freed?" if needed > held else None
 
 
-def _write_fault(tensor: Tensor, path: Path) -> str | None:
+def write_fault(tensor: Tensor, path: Path) -> str | None:
     if path is Path.DIFFERENTIABLE and tensor.requires_grad and (tensor.is_leaf or base_of(tensor).is_leaf):
         return "is a leaf that requires grad, or a view of one, so autograd forbids changing it: use a clone"
     strides = tensor.stride() if tensor.layout is torch.strided and tensor.numel() else ()

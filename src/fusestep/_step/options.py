@@ -1,13 +1,14 @@
 """A rule's hyperparameters: how it declares them, and how they are read from a group and checked."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from inspect import Parameter
 from typing import Annotated, Any, get_args, get_origin
 
 from torch import Tensor
 
-from fusestep._expressions import Value
 from fusestep._host import Number, Path
 from fusestep._routing import has_gpu_kernels
 from fusestep._routing.route import is_on_host
@@ -16,11 +17,11 @@ from fusestep._torch_internals import has_no_values
 
 @dataclass(frozen=True)
 class Range:
-    """Finite numbers from `low` up to, but without, `high`."""
+    """The numbers from `low` to `high`."""
 
     description: str
-    low: float = -math.inf
-    high: float = math.inf
+    low: float = -sys.float_info.max
+    high: float = sys.float_info.max
 
     def read(self, name: str, value: Any, group: Mapping[str, Any]) -> Number:
         """A float, or a tensor that autograd or a device has to see."""
@@ -36,33 +37,43 @@ class Range:
             number = math.ldexp(value, 0)  # unlike `float`, it refuses strings
         except TypeError:
             raise TypeError(f"{name} must be a real number or a tensor, but is {value!r}") from None
-        if not (self.low <= number < self.high and math.isfinite(number)):
+        if not self.low <= number <= self.high:
             raise ValueError(f"{name} must be {self.description}, but is {value!r}")
         return number if kept is None else kept
 
 
+REAL = Range("a number", -math.inf, math.inf)
 FINITE = Range("finite")
-NON_NEGATIVE = Range("finite and not negative", 0.0)
 
-Finite = Annotated[Value, FINITE]
-NonNegative = Annotated[Value, NON_NEGATIVE]
-Fraction = Annotated[Value, Range("at least 0 and less than 1", 0.0, 1.0)]
+# To a type checker these are Any: a hyperparameter is a Value inside its rule, but its default is a float.
+Real = Annotated[Any, REAL]
+Finite = Annotated[Any, FINITE]
+NonNegative = Annotated[Any, Range("finite and not negative", 0.0)]
+Fraction = Annotated[Any, Range("at least 0 and less than 1", 0.0, math.nextafter(1.0, 0.0))]
+Weight = Annotated[Any, Range("from 0 to 1", 0.0, 1.0)]
 
 
 class Option:
-    """A keyword parameter of a rule. Its annotation is `bool`, one of the numbers above, or a tuple of those."""
+    """A keyword parameter of a rule: a flag, a number or a tuple of numbers, as its annotation or default shows."""
 
-    def __init__(self, name: str, annotation: Any) -> None:
-        self.name = name
-        self.is_flag = annotation is bool
-        self.is_tuple = get_origin(annotation) is tuple
-        members = () if self.is_flag else get_args(annotation) if self.is_tuple else (annotation,)
-        self.ranges: list[Range] = [get_args(member)[1] for member in members]
+    def __init__(self, name: str, annotation: Any, default: Any) -> None:
+        self.name, self.default = name, default
+        self.is_flag = annotation is bool or isinstance(default, bool)
+        members = get_args(annotation) if get_origin(annotation) is tuple else ()
+        if (isinstance(default, tuple | list) and len(members) != len(default)) or ... in members:
+            members = (members[0] if members else None,) * (len(default) if isinstance(default, tuple | list) else 0)
+        self.is_tuple = bool(members)
+        self.ranges = [] if self.is_flag else [_range_of(member) for member in members or (annotation,)]
+        if default is None or isinstance(default, str) or annotation is str:
+            raise TypeError(
+                f"the hyperparameter {name} must be a number, a tuple of numbers or a bool, but its default is "
+                f"{default!r}. Let 0 stand for None, and a bool choose between two ways"
+            )
 
     def read(self, group: Mapping[str, Any]) -> list[Number]:
-        if self.name not in group:
+        value = group.get(self.name, self.default)
+        if value is Parameter.empty:
             raise ValueError(f"{self.name} is missing")
-        value = group[self.name]
         if self.is_flag:
             return [1.0 if value else 0.0]
         if not self.is_tuple:
@@ -72,6 +83,10 @@ class Option:
         except (TypeError, ValueError):
             raise ValueError(f"{self.name} must hold {len(self.ranges)} numbers, but is {value!r}") from None
         return [limits.read(f"{self.name}[{i}]", item, group) for i, (limits, item) in enumerate(pairs)]
+
+
+def _range_of(annotation: Any) -> Range:
+    return next((item for item in get_args(annotation) if isinstance(item, Range)), REAL)
 
 
 PATH_KEYS = ("fused", "foreach", "differentiable")

@@ -12,6 +12,9 @@ from fusestep._step.variant import Mode
 Nonfinite = Literal["propagate", "skip", "raise"]
 _POLICIES = get_args(Nonfinite)
 
+EXTRAS: Final = {"max_grad_norm": None, "norm_type": 2.0, "nonfinite": "propagate"}
+"""The arguments that every optimizer has beyond PyTorch's, and their defaults."""
+
 FIND_INF: Final = object()
 """In place of `found_inf`: the step is to look for infinities itself, and to skip if there are any."""
 

@@ -2,21 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from operator import itemgetter
-from typing import Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusestep._expressions import Value
-from fusestep._host import Number, Path
+from fusestep._host import MAX_COLUMNS, MAX_NUMBERS, Number, Path
+from fusestep._step import options as ranges
 from fusestep._step.options import PATH_KEYS, Option, path_of
+from fusestep._step.request import EXTRAS
 from fusestep._step.state import Slot
 from fusestep._step.variant import Variant
 
-State = dict[str, Value]
-"""What a rule reads its state from, and assigns new state to."""
-
 _REMEMBERED_SETTINGS = 4096
+_MAX_SLOTS, _MAX_NUMBERS = MAX_COLUMNS - 6, MAX_NUMBERS - 8  # the pipeline adds some of its own
+_RESERVED = {"self", "params", "defaults", "capturable", *PATH_KEYS, *EXTRAS}
 
 
 class Settings(NamedTuple):
@@ -36,30 +35,29 @@ class Rule:
 
     def __init__(
         self,
-        function: Callable[..., Value],
+        function: Callable[..., Any],
         state: Mapping[str, Slot],
-        sparse_refusal: Callable[[Mapping[str, Any]], str | None] = lambda group: None,
+        sparse_refusal: Callable[[Mapping[str, Any]], str | None],
     ) -> None:
         self.function = function
         self.state = state
         self.sparse_refusal = sparse_refusal
-        annotations = get_type_hints(function, include_extras=True)
-        names = inspect.getfullargspec(function).kwonlyargs
-        self._options = [Option(name, annotations[name]) for name in names]
-        self._values_of = itemgetter(*names, *PATH_KEYS)
+        self.options = _options_of(function)
+        _check_declaration(state, self.options)
+        self._keys = *(option.name for option in self.options), *PATH_KEYS
         self._settings: dict[tuple[Any, ...], Settings] = {}
         self._variants: dict[tuple[bool, ...], Variant] = {}
 
     def settings(self, group: Mapping[str, Any]) -> Settings:
         """Reads the group as it is now. Only values that cannot change in place are remembered."""
+        values = tuple(map(group.get, self._keys))
         try:
-            values = self._values_of(group)
             return self._settings[values]
         except (KeyError, TypeError):
             pass
-        numbers = tuple([number for option in self._options for number in option.read(group)])
+        numbers = tuple([number for option in self.options for number in option.read(group)])
         settings = Settings(self.variant(numbers), numbers, path_of(group))
-        if all(key in group for key in PATH_KEYS) and _is_immutable(values):
+        if _is_immutable(values):
             if len(self._settings) >= _REMEMBERED_SETTINGS:
                 self._settings.clear()
             self._settings[values] = settings
@@ -69,8 +67,42 @@ class Rule:
         """What the rule's own `if`s make of it."""
         nonzero = tuple([isinstance(number, Tensor) or number != 0 for number in numbers])
         if nonzero not in self._variants:
-            self._variants[nonzero] = Variant(self.function, self.state, self._options, nonzero)
+            self._variants[nonzero] = Variant(self.function, self.state, self.options, nonzero)
         return self._variants[nonzero]
+
+
+def _options_of(function: Callable[..., Any]) -> list[Option]:
+    parameters = list(inspect.signature(function).parameters.values())
+    is_positional = [p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters[:3]]
+    is_named = [p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters[3:]]
+    if is_positional != [True] * 3 or not all(is_named) or parameters[0].name in ("self", "cls"):
+        raise TypeError("update_rule must be a static method of (param, grad, state, *, hyperparameters by name)")
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    return [Option(p.name, _evaluated(p.annotation, scope), p.default) for p in parameters[3:]]
+
+
+def _evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
+    """`from __future__ import annotations` leaves text, which may name what only a type checker has imported."""
+    try:
+        return eval(annotation, vars(ranges) | scope) if isinstance(annotation, str) else annotation
+    except NameError:
+        return None
+
+
+def _check_declaration(state: Mapping[str, Slot], options: list[Option]) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state_slots must be a dict, but is {state!r}")
+    for key, slot in state.items():
+        if not (isinstance(key, str) and isinstance(slot, Slot) and isinstance(slot.first, int | float | str | None)):
+            raise TypeError(
+                f"state_slots must map names to PerElement(first) or Scalar(first), but has {key!r}: {slot!r}"
+            )
+    if taken := _RESERVED.intersection(option.name for option in options):
+        raise ValueError(
+            f"a hyperparameter cannot be called {min(taken)}: every optimizer has an argument of that name"
+        )
+    if len(state) > _MAX_SLOTS or sum(len(option.ranges) or 1 for option in options) > _MAX_NUMBERS:
+        raise ValueError(f"a rule can have at most {_MAX_SLOTS} state slots and {_MAX_NUMBERS} hyperparameters")
 
 
 def _is_immutable(values: tuple[Any, ...]) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._host import PLAIN_TYPES
-from fusestep._step.options import NON_NEGATIVE, stays_on_device
+from fusestep._backends.operations.tensors import as_real
+from fusestep._host import PLAIN_TYPES, Number
+from fusestep._step.options import FINITE, stays_on_device
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,17 @@ class PerElement:
         if self.first is None and grad is not None:
             dtype = torch.promote_types(param.dtype, grad.dtype)
             return torch.zeros_like(grad if grad.is_sparse else param, dtype=dtype)
-        first = self.first or 0.0
-        if isinstance(first, str):
-            first = float(NON_NEGATIVE.read(first, group.get(first), {}))
-        if not first:
-            return torch.zeros_like(param)
-        return torch.full_like(param, complex(first, first) if param.is_complex() else first)
+        state = torch.zeros_like(param)
+        first = _first_value(self.first, group)
+        if isinstance(first, Tensor) or first:
+            as_real(state).fill_(first)
+        return state
 
-    def fault(self, tensor: Tensor, param: Tensor) -> str | None:
+    def fault(self, tensor: Tensor, param: Tensor, role: str = "the parameter") -> str | None:
         if tensor.shape != param.shape:
-            return f"has shape {tuple(tensor.shape)}, but the parameter has {tuple(param.shape)}"
+            return f"has shape {tuple(tensor.shape)}, but {role} has {tuple(param.shape)}"
         if tensor.is_complex() != param.is_complex():
-            return f"is {tensor.dtype}, but the parameter is {param.dtype}"
+            return f"is {tensor.dtype}, but {role} is {param.dtype}"
         return None
 
     def adopt(self, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
@@ -51,14 +51,17 @@ class PerElement:
 
 @dataclass(frozen=True)
 class Scalar:
-    """One number for the parameter, such as a step count. It is on the CPU unless a GPU has to read it."""
+    """One number for the parameter, such as a step count. It is on the CPU unless a GPU has to read it.
 
-    first: float = 0.0
+    `first` is as for `PerElement`.
+    """
+
+    first: float | str | None = 0.0
 
     def start(self, param: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> Tensor:
         is_wide = torch.get_default_dtype() is torch.float64 and not group.get("fused")
         dtype = torch.float64 if is_wide else torch.float32
-        return torch.scalar_tensor(self.first, dtype=dtype, device=self._device(param, group))
+        return torch.empty((), dtype=dtype, device=self._device(param, group)).fill_(_first_value(self.first, group))
 
     def fault(self, tensor: Tensor, param: Tensor) -> str | None:
         if tensor.numel() != 1 or tensor.is_complex() or tensor.layout is not torch.strided:
@@ -75,3 +78,10 @@ class Scalar:
 
 
 Slot = PerElement | Scalar
+
+
+def _first_value(first: float | str | None, group: Mapping[str, Any]) -> Number:
+    if not isinstance(first, str):
+        return first or 0.0
+    value = FINITE.read(first, group.get(first), group)
+    return value.reshape(()) if isinstance(value, Tensor) else value

@@ -1,7 +1,7 @@
 """Traces a rule under one choice of options, with the pipeline's own arithmetic around it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 from fusestep._expressions import Graph, Tracer, Value
 from fusestep._step.evidence import Decision, Evidence
@@ -22,6 +22,13 @@ class Mode:
     MAYBE_FIRST: Final = 64  # or is so unless a flag in one more column is set, which the step then sets
 
 
+class State(dict[str, Any]):
+    """What a rule reads its state from, and assigns new state to."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise KeyError(f"the rule uses state[{key!r}], which is not declared in state_slots")
+
+
 class Variant(dict[int, Graph]):
     """A graph for each mode, traced when first needed. Its columns are parameter, gradient, then `state_keys`.
 
@@ -30,17 +37,18 @@ class Variant(dict[int, Graph]):
 
     def __init__(
         self,
-        function: Callable[..., Value],
+        function: Callable[..., Any],
         slots: Mapping[str, Slot],
         options: Sequence[Option],
         nonzero: Sequence[bool],
     ) -> None:
         self._function, self._slots, self._options, self._nonzero = function, slots, options, nonzero
         tracer = Tracer()
-        columns, results = self._trace(tracer, 0)
+        columns, results = self._trace(tracer, Mode.MAYBE_FIRST)  # which covers a first step and a later one
         needed = tracer.needs(results.values())
         used = [key for key in slots if key in results or columns[key].node in needed]
         self.state_keys = tuple(sorted(used, key=lambda key: not isinstance(slots[key], PerElement)))
+        self.__missing__(0)  # for its errors
 
     def __missing__(self, mode: int) -> Graph:
         tracer = Tracer()
@@ -74,9 +82,18 @@ class Variant(dict[int, Graph]):
         return old, new
 
     def _apply(self, old: dict[Any, Value], grad: Value, arguments: dict[str, Any], is_first: bool) -> dict[Any, Value]:
-        state = {key: None if is_first and slot.first is None else old[key] for key, slot in self._slots.items()}
-        new: dict[Any, Value] = {_PARAM: self._function(old[_PARAM], grad, state, **arguments)}
-        return new | {key: value for key, value in state.items() if value is not None and value is not old[key]}
+        state = State({key: old[key] for key in self._slots})
+        for key, slot in self._slots.items() if is_first else ():
+            # A hyperparameter is read now, as it may have changed since a skipped step made the state.
+            if slot.first is None or slot.first in arguments:
+                state[key] = None if slot.first is None else arguments[str(slot.first)]
+        param = self._function(old[_PARAM], grad, state, **arguments)
+        if param is None or isinstance(param, tuple):
+            raise TypeError("update_rule must return the new parameter, and assign new state to `state[key]`")
+        for key in state.keys() - self._slots.keys():
+            state.__missing__(key)
+        new = {key: value for key, value in state.items() if value is not None and value is not old[key]}
+        return {key: grad.tracer.value(value) for key, value in (new | {_PARAM: param}).items()}
 
     def _arguments(self, tracer: Tracer, first_place: int) -> dict[str, Any]:
         numbers = (tracer.number(place, flag) for place, flag in enumerate(self._nonzero, first_place))

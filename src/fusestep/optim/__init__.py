@@ -1,30 +1,27 @@
 """Stands in for `torch.optim`.
 
-`SGD`, `Adagrad`, `Adam` and `AdamW` run on fusestep's kernels. Every other name is PyTorch's own.
+`LBFGS`, `Adafactor`, `Muon`, `SparseAdam`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
+optimizers run on fusestep's kernels, and so does any subclass of `Base`.
 """
 
 import sys
+from typing import TYPE_CHECKING
 
-from torch.optim import (
-    ASGD,
-    LBFGS,
-    Adadelta,
-    Adafactor,
-    Adamax,
-    Muon,
-    NAdam,
-    Optimizer,
-    RAdam,
-    RMSprop,
-    Rprop,
-    SparseAdam,
-    lr_scheduler,
-    swa_utils,
-)
+import torch
+from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam, lr_scheduler, swa_utils
 
-from fusestep.optim import functional
+from fusestep.optim import functional, rules
+from fusestep.optim._adadelta import Adadelta
 from fusestep.optim._adagrad import Adagrad
 from fusestep.optim._adam import Adam, AdamW
+from fusestep.optim._adamax import Adamax
+from fusestep.optim._asgd import ASGD
+from fusestep.optim._base import Base
+from fusestep.optim._lion import Lion
+from fusestep.optim._nadam import NAdam
+from fusestep.optim._radam import RAdam
+from fusestep.optim._rmsprop import RMSprop
+from fusestep.optim._rprop import Rprop
 from fusestep.optim._sgd import SGD
 
 __all__ = [
@@ -37,6 +34,8 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Base",
+    "Lion",
     "Muon",
     "NAdam",
     "Optimizer",
@@ -46,13 +45,20 @@ __all__ = [
     "SparseAdam",
     "functional",
     "lr_scheduler",
+    "rules",
     "swa_utils",
 ]
+
+if not TYPE_CHECKING:  # whatever else this version of PyTorch has
+    _others = [name for name in torch.optim.__all__ if name not in __all__]
+    globals().update({name: getattr(torch.optim, name) for name in _others})
+    __all__ += _others
 
 # So that `from fusestep.optim.lr_scheduler import ...` works.
 sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
 sys.modules[f"{__name__}.swa_utils"] = swa_utils
 
 # A pickle then names the public module, and private files stay free to move.
-for _optimizer in (SGD, Adagrad, Adam, AdamW):
-    _optimizer.__module__ = __name__
+for _public in map(globals().get, __all__):
+    if isinstance(_public, type) and issubclass(_public, Base):
+        _public.__module__ = __name__

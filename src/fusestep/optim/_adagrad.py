@@ -7,47 +7,44 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._expressions import Value
-from fusestep._step.options import Finite, NonNegative
 from fusestep._step.request import Nonfinite
-from fusestep._step.rule import Rule, State
-from fusestep._step.state import PerElement, Scalar
 from fusestep._step.upkeep import new_state
 from fusestep.optim._base import Base
-
-
-def _adagrad(
-    param: Value,
-    grad: Value,
-    state: State,
-    *,
-    lr: Finite,
-    lr_decay: NonNegative,
-    weight_decay: NonNegative,
-    eps: NonNegative,
-    maximize: bool,
-) -> Value:
-    if maximize:
-        grad = -grad
-    if weight_decay:
-        grad = grad + weight_decay * param
-    rate = lr / (1 + state["step"] * lr_decay)
-    state["step"] += 1
-    state["sum"] += grad * grad
-    return param - rate * grad / (state["sum"].sqrt() + eps)
-
-
-def _sparse_refusal(group: Mapping[str, Any]) -> str | None:
-    return "weight_decay option is not compatible with sparse gradients" if group["weight_decay"] else None
+from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 
 
 class Adagrad(Base, torch.optim.Adagrad):
     """Divides each element's step by the root of its summed squared gradients.
 
-    Its state and arguments are `torch.optim.Adagrad`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
+    Its state and arguments are `torch.optim.Adagrad`'s, plus the extras of `Base`.
     """
 
-    _rule = Rule(_adagrad, {"step": Scalar(), "sum": PerElement("initial_accumulator_value")}, _sparse_refusal)
+    state_slots = {"step": Scalar(), "sum": PerElement("initial_accumulator_value")}
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        lr_decay: NonNegative,
+        weight_decay: NonNegative,
+        eps: NonNegative,
+        maximize: bool,
+    ) -> Value:
+        if maximize:
+            grad = -grad
+        if weight_decay:
+            grad = grad + weight_decay * param
+        rate = lr / (1 + state["step"] * lr_decay)
+        state["step"] += 1
+        state["sum"] += grad * grad
+        return param - rate * grad / (state["sum"].sqrt() + eps)
+
+    @staticmethod
+    def _sparse_refusal(group: Mapping[str, Any]) -> str | None:
+        return "weight_decay option is not compatible with sparse gradients" if group["weight_decay"] else None
 
     def __init__(
         self,

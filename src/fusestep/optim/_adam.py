@@ -4,62 +4,56 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._expressions import Value
-from fusestep._step.options import Finite, Fraction, NonNegative
 from fusestep._step.request import Nonfinite
-from fusestep._step.rule import Rule, State
-from fusestep._step.state import PerElement, Scalar
-from fusestep.optim._base import Base
-
-
-def _adam(
-    param: Value,
-    grad: Value,
-    state: State,
-    *,
-    lr: Finite,
-    betas: tuple[Fraction, Fraction],
-    eps: NonNegative,
-    weight_decay: NonNegative,
-    decoupled_weight_decay: bool,
-    amsgrad: bool,
-    maximize: bool,
-) -> Value:
-    beta1, beta2 = betas
-    if maximize:
-        grad = -grad
-    if weight_decay and decoupled_weight_decay:
-        param = param * (1 - lr * weight_decay)
-    elif weight_decay:
-        grad = grad + weight_decay * param
-
-    step = state["step"] = state["step"] + 1
-    mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
-    square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
-    if amsgrad:
-        square = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
-
-    rate = lr / (1 - beta1**step)
-    spread = square.sqrt() * (1 - beta2**step) ** -0.5
-    return param - rate * mean / (spread + eps)
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
 
 
 class Adam(Base, torch.optim.Adam):
     """Steps along the gradient's running mean, divided by its running root mean square.
 
-    Its state and arguments are `torch.optim.Adam`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
+    Its state and arguments are `torch.optim.Adam`'s, plus the extras of `Base`.
     """
 
-    _rule = Rule(
-        _adam,
-        {
-            "step": Scalar(),
-            "exp_avg": PerElement(),
-            "exp_avg_sq": PerElement(),
-            "max_exp_avg_sq": PerElement(),
-        },
-        lambda group: "Adam does not support sparse gradients, please consider SparseAdam instead",
-    )
+    state_slots = {
+        "step": Scalar(),
+        "exp_avg": PerElement(),
+        "exp_avg_sq": PerElement(),
+        "max_exp_avg_sq": PerElement(),
+    }
+    _sparse_refusal = refusing_sparse("Adam does not support sparse gradients, please consider SparseAdam instead")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        betas: tuple[Fraction, Fraction],
+        eps: NonNegative,
+        weight_decay: NonNegative,
+        decoupled_weight_decay: bool,
+        amsgrad: bool,
+        maximize: bool,
+    ) -> Value:
+        beta1, beta2 = betas
+        if maximize:
+            grad = -grad
+        if weight_decay and decoupled_weight_decay:
+            param = param * (1 - lr * weight_decay)
+        elif weight_decay:
+            grad = grad + weight_decay * param
+
+        step = state["step"] = state["step"] + 1
+        mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+        square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+        if amsgrad:
+            square = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
+
+        rate = lr / (1 - beta1**step)
+        spread = square.sqrt() * (1 - beta2**step) ** -0.5
+        return param - rate * mean / (spread + eps)
 
     def __init__(
         self,
@@ -86,7 +80,7 @@ class Adam(Base, torch.optim.Adam):
 class AdamW(Adam, torch.optim.AdamW):
     """Adam that decays the weights themselves.
 
-    Its state and arguments are `torch.optim.AdamW`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
+    Its state and arguments are `torch.optim.AdamW`'s, plus the extras of `Base`.
     """
 
     def __init__(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -13,12 +13,11 @@ from torch.optim import Optimizer
 from fusestep import _zeroing
 from fusestep._step import checkpoints, pipeline, provisional
 from fusestep._step.decision import NOTHING_TO_TELL, Outcome
-from fusestep._step.request import Nonfinite, read_request
+from fusestep._step.request import EXTRAS, Nonfinite, read_request
 from fusestep._step.rule import Rule
-from fusestep._torch_internals import hooked_on_demand, is_profiling, uncompiled
-
-_EXTRAS = ("max_grad_norm", "norm_type", "nonfinite")
-
+from fusestep._step.state import Slot
+from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
+from fusestep.optim import _constructor
 
 _T = TypeVar("_T")
 
@@ -33,8 +32,18 @@ class _Computed(Generic[_T]):
         return self if instance is None else self.getter(instance)  # type: ignore[return-value]
 
 
+def refusing_sparse(message: str) -> Any:
+    return staticmethod(lambda group: message)
+
+
 class Base(Optimizer):
-    """Goes before PyTorch's class among an optimizer's bases.
+    """The base of fusestep's optimizers, and of yours. A subclass declares two things:
+
+    - `state_slots`, a dict from each key of its state to a `rules.PerElement` or a `rules.Scalar`.
+    - `update_rule(param, grad, state, *, hyperparameters...)`, a static method that assigns to `state` and returns the
+      new parameter. Its keyword parameters and their defaults become the constructor's.
+
+    Every constructor also takes these extras, which become attributes.
 
     Attributes:
         max_grad_norm: clip by the norm of all groups' gradients, inside the step. `p.grad` itself is not clipped.
@@ -43,7 +52,11 @@ class Base(Optimizer):
         nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
     """
 
+    state_slots: ClassVar[Mapping[str, Slot]] = {}
+    update_rule: ClassVar[Any]
+
     _rule: ClassVar[Rule]
+    _sparse_refusal: ClassVar[Any] = staticmethod(lambda group: None)
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
     max_grad_norm: float | None
@@ -53,13 +66,38 @@ class Base(Optimizer):
 
     _claimed: set[Tensor] | None = None  # the parameters so far, while the constructor runs
 
-    def _construct(self, arguments: dict[str, Any]) -> None:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if hasattr(cls, "update_rule") and vars(cls).keys() & {"update_rule", "state_slots"}:
+            cls._rule = Rule(cls.update_rule, cls.state_slots, cls._sparse_refusal)
+            if cls.__init__ is Base.__init__ or hasattr(cls.__init__, "__signature__"):
+                cls.__init__ = _constructor.showing(_constructor.signature_of(cls._rule), Base.__init__)  # type: ignore[method-assign]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes `params`, the rule's hyperparameters, PyTorch's flags for a path, and the extras."""
+        if not hasattr(self, "_rule"):
+            raise TypeError(f"{type(self).__name__} has no update_rule: subclass Base and define one")
+        arguments = _constructor.arguments_of(self._rule, type(self).__name__, args, kwargs)
+        self._rule.settings(arguments)
+        if isinstance(lr := arguments.get("lr"), int | float) and lr < 0:  # as in PyTorch, only a group's may be
+            raise ValueError(f"lr must not be negative, but is {lr}")
+        for key, slot in self._rule.state.items():
+            if isinstance(slot.first, str) and slot.first not in arguments:
+                raise ValueError(f"the state {key!r} is to start at {slot.first!r}, which is not a hyperparameter")
+        self._construct(arguments, lambda params, **defaults: Optimizer.__init__(self, params, defaults))
+        for index, group in enumerate(self.param_groups):
+            pipeline.settings_of(self._rule, group, index)
+        if arguments["fused"]:
+            leave_overflows_to(self)
+
+    def _construct(self, arguments: dict[str, Any], constructor: Callable[..., None] | None = None) -> None:
         """Takes a constructor's `locals()`: keeps the extras, and hands the rest to PyTorch's constructor."""
-        extras = {name: arguments[name] for name in _EXTRAS}
+        extras = {name: arguments[name] for name in EXTRAS}
         read_request(**extras)
         vars(self).update(extras, _outcome=NOTHING_TO_TELL)
         self._claimed = set()
-        super().__init__(**{name: arguments[name] for name in arguments.keys() - {"self", *_EXTRAS}})
+        others = {name: value for name, value in arguments.items() if name != "self" and name not in EXTRAS}
+        (constructor or super().__init__)(**others)
         del self._claimed
 
     @_Computed
@@ -119,7 +157,7 @@ class Base(Optimizer):
         self._warn_of_extras(param_group)
 
     def _warn_of_extras(self, group: dict[str, Any]) -> None:
-        for name in _EXTRAS:
+        for name in EXTRAS:
             if name in group and group[name] != getattr(self, name):
                 warned = vars(self).setdefault("_warned_of", set())
                 if name not in warned:
@@ -153,7 +191,7 @@ class Base(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = super().__getstate__() | {name: getattr(self, name) for name in _EXTRAS}
+        own = super().__getstate__() | {name: getattr(self, name) for name in EXTRAS}
         if provisional.pending:
             own["state"] = defaultdict(dict, provisional.started_only(self.state, self._rule.state))
         return own

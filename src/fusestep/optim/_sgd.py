@@ -4,45 +4,42 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._expressions import Value
-from fusestep._step.options import Finite, NonNegative
 from fusestep._step.request import Nonfinite
-from fusestep._step.rule import Rule, State
-from fusestep._step.state import PerElement
 from fusestep.optim._base import Base
-
-
-def _sgd(
-    param: Value,
-    grad: Value,
-    state: State,
-    *,
-    lr: Finite,
-    momentum: NonNegative,
-    dampening: Finite,
-    weight_decay: NonNegative,
-    nesterov: bool,
-    maximize: bool,
-) -> Value:
-    if maximize:
-        grad = -grad
-    if weight_decay:
-        grad = grad + weight_decay * param
-    if momentum:
-        buffer = state["momentum_buffer"]
-        buffer = grad.detach() if buffer is None else momentum * buffer + (1 - dampening) * grad
-        state["momentum_buffer"] = buffer
-        grad = grad + momentum * buffer if nesterov else buffer
-    return param - lr * grad
+from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 
 
 class SGD(Base, torch.optim.SGD):
     """Stochastic gradient descent with momentum.
 
-    Its state and arguments are `torch.optim.SGD`'s, plus `max_grad_norm`, `norm_type` and `nonfinite`.
+    Its state and arguments are `torch.optim.SGD`'s, plus the extras of `Base`.
     """
 
-    _rule = Rule(_sgd, {"momentum_buffer": PerElement(first=None)})
+    state_slots = {"momentum_buffer": PerElement(first=None)}
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        momentum: NonNegative,
+        dampening: Finite,
+        weight_decay: NonNegative,
+        nesterov: bool,
+        maximize: bool,
+    ) -> Value:
+        if maximize:
+            grad = -grad
+        if weight_decay:
+            grad = grad + weight_decay * param
+        if momentum:
+            buffer = state["momentum_buffer"]
+            buffer = grad.detach() if buffer is None else momentum * buffer + (1 - dampening) * grad
+            state["momentum_buffer"] = buffer
+            grad = grad + momentum * buffer if nesterov else buffer
+        return param - lr * grad
 
     def __init__(
         self,

@@ -81,7 +81,7 @@ def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], lists: bo
 def _function(name: str, lists: bool) -> Callable[..., Any]:
     """An operation on lists of tensors."""
     if name in ONE_BY_ONE:
-        return partial(_for_each, lambda *operands: on_tensors(name, operands))
+        return partial(_for_each, lambda *operands: _new_tensor(name, operands))
     if lists and name in _MENDED:
         return _MENDED[name]
     if lists and name not in ("clone", "full_like"):
@@ -93,6 +93,13 @@ def _for_each(function: Callable[..., Tensor], *operands: Any, **keywords: Any) 
     count = next(len(x) for x in operands if isinstance(x, list | tuple))
     columns = [x if isinstance(x, list | tuple) else [x] * count for x in operands]
     return list(map(partial(function, **keywords) if keywords else function, *columns))
+
+
+def _new_tensor(op: str, operands: Sequence[Any]) -> Any:
+    if op != "where" or isinstance(operands[0], Tensor):
+        return on_tensors(op, operands)
+    chosen, other = operands[1:] if operands[0] else operands[:0:-1]
+    return chosen.clone() if isinstance(chosen, Tensor) else torch.full_like(other, chosen)
 
 
 def _fill(tensors: list[Tensor], value: Number) -> None:

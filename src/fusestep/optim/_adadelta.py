@@ -1,0 +1,60 @@
+"""Adadelta (Zeiler, 2012)."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._step.request import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value, Weight
+
+
+class Adadelta(Base, torch.optim.Adadelta):
+    """Scales the gradient by the ratio of past steps' size to past gradients' size.
+
+    Its state and arguments are `torch.optim.Adadelta`'s, plus the extras of `Base`.
+    """
+
+    state_slots = {"step": Scalar(), "square_avg": PerElement(), "acc_delta": PerElement()}
+    _sparse_refusal = refusing_sparse("Adadelta does not support sparse gradients")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        rho: Weight,
+        eps: NonNegative,
+        weight_decay: NonNegative,
+        maximize: bool,
+    ) -> Value:
+        if maximize:
+            grad = -grad
+        if weight_decay:
+            grad = grad + weight_decay * param
+
+        state["step"] += 1
+        square = state["square_avg"] = rho * state["square_avg"] + (1 - rho) * grad * grad
+        delta = (state["acc_delta"] + eps).sqrt() / (square + eps).sqrt() * grad
+        state["acc_delta"] = rho * state["acc_delta"] + (1 - rho) * delta * delta
+        return param - lr * delta
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

@@ -1,0 +1,60 @@
+"""Adamax (Kingma and Ba, 2015)."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._step.request import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
+
+
+class Adamax(Base, torch.optim.Adamax):
+    """Adam with a decaying maximum in place of the root mean square.
+
+    Its state and arguments are `torch.optim.Adamax`'s, plus the extras of `Base`.
+    """
+
+    state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_inf": PerElement()}
+    _sparse_refusal = refusing_sparse("Adamax does not support sparse gradients")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        betas: tuple[Fraction, Fraction],
+        eps: NonNegative,
+        weight_decay: NonNegative,
+        maximize: bool,
+    ) -> Value:
+        beta1, beta2 = betas
+        if maximize:
+            grad = -grad
+        if weight_decay:
+            grad = grad + weight_decay * param
+
+        step = state["step"] = state["step"] + 1
+        mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+        largest = state["exp_inf"] = (beta2 * state["exp_inf"]).maximum(grad.abs() + eps)
+        return param - lr / (1 - beta1**step) * mean / largest
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

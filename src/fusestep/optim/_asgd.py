@@ -1,0 +1,64 @@
+"""Averaged stochastic gradient descent (Polyak and Juditsky, 1992)."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._step.request import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, State, Value
+
+
+class ASGD(Base, torch.optim.ASGD):
+    """SGD at a decaying rate, which keeps in `ax` the mean of the weights since step `t0`.
+
+    Its state and arguments are `torch.optim.ASGD`'s, plus the extras of `Base`.
+    """
+
+    state_slots = {"step": Scalar(), "eta": Scalar("lr"), "mu": Scalar(1.0), "ax": PerElement()}
+    _sparse_refusal = refusing_sparse("ASGD does not support sparse gradients")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        lambd: Finite,
+        alpha: Finite,
+        t0: Real,
+        weight_decay: NonNegative,
+        maximize: bool,
+    ) -> Value:
+        if maximize:
+            grad = -grad
+        if weight_decay:
+            grad = grad + weight_decay * param
+
+        param = param * (1 - lambd * state["eta"]) - state["eta"] * grad
+        state["ax"] = state["ax"].lerp(param, state["mu"])
+
+        step = state["step"] = state["step"] + 1
+        state["eta"] = lr / (1 + lambd * lr * step) ** alpha
+        state["mu"] = 1 / (step - t0).maximum(1)
+        return param
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lambd: float = 1e-4,
+        alpha: float = 0.75,
+        t0: float = 1e6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

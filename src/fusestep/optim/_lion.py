@@ -1,0 +1,34 @@
+"""Lion (Chen et al., 2023)."""
+
+from fusestep.optim._base import Base
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, State, Value
+
+
+class Lion(Base):
+    """Moves every element by `lr`, against the sign of a blend of gradient and momentum. Weight decay is decoupled.
+
+    Its steps are larger than Adam's, so the paper divides AdamW's `lr` by 3 to 10 and multiplies its decay alike.
+    """
+
+    state_slots = {"exp_avg": PerElement()}
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite = 1e-4,
+        betas: tuple[Fraction, Fraction] = (0.9, 0.99),
+        weight_decay: NonNegative = 0.0,
+        maximize: bool = False,
+    ) -> Value:
+        beta1, beta2 = betas
+        if maximize:
+            grad = -grad
+        if weight_decay:
+            param = param * (1 - lr * weight_decay)
+
+        direction = (beta1 * state["exp_avg"] + (1 - beta1) * grad).sign()
+        state["exp_avg"] = beta2 * state["exp_avg"] + (1 - beta2) * grad
+        return param - lr * direction

@@ -1,0 +1,71 @@
+"""NAdam (Dozat, 2016)."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._step.request import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
+
+
+class NAdam(Base, torch.optim.NAdam):
+    """Adam with Nesterov momentum, which warms up on a schedule.
+
+    Its state and arguments are `torch.optim.NAdam`'s, plus the extras of `Base`.
+    """
+
+    state_slots = {"step": Scalar(), "mu_product": Scalar(1.0), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}
+    _sparse_refusal = refusing_sparse("NAdam does not support sparse gradients")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        betas: tuple[Fraction, Fraction],
+        eps: NonNegative,
+        weight_decay: NonNegative,
+        momentum_decay: NonNegative,
+        decoupled_weight_decay: bool,
+        maximize: bool,
+    ) -> Value:
+        beta1, beta2 = betas
+        if maximize:
+            grad = -grad
+        if weight_decay and decoupled_weight_decay:
+            param = param * (1 - lr * weight_decay)
+        elif weight_decay:
+            grad = grad + weight_decay * param
+
+        step = state["step"] = state["step"] + 1
+        mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+        square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+        mu, next_mu = (beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (step, step + 1))
+        product = state["mu_product"] = state["mu_product"] * mu
+
+        spread = square.sqrt() * (1 - beta2**step) ** -0.5
+        ahead = (1 - mu) / (1 - product) * grad + next_mu / (1 - product * next_mu) * mean
+        return param - lr * ahead / (spread + eps)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

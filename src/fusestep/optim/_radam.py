@@ -1,0 +1,73 @@
+"""Rectified Adam (Liu et al., 2020)."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._step.request import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
+
+
+class RAdam(Base, torch.optim.RAdam):
+    """Takes momentum steps until the variance can be estimated, and then damped Adam steps.
+
+    Its state and arguments are `torch.optim.RAdam`'s, plus the extras of `Base`.
+    """
+
+    state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}
+    _sparse_refusal = refusing_sparse("RAdam does not support sparse gradients")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        betas: tuple[Fraction, Fraction],
+        eps: NonNegative,
+        weight_decay: NonNegative,
+        decoupled_weight_decay: bool,
+        maximize: bool,
+    ) -> Value:
+        beta1, beta2 = betas
+        if maximize:
+            grad = -grad
+        if weight_decay and decoupled_weight_decay:
+            param = param * (1 - lr * weight_decay)
+        elif weight_decay:
+            grad = grad + weight_decay * param
+
+        step = state["step"] = state["step"] + 1
+        mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+        square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+
+        # The length of a plain average that is as good as the running one: now, and in the limit.
+        limit = 2 / (1 - beta2) - 1
+        length = limit - 2 * step * beta2**step / (1 - beta2**step)
+        is_tractable = length > 5
+        length, limit = length.maximum(5), limit.maximum(5)  # or the branch not taken would give autograd a NaN
+        damping = ((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)).sqrt()
+
+        rate = lr / (1 - beta1**step) * (damping * (1 - beta2**step).sqrt()).where(is_tractable, 1)
+        return param - rate * mean / (square.sqrt() + eps).where(is_tractable, 1)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

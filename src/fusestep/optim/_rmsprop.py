@@ -1,0 +1,73 @@
+"""RMSprop (Tieleman and Hinton, 2012), and its centered form (Graves, 2013)."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._step.request import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
+
+
+class RMSprop(Base, torch.optim.RMSprop):
+    """Divides the gradient by its running root mean square.
+
+    Its state and arguments are `torch.optim.RMSprop`'s, plus the extras of `Base`.
+    """
+
+    state_slots = {
+        "step": Scalar(),
+        "square_avg": PerElement(),
+        "momentum_buffer": PerElement(),
+        "grad_avg": PerElement(),
+    }
+    _sparse_refusal = refusing_sparse("RMSprop does not support sparse gradients")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        alpha: NonNegative,
+        eps: NonNegative,
+        weight_decay: NonNegative,
+        momentum: NonNegative,
+        centered: bool,
+        maximize: bool,
+    ) -> Value:
+        if maximize:
+            grad = -grad
+        if weight_decay:
+            grad = grad + weight_decay * param
+
+        state["step"] += 1
+        square = state["square_avg"] = alpha * state["square_avg"] + (1 - alpha) * grad * grad
+        if centered:
+            mean = state["grad_avg"] = state["grad_avg"].lerp(grad, 1 - alpha)
+            square = square - mean * mean
+        direction = grad / (square.sqrt() + eps)
+        if momentum:
+            direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction
+        return param - lr * direction
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+    ) -> None:
+        self._construct(locals())

@@ -26,12 +26,12 @@ test-interpreted: $(INSTALLED)
 gpu-check: SHELL := bash
 gpu-check: OUT ?= out
 gpu-check:
-	$(PYTHON) -c 'import torch, triton; print(torch.cuda.get_device_name(), torch.__version__, triton.__version__)'
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	mkdir -p $(OUT)
 	export PYTHONPATH=$(CURDIR)/src PYTHONUNBUFFERED=1; set -o pipefail; { \
-	    $(call in_shards,$(GPU_SHARDS),$(PYTHON) -m pytest --gpu --tb=short $(GPU_TESTS)); tests=$$?; \
-	    $(PYTHON) -m benchmarks --tables gpu_step gpu_clip && test $$tests = 0; \
+	    $(PYTHON) -c 'import torch, triton; print(torch.cuda.get_device_name(), "with Triton", triton.__version__)' || exit; \
+	    $(PYTHON) -m benchmarks --tables gpu_step gpu_clip; timed=$$?; \
+	    $(call in_shards,$(GPU_SHARDS),$(PYTHON) -m pytest --gpu --tb=short $(GPU_TESTS)) && test $$timed = 0; \
 	} 2>&1 | tee $(OUT)/gpu-check.md
 
 demo: $(INSTALLED)

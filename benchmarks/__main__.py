@@ -20,8 +20,6 @@ def main() -> None:
     print(
         f"fusestep {fusestep.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads, {args.dtype}"
     )
-    if torch.cuda.is_available():
-        print(f"GPU: {torch.cuda.get_device_name()}")
     args.dtype = getattr(torch, args.dtype)
     for name in args.tables:
         print(f"\n{TABLES[name].__doc__}\n")

@@ -14,18 +14,22 @@ PYTORCH_PATHS = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fuse
 OPERATIONS_PATHS = {"loop": {"foreach": False}, "foreach": {"fused": False}}
 
 
-def parameters(shapes: Shapes, dtype: torch.dtype) -> list[torch.Tensor]:
-    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
+def parameters(shapes: Shapes, dtype: torch.dtype, device: str = "cpu") -> list[torch.Tensor]:
+    generator = torch.Generator(device).manual_seed(0)
     params = []
     for shape in shapes:
-        param = torch.randn(shape, dtype=dtype, generator=generator, requires_grad=True)
-        param.grad = torch.randn(shape, dtype=dtype, generator=generator)
+        param = torch.randn(shape, dtype=dtype, device=device, generator=generator, requires_grad=True)
+        param.grad = torch.randn(shape, dtype=dtype, device=device, generator=generator)
         params.append(param)
     return params
 
 
-def optimizer(optim: Any, name: str, workload: str, dtype: torch.dtype, **options: Any) -> torch.optim.Optimizer:
-    return getattr(optim, name)(parameters(WORKLOADS[workload], dtype), lr=1e-3, **OPTIMIZERS.get(name, {}), **options)
+def optimizer(
+    optim: Any, name: str, workload: str, dtype: torch.dtype, device: str = "cpu", **options: Any
+) -> torch.optim.Optimizer:
+    return getattr(optim, name)(
+        parameters(WORKLOADS[workload], dtype, device), lr=1e-3, **OPTIMIZERS.get(name, {}), **options
+    )
 
 
 def stepper(optim: Any, name: str, workload: str, dtype: torch.dtype, **path: bool) -> Call:

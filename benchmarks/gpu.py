@@ -24,9 +24,8 @@ def gpu_step(args: argparse.Namespace) -> Rows:
     """A step on the GPU, and one with clipping, against PyTorch. The last column is a share of a copy's bandwidth."""
     yield ["workload", "optimizer", "fusestep", "foreach", "fused", "clipped", "foreach", "fused", "bandwidth"]
     for workload, name in product(args.workloads, args.optimizers):
-        with torch.device("cuda"):
-            ours = optimizer(fusestep.optim, name, workload, args.dtype)
-            peers = [optimizer(torch.optim, name, workload, args.dtype, **{flag: True}) for flag in _flags(name)]
+        ours = optimizer(fusestep.optim, name, workload, args.dtype, "cuda")
+        peers = [optimizer(torch.optim, name, workload, args.dtype, "cuda", **{flag: True}) for flag in _flags(name)]
         plain = {"ours": ours.step} | {str(index): peer.step for index, peer in enumerate(peers)}
         row = against_ours(plain, args.seconds / 3) + ["-"] * (2 - len(peers))
         share = _bandwidth_share(ours, args.seconds / 3)
@@ -43,8 +42,7 @@ def gpu_clip(args: argparse.Namespace) -> Rows:
     """clip_grad_norm_ on the GPU, when there is something to clip."""
     yield ["tensors", "elements in each", "fusestep", "foreach"]
     for count, size in CLIPPING_GRID:
-        with torch.device("cuda"):
-            ours, theirs = (parameters([(size,)] * count, args.dtype) for _ in range(2))
+        ours, theirs = (parameters([(size,)] * count, args.dtype, "cuda") for _ in range(2))
         calls = {
             "ours": clipper(fusestep.clip_grad_norm_, ours),
             "foreach": clipper(torch.nn.utils.clip_grad_norm_, theirs, foreach=True),

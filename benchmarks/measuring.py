@@ -28,11 +28,14 @@ def median_seconds(calls: Mapping[str, Call], seconds: float) -> dict[str, float
 
 
 def _turn(call: Call) -> float:
-    count, start = 0, _when_idle()
-    while time.perf_counter() - start < TURN_SECONDS or not count:
-        call()
-        count += 1
-    return (_when_idle() - start) / count
+    """Calls come in growing bursts: a GPU is waited for between those only, and never falls far behind."""
+    count, elapsed, start = 0, 0.0, _when_idle()
+    while elapsed < TURN_SECONDS:
+        for _ in range(burst := count // 2 + 1):
+            call()
+        count += burst
+        elapsed = _when_idle() - start
+    return elapsed / count
 
 
 def _when_idle() -> float:

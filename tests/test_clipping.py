@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import FLOATS, bits, every_float, parameters, wide, with_grad
+from support import DEVICE, FLOATS, bits, every_float, parameters, wide, with_grad
 
 from fusestep import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 
@@ -70,7 +70,7 @@ AWKWARD = {
     "negative": lambda: torch._neg_view(torch.randn(9)),
     "negative float16": lambda: torch._neg_view(torch.randn(9).half()),
     "sparse and expanded": lambda: sparse(torch.ones(1).expand(2, 2), [0, 1]),
-    "zero tensor": lambda: torch._efficientzerotensor(3),
+    "zero tensor": lambda: torch._efficientzerotensor(3, device=DEVICE),
     "conjugate": lambda: torch.randn(9, dtype=torch.complex64).conj(),
 }
 

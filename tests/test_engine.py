@@ -30,6 +30,9 @@ OPERATIONS = [
     lambda x, y: x.minimum(y),
     lambda x, y: x.lerp(y, 0.75),
     lambda x, y: x.lerp(y, x),
+    lambda x, y: x.abs() * y.sign(),
+    lambda x, y: x.where(y > 0.123, y),
+    lambda x, y: x * (y < 0.123),
 ]
 
 
@@ -44,8 +47,9 @@ def random_rule(seed, elements, scalars):
 
 
 @pytest.mark.parametrize("path", Path, ids=lambda path: path.name)
-def test_random_graphs(path, ran):
-    for seed in range(150):
+@pytest.mark.parametrize("first", range(0, 150, 15))
+def test_random_graphs(path, first, ran):
+    for seed in range(first, first + 15):
         tracer = Tracer()
         leaves = [tracer.column(), tracer.column(), tracer.column(), tracer.column(per_element=False)]
         results = random_rule(seed, leaves[:3], [leaves[3], tracer.number(0)])
@@ -60,7 +64,7 @@ def test_random_graphs(path, ran):
 
         _routing.run(_routing.survey([Batch(graph, (-0.7,), [[tensor] for tensor in row], path)]))
         torch.testing.assert_close(row, expected, rtol=1e-11, atol=1e-12, msg=f"seed {seed}")
-    assert ran == {"interpreter" if path is Path.DIFFERENTIABLE else path.name.lower(): 150}
+    assert ran == {"interpreter" if path is Path.DIFFERENTIABLE else path.name.lower(): 15}
 
 
 @pytest.mark.parametrize(("case", "calls", "temporaries"), [(CASES[0], 1, 0), (CASES[2], 3, 0), (ADAMW, 8, 1)], ids=str)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import ADAM, ON_GPU, PATHS, Trio, bits, every_path, off_kernels, parameters, plain, some_optimizers
+from support import ADAM, DEVICE, ON_GPU, PATHS, Trio, bits, every_path, off_kernels, parameters, plain, some_optimizers
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fusestep import optim
@@ -46,7 +46,7 @@ PAIRS = {
     "negative parameter": (lambda: torch._neg_view(dense()), dense, "loop"),
     "negative float16": (lambda: torch._neg_view(dense().half()), lambda: torch._neg_view(dense().half()), "loop"),
     "negative complex": (lambda: torch._neg_view(complex_()), complex_, "loop"),
-    "zero tensor gradient": (dense, lambda: torch._efficientzerotensor(2, 3, 4, 5), "foreach"),
+    "zero tensor gradient": (dense, lambda: torch._efficientzerotensor(2, 3, 4, 5, device=DEVICE), "foreach"),
 }
 if not ON_GPU:  # where its step count lies would depend on whether the GPU is real
     PAIRS["subclass"] = (lambda: dense().as_subclass(Subclass), dense, "loop")

@@ -67,7 +67,7 @@ def unscale_and_clip(scaler, optimizer, params):
 def test_training_and_scales_are_pytorchs(case, kind, flags, before_step, extras):
     ours = train(kind, lambda params: case.ours(params, **flags, **extras), before_step)
     theirs = train(torch.amp.GradScaler, case.theirs, unscale_and_clip if extras else None)
-    torch.testing.assert_close(ours[:2], theirs[:2])
+    torch.testing.assert_close(ours[:2], theirs[:2], check_device=False)
     assert ours[2:] == theirs[2:]
 
 

@@ -62,6 +62,7 @@ def test_zeroing_awkward_gradients():
     assert base[:, 4:].all()
 
 
+@pytest.mark.cpu
 def test_zeroing_gradients_that_nothing_else_takes():
     grads = [torch.ones(3).to(torch.float8_e5m2), torch.ones(2, 2).to_mkldnn(), torch._efficientzerotensor(2)]
     params = [grad.clone() for grad in grads]

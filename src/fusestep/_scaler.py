@@ -7,6 +7,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fusestep._routing import has_gpu_kernels
+from fusestep._routing.route import is_on_host
 from fusestep._step.decision import NOTHING_TO_TELL, OVERFLOWED
 from fusestep._step.request import FIND_INF
 from fusestep._torch_internals import (
@@ -59,7 +60,8 @@ class GradScaler(torch.amp.GradScaler):
         finally:
             for name in scaling:
                 delattr(optimizer, name)
-        skipped = optimizer.step_skipped.to(scale.device, torch.float32)
+        flag = optimizer.step_skipped  # a copy from the host would wait for the device
+        skipped = torch.full_like(scale, float(flag)) if is_on_host(flag) else flag.to(scale.device, torch.float32)
         record.update(stage=OptState.STEPPED, found_inf_per_device={scale.device: skipped})
         return result
 

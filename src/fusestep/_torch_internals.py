@@ -99,6 +99,17 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
+def untransformed(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Inside `torch.func`'s transforms, even a new tensor would be a wrapper with no memory."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with torch._C._DisableFuncTorch():
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base

@@ -145,7 +145,6 @@ def three_devices(monkeypatch):
 
     Without GPUs, the C extension is told that a tensor's device goes by its count of dimensions.
     """
-    pytest.importorskip("llvmlite")
     if not devices.EMULATED:
         places = ["cuda:0", "cpu", f"cuda:{torch.cuda.device_count() - 1}"]
         yield [with_grad(torch.randn(20, device=place)) for place in places]
@@ -171,6 +170,8 @@ def three_devices(monkeypatch):
 
 @pytest.mark.parametrize("chosen", [[0, 1, 2], [1, 2], [2, 0]], ids=str)
 def test_devices_share_an_optimizer_and_a_norm(chosen, three_devices, ran):
+    if 1 in chosen:
+        pytest.importorskip("llvmlite")
     params = [three_devices[index] for index in chosen]
     starts, grads = (
         [tensor.detach().cpu().clone() for tensor in tensors] for tensors in (params, [p.grad for p in params])

@@ -16,7 +16,9 @@ def test_launches_go_to_the_current_stream():
     (param,) = parameters(1000)
     optimizer, expected, stream = fusestep.optim.SGD([param], lr=1), param.detach() - 1, torch.cuda.Stream()
     optimizer.param_groups[0]["lr"] = 0
-    optimizer.step()  # compiles
+    param.grad.fill_(0)
+    torch.cuda._sleep(1)
+    optimizer.step()  # loading a kernel may wait for the device
     optimizer.param_groups[0]["lr"] = 1
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):

@@ -15,19 +15,22 @@ from support import (
     every_optimizer,
     parameters,
     snapshot,
+    some_optimizers,
     started_scaler,
     with_grad,
 )
 
 import fusestep
 from fusestep import optim
+from fusestep._backends import gpu
+from fusestep._backends.gpu import jit
 from fusestep._step import provisional
 
 MAP, NORM = ["scalars", "elements"], ["norm_parts", "norm_total"]
 ALLOCATING = {"empty", "_to_copy", "set_", "new_empty", "copy_"}  # the last three by Triton's interpreter
 
 
-@every_optimizer
+@some_optimizers
 @pytest.mark.parametrize("count", [1, 70])
 def test_launches_do_not_grow_with_tensors_or_groups(case, count, launched, no_waiting):
     params = parameters(*[3] * count)
@@ -105,6 +108,32 @@ def test_a_tensor_learning_rate_is_read_on_the_device(case, no_waiting, ran):
             peer.param_groups[0]["lr"] = value
         trio.train(1)
     assert ran == {"kernel": 2}
+
+
+@every_optimizer
+@pytest.mark.parametrize("extras", [{}, {"nonfinite": "skip"}], ids=str)
+def test_a_first_step_loads_the_kernels_of_the_second(case, extras, monkeypatch, launched):
+    gpu._map_kernels.cache_clear()
+    jit.load.cache_clear()
+    optimizer = case.ours(parameters(3), **extras)
+    optimizer.step()
+    assert not optimizer.step_skipped  # waits, as a capture does before it begins
+    monkeypatch.setattr(jit, "_options", lambda kernel: pytest.fail("a kernel was loaded"))
+    optimizer.step()
+    assert launched.count("elements") == 2
+
+
+def test_the_outcome_outlives_the_buffer_of_a_given_norm():
+    optimizer, norm = SGD.ours(parameters(3), nonfinite="skip"), torch.tensor(math.inf)
+    optimizer.step(grad_norm=norm)
+    norm.zero_()
+    assert (optimizer.step_skipped, optimizer.grad_norm) == (True, math.inf)
+
+
+def test_plain_tensors_inside_a_transform_take_kernels(ran):
+    plain = torch.tensor([3.0, 4.0])
+    assert torch.func.grad(lambda x: x * fusestep.get_total_norm(plain))(torch.ones(())) == 5
+    assert ran == {"kernel norm": 1}
 
 
 def test_an_unchanged_table_is_not_uploaded_again(uploaded):

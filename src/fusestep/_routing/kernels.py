@@ -3,6 +3,7 @@
 import warnings
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from fusestep._backends import gpu
@@ -48,6 +49,8 @@ def _refusal(number: int) -> str | None:
     global _refused
     try:
         gpu.try_out(number)
+    except torch.OutOfMemoryError:  # no verdict on the device
+        raise
     except Exception as error:
         _refused |= 1 << number
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":

@@ -70,6 +70,12 @@ def run_kernels(table: Table, shared: tuple[Number, ...] = ()) -> None:
         cpu.run(table, shared)
 
 
+def prepare(table: Table, shared: tuple[Number, ...]) -> None:
+    """Loads a table's GPU kernels ahead of their use, as a driver may refuse to while a CUDA graph is captured."""
+    for number in devices.gpus_in(table.devices):
+        gpu.prepare(table, number, shared)
+
+
 def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]], has_one_row: bool) -> None:
     def run_alone(row: list[Tensor]) -> None:
         run(survey([batch.with_row(row)]))

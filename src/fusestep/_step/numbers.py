@@ -36,7 +36,7 @@ def read_scalar(name: str, value: Any) -> Number:
         return read_number(name, value)
     if value.numel() != 1:
         raise ValueError(f"{name} must have one element, but has shape {tuple(value.shape)}")
-    if is_on_host(value):
+    if is_on_host(value) or value.is_complex():  # the second for its error
         return read_number(name, value.item())
     return value.detach().reshape(()).to(working_dtype([value.dtype]))
 

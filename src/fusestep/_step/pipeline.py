@@ -71,7 +71,7 @@ def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], reque
             if shared.skip is not False and is_set(shared.skip):
                 return outcome
             mode |= Mode.TINY_FACTOR * is_tiny(shared.clip_factor)
-    if table.leftovers or mode != collected_mode or provisional.pending:
+    if table.leftovers or mode != collected_mode or (provisional.pending and provisional.concerns(batches)):
         _update_with_care(rule, groups, states, table, shared, mode, must_specialise=mode != collected_mode)
     else:
         _routing.run(table, shared)
@@ -136,6 +136,8 @@ def _update_with_care(
     flags, cohorts = provisional.flags_of(batches) if provisional.pending else ({}, ())
     if must_specialise or has_moved or unstarted or unscaled_later or flags:
         table = survey(_specialise(rule, batches, mode, unstarted, flags, unscaled_later))
+    if (unstarted or flags) and table.devices > devices.HOST:  # the next step's kernels differ, and may be captured
+        _routing.prepare(survey(_specialise(rule, batches, mode, set(), {}, unscaled_later)), shared)
     _routing.run(table, shared)
     for cohort in cohorts:
         cohort.send()

@@ -41,8 +41,7 @@ def enrol(batches: list[Batch], rows: Iterable[tuple[int, int]]) -> None:
     """Marks the rows' new state as not started."""
     by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
     for index, position in rows:
-        columns = batches[index].columns
-        by_device[columns[0][position].device].append(columns[_FIRST_STATE_COLUMN][position])
+        by_device[batches[index].columns[0][position].device].append(_first_state(batches[index])[position])
     for device, tensors in by_device.items():
         cohort = _Cohort(len(tensors), device)
         for place, tensor in enumerate(tensors):
@@ -60,13 +59,20 @@ def _track(tensor: Tensor, cohort: _Cohort, place: int) -> None:
     weakref.finalize(tensor, lambda key, _: pending.pop(key, None), id(tensor), cohort)
 
 
+def concerns(batches: list[Batch]) -> bool:
+    return any(not pending.keys().isdisjoint(map(id, _first_state(batch))) for batch in batches)
+
+
+def _first_state(batch: Batch) -> list[Any]:
+    return batch.columns[_FIRST_STATE_COLUMN] if len(batch.columns) > _FIRST_STATE_COLUMN else []
+
+
 def flags_of(batches: list[Batch]) -> tuple[Flags, Iterable[_Cohort]]:
     """The flags of the rows that are not yet known to have started, and the cohorts to `send` after their step."""
     flags: Flags = {}
     echoes: dict[_Cohort, list[float]] = {}
     for index, batch in enumerate(batches):
-        column = batch.columns[_FIRST_STATE_COLUMN] if len(batch.columns) > _FIRST_STATE_COLUMN else []
-        for position, key in enumerate(map(id, column)):
+        for position, key in enumerate(map(id, _first_state(batch))):
             if key in pending:
                 cohort, place = pending[key]
                 if cohort not in echoes:

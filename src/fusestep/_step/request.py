@@ -4,6 +4,8 @@ import math
 from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple, get_args
 
+from torch import Tensor
+
 from fusestep._host import Number
 from fusestep._routing.norms import Norm
 from fusestep._step.numbers import read_norm, read_number, read_order, read_scalar
@@ -71,6 +73,8 @@ def _request(
         mode = Mode.CLIP if max_norm < math.inf else 0
     if grad_norm is not None:
         given_norm = read_norm("grad_norm", grad_norm)
+        if isinstance(given_norm.value, Tensor):  # the step's outcome is read later, when the caller may have reused it
+            given_norm = given_norm._replace(value=given_norm.value.clone())
     if grad_scale is not None:
         scale = read_scalar("grad_scale", grad_scale)
         mode |= Mode.UNSCALE | Mode.STORE_UNSCALED

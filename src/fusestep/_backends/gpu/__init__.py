@@ -11,7 +11,7 @@ from fusestep._backends.gpu.table import BLOCK, KINDS, upload
 from fusestep._backends.precision import working_dtype
 from fusestep._expressions import Graph, Tracer
 from fusestep._host import HAS_FLOAT64, Batch, Number, Path, Table, devices, real_dtypes
-from fusestep._torch_internals import increment_versions
+from fusestep._torch_internals import increment_versions, untransformed
 
 
 class Measurement(NamedTuple):
@@ -22,29 +22,46 @@ class Measurement(NamedTuple):
     rounded: Tensor  # the norm in float32, unless an element is wider
 
 
+@untransformed
 def run(table: Table, gpu: int, shared: tuple[Number, ...]) -> None:
     """Applies each batch's graph to the table's rows on one GPU."""
-    device, located = devices.device_at(gpu), {}
-
-    def locate(number: Tensor) -> tuple[int, int]:
-        if id(number) not in located:  # a copy must live until its reader has been launched
-            located[id(number)] = number.to(device, working_dtype([number.dtype])).resolve_neg()
-        return KINDS[located[id(number)].dtype], located[id(number)].data_ptr()
-
+    device = devices.device_at(gpu)
     with jit.selected(device):
-        groups, numbers, written = table.pack(gpu, BLOCK, shared, locate)
-        numbers_there, launches = upload(numbers, device), []
-        for graph, formats, (words, rows, blocks) in groups:
-            scalar_stage, element_stage = _map_kernels(graph, formats)
-            words_there, stride = upload(words, device), len(words) // 8 // rows
-            bridge = torch.empty(rows * max(len(graph.bridge), 1), dtype=torch.float64, device=device)
-            programs = -(-rows // map_kernel.ROWS_A_PROGRAM)
-            launches.append(jit.Launch(scalar_stage, programs, (words_there, rows, stride, numbers_there, bridge)))
-            launches.append(jit.Launch(element_stage, blocks, (words_there, rows, stride, blocks, bridge)))
+        launches, written, _copies = _plan(table, gpu, shared)
         jit.run(launches, device)
     increment_versions(written)
 
 
+@untransformed
+def prepare(table: Table, gpu: int, shared: tuple[Number, ...]) -> None:
+    """Loads the kernels that `run` would launch."""
+    device = devices.device_at(gpu)
+    with jit.selected(device):
+        jit.prepare(_plan(table, gpu, shared)[0], device)
+
+
+def _plan(table: Table, gpu: int, shared: tuple[Number, ...]) -> tuple[list[jit.Launch], list[Tensor], object]:
+    """The launches, the tensors that they write, and copies of numbers that must live until they have started."""
+    device, located = devices.device_at(gpu), {}
+
+    def locate(number: Tensor) -> tuple[int, int]:
+        if id(number) not in located:
+            located[id(number)] = number.to(device, working_dtype([number.dtype])).resolve_neg()
+        return KINDS[located[id(number)].dtype], located[id(number)].data_ptr()
+
+    groups, numbers, written = table.pack(gpu, BLOCK, shared, locate)
+    numbers_there, launches = upload(numbers, device), []
+    for graph, formats, (words, rows, blocks) in groups:
+        scalar_stage, element_stage = _map_kernels(graph, formats)
+        words_there, stride = upload(words, device), len(words) // 8 // rows
+        bridge = torch.empty(rows * max(len(graph.bridge), 1), dtype=torch.float64, device=device)
+        programs = -(-rows // map_kernel.ROWS_A_PROGRAM)
+        launches.append(jit.Launch(scalar_stage, programs, (words_there, rows, stride, numbers_there, bridge)))
+        launches.append(jit.Launch(element_stage, blocks, (words_there, rows, stride, blocks, bridge)))
+    return launches, written, located
+
+
+@untransformed
 def norm(table: Table, gpu: int, column: int, order: float) -> Measurement:
     """The norm, of a positive order, of one GPU's part of a column."""
     device, formats = devices.device_at(gpu), table.formats(column)
@@ -59,6 +76,7 @@ def norm(table: Table, gpu: int, column: int, order: float) -> Measurement:
     return result
 
 
+@untransformed
 def try_out(gpu: int) -> None:
     """Raises whatever keeps Triton from the device: it may lack a C compiler, say, or not know the chip."""
     tracer = Tracer()

@@ -53,13 +53,20 @@ def load(source: str, one_warp: bool = False) -> Kernel:
     return Kernel(triton.jit(function, do_not_specialize=_COUNTS), one_warp, {})
 
 
-def run(launches: Sequence[Launch], device: torch.device) -> None:
-    """All are compiled before the first starts, so that an interrupted compile leaves no step half done."""
+def prepare(launches: Sequence[Launch], device: torch.device) -> None:
+    """Compiles and loads the kernels that are new to the device."""
     for kernel, programs, arguments in launches:
         if device not in kernel.options:
             options = _options(kernel)
-            kernel.function.run(*arguments, grid=(programs,), warmup=True, **options)
+            compiled = kernel.function.run(*arguments, grid=(programs,), warmup=True, **options)
+            if compiled is not None:  # the interpreter compiles nothing
+                compiled[programs, 1, 1]  # asking for its launcher loads it
             kernel.options[device] = options
+
+
+def run(launches: Sequence[Launch], device: torch.device) -> None:
+    """All are prepared before the first starts, so that an interrupted compile leaves no step half done."""
+    prepare(launches, device)
     for kernel, programs, arguments in launches:
         kernel.function[(programs,)](*arguments, **kernel.options[device])
 

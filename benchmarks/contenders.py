@@ -32,8 +32,8 @@ def optimizer(
     )
 
 
-def stepper(optim: Any, name: str, workload: str, dtype: torch.dtype, **path: bool) -> Call:
-    return optimizer(optim, name, workload, dtype, **path).step
+def stepper(optim: Any, name: str, workload: str, dtype: torch.dtype, **options: Any) -> Call:
+    return optimizer(optim, name, workload, dtype, **options).step
 
 
 def in_turn(*calls: Call) -> Call:

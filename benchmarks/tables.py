@@ -23,6 +23,7 @@ from benchmarks.contenders import (
     under_scaler,
 )
 from benchmarks.gpu import gpu_clip, gpu_host, gpu_step
+from benchmarks.low_memory import backward, precision
 from benchmarks.measuring import Rows, against_ours, duration, median_seconds, peak_bytes
 from benchmarks.probes import in_new_process
 from benchmarks.workloads import CLIPPING_GRID, WORKLOADS, Shapes
@@ -175,6 +176,8 @@ _ANYWHERE = (
     scaled_step,
     unfused,
     own_code,
+    precision,
+    backward,
     clip,
     sparse,
     scaling,

@@ -37,4 +37,4 @@ class GPT(nn.Module):
     def forward(self, text: Tensor) -> Tensor:
         """The loss on a batch of `context + 1` bytes a row."""
         logits = self.head(self.blocks(self.embedding(text[:, :-1]) + self.positions))
-        return functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+        return functional.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())

@@ -43,6 +43,8 @@ def use_every_family():
         optimizer = SGD.ours(parameters(3, dtype=dtype), max_grad_norm=1, nonfinite="skip")
         optimizer.grad_scale = torch.ones(())
         optimizer.step()
+    for precision, dtype in (("full", torch.bfloat16), ("full", torch.float16), ("stochastic", torch.bfloat16)):
+        TYPICAL[3].ours(parameters(3, dtype=dtype), precision=precision).step()
     fusestep.foreach(lambda x, scalar: x * scalar.exp() * scalar.log())(parameters(3), 2.0)
     (mixed,) = parameters(3, dtype=torch.bfloat16)
     mixed.grad, mixed.grad_dtype = None, torch.float32

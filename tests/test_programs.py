@@ -56,8 +56,26 @@ def test_the_demo_learns_alike_with_both(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_in_bfloat16_only_a_precision_keeps_up(tmp_path):
+    result = python("examples/train_16_bit.py", "--steps", 12, "--plot", tmp_path / "plot.png")
+    assert result.returncode == 0, result.stderr
+    single, plain, full, stochastic = map(float, re.findall(r"\d\.\d{4}$", result.stdout, re.MULTILINE))
+    assert max(abs(full - single), abs(stochastic - single)) < (plain - single) / 2
+
+
 def test_the_benchmark_prints_its_tables():
-    tables = ["--tables", "step", "clip_step", "scaled_step", "unfused", "own_code", "operations", "memory", "first"]
+    tables = [
+        "--tables",
+        "step",
+        "clip_step",
+        "scaled_step",
+        "unfused",
+        "own_code",
+        "precision",
+        "operations",
+        "memory",
+        "first",
+    ]
     result = python("-m", "benchmarks", *tables, "--workloads", "mlp", "--optimizers", "SGD", "--seconds", 0)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("| SGD |") == 6
@@ -83,6 +101,12 @@ def test_the_examples_of_operations_run(ran):
     exec("\n".join(examples("docs/rules.md")), names)
     names["averaged"].update_parameters(names["model"])
     assert ran == {"kernel": 6}
+
+
+def test_the_examples_of_less_memory_run(ran):
+    names = {"fusestep": fusestep, "model": torch.nn.Linear(8, 2), "batch": torch.ones(8, dtype=torch.bfloat16)}
+    exec("\n".join(examples("docs/memory.md")), names)
+    assert ran == {"kernel": 2}
 
 
 def test_the_manuals_loops_before_and_after_agree():

@@ -2,6 +2,7 @@
 
 from fusestep import optim
 from fusestep._averaging import ema_update_
+from fusestep._backward import step_in_backward
 from fusestep._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from fusestep._explain import explain
 from fusestep._foreach import foreach
@@ -21,5 +22,6 @@ __all__ = [
     "foreach",
     "get_total_norm",
     "optim",
+    "step_in_backward",
     "zero_grad",
 ]

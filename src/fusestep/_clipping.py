@@ -12,7 +12,7 @@ from fusestep._host import Path
 from fusestep._routing import TensorList, has_gpu_kernels
 from fusestep._routing.norms import Norm
 from fusestep._routing.tensor_list import trace_rewrite
-from fusestep._step.gradients import Tensors, as_list, gradients_of, readable
+from fusestep._step.gradients import Tensors, as_list, gradients_of, readable, require_not_freed
 from fusestep._step.numbers import TINY, clip_factor, in_two_parts, is_tiny, read_norm, read_number, read_order
 from fusestep._torch_internals import uncompiled
 
@@ -88,7 +88,10 @@ def _gradients(parameters: Tensors, graph: Graph, foreach: bool | None) -> Tenso
     path, first = _path(foreach), params[0] if params else None
     if graph is TensorList.SCALE and path is Path.KERNEL and isinstance(first, Tensor) and has_gpu_kernels(first):
         graph = _CLIP
-    return gradients_of(params, graph, path)
+    grads = gradients_of(params, graph, path)
+    if len(grads.tensors) < len(params):
+        require_not_freed(params)
+    return grads
 
 
 def _clipped(element: Value, max_norm: Value, norm: Value) -> Value:

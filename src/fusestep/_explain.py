@@ -1,7 +1,5 @@
 """Tells which path each parameter takes, by routing it as a step would."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,9 @@ from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, devices
 from fusestep._routing import route_of, survey
 from fusestep._routing.kernels import gpu_refusal
 from fusestep._step.checks import name_at, row_fault
-from fusestep._step.pipeline import AS_IS, settings_of
+from fusestep._step.collecting import settings_of
+from fusestep._step.pipeline import AS_IS
+from fusestep._step.storage import storage_fault, storage_of
 from fusestep.optim._base import Base
 
 _CHOICES = {
@@ -33,29 +33,30 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
         return f"{title} is {owner} of fusestep's optimizers: it runs its own step, with no fusestep kernel."
 
     groups = optimizer.param_groups
-    batches = [_batch(optimizer, index) for index in range(len(groups))]
-    leftovers = {(index, row): obstacles for index, row, obstacles in survey(batches).leftovers}
+    places = [(index, position) for index, group in enumerate(groups) for position in range(len(group["params"]))]
+    batches = [_batch(optimizer, *place) for place in places]
+    hindered = {number: obstacles for number, _, obstacles in survey(batches).leftovers}
     lines = []
-    for index, batch in enumerate(batches):
-        for position, param in enumerate(groups[index]["params"]):
-            row, obstacles = batch.row(position), leftovers.get((index, position), 0)
-            verdict = ("none", "it is frozen") if row[0] is None else _verdict(optimizer, index, batch, row, obstacles)
-            name = name_at(position, groups, index).removeprefix("parameter ").strip("'")
-            lines.append((name, _describe(param), *verdict))
+    for number, (index, position) in enumerate(places):
+        batch, name = batches[number], name_at(position, groups, index).removeprefix("parameter ").strip("'")
+        is_frozen = batch.columns[0][0] is None
+        verdict = ("none", "it is frozen") if is_frozen else _verdict(optimizer, batch, hindered.get(number, 0))
+        lines.append((name, _describe(groups[index]["params"][position]), *verdict))
     on_kernels = sum(line[2] == "kernel" for line in lines)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     table = ["  ".join(["", *map(str.ljust, line, widths)]).rstrip() for line in lines]
     return "\n".join([f"{title}: {on_kernels} of {len(lines)} parameters take kernels", *table])
 
 
-def _batch(optimizer: Base, index: int) -> Batch:
-    """Unlike a step's, it has a row for each parameter. What is not there yet is None, as is a frozen parameter."""
+def _batch(optimizer: Base, index: int, position: int) -> Batch:
+    """One parameter's. What is not there yet is None, as is a frozen parameter."""
     group = optimizer.param_groups[index]
+    param = group["params"][position]
     variant, numbers, path = settings_of(optimizer._rule, group, index)
-    params = [param if param.requires_grad or param.grad is not None else None for param in group["params"]]
-    grads = [param.grad for param in group["params"]]
-    state = [[optimizer.state.get(param, {}).get(key) for param in group["params"]] for key in variant.state_keys]
-    return Batch(variant[0], numbers, [params, grads, *state], path)
+    variant = variant.stored_in(storage_of(optimizer.precision, param.dtype))
+    state = map(optimizer.state.get(param, {}).get, variant.state_keys)
+    row = [param if param.requires_grad or param.grad is not None else None, param.grad, *state]
+    return Batch(variant[0], numbers, [[tensor] for tensor in row], path, (variant, index))
 
 
 def _describe(param: Tensor) -> str:
@@ -63,21 +64,23 @@ def _describe(param: Tensor) -> str:
     return f"{str(param.dtype).removeprefix('torch.')} {shape}"
 
 
-def _verdict(optimizer: Base, index: int, batch: Batch, row: list[Any], obstacles: int) -> tuple[str, str]:
-    rule, has_grad = optimizer._rule, row[1] is not None
-    if has_grad and (fault := row_fault(rule, optimizer.param_groups[index], batch, row, obstacles)):
+def _verdict(optimizer: Base, batch: Batch, obstacles: int) -> tuple[str, str]:
+    row, (variant, index) = batch.row(0), batch.origin
+    group, has_grad = optimizer.param_groups[index], row[1] is not None
+    fault = storage_fault(optimizer.precision, row[0].dtype, group)
+    if fault or (has_grad and (fault := row_fault(optimizer._rule, group, batch, row, obstacles))):
         return "error", fault
     notes = [] if has_grad else ["once it has a gradient"]
     if obstacles & Obstacle.OVERLAP:
         notes.append("by itself, as it shares a range of memory with another tensor of the step")
-        obstacles = sum(alone for _, _, alone in survey([batch.with_row(row)]).leftovers)
+        obstacles = sum(alone for _, _, alone in survey([batch]).leftovers)
     obstacles &= ~(Obstacle.MISSING | Obstacle.DEVICE)  # the step will make that state, and move those scalars
     if batch.path is Path.KERNEL and gpu_refusal(row[0]):
         obstacles |= Obstacle.INDIRECT
     if not obstacles and batch.path is Path.KERNEL:
         return "kernel", "; ".join(notes)
 
-    roles = ["it", "its gradient", *(f"its state {key!r}" for key in rule.variant(batch.numbers).state_keys)]
+    roles = ["it", "its gradient", *(f"its state {key!r}" for key in variant.state_keys)]
     present = {role: tensor for role, tensor in zip(roles, row, strict=True) if isinstance(tensor, Tensor)}
     reasons = [_CHOICES[batch.path]] if batch.path in _CHOICES else []
     reasons += [_reason(present, obstacles)] if obstacles and not (reasons and obstacles == Obstacle.INDIRECT) else []

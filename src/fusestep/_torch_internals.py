@@ -27,6 +27,8 @@ _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 increment_versions: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+without_subclass_handlers: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+flattened: Callable[[Any], list[Any]] = import_module("torch.utils._pytree").tree_leaves
 
 
 def is_recording() -> bool:
@@ -41,6 +43,15 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
         or _global_pre_hooks
         or _global_post_hooks
     )
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_pre_hooks)
+
+
+def note_step_for_schedulers(optimizer: Optimizer) -> None:
+    """Or they warn that they were stepped before it."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
 def hooked_on_demand(step: _Step) -> _Step:
@@ -70,6 +81,30 @@ def unwrapped_step(optimizer: Optimizer) -> Any:
 def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     """None until the scaler has scaled a loss."""
     return scaler._scale
+
+
+def holds_loss_scale(owner: object) -> bool:
+    """Whether this is a scaler, or the attributes of one."""
+    return isinstance(owner, torch.amp.GradScaler) or (type(owner) is dict and "_growth_tracker" in owner)
+
+
+def scalar_factors(loss: torch.Tensor, depth: int = 6) -> list[torch.Tensor]:
+    """The 0-dim tensors by which a loss was multiplied in its last few operations."""
+    factors = []
+    nodes: list[Any] = [loss.grad_fn]
+    for _ in range(depth):
+        nodes = [node for node in nodes if node is not None and node.name().startswith(_SCALAR_NODES)]
+        for node in nodes:
+            saved = getattr(node, "_raw_saved_other", None) if node.name() == "MulBackward0" else None
+            # A hook would unpack a copy, or start a recomputation.
+            factor = node._saved_other if saved is not None and saved.unpack_hook is None else None
+            if factor is not None and factor.dim() == 0 and factor.dtype is torch.float32 and not factor.requires_grad:
+                factors.append(factor)
+        nodes = [following for node in nodes for following, _ in node.next_functions]
+    return factors
+
+
+_SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 
 
 def scaler_record(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> dict[str, Any]:

@@ -14,7 +14,7 @@ class Node(NamedTuple):
     op: str
     args: tuple[int, ...] = ()
     per_element: bool = False
-    place: int = 0  # among the numbers or the columns
+    place: int = 0  # among the numbers or the columns, or for an operation of `bits`
     constant: float = 0.0
 
 
@@ -30,6 +30,7 @@ class Graph:
     outputs: tuple[tuple[int, int], ...]  # a column, and the node that is stored in it
     elements: int  # so many columns come first and have a value per element; the others hold one scalar
     width: int
+    integers: int = 0  # a bit for each column of int16, whose values the graph sees as whole numbers
 
     @cached_property
     def written(self) -> int:

@@ -5,6 +5,7 @@ from functools import cache
 from fusestep._expressions.graph import Graph, Node
 
 _KEEP_ZERO = ("div", "neg", "sqrt", "detach", "abs", "sign")
+_KEEP_STORED = ("high", "low", "dither")  # they give back what columns held
 
 
 @cache
@@ -17,13 +18,20 @@ def ignores_zeros(graph: Graph, sparse: tuple[int, ...]) -> bool:
             equals.append(None if node.place in sparse else index)
         elif (node.op == "mul" and None in args) or (node.op in _KEEP_ZERO and args[0] is None):
             equals.append(None)
-        elif node.op in ("add", "sub") and args[1] is None:
+        elif node.op in _KEEP_STORED or (node.op in ("add", "sub") and args[1] is None):
             equals.append(args[0])
         else:
             equals.append(args[1] if node.op == "add" and args[0] is None else index)
-    own = {node.place: equals[index] for index, node in enumerate(graph.nodes) if node.op == "column"}
+
+    def sources(index: int | None) -> set[int]:
+        """The columns in which a node is stored."""
+        node = Node("constant") if index is None else graph.nodes[index]
+        if node.op in ("join", "resume"):
+            return {graph.nodes[arg].place for arg in node.args}
+        return {node.place} if node.op == "column" else set()
+
     return all(
-        equals[index] is None if place in sparse else place in own and equals[index] == own[place]
+        equals[index] is None if place in sparse else place in sources(equals[index])
         for place, index in graph.element_outputs
     )
 

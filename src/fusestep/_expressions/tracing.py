@@ -38,6 +38,10 @@ class Tracer:
             return Value(self, args[1])
         return Value(self, self._add(Node(op, args, per_element)))
 
+    def on_bits(self, op: str, *operands: Value, place: int = 0) -> Value:
+        """One of `bits.OPERATIONS`, which belong to the element stage."""
+        return Value(self, self._add(Node(op, tuple(map(self._node_of, operands)), True, place)))
+
     def value(self, operand: Value | float) -> Value:
         return Value(self, self._node_of(operand))
 
@@ -49,7 +53,7 @@ class Tracer:
                 needed.update(self.nodes[index].args)
         return needed
 
-    def graph(self, columns: Sequence[Value], results: Mapping[int, Value | float]) -> Graph:
+    def graph(self, columns: Sequence[Value], results: Mapping[int, Value | float], integers: int = 0) -> Graph:
         """The graph that stores `results[i]` in `columns[i]`. Per-element columns must come first."""
         places = {column.node: place for place, column in enumerate(columns)}
         elements = sum(self.nodes[column.node].per_element for column in columns)
@@ -62,7 +66,7 @@ class Tracer:
         outputs = tuple((place, renumbered[self._node_of(results[place])]) for place in sorted(results))
         if any(place >= elements and nodes[node].per_element for place, node in outputs):
             raise TypeError("a rule cannot compute scalar state from a tensor's elements")
-        return _intern(tuple(nodes), outputs, elements, len(columns))
+        return _intern(tuple(nodes), outputs, elements, len(columns), integers)
 
     def _node_of(self, operand: Value | float) -> int:
         if isinstance(operand, Value):

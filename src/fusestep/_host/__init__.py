@@ -52,12 +52,13 @@ class Batch(NamedTuple):
     numbers: tuple[Number, ...]
     columns: list[list[Any]]
     path: Path
+    origin: Any = None  # for whoever made it
 
     def row(self, index: int) -> list[Any]:
         return [column[index] for column in self.columns]
 
     def with_row(self, row: list[Any]) -> "Batch":
-        return Batch(self.graph, self.numbers, [[tensor] for tensor in row], self.path)
+        return self._replace(columns=[[tensor] for tensor in row])
 
 
 class Obstacle:
@@ -73,13 +74,18 @@ class Obstacle:
     DEVICE: Final = 128
 
 
-# A format is an index into this list. The second half holds pairs of the first.
-FORMATS = (
-    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
-    *(torch.complex64, torch.complex128, torch.complex32),
+# Those from 4 to 6 are pairs of those from 0.
+_FLOATS = (
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.complex64,
+    torch.complex128,
+    torch.complex32,
 )
-DTYPES = frozenset(FORMATS)
-_INDEX_FORMAT = 8
+FORMATS = dict(enumerate(_FLOATS)) | {8: torch.int64, 9: torch.int16}
+DTYPES = frozenset(_FLOATS)
 MAX_COLUMNS, MAX_NUMBERS = 16, 64  # as in the C
 
 _FUNCTIONS = (
@@ -96,7 +102,7 @@ _FUNCTIONS = (
 
 
 def _formats_of(*dtypes: torch.dtype) -> int:
-    return sum(1 << FORMATS.index(dtype) for dtype in dtypes)
+    return sum(1 << _FLOATS.index(dtype) for dtype in dtypes)
 
 
 # Masks to test `Table.formats` with.
@@ -106,16 +112,15 @@ HAS_COMPLEX = _formats_of(torch.complex32, torch.complex64, torch.complex128)
 
 def real_dtypes(formats: int, count: int) -> tuple[torch.dtype, ...]:
     """Unpacks a row's formats into the dtypes of its real numbers."""
-    return tuple(FORMATS[formats >> 4 * column & 3] for column in range(count))
+    return tuple(FORMATS[formats >> 4 * column & 15].to_real() for column in range(count))
 
 
 def _connect() -> None:
     library = _torch_internals.library()
     addresses = [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in _FUNCTIONS]
     formats = bytearray(b"\xff" * 64)
-    for index, dtype in enumerate(FORMATS):
+    for index, dtype in FORMATS.items():
         formats[getattr(library, "aoti_torch_dtype_" + str(dtype).removeprefix("torch."))()] = index
-    formats[library.aoti_torch_dtype_int64()] = _INDEX_FORMAT
     functions = struct.pack(f"{len(addresses)}P", *addresses)
     doubts_threads = not make_forks_safe(library)
     connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout(), doubts_threads, devices.EMULATED)

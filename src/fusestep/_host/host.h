@@ -27,8 +27,8 @@ enum {
 // A device is HOST, or one more than a GPU's index.
 enum { HOST = 0, MAX_DEVICES = 64 };
 
-// A format is an index into `FORMATS` in __init__.py, plus COMPLEX for pairs. No column is an INDEX.
-enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, INDEX = 8, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
+// A format is a key of `FORMATS` in __init__.py. No column is an INDEX, and only those that a graph names are INT16.
+enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, INDEX = 8, INT16 = 9, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
 
 // A tensor as it is now. Running any Python code may invalidate `sizes` and `strides`.
 typedef struct {
@@ -51,8 +51,8 @@ typedef struct {
 typedef struct {
     PyObject *graph, *numbers, *columns;  // borrowed from the table's list of batches
     Py_ssize_t length;
-    int width, elements;  // the first `elements` columns are per element, the others are scalars
-    long written;         // a bit for each column
+    int width, elements;     // the first `elements` columns are per element, the others are scalars
+    long written, integers;  // a bit for each column
     bool wants_kernel;
 } Batch;
 
@@ -91,7 +91,7 @@ static inline uint64_t element_formats(const Row *row, const Batch *batch) {
 }
 
 static inline int item_size(int format) {
-    static const int sizes[] = {4, 8, 2, 2, 8, 16, 4, 4, 8};
+    static const int sizes[] = {4, 8, 2, 2, 8, 16, 4, 4, 8, 2};
     return sizes[format];
 }
 
@@ -139,4 +139,4 @@ PyObject *table_pack(PyObject *self, PyObject *args);
 PyObject *table_pack_column(PyObject *self, PyObject *args);
 
 // module.c
-extern PyObject *grad_name, *elements_name, *written_name;
+extern PyObject *grad_name, *elements_name, *written_name, *integers_name;

@@ -1,6 +1,6 @@
 #include "host.h"
 
-PyObject *grad_name, *elements_name, *written_name;
+PyObject *grad_name, *elements_name, *written_name, *integers_name;
 
 static PyMethodDef functions[] = {
     {"connect", connect_torch, METH_VARARGS, NULL},
@@ -15,6 +15,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     if (!(grad_name = PyUnicode_InternFromString("grad")) ||
         !(elements_name = PyUnicode_InternFromString("elements")) ||
+        !(integers_name = PyUnicode_InternFromString("integers")) ||
         !(written_name = PyUnicode_InternFromString("written")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);

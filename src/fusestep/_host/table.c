@@ -3,26 +3,31 @@
 
 #include <structmember.h>
 
+static int read_long(PyObject *object, PyObject *name, long *value) {
+    PyObject *attribute = PyObject_GetAttr(object, name);
+    if (attribute) *value = PyLong_AsLong(attribute);
+    Py_XDECREF(attribute);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
 static int read_batch(PyObject *item, Batch *batch, const Batch *previous) {
     int path;
+    PyObject *origin;
     if (!PyTuple_Check(item)) return PyErr_BadArgument() - 1;
-    if (!PyArg_ParseTuple(item, "OO!O!i", &batch->graph, &PyTuple_Type, &batch->numbers, &PyList_Type,
-                          &batch->columns, &path))
+    if (!PyArg_ParseTuple(item, "OO!O!iO", &batch->graph, &PyTuple_Type, &batch->numbers, &PyList_Type,
+                          &batch->columns, &path, &origin))
         return -1;
     batch->wants_kernel = path == 0;
     if (previous && previous->graph == batch->graph) {
         batch->elements = previous->elements;
         batch->written = previous->written;
+        batch->integers = previous->integers;
     } else {
-        PyObject *elements = PyObject_GetAttr(batch->graph, elements_name);
-        PyObject *written = elements ? PyObject_GetAttr(batch->graph, written_name) : NULL;
-        if (written) {
-            batch->elements = (int)PyLong_AsLong(elements);
-            batch->written = PyLong_AsLong(written);
-        }
-        Py_XDECREF(elements);
-        Py_XDECREF(written);
-        if (PyErr_Occurred()) return -1;
+        long elements;
+        if (read_long(batch->graph, elements_name, &elements) || read_long(batch->graph, written_name, &batch->written) ||
+            read_long(batch->graph, integers_name, &batch->integers))
+            return -1;
+        batch->elements = (int)elements;
     }
     Py_ssize_t width = PyList_Size(batch->columns);
     bool valid = 0 < batch->elements && batch->elements <= width && width <= MAX_COLUMNS;
@@ -54,6 +59,7 @@ static Span *survey_row(Table *table, PyObject **columns, Row *row, Span *spans)
         if (view.bytes)
             *spans++ = (Span){(uintptr_t)view.data, (uintptr_t)view.data + view.bytes, number, written};
         if (has_first && view.device != row->device) row->obstacles |= DEVICE;
+        if ((view.format == INT16) != (batch->integers >> c & 1)) row->obstacles |= MISMATCH;
         row->data[c] = view.data;
         row->formats |= (uint64_t)view.format << FORMAT_BITS * c;
         if (table->slices.offsets && c < batch->elements && !obstacles)

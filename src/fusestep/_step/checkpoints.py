@@ -17,12 +17,13 @@ from fusestep._step.checks import Groups, name_at
 from fusestep._step.options import PATH_KEYS
 from fusestep._step.rule import Rule
 from fusestep._step.state import Scalar
+from fusestep._step.storage import WEIGHT_KEYS, Precision, storage_of
 
 
 def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
     """The first hook after saving. With counts on a GPU, PyTorch's default path would wait for each at each step."""
     if provisional.pending:
-        checkpoint["state"] = provisional.started_only(checkpoint["state"], rule.state)
+        checkpoint["state"] = provisional.started_only(checkpoint["state"])
     states = checkpoint["state"]
     scalars = [key for key, slot in rule.state.items() if isinstance(slot, Scalar)]
     for group in checkpoint["param_groups"]:
@@ -48,7 +49,9 @@ def keyed_by_parameter(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict
 
 
 @torch.inference_mode(False)
-def adopt(rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups) -> None:
+def adopt(
+    rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups, precision: Precision
+) -> None:
     """Prepares the groups and states that are about to replace an optimizer's, or refuses them."""
     first_values = {slot.first for slot in rule.state.values()}
     for index, (group, present) in enumerate(zip(groups, present_groups, strict=True)):
@@ -61,8 +64,15 @@ def adopt(rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], pres
                 if (loaded := states.pop(_Owner(id(param)), None)) is None:
                     continue
                 own = states[param] = {}
+                slots = storage_of(precision, param.dtype).all_slots(rule.state)
                 for key, value in loaded.items():
-                    slot = rule.state.get(key)
+                    slot = slots.get(key)
+                    if slot is None and key in WEIGHT_KEYS:
+                        raise ValueError(
+                            f"the loaded state {key!r} of {name_at(position, groups, index)} holds a part of a "
+                            f"{WEIGHT_KEYS[key]} weight, which precision={precision!r} on {param.dtype} would lose. "
+                            "Load it as it was saved, with precision='full', or first delete that key"
+                        )
                     if isinstance(slot, Scalar) and isinstance(value, int | float):
                         own[key] = Scalar(value).start(param, None, group)
                     elif slot is None or not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(param):

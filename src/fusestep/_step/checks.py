@@ -9,7 +9,8 @@ from torch import Tensor
 from fusestep._host import DTYPES, PLAIN_TYPES, Batch, Obstacle, Path
 from fusestep._routing.route import is_captured
 from fusestep._step.rule import Rule
-from fusestep._step.state import PerElement
+from fusestep._step.state import PerElement, Slot
+from fusestep._step.storage import holds_integers
 from fusestep._torch_internals import base_of
 
 Groups = Sequence[Mapping[str, Any]]
@@ -42,7 +43,7 @@ def tensor_fault(tensor: Any, obstacles: int) -> str | None:
 
 
 def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any], obstacles: int) -> str | None:
-    """Why a parameter cannot be stepped, or None. State that is missing altogether is no fault."""
+    """Why a parameter cannot be stepped, or None. A rule's state may be missing, but only altogether."""
     param, grad, *state = row
     fault = element_fault(param, param, obstacles) or write_fault(param, batch.path)
     if fault:
@@ -51,29 +52,40 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
         return f"its gradient {fault}"
     if grad.is_sparse and (refusal := rule.sparse_refusal(group)):
         return refusal
-    if all(tensor is None for tensor in state):
-        is_replayed = state and is_captured(param)
+    variant, _ = batch.origin
+    if param.is_sparse and variant.storage.slots:
+        return "it is sparse, and `precision` needs a dense parameter"
+    if is_captured(param) and (fault := _capture_fault(state)):
+        return fault
+    present = {key: tensor for key, tensor in zip(variant.state_keys, state, strict=True) if tensor is not None}
+    own = [key for key in variant.state_keys if key in rule.state]
+    if len({key in present for key in own}) > 1:
+        missing = next(key for key in own if key not in present)
         return (
-            "each replay of this CUDA graph would make its state anew: step before capturing" if is_replayed else None
+            f"its state {missing!r} is missing; to start again, delete {', '.join(k for k in own if k != missing)} too"
         )
-    if is_captured(param) and any(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in state):
-        return (
-            "a CUDA graph is being captured, but its state is on the CPU: construct the optimizer with capturable=True"
-        )
-    keys = rule.variant(batch.numbers).state_keys
-    for key, tensor in zip(keys, state, strict=True):
-        slot = rule.state[key]
-        if tensor is None:
-            fault = f"is missing; to start again, delete {', '.join(k for k in keys if k != key)} too"
-        elif isinstance(slot, PerElement):
-            fault = element_fault(tensor, param, obstacles) or write_fault(tensor, batch.path)
-        elif isinstance(tensor, Tensor):
-            fault = slot.fault(tensor, param) or _storage_fault(tensor, obstacles) or write_fault(tensor, batch.path)
-        else:
-            fault = tensor_fault(tensor, obstacles)
-        if fault:
+    for key, tensor in present.items():
+        if fault := _state_fault(variant.slots[key], tensor, param, obstacles) or write_fault(tensor, batch.path):
             return f"its state {key!r} {fault}"
     return None
+
+
+def _capture_fault(state: list[Any]) -> str | None:
+    if any(tensor is None for tensor in state):
+        return "each replay of this CUDA graph would make its state anew: step before capturing"
+    if any(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in state):
+        return "a CUDA graph is being captured, but its state is on the CPU: construct with capturable=True"
+    return None
+
+
+def _state_fault(slot: Slot, tensor: Any, param: Tensor, obstacles: int) -> str | None:
+    if not isinstance(tensor, Tensor):
+        return tensor_fault(tensor, obstacles)
+    if isinstance(slot, PerElement) and not holds_integers(slot):
+        return element_fault(tensor, param, obstacles)
+    if isinstance(slot, PerElement) and (tensor.device, tensor.layout) != (param.device, param.layout):
+        return f"must be a dense tensor on {param.device}"
+    return slot.fault(tensor, param) or _storage_fault(tensor, obstacles)
 
 
 def element_fault(tensor: Any, param: Tensor, obstacles: int, role: str = "the parameter") -> str | None:

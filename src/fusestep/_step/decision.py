@@ -102,7 +102,8 @@ def _together(*numbers: Number) -> list[Number]:
 
 
 def _culprit(groups: Groups, batches: list[Batch]) -> str:
-    for index, batch in enumerate(batches):
+    for batch in batches:
+        _, index = batch.origin
         for param, grad in zip(batch.columns[0], batch.columns[_GRAD_COLUMN], strict=True):
             largest = float(any_norm([grad], math.inf, batch.path).value)
             if not math.isfinite(largest):

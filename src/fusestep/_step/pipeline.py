@@ -1,14 +1,13 @@
-"""Collect, validate, measure, decide, update. Nothing is written until every group has passed."""
+"""Validate, measure, decide, update. Nothing is written until every group has passed."""
 
-from collections.abc import Mapping
 from itertools import groupby
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from fusestep import _routing
-from fusestep._host import Batch, Number, Obstacle, Path, Table, devices, gather
+from fusestep._host import Batch, Number, Obstacle, Path, Table, devices
 from fusestep._routing import TensorList, has_gpu_kernels, survey
 from fusestep._routing.route import is_captured
 from fusestep._step import provisional
@@ -17,39 +16,12 @@ from fusestep._step.decision import NOTHING_TO_TELL, Outcome, examine, gradient_
 from fusestep._step.evidence import Decision, Evidence
 from fusestep._step.numbers import is_tiny
 from fusestep._step.request import PLAIN, Request
-from fusestep._step.rule import Rule, Settings
-from fusestep._step.upkeep import Rows, States, follow_parameters, start_state
+from fusestep._step.rule import Rule
+from fusestep._step.upkeep import Row, Rows, States, follow_parameters, start_state
 from fusestep._step.variant import Mode
 from fusestep._torch_internals import has_no_values
 
 AS_IS = Decision()
-
-
-def likely_mode(request: Request, groups: Groups) -> int:
-    """The mode to collect in, going by the first parameter. A wrong guess costs a second survey."""
-    if request is not PLAIN:
-        for group in groups:
-            for param in group["params"]:
-                return request.mode | Mode.DEFERRED * (isinstance(param, Tensor) and has_gpu_kernels(param))
-    return request.mode
-
-
-def collect(rule: Rule, groups: Groups, states: States, mode: int) -> list[Batch]:
-    """A batch for each group, of the parameters that have a gradient."""
-    batches: list[Batch] = []
-    cursor = 0
-    for index, group in enumerate(groups):
-        variant, numbers, path = settings_of(rule, group, index)
-        columns, cursor = gather(group["params"], variant.state_keys, states, cursor)
-        batches.append(Batch(variant[mode], numbers, columns, path))
-    return batches
-
-
-def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
-    try:
-        return rule.settings(group)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise type(error)(f"in parameter group {index}, {error}") from None
 
 
 def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request, mode: int) -> Outcome:
@@ -107,8 +79,9 @@ def _validate(rule: Rule, groups: Groups, table: Table) -> None:
         if obstacles or index in recorded:
             batch = table.batches[index]
             row = batch.row(position)
-            if fault := row_fault(rule, groups[index], batch, row, obstacles):
-                raise RuntimeError(f"cannot step {name_of(row[0], groups, index)}: {fault}")
+            _, group = batch.origin
+            if fault := row_fault(rule, groups[group], batch, row, obstacles):
+                raise RuntimeError(f"cannot step {name_of(row[0], groups, group)}: {fault}")
 
 
 def _update_with_care(
@@ -128,22 +101,31 @@ def _update_with_care(
     if mode & Mode.STORE_UNSCALED:
         unscaled_later = {(index, row) for index, row, obstacles in table.leftovers if obstacles != Obstacle.MISSING}
 
+    first_steps: Rows = set()
     if unstarted:
-        start_state(rule, groups, states, batches, unstarted)
+        made = start_state(groups, states, batches, unstarted)
+        # A parameter that lacked only what a new `precision` adds has started already.
+        made = {row: keys for row, keys in made.items() if not rule.state.keys() & _keys_at(batches, row) - {*keys}}
+        first_steps = set(made)
         if isinstance(shared, Evidence) and shared.hides_skip:
-            provisional.enrol(batches, sorted(unstarted))
-    has_moved = follow_parameters(rule, states, table)
+            provisional.enrol(batches, made)
+    has_moved = follow_parameters(states, table)
     flags, cohorts = provisional.flags_of(batches) if provisional.pending else ({}, ())
     if must_specialise or has_moved or unstarted or unscaled_later or flags:
-        table = survey(_specialise(rule, batches, mode, unstarted, flags, unscaled_later))
+        table = survey(_specialise(batches, mode, first_steps, flags, unscaled_later))
     if (unstarted or flags) and table.devices > devices.HOST:  # the next step's kernels differ, and may be captured
-        _routing.prepare(survey(_specialise(rule, batches, mode, set(), {}, unscaled_later)), shared)
+        _routing.prepare(survey(_specialise(batches, mode, set(), {}, unscaled_later)), shared)
     _routing.run(table, shared)
     for cohort in cohorts:
         cohort.send()
     if unscaled_later:
         grads = [batches[index].columns[1][row] for index, row in sorted(unscaled_later)]
         TensorList(grads, TensorList.SCALE, gradient_path(batches)).rewrite(_unscaling_factor(shared))
+
+
+def _keys_at(batches: list[Batch], row: Row) -> set[str]:
+    variant, _ = batches[row[0]].origin
+    return set(variant.state_keys)
 
 
 def _unscaling_factor(shared: Decision | Evidence) -> Number:
@@ -153,7 +135,7 @@ def _unscaling_factor(shared: Decision | Evidence) -> Number:
 
 
 def _specialise(
-    rule: Rule, batches: list[Batch], mode: int, first_steps: Rows, flags: provisional.Flags, unscaled_later: Rows
+    batches: list[Batch], mode: int, first_steps: Rows, flags: provisional.Flags, unscaled_later: Rows
 ) -> list[Batch]:
     """Gives each row its graph. Rows keep their order, which matters where they share memory."""
 
@@ -163,12 +145,12 @@ def _specialise(
 
     result = []
     for index, batch in enumerate(batches):
-        variant, start = rule.variant(batch.numbers), 0
+        (variant, _), start = batch.origin, 0
         for own_mode, run in groupby(mode_of((index, position)) for position in range(len(batch.columns[0]))):
             stop = start + len(list(run))
             columns = [column[start:stop] for column in batch.columns]
             if own_mode & Mode.MAYBE_FIRST:
                 columns.append([flags[index, position] for position in range(start, stop)])
-            result.append(Batch(variant[own_mode], batch.numbers, columns, batch.path))
+            result.append(batch._replace(graph=variant[own_mode], columns=columns))
             start = stop
     return result

@@ -6,7 +6,7 @@ host without waiting. Once the host sees one set, that state is like any other.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -34,18 +34,18 @@ class _Cohort:
 
 
 # By the identity of a state tensor, so that state keeps its flag when optimizers share it, and loses it when replaced.
-pending: dict[int, tuple[_Cohort, int]] = {}
+pending: dict[int, tuple[_Cohort, int, Collection[str]]] = {}  # a flag, and the keys that it speaks for
 
 
-def enrol(batches: list[Batch], rows: Iterable[tuple[int, int]]) -> None:
-    """Marks the rows' new state as not started."""
-    by_device: dict[torch.device, list[Tensor]] = defaultdict(list)
-    for index, position in rows:
-        by_device[batches[index].columns[0][position].device].append(_first_state(batches[index])[position])
-    for device, tensors in by_device.items():
-        cohort = _Cohort(len(tensors), device)
-        for place, tensor in enumerate(tensors):
-            _track(tensor, cohort, place)
+def enrol(batches: list[Batch], rows: Mapping[tuple[int, int], Collection[str]]) -> None:
+    """Marks some keys of the rows' state as not started."""
+    by_device: dict[torch.device, list[tuple[Tensor, Collection[str]]]] = defaultdict(list)
+    for (index, position), keys in rows.items():
+        by_device[batches[index].columns[0][position].device].append((_first_state(batches[index])[position], keys))
+    for device, entries in by_device.items():
+        cohort = _Cohort(len(entries), device)
+        for place, (tensor, keys) in enumerate(entries):
+            _track(tensor, cohort, place, keys)
 
 
 def hand_over(old: Tensor, new: Tensor) -> None:
@@ -53,8 +53,8 @@ def hand_over(old: Tensor, new: Tensor) -> None:
         _track(new, *pending[id(old)])
 
 
-def _track(tensor: Tensor, cohort: _Cohort, place: int) -> None:
-    pending[id(tensor)] = cohort, place
+def _track(tensor: Tensor, cohort: _Cohort, place: int, keys: Collection[str]) -> None:
+    pending[id(tensor)] = cohort, place, keys
     # This also keeps the flags for as long as the state: a captured graph may go on using them.
     weakref.finalize(tensor, lambda key, _: pending.pop(key, None), id(tensor), cohort)
 
@@ -74,7 +74,7 @@ def flags_of(batches: list[Batch]) -> tuple[Flags, Iterable[_Cohort]]:
     for index, batch in enumerate(batches):
         for position, key in enumerate(map(id, _first_state(batch))):
             if key in pending:
-                cohort, place = pending[key]
+                cohort, place, _ = pending[key]
                 if cohort not in echoes:
                     echoes[cohort] = cohort.echo.tolist()
                 if echoes[cohort][place]:
@@ -84,13 +84,13 @@ def flags_of(batches: list[Batch]) -> tuple[Flags, Iterable[_Cohort]]:
     return flags, echoes.keys() if flags else ()
 
 
-def started_only(states: Mapping[Any, Any], keys: Iterable[str]) -> dict[Any, Any]:
-    """The states, less those `keys` of any that has not started. Waits for the device."""
+def started_only(states: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The states, less what has not started. Waits for the device."""
     flags: dict[_Cohort, list[float]] = {}
     result = dict(states)
     for owner, state in states.items():
         entries = [pending.get(id(value)) for value in state.values()] if isinstance(state, Mapping) else []
-        for cohort, place in filter(None, entries):
+        for cohort, place, keys in filter(None, entries):
             if cohort not in flags:
                 flags[cohort] = cohort.flags.tolist()
             if not flags[cohort][place]:

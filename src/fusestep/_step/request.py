@@ -14,7 +14,7 @@ from fusestep._step.variant import Mode
 Nonfinite = Literal["propagate", "skip", "raise"]
 _POLICIES = get_args(Nonfinite)
 
-EXTRAS: Final = {"max_grad_norm": None, "norm_type": 2.0, "nonfinite": "propagate"}
+EXTRAS: Final = {"max_grad_norm": None, "norm_type": 2.0, "nonfinite": "propagate", "precision": None}
 """The arguments that every optimizer has beyond PyTorch's, and their defaults."""
 
 FIND_INF: Final = object()

@@ -11,6 +11,7 @@ from fusestep._step import options as ranges
 from fusestep._step.options import PATH_KEYS, Option, path_of
 from fusestep._step.request import EXTRAS
 from fusestep._step.state import Slot
+from fusestep._step.storage import STORAGE_KEYS
 from fusestep._step.variant import Variant
 
 _REMEMBERED_SETTINGS = 4096
@@ -56,14 +57,14 @@ class Rule:
         except (KeyError, TypeError):
             pass
         numbers = tuple([number for option in self.options for number in option.read(group)])
-        settings = Settings(self.variant(numbers), numbers, path_of(group))
+        settings = Settings(self._variant(numbers), numbers, path_of(group))
         if _is_immutable(values):
             if len(self._settings) >= _REMEMBERED_SETTINGS:
                 self._settings.clear()
             self._settings[values] = settings
         return settings
 
-    def variant(self, numbers: tuple[Number, ...]) -> Variant:
+    def _variant(self, numbers: tuple[Number, ...]) -> Variant:
         """What the rule's own `if`s make of it."""
         nonzero = tuple([isinstance(number, Tensor) or number != 0 for number in numbers])
         if nonzero not in self._variants:
@@ -97,9 +98,11 @@ def _check_declaration(state: Mapping[str, Slot], options: list[Option]) -> None
             raise TypeError(
                 f"state_slots must map names to PerElement(first) or Scalar(first), but has {key!r}: {slot!r}"
             )
-    if taken := _RESERVED.intersection(option.name for option in options):
+    if taken := STORAGE_KEYS & state.keys():
+        raise ValueError(f"a state slot cannot be called {min(taken)}: `precision` uses that key")
+    if reserved := _RESERVED.intersection(option.name for option in options):
         raise ValueError(
-            f"a hyperparameter cannot be called {min(taken)}: every optimizer has an argument of that name"
+            f"a hyperparameter cannot be called {min(reserved)}: every optimizer has an argument of that name"
         )
     if len(state) > _MAX_SLOTS or sum(len(option.ranges) or 1 for option in options) > _MAX_NUMBERS:
         raise ValueError(f"a rule can have at most {_MAX_SLOTS} state slots and {_MAX_NUMBERS} hyperparameters")

@@ -22,11 +22,14 @@ class PerElement:
 
     first: float | str | None = 0.0
 
+    def dtype_for(self, param: Tensor, grad_dtype: torch.dtype | None) -> torch.dtype:
+        return torch.promote_types(param.dtype, grad_dtype) if self.first is None and grad_dtype else param.dtype
+
     def start(self, param: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> Tensor:
-        if self.first is None and grad is not None:
-            dtype = torch.promote_types(param.dtype, grad.dtype)
-            return torch.zeros_like(grad if grad.is_sparse else param, dtype=dtype)
-        state = torch.zeros_like(param)
+        dtype = self.dtype_for(param, None if grad is None else grad.dtype)
+        if self.first is None and grad is not None and grad.is_sparse:
+            return torch.zeros_like(grad, dtype=dtype)
+        state = torch.zeros_like(param, dtype=dtype)
         first = _first_value(self.first, group)
         if isinstance(first, Tensor) or first:
             as_real(state).fill_(first)
@@ -41,9 +44,7 @@ class PerElement:
 
     def adopt(self, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
         """A copy of a loaded tensor, with the parameter's device, dtype and order of elements."""
-        dtype = param.dtype
-        if self.first is None and param.is_leaf:
-            dtype = torch.promote_types(dtype, param.grad_dtype or tensor.dtype)
+        dtype = self.dtype_for(param, (param.grad_dtype or tensor.dtype) if param.is_leaf else None)
         if type(tensor) is not Tensor or type(param) not in PLAIN_TYPES or tensor.is_sparse or param.is_sparse:
             return tensor.to(param.device, dtype, copy=True)
         return torch.empty_like(param, dtype=dtype).copy_(tensor)

@@ -1,6 +1,7 @@
 """Changes to an optimizer's state that come before an update. Each goes into the batch's columns too."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,37 +12,65 @@ from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, Table
 from fusestep._routing import has_gpu_kernels
 from fusestep._step import provisional
 from fusestep._step.checks import Groups
-from fusestep._step.rule import Rule
 from fusestep._step.state import Scalar, Slot
+from fusestep._step.storage import STOCHASTIC, Typed, with_first_count
+from fusestep._step.variant import Variant
 from fusestep._torch_internals import base_of
 
 States = MutableMapping[Tensor, Any]
-Rows = set[tuple[int, int]]  # batches, and places within them
+Row = tuple[int, int]  # a batch, and a place within it
+Rows = set[Row]
 
 
-def start_state(rule: Rule, groups: Groups, states: States, batches: list[Batch], rows: Rows) -> None:
+def start_state(groups: Groups, states: States, batches: list[Batch], rows: Rows) -> dict[Row, Collection[str]]:
+    """Makes what the rows lack. Returns the keys that were made for each."""
     made: dict[Tensor, dict[str, Tensor]] = {}
+    keys: dict[Row, Collection[str]] = {}
+    positions = cache(lambda: positions_in(groups))
     for index, position in sorted(rows):
         batch = batches[index]
-        keys = rule.variant(batch.numbers).state_keys
-        param, grad = batch.row(position)[:2]
+        variant, group = batch.origin
+        param, grad, *state = batch.row(position)
         if param not in made:
-            made[param] = new_state(rule, keys, param, grad, groups[index])
-        for column, key in zip(batch.columns[2:], keys, strict=True):
-            column[position] = made[param][key]
-    for param, state in made.items():
-        states.setdefault(param, {}).update(state)
+            present = dict(zip(variant.state_keys, state, strict=True))
+            made[param] = new_state(variant, present, param, grad, groups[group], positions)
+        for column, key in zip(batch.columns[2:], variant.state_keys, strict=True):
+            column[position] = made[param].get(key, column[position])
+        keys[index, position] = [key for key, tensor in zip(variant.state_keys, state, strict=True) if tensor is None]
+    for param, state_made in made.items():
+        states.setdefault(param, {}).update(state_made)
+    return keys
+
+
+def positions_in(groups: Groups) -> dict[int, int]:
+    """By the identity of each parameter."""
+    return {id(param): position for position, param in enumerate(p for group in groups for p in group["params"])}
 
 
 @torch.inference_mode(False)  # or only a step in inference mode could write to it
 @torch.no_grad()
 def new_state(
-    rule: Rule, keys: tuple[str, ...], param: Tensor, grad: Tensor | None, group: Mapping[str, Any]
+    variant: Variant,
+    present: Mapping[str, Tensor | None],
+    param: Tensor,
+    grad: Tensor | None,
+    group: Mapping[str, Any],
+    positions: Callable[[], dict[int, int]],
 ) -> dict[str, Tensor]:
-    return {key: slot.start(param, grad, group) for key, slot in rule.state.items() if key in keys}
+    """What is not present. If `precision` has changed, what is present is converted to it."""
+    if variant.storage is STOCHASTIC:
+        group = with_first_count(group, positions()[id(param)])
+    result = {}
+    for key, slot in variant.slots.items():
+        if (tensor := present.get(key)) is None:
+            result[key] = slot.start(param, grad, group)
+        elif isinstance(slot, Typed) and tensor.dtype is not slot.dtype:
+            result[key] = tensor.to(slot.dtype)
+            provisional.hand_over(tensor, result[key])
+    return result
 
 
-def follow_parameters(rule: Rule, states: States, table: Table) -> bool:
+def follow_parameters(states: States, table: Table) -> bool:
     """Brings back to the kernels state whose layout no longer suits its parameter, and scalars left on the host."""
     changed = False
     for index, position, obstacles in table.leftovers:
@@ -49,10 +78,10 @@ def follow_parameters(rule: Rule, states: States, table: Table) -> bool:
         is_hindered = obstacles & (Obstacle.LAYOUT | Obstacle.OPAQUE | Obstacle.DEVICE)
         if is_hindered and not obstacles & Obstacle.MISSING and batch.path is Path.KERNEL:
             param, grad = batch.row(position)[:2]
-            state, keys = states.get(param, {}), rule.variant(batch.numbers).state_keys
-            for column, key in zip(batch.columns[2:], keys, strict=True):
+            state, (variant, _) = states.get(param, {}), batch.origin
+            for column, key in zip(batch.columns[2:], variant.state_keys, strict=True):
                 if key in state:
-                    state[key] = _following(rule.state[key], state[key], param, grad)
+                    state[key] = _following(variant.slots[key], state[key], param, grad)
                     if column[position] is not state[key]:  # also where the parameter is listed again
                         provisional.hand_over(column[position], state[key])
                         column[position], changed = state[key], True

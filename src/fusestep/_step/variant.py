@@ -8,6 +8,7 @@ from fusestep._step.evidence import Decision, Evidence
 from fusestep._step.numbers import in_two_parts
 from fusestep._step.options import Option
 from fusestep._step.state import PerElement, Slot
+from fusestep._step.storage import AS_IN_PYTORCH, Storage, holds_integers
 
 
 class Mode:
@@ -41,40 +42,53 @@ class Variant(dict[int, Graph]):
         slots: Mapping[str, Slot],
         options: Sequence[Option],
         nonzero: Sequence[bool],
+        storage: Storage = AS_IN_PYTORCH,
     ) -> None:
-        self._function, self._slots, self._options, self._nonzero = function, slots, options, nonzero
+        self._function, self._declared, self._options, self._nonzero = function, slots, options, nonzero
+        self._siblings: dict[Storage, Variant] = {storage: self}
+        self.storage, self.slots = storage, storage.all_slots(slots)
         tracer = Tracer()
         columns, results = self._trace(tracer, Mode.MAYBE_FIRST)  # which covers a first step and a later one
         needed = tracer.needs(results.values())
-        used = [key for key in slots if key in results or columns[key].node in needed]
-        self.state_keys = tuple(sorted(used, key=lambda key: not isinstance(slots[key], PerElement)))
+        self.slots = {key: slot for key, slot in self.slots.items() if key in results or columns[key].node in needed}
+        self.state_keys = tuple(sorted(self.slots, key=lambda key: not isinstance(self.slots[key], PerElement)))
         self.__missing__(0)  # for its errors
+
+    def stored_in(self, storage: Storage) -> "Variant":
+        if storage not in self._siblings:
+            self._siblings[storage] = Variant(self._function, self._declared, self._options, self._nonzero, storage)
+        return self._siblings[storage]
 
     def __missing__(self, mode: int) -> Graph:
         tracer = Tracer()
         columns, results = self._trace(tracer, mode)
         order = [_PARAM, _GRAD, *self.state_keys, *([_STARTED] if mode & Mode.MAYBE_FIRST else [])]
-        graph = tracer.graph([columns[key] for key in order], {order.index(key): results[key] for key in results})
-        return self.setdefault(mode, graph)
+        integers = sum(1 << order.index(key) for key, slot in self.slots.items() if holds_integers(slot))
+        outputs = {order.index(key): value for key, value in results.items()}
+        return self.setdefault(mode, tracer.graph([columns[key] for key in order], outputs, integers))
 
     def _trace(self, tracer: Tracer, mode: int) -> tuple[dict[Any, Value], dict[Any, Value]]:
         """Every column's value, and the new values of those that change."""
         shared = [tracer.number(place) for place in range(len(Evidence() if mode & Mode.DEFERRED else Decision()))]
         decision = Evidence(*shared).decision(clips=True) if mode & Mode.DEFERRED else Decision(*shared)
         old: dict[Any, Value] = {_PARAM: tracer.column(), _GRAD: tracer.column()}
-        old |= {key: tracer.column(isinstance(slot, PerElement)) for key, slot in self._slots.items()}
+        slots = self.storage.all_slots(self._declared)
+        old |= {key: tracer.column(isinstance(slot, PerElement)) for key, slot in slots.items()}
         grad = unscaled = old[_GRAD] * decision.inverse_scale if mode & Mode.UNSCALE else old[_GRAD]
         if mode & Mode.CLIP:
             may_be_tiny = mode & (Mode.TINY_FACTOR | Mode.DEFERRED)
             grad = in_two_parts(grad, decision.clip_factor) if may_be_tiny else grad * decision.clip_factor
 
         arguments = self._arguments(tracer, len(shared))
-        new = self._apply(old, grad, arguments, is_first=bool(mode & Mode.FIRST))
+        loaded = old | {_PARAM: self.storage.load(old[_PARAM], old)}
+        new = self._apply(loaded, grad, arguments, is_first=bool(mode & Mode.FIRST))
         if mode & Mode.MAYBE_FIRST:
             started = old[_STARTED] = tracer.column(per_element=False)
-            later, first = old | new, old | self._apply(old, grad, arguments, is_first=True)
-            changed = [key for key in old if later[key] is not old[key] or first[key] is not old[key]]
-            new = {key: later[key].where(started, first[key]) for key in changed} | {_STARTED: tracer.value(1.0)}
+            later, first = new, self._apply(loaded, grad, arguments, is_first=True)
+            new = {key: (loaded | later)[key].where(started, (loaded | first)[key]) for key in later | first}
+            new[_STARTED] = tracer.value(1.0)
+        param, new = self.storage.store(new.pop(_PARAM), new, old)
+        new[_PARAM] = param
         if mode & Mode.STORE_UNSCALED:
             new[_GRAD] = unscaled
         if mode & Mode.DEFERRED:
@@ -82,15 +96,15 @@ class Variant(dict[int, Graph]):
         return old, new
 
     def _apply(self, old: dict[Any, Value], grad: Value, arguments: dict[str, Any], is_first: bool) -> dict[Any, Value]:
-        state = State({key: old[key] for key in self._slots})
-        for key, slot in self._slots.items() if is_first else ():
+        state = State({key: old[key] for key in self._declared})
+        for key, slot in self._declared.items() if is_first else ():
             # A hyperparameter is read now, as it may have changed since a skipped step made the state.
             if slot.first is None or slot.first in arguments:
                 state[key] = None if slot.first is None else arguments[str(slot.first)]
         param = self._function(old[_PARAM], grad, state, **arguments)
         if param is None or isinstance(param, tuple):
             raise TypeError("update_rule must return the new parameter, and assign new state to `state[key]`")
-        for key in state.keys() - self._slots.keys():
+        for key in state.keys() - self._declared.keys():
             state.__missing__(key)
         new = {key: value for key, value in state.items() if value is not None and value is not old[key]}
         return {key: grad.tracer.value(value) for key, value in (new | {_PARAM: param}).items()}

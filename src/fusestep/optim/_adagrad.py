@@ -1,6 +1,7 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._step.request import Nonfinite
-from fusestep._step.upkeep import new_state
+from fusestep._step.storage import Precision, storage_of
+from fusestep._step.upkeep import new_state, positions_in
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 
@@ -62,9 +64,13 @@ class Adagrad(Base, torch.optim.Adagrad):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
     ) -> None:
         self._construct(locals())
-        # PyTorch has made the state already, but without regard to a group's own initial value.
+        # PyTorch has made the state already, but without regard to a group's own initial value, or to `precision`.
+        positions = cache(lambda: positions_in(self.param_groups))
+        any_variant = self._rule.settings(self.defaults).variant
         for group in self.param_groups:
             for param in group["params"]:
-                self.state[param] = new_state(self._rule, ("step", "sum"), param, None, group)
+                variant = any_variant.stored_in(storage_of(precision, param.dtype))
+                self.state[param] = new_state(variant, {}, param, None, group, positions)

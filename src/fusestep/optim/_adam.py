@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._step.request import Nonfinite
+from fusestep._step.storage import Precision
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
 
@@ -73,6 +74,7 @@ class Adam(Base, torch.optim.Adam):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
     ) -> None:
         self._construct(locals())
 
@@ -100,5 +102,6 @@ class AdamW(Adam, torch.optim.AdamW):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
     ) -> None:
         self._construct(locals())

@@ -11,11 +11,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep import _zeroing
-from fusestep._step import checkpoints, pipeline, provisional
+from fusestep._step import checkpoints, collecting, pipeline, provisional
+from fusestep._step.checks import name_at
 from fusestep._step.decision import NOTHING_TO_TELL, Outcome
 from fusestep._step.request import EXTRAS, Nonfinite, read_request
 from fusestep._step.rule import Rule
 from fusestep._step.state import Slot
+from fusestep._step.storage import Precision, check_precision, storage_fault
 from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
 from fusestep.optim import _constructor
 
@@ -50,6 +52,8 @@ class Base(Optimizer):
             None turns clipping off, and `inf` only measures.
         norm_type: the order of that norm.
         nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
+        precision: how 16-bit parameters and their state are stored. None is as in PyTorch. "full" keeps float32
+            state, and the bits that each weight lacks. "stochastic" rounds bfloat16 without bias.
     """
 
     state_slots: ClassVar[Mapping[str, Slot]] = {}
@@ -62,6 +66,7 @@ class Base(Optimizer):
     max_grad_norm: float | None
     norm_type: float
     nonfinite: Nonfinite
+    precision: Precision
     _outcome: Outcome
 
     _claimed: set[Tensor] | None = None  # the parameters so far, while the constructor runs
@@ -86,19 +91,24 @@ class Base(Optimizer):
                 raise ValueError(f"the state {key!r} is to start at {slot.first!r}, which is not a hyperparameter")
         self._construct(arguments, lambda params, **defaults: Optimizer.__init__(self, params, defaults))
         for index, group in enumerate(self.param_groups):
-            pipeline.settings_of(self._rule, group, index)
+            collecting.settings_of(self._rule, group, index)
         if arguments["fused"]:
             leave_overflows_to(self)
 
     def _construct(self, arguments: dict[str, Any], constructor: Callable[..., None] | None = None) -> None:
         """Takes a constructor's `locals()`: keeps the extras, and hands the rest to PyTorch's constructor."""
         extras = {name: arguments[name] for name in EXTRAS}
-        read_request(**extras)
+        read_request(extras["max_grad_norm"], extras["norm_type"], extras["nonfinite"])
+        check_precision(extras["precision"])
         vars(self).update(extras, _outcome=NOTHING_TO_TELL)
         self._claimed = set()
         others = {name: value for name, value in arguments.items() if name != "self" and name not in EXTRAS}
         (constructor or super().__init__)(**others)
         del self._claimed
+        for index, group in enumerate(self.param_groups if self.precision else ()):
+            for position, param in enumerate(group["params"]):
+                if param.requires_grad and (fault := storage_fault(self.precision, param.dtype, group)):
+                    raise ValueError(f"cannot take {name_at(position, self.param_groups, index)}: {fault}")
 
     @_Computed
     def grad_norm(self) -> Tensor | None:
@@ -135,10 +145,11 @@ class Base(Optimizer):
         )
         rule, groups, state = self._rule, self.param_groups, self.state
         for group in groups:
-            if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group:
+            if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group or "precision" in group:
                 self._warn_of_extras(group)
-        mode = pipeline.likely_mode(request, groups)
-        self._outcome = pipeline.step(rule, groups, state, pipeline.collect(rule, groups, state, mode), request, mode)
+        mode = collecting.likely_mode(request, groups)
+        batches = collecting.collect(rule, groups, state, mode, self.precision)
+        self._outcome = pipeline.step(rule, groups, state, batches, request, mode)
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -193,12 +204,12 @@ class Base(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own = super().__getstate__() | {name: getattr(self, name) for name in EXTRAS}
         if provisional.pending:
-            own["state"] = defaultdict(dict, provisional.started_only(self.state, self._rule.state))
+            own["state"] = defaultdict(dict, provisional.started_only(self.state))
         return own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.
         if state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups):
-            checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups)
+            checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups, self.precision)
         super().__setstate__(state)
         vars(self).setdefault("_outcome", NOTHING_TO_TELL)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._step.request import Nonfinite
+from fusestep._step.storage import Precision
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, State, Value
 
@@ -55,5 +56,6 @@ class Rprop(Base, torch.optim.Rprop):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
     ) -> None:
         self._construct(locals())

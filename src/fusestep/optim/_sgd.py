@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._step.request import Nonfinite
+from fusestep._step.storage import Precision
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 
@@ -57,5 +58,6 @@ class SGD(Base, torch.optim.SGD):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
     ) -> None:
         self._construct(locals())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusestep._host import Batch
-from fusestep._step import pipeline
+from fusestep._step import collecting, pipeline
 from fusestep._step.request import read_request
 from fusestep._step.rule import Rule
 from fusestep._step.upkeep import States
@@ -148,8 +148,8 @@ def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
         if not isinstance(group[name], list) and any(entry is None for entry in column):
             raise TypeError(f"{name} holds None, so it must be a list: a new tensor will be put there")
     started: States = {}
-    mode = pipeline.likely_mode(request, [group])
-    pipeline.step(rule, [group], started, [Batch(variant[mode], numbers, columns, path)], request, mode)
+    mode = collecting.likely_mode(request, [group])
+    pipeline.step(rule, [group], started, [Batch(variant[mode], numbers, columns, path, (variant, 0))], request, mode)
     if started:
         for name, column in zip(names[2:], columns[2:], strict=True):
             if isinstance(group[name], list):

@@ -10,8 +10,9 @@ from llvmlite import ir
 from fusestep._backends.cpu.emitter import F64, I64, POINTER, Emitter
 from fusestep._backends.cpu.jit import Target
 from fusestep._backends.cpu.storage import STORED, Stream
+from fusestep._backends.cpu.words import Words
 from fusestep._backends.precision import working_dtype
-from fusestep._expressions import Graph
+from fusestep._expressions import Graph, bits
 
 VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the processor's
 
@@ -62,10 +63,13 @@ def _element_stage(module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype
         for index, node in enumerate(graph.nodes):
             if node.per_element and node.op == "column":
                 values[index] = streams[node.place].load(at, lanes, STORED[working])
+            elif node.op in bits.OPERATIONS:
+                words = Words(e, at, lanes, STORED[working], target)
+                values[index] = bits.OPERATIONS[node.op](words, node.place, *(values[arg] for arg in node.args))
             elif node.per_element:
                 values[index] = e.apply(node.op, *(values[arg] for arg in node.args))
         for column, index in graph.element_outputs:
-            streams[column].store(at, values[index])
+            streams[column].store(at, values[index], is_bfloat16=graph.nodes[index].op in bits.GIVE_BFLOAT16)
 
     # One body serves whole vectors and the tail, so an element's result does not depend on its place.
     for lanes in (VECTOR_BYTES // working.itemsize, 1):

@@ -8,7 +8,7 @@ from llvmlite import ir
 from fusestep._backends.cpu.emitter import F32, F64, I8, I16, I32, Emitter, constant, like, vector
 from fusestep._backends.cpu.jit import Target
 
-STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
+STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16, torch.int16: I16}
 
 _CACHE_LINE = 64
 _PREFETCH_DISTANCE = 2048  # bytes; the processor's own prefetcher starts afresh on each page
@@ -22,13 +22,12 @@ class Stream:
         self.base = base
         self.stored = STORED[dtype]
         self.itemsize = dtype.itemsize
-        self.widen, self.narrow = None, None
-        if dtype == torch.bfloat16:
-            self.widen, self.narrow = _from_bfloat16, _to_bfloat16
-        elif dtype == torch.float16 and target.converts_float16:
-            self.widen, self.narrow = _from_float16, _to_float16
-        elif dtype == torch.float16:  # LLVM would call helpers that the process may not have
-            self.widen, self.narrow = _from_float16_bits, _to_float16_bits
+        conversions = {
+            torch.bfloat16: (_from_bfloat16, _to_bfloat16),
+            torch.float16: float16_conversions(target),
+            torch.int16: (_from_int16, _to_int16),
+        }
+        self.widen, self.narrow = conversions.get(dtype, (None, None))
 
     def load(self, index: Any, lanes: int, element: Any) -> Any:
         e = self.emitter
@@ -38,10 +37,29 @@ class Stream:
         raw = e.load(address, typ=vector(self.stored, lanes), align=1)
         return e.convert(self.widen(e, raw) if self.widen else raw, element)
 
-    def store(self, index: Any, value: Any) -> None:
+    def store(self, index: Any, value: Any, is_bfloat16: bool) -> None:
         e = self.emitter
-        raw = self.narrow(e, e.convert(value, F32)) if self.narrow else e.convert(value, self.stored)
+        narrow = _top_half if is_bfloat16 and self.narrow is _to_bfloat16 else self.narrow
+        raw = narrow(e, e.convert(value, F32)) if narrow else e.convert(value, self.stored)
         e.store(raw, e.at(self.base, self.stored, index), align=1)
+
+
+def float16_conversions(target: Target) -> tuple[Any, Any]:
+    """Without the instructions, LLVM would call helpers that the process may not have."""
+    return (_from_float16, _to_float16) if target.converts_float16 else (_from_float16_bits, _to_float16_bits)
+
+
+def _from_int16(e: Emitter, raw: Any) -> Any:
+    return e.sitofp(raw, like(raw, F32))
+
+
+def _to_int16(e: Emitter, value: Any) -> Any:
+    return e.trunc(e.fptosi(value, like(value, I32)), like(value, I16))
+
+
+def _top_half(e: Emitter, value: Any) -> Any:
+    bits = e.bitcast(value, like(value, I32))
+    return e.trunc(e.lshr(bits, constant(bits, 16)), like(value, I16))
 
 
 def _from_bfloat16(e: Emitter, raw: Any) -> Any:

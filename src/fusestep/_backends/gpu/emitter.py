@@ -17,6 +17,7 @@ TYPES = {
     torch.float64: "tl.float64",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.uint16",
+    torch.int16: "tl.int16",
 }
 
 _OPERATIONS = {
@@ -50,6 +51,7 @@ class Place(NamedTuple):
     pointers: str
     dtype: torch.dtype
     mask: str = ""
+    lanes: str = ""  # the elements' places after `at`
 
 
 class Emitter:
@@ -139,6 +141,6 @@ class Emitter:
                 for address, dtype in tensors:
                     first = f"({address} + at * {dtype.itemsize}).to(tl.pointer_type({TYPES[dtype]}))"
                     first = f"tl.multiple_of({first}, 16)" if is_whole else first
-                    places.append(Place(self.let(f"{first} + {lanes}"), dtype, mask))
+                    places.append(Place(self.let(f"{first} + {lanes}"), dtype, mask, lanes))
                 body(places)
                 self.write(f"at += {width}")

@@ -6,8 +6,9 @@ import torch
 
 from fusestep._backends.gpu.emitter import TILE, TYPES, Emitter, Place
 from fusestep._backends.gpu.table import FORMATS, KINDS, NUMBERS, POINTERS
+from fusestep._backends.gpu.words import Words
 from fusestep._backends.precision import working_dtype
-from fusestep._expressions import Graph
+from fusestep._expressions import Graph, bits
 from fusestep._expressions.properties import guard_of
 
 ROWS_A_PROGRAM = 64
@@ -67,6 +68,9 @@ def element_stage(graph: Graph, dtypes: Sequence[torch.dtype]) -> str:
                 values[index] = e.load(places[node.place], working)
             elif node.per_element and node.op == "where" and node.args[0] == guard:
                 values[index] = values[node.args[2]]
+            elif node.op in bits.OPERATIONS:
+                words = Words(e, places[0].lanes, working)
+                values[index] = bits.OPERATIONS[node.op](words, node.place, *(values[arg] for arg in node.args))
             elif node.per_element:
                 values[index] = e.apply(node.op, working, *(values[arg] for arg in node.args))
         for column, index in graph.element_outputs:

@@ -10,8 +10,9 @@ from torch import Tensor
 from fusestep._backends.operations.interpreter import on_tensors, scalar_stage
 from fusestep._backends.operations.lowering import ONE_BY_ONE, Program, lower
 from fusestep._backends.operations.tensors import Columns, alike, as_real, buckets, store
+from fusestep._backends.operations.words import Words, outline
 from fusestep._backends.precision import working_dtype
-from fusestep._expressions import Graph
+from fusestep._expressions import Graph, bits
 from fusestep._host import Number
 from fusestep._torch_internals import foreach_operation
 
@@ -22,20 +23,28 @@ def run(graph: Graph, numbers: Sequence[Number], columns: Columns, *, lists: boo
     With `widen`, 16-bit tensors are computed in float32 and rounded once, as a kernel would.
     """
     split, program = graph.elements, lower(graph)
+    needs_bits = any(step.name in bits.OPERATIONS for step in program.instructions)
     for group in alike(columns, split):
         device, dtypes = group[0][0].device, [column[0].dtype for column in group[:split]]
         wide = working_dtype(dtypes)
         here = [number.to(device, wide) if isinstance(number, Tensor) else number for number in numbers]
         scalars = scalar_stage(graph, here, [column[0].item() for column in group[split:]])
         working = dtypes[0].to_real()
-        if widen or len(set(dtypes)) > 1 or (working is torch.float16 and _exceed_float16(graph, scalars)):
+        if (
+            widen
+            or needs_bits
+            or len(set(dtypes)) > 1
+            or (working is torch.float16 and _exceed_float16(graph, scalars))
+        ):
             working = wide
-        for bucket in buckets(group[:split]):
+        outlines = [list(map(outline, group[0]))] if needs_bits else []
+        for bucket in buckets(group[:split] + outlines):
+            words = [Words(piece, working, device) for piece in bucket.pop()] if needs_bits else []
             staged = [
                 column if dtype == working else [as_real(tensor).to(working) for tensor in column]
                 for column, dtype in zip(bucket, dtypes, strict=True)
             ]
-            _execute(program, {index: scalars[index] for index in graph.bridge}, staged, lists)
+            _execute(program, {index: scalars[index] for index in graph.bridge}, staged, words, lists)
             for place, _ in graph.element_outputs:
                 if staged[place] is not bucket[place]:
                     _store_staged(bucket[place], staged[place], lists)
@@ -49,14 +58,17 @@ def _exceed_float16(graph: Graph, scalars: list[Any]) -> bool:
     return any(isinstance(scalars[index], float) and abs(scalars[index]) > largest for index in graph.bridge)
 
 
-def _execute(program: Program, values: dict[int, Any], columns: Columns, lists: bool) -> None:
+def _execute(program: Program, values: dict[int, Any], columns: Columns, words: list[Words], lists: bool) -> None:
     """`values` holds the scalars at first. Every other value is a list of tensors."""
     for column, index in program.loads:
         values[index] = columns[column]
     for step in program.instructions:
         factor = step.sign if step.factor is None else step.sign * values[step.factor]
         keywords = {} if factor == 1 else {step.keyword: factor}
-        function = _function(step.name + "_" * step.in_place, lists)
+        if step.name in bits.OPERATIONS:
+            function: Callable[..., Any] = partial(_for_each, bits.OPERATIONS[step.name], words, step.place)
+        else:
+            function = _function(step.name + "_" * step.in_place, lists)
         values[step.result] = function(*[values[index] for index in step.operands], **keywords)
         if step.in_place:
             values[step.result] = values[step.operands[0]]

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.operations.tensors import as_real, store
+from fusestep._backends.operations.words import Words, outline
 from fusestep._backends.precision import widest_dtype, working_dtype
-from fusestep._expressions import Graph
+from fusestep._expressions import Graph, bits
 from fusestep._host import Number
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -58,7 +59,11 @@ def run(graph: Graph, numbers: Sequence[Number], row: Sequence[Tensor]) -> None:
             # A copy, since autograd saves operands and the results are about to overwrite them.
             values[index] = as_real(elements[node.place]).to(working, copy=True)
         elif node.per_element:
-            values[index] = on_tensors(node.op, [values[arg] for arg in node.args])
+            args = [values[arg] for arg in node.args]
+            if node.op in bits.OPERATIONS:
+                values[index] = bits.OPERATIONS[node.op](Words(outline(row[0]), working, device), node.place, *args)
+            else:
+                values[index] = on_tensors(node.op, args)
             for arg in node.args:
                 values[arg] = None if last_use[arg] == index else values[arg]
     for column, index in graph.outputs:

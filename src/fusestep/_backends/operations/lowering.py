@@ -8,12 +8,12 @@ from collections import Counter
 from functools import cache
 from typing import NamedTuple
 
-from fusestep._expressions import Graph
+from fusestep._expressions import Graph, bits
 
 # These take a number or a tensor, and exist in place.
 _RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "detach": "clone"}
 # No multi-tensor operation does these. They take any mix of operands, and make a new tensor.
-ONE_BY_ONE = ("where", "lt", "le", "eq", "ne")
+ONE_BY_ONE = ("where", "lt", "le", "eq", "ne", *bits.OPERATIONS)
 _OUT_OF_PLACE = ("clone", "full_like", *ONE_BY_ONE)
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
@@ -29,6 +29,7 @@ class Instruction(NamedTuple):
     factor: int | None = None
     in_place: bool = False
     frees: tuple[int, ...] = ()
+    place: int = 0  # for an operation of `bits`
 
 
 class Program(NamedTuple):
@@ -99,7 +100,7 @@ class _Selection:
     def _select(self, index: int) -> list[Instruction]:
         op, args = self.nodes[index].op, list(self.nodes[index].args)
         if op in ONE_BY_ONE:
-            return [Instruction(op, index, tuple(args))]
+            return [Instruction(op, index, tuple(args), place=self.nodes[index].place)]
         if op in _COMMUTATIVE and not self._is_tensor(args[0]):
             args.reverse()
         if op in ("add", "sub") and all(map(self._is_tensor, args)):

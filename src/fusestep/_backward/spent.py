@@ -1,0 +1,62 @@
+"""Keeps the rest of a `backward()` from reading a parameter that has been updated.
+
+Autograd itself notices where it had saved the parameter. It cannot notice where activation checkpointing computes with
+it again, without a gradient flowing back: through `detach()`, say. So until `backward()` returns, such a parameter has
+a class that refuses to give its values.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from fusestep._torch_internals import flattened, without_subclass_handlers
+
+_HARMLESS = {
+    *("size", "dim", "stride", "numel", "element_size", "get_device", "data_ptr", "type", "__len__", "__hash__"),
+    *("is_floating_point", "is_complex", "is_contiguous", "__set__"),
+}
+_VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the attributes that give values
+
+
+@contextmanager
+def marking(name_of: Callable[[Tensor], str]) -> Iterator[Callable[[list[Tensor]], None]]:
+    """Gives a function that marks parameters, until the block ends."""
+    marked: dict[int, tuple[Tensor, type]] = {}
+
+    def mark(params: list[Tensor]) -> None:
+        for param in params:
+            kind = type(param)
+            marked[id(param)] = param, kind
+            _names[id(param)] = name_of
+            param.__class__ = _spent_classes.get(kind) or _spent_classes.setdefault(kind, _spent_class(kind))
+
+    try:
+        yield mark
+    finally:
+        for key, (param, kind) in marked.items():
+            param.__class__ = kind
+            del _names[key]
+
+
+_names: dict[int, Callable[[Tensor], str]] = {}
+_spent_classes: dict[type, type] = {}
+
+
+def _spent_class(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(_refuse_reading)})
+
+
+def _refuse_reading(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    name = getattr(function, "__name__", "")
+    is_harmless = function.__self__.__name__ not in _VIEWS if name == "__get__" else name in _HARMLESS
+    spent = [] if is_harmless else [arg for arg in flattened((args, kwargs)) if id(arg) in _names]
+    if spent:
+        raise RuntimeError(
+            f"step_in_backward has updated {_names[id(spent[0])](spent[0])}, and backward() now reads it again (in "
+            f"{name}). Activation checkpointing does so where a weight is used with no gradient flowing back, or with "
+            "use_reentrant=True. Such a model needs an ordinary step"
+        )
+    with without_subclass_handlers():
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,66 @@
+"""Turns an optimizer's groups into batches. A batch's origin is its variant, and the index of its group."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fusestep._host import Batch, gather
+from fusestep._routing import has_gpu_kernels
+from fusestep._step.checks import Groups, name_of
+from fusestep._step.request import PLAIN, Request
+from fusestep._step.rule import Rule, Settings
+from fusestep._step.storage import Precision, Storage, check_precision, storage_fault, storage_of
+from fusestep._step.upkeep import States
+from fusestep._step.variant import Mode
+
+Chosen = Iterable[tuple[int, Sequence[Tensor]]]  # some groups' indices, each with some of its parameters
+
+
+def likely_mode(request: Request, groups: Groups) -> int:
+    """The mode to collect in, going by the first parameter. A wrong guess costs a second survey."""
+    if request is not PLAIN:
+        for group in groups:
+            for param in group["params"]:
+                return request.mode | Mode.DEFERRED * (isinstance(param, Tensor) and has_gpu_kernels(param))
+    return request.mode
+
+
+def collect(
+    rule: Rule, groups: Groups, states: States, mode: int, precision: Precision, chosen: Chosen | None = None
+) -> list[Batch]:
+    """The parameters that have a gradient: a batch for each group, and for each way of storing them."""
+    batches: list[Batch] = []
+    cursor = 0
+    for index, params in enumerate([group["params"] for group in groups]) if chosen is None else chosen:
+        variant, numbers, path = settings_of(rule, groups[index], index)
+        if precision is None:
+            columns, cursor = gather(params, variant.state_keys, states, cursor)
+            batches.append(Batch(variant[mode], numbers, columns, path, (variant, index)))
+            continue
+        for storage, alike in _by_storage(precision, params, groups, index):
+            own = variant.stored_in(storage)
+            columns, cursor = gather(alike, own.state_keys, states, cursor)
+            batches.append(Batch(own[mode], numbers, columns, path, (own, index)))
+    return batches
+
+
+def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
+    try:
+        return rule.settings(group)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise type(error)(f"in parameter group {index}, {error}") from None
+
+
+def _by_storage(
+    precision: Precision, params: Sequence[Tensor], groups: Groups, index: int
+) -> Iterator[tuple[Storage, Sequence[Tensor]]]:
+    check_precision(precision)
+    dtypes = dict.fromkeys([param.dtype for param in params])
+    for dtype in dtypes:
+        alike = params if len(dtypes) == 1 else [param for param in params if param.dtype is dtype]
+        if fault := storage_fault(precision, dtype, groups[index]):
+            if culprits := [param for param in alike if param.grad is not None]:
+                raise RuntimeError(f"cannot step {name_of(culprits[0], groups, index)}: {fault}")
+        else:
+            yield storage_of(precision, dtype), alike

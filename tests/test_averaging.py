@@ -73,6 +73,16 @@ def test_complex_shared_and_single_tensors():
     assert (average.tolist(), shared.tolist()) == ([1 + 2j] * 2, [2, 2])
 
 
+def test_modules_pair_by_name_and_a_transposed_tie_moves_once():
+    average, model = nn.LayerNorm(3), nn.LayerNorm(3)
+    model._parameters = dict(reversed(model._parameters.items()))
+    ema_update_(average, model, 0.5)
+    assert (average.weight.tolist(), average.bias.tolist()) == ([1] * 3, [0] * 3)
+    tied, ones = torch.zeros(2, 3), torch.ones(2, 3)
+    ema_update_([tied, tied.T], [ones, ones.T], 0.5)
+    assert tied.eq(0.5).all()
+
+
 def test_the_average_may_be_on_another_device(ran):
     on_cpu, on_meta = torch.zeros(3, device="cpu"), torch.zeros(3, device="meta")
     ema_update_([on_cpu, on_meta], [torch.ones(3), torch.ones(3)], 0.5)

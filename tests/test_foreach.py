@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import operator
 
+import numpy as np
 import pytest
 import torch
 from support import bits, every_float
@@ -35,6 +37,7 @@ EXACT = {
     "powers": lambda x, y: x**2 + y.pow(3) + torch.square(x),
     "roots": lambda x, y: (x * x).sqrt() + (y * y) ** 0.5,
     "reciprocals": lambda x, y: (x * x).rsqrt() + y.reciprocal() + x**-2,
+    "pytorch's spellings": lambda x, y: torch.max(x, y).add(x, alpha=2).addcmul(x, y.clone(), value=0.5),
     "constants": lambda x, y: torch.zeros_like(x) + torch.full_like(y, 2.0) * y,
 }
 
@@ -112,6 +115,25 @@ def test_it_is_traced_once_for_any_numbers():
     assert (tensor.item(), len(calls)) == (1.5, 1)
 
 
+@pytest.mark.parametrize(("a", "b"), [([1, 0, 0], [0, 0, 5]), ([1, 0, 2], [0, 4, 0]), ([0, 0, 0], [0, 4, 5])])
+def test_sparse_inputs_with_different_entries(a, b):
+    x, (a, b) = torch.zeros(3), torch.tensor([a, b], dtype=torch.float32)
+    fusestep.foreach(lambda x, a, b: x - (a + b))([x], [a.to_sparse()], [b.to_sparse()])
+    assert torch.equal(x, -a - b)
+
+
+def test_defaults_and_numpy_constants_are_scalars_too():
+    x = torch.ones(1)
+    fusestep.foreach(lambda x, k=4: np.float32(3) * x * k.sqrt() if k > 0 else x)([x])
+    assert x.item() == 6
+
+
+def test_an_iterator_that_is_used_up_gets_a_warning():
+    with pytest.warns(UserWarning, match="is an empty iterator") as caught:
+        axpy_(iter([]), [])
+    assert caught[0].filename == __file__
+
+
 def test_shared_expanded_and_sparse_tensors():
     y, base = torch.zeros(2), torch.arange(3.0)
     axpy_([y, y, base[1:]], [torch.ones(1).expand(2), torch.ones(2).to_sparse(), base[:2]])
@@ -146,6 +168,8 @@ def test_a_bad_tensor_changes_nothing(y, x, error, message):
         (lambda x: axpy_(1, 2), TypeError, "needs 1 to 16 lists"),
         (lambda x: fusestep.foreach(lambda x: None)([x]), TypeError, "must return a new value"),
         (lambda x: fusestep.foreach(lambda x: (x, x))([x]), TypeError, "must return a new value"),
+        (lambda x: fusestep.foreach(lambda x, m: operator.iadd(m, x))([x], [x]), TypeError, "leave m alone"),
+        (lambda x: axpy_({"x": x}, [x]), TypeError, r"pass its values\(\)"),
         (lambda x: fusestep.foreach(3), TypeError, "must be callable"),
     ],
 )

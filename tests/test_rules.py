@@ -3,13 +3,15 @@
 import copy
 import inspect
 import math
+import operator
 import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
-from support import LION, PATHS, SGD, bits, every_path, parameters, snapshot, started_scaler, with_grad
+from support import LION, PATHS, bits, every_path, parameters, snapshot, started_scaler, with_grad
 
 from fusestep import optim
 from fusestep.optim.rules import Fraction, PerElement, Scalar
@@ -160,8 +162,10 @@ def test_a_sparse_gradient_acts_as_its_dense_equivalent(kind):
     assert bits(sparse) == bits(dense)
 
 
-@pytest.mark.parametrize("test", [lambda x: x, lambda x: x != 0, lambda x: not x == 0], ids=["x", "!=", "=="])  # noqa: SIM201
-@pytest.mark.parametrize("value", [0, 0.5])
+@pytest.mark.parametrize(
+    "test", [lambda x: x, lambda x: x != 0, lambda x: 0 if x == 0 else 1, lambda x: x > 0], ids=["x", "!=", "==", ">"]
+)
+@pytest.mark.parametrize("value", [0, 0.5, pytest.param(torch.tensor(0.0), marks=pytest.mark.cpu)])
 def test_an_if_may_ask_whether_a_hyperparameter_is_zero(test, value):
     param = with_grad(torch.zeros(1))
     declared(lambda param, grad, state, *, x: param + (1 if test(x) else 2))([param], x=value).step()
@@ -182,6 +186,12 @@ def test_an_if_may_ask_whether_a_hyperparameter_is_zero(test, value):
         (lambda p, g, state: g**1.5, TypeError, r"write `x \* x`"),
         (lambda p, g, state: p * torch.ones(1), TypeError, "met Tensor"),
         (lambda p, g, state: torch.ones(1) * p, TypeError, "met Tensor"),
+        (lambda p, g, state: p + state["step"] % 5, TypeError, "remainder is not supported"),
+        (lambda p, g, state: (g > 0).float(), AttributeError, "leave out .float"),
+        (lambda p, g, state: p if "step" in state else g, TypeError, r"declare `PerElement\(None\)`"),
+        (lambda p, g, state: p if state else g, TypeError, r"declare `PerElement\(None\)`"),
+        (lambda p, g, state: p + state.get("typo", 0), KeyError, "not declared"),
+        (lambda p, g, state: p + operator.iadd(state["step"], 1), TypeError, r"leave state\['step'\] alone"),
         (lambda p, g, state: None, TypeError, "must return the new parameter"),
         (lambda p, g, state: state["mean"], KeyError, "not declared in state_slots"),
         (lambda p, g, state: state.update(mean=g) or p, KeyError, "not declared in state_slots"),
@@ -215,8 +225,26 @@ def test_bad_declarations_and_arguments(declare, error, message):
         declare()
 
 
-def test_tracing_leaves_the_built_in_rule_alone():
-    assert SGD.ours(parameters(1))._rule is optim.SGD._rule is not Momentum._rule
+def test_a_rule_from_a_mixin_or_assigned_later():
+    class Mixin:
+        update_rule = staticmethod(lambda param, grad, state, *, amount=1: param + amount)
+
+    class Mixed(Mixin, Momentum):
+        pass
+
+    param = with_grad(torch.zeros(1))
+    Mixed([param], amount=2).step()
+    Mixed.update_rule = staticmethod(lambda param, grad, state, *, factor=1: param * factor)
+    Mixed([param], factor=np.float32(3)).step()
+    assert param.item() == 6
+
+
+def test_an_older_checkpoint_keeps_this_optimizers_new_option():
+    optimizer = Momentum(parameters(1), nesterov=True)
+    checkpoint = optimizer.state_dict()
+    del checkpoint["param_groups"][0]["nesterov"]
+    optimizer.load_state_dict(checkpoint)
+    assert optimizer.param_groups[0]["nesterov"]
 
 
 @pytest.mark.cpu

@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from fusestep import _routing
 from fusestep._expressions import Value
-from fusestep._foreach import Operation
+from fusestep._foreach import Operation, listed
 from fusestep._host import PLAIN_TYPES, Number, Obstacle, Path
 from fusestep._step.checks import element_fault, write_fault
 from fusestep._step.numbers import read_scalar
@@ -36,6 +36,11 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
     """
     share = _read_weight(weight)
     averages, sources = _tensors_of("average", average), _tensors_of("model", model)
+    names = list(averages) if isinstance(averages, dict) else []
+    if isinstance(sources, dict):  # pruning, say, changes the order of a module's parameters
+        sources = [sources[name] for name in (names if sources.keys() == set(names) else sources)]
+    if isinstance(averages, dict):
+        averages = list(averages.values())
     if len(averages) != len(sources):
         raise ValueError(f"average has {len(averages)} tensors, but model has {len(sources)}")
     table = _TOWARD.survey(averages, sources, share)
@@ -43,7 +48,8 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
     for _, position, obstacles in table.leftovers:
         pair = averages[position], sources[position]
         if fault := _fault(*pair, obstacles):
-            raise RuntimeError(f"cannot average {_name(average, position)}: {fault}")
+            name = repr(names[position]) if names else f"tensor {position}"
+            raise RuntimeError(f"cannot average {name}: {fault}")
         others.setdefault(_memory_of(pair[0]) if obstacles & Obstacle.OVERLAP else position, pair)
     _routing.run_kernels(table)
     if others:
@@ -58,7 +64,7 @@ def _update_others(pairs: Iterable[tuple[Tensor, Tensor]], share: Number) -> Non
             average.copy_(source)
         elif average.device != source.device:  # one at a time, so that there is no second copy of the model
             _routing.run(_TOWARD.survey([average], [source.to(average.device)], share))
-        elif _memory_of(average) != _memory_of(source):
+        elif _memory_of(average) != _memory_of(source) or average.stride() != source.stride():
             averages.append(average)
             sources.append(source)
     if averages:
@@ -77,18 +83,12 @@ def _read_weight(weight: float | Tensor) -> Number:
     return share
 
 
-def _tensors_of(name: str, model: Model) -> list[Tensor]:
+def _tensors_of(name: str, model: Model) -> dict[str, Tensor] | list[Tensor]:
     if isinstance(model, Module):
-        return [*model.parameters(), *model.buffers()]
+        return dict(model.named_parameters()) | dict(model.named_buffers())
     if not isinstance(model, Iterable):
         raise TypeError(f"{name} must be a module or a list of tensors, but is {torch.typename(model)}")
-    return [model] if isinstance(model, Tensor) else list(model)
-
-
-def _name(average: Model, position: int) -> str:
-    if not isinstance(average, Module):
-        return f"tensor {position}"
-    return repr([*average.named_parameters(), *average.named_buffers()][position][0])
+    return [model] if isinstance(model, Tensor) else listed(name, model)
 
 
 def _fault(average: Tensor, source: Tensor, obstacles: int) -> str | None:
@@ -111,7 +111,7 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 
 def _memory_of(tensor: Tensor) -> object:
-    """Equal for the several names that a tied weight has in a `state_dict`."""
+    """Equal for the several names that a tied weight has in a `state_dict`, and for its transpose."""
     if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided or tensor.is_meta:
         return "object", id(tensor)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.data_ptr(), tensor.dtype, *sorted(zip(tensor.stride(), tensor.shape, strict=True))

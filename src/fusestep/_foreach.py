@@ -2,20 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
 from fusestep import _routing
-from fusestep._expressions import Graph, Tracer
+from fusestep._expressions import Graph, Tracer, sign_of
 from fusestep._host import HAS_COMPLEX, MAX_COLUMNS, Batch, Number, Path, Table
 from fusestep._step.checks import element_fault, write_fault
 from fusestep._step.numbers import read_scalar
 from fusestep._torch_internals import uncompiled
 
-_LIST, _ZERO, _NONZERO = object(), object(), object()  # the kinds of argument, beside constants
+_LIST = object()
+_SIGNS = {sign: object() for sign in (-1, 0, 1)}  # with `_LIST`, the kinds of argument that are not constants
 
 
 def foreach(function: Callable[..., Any]) -> Callable[..., None]:
@@ -33,8 +36,7 @@ def foreach(function: Callable[..., Any]) -> Callable[..., None]:
     @uncompiled
     def apply(*args: Any, **kwargs: Any) -> None:
         table = operation.survey(*args, **kwargs)
-        if table.leftovers or any(table.formats(c) & HAS_COMPLEX for c in range(table.batches[0].graph.elements)):
-            operation.validate(table, args, kwargs)
+        _validate(table)
         _routing.run(table)
 
     return apply
@@ -45,7 +47,7 @@ class Operation:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._graphs: dict[tuple[Any, ...], Graph] = {}
+        self._graphs: dict[tuple[Any, ...], tuple[Graph, list[str]]] = {}
 
     def survey(self, /, *args: Any, **kwargs: Any) -> Table:
         kinds: list[Any] = []
@@ -60,9 +62,9 @@ class Operation:
                         f"{self._name(key)} must be a list of tensors or a scalar: for one, write [tensor]"
                     )
                 numbers.append(number := read_scalar(self._name(key), value))
-                kinds.append((key, _NONZERO if isinstance(value, Tensor) or number else _ZERO))
+                kinds.append((key, _SIGNS[sign_of(number)]))
             elif isinstance(value, Iterable):
-                columns.append(list(value))
+                columns.append(listed(self._name(key), value))
                 kinds.append((key, _LIST))
                 if len(columns[-1]) != len(columns[0]):
                     count, expected = len(columns[-1]), len(columns[0])
@@ -72,20 +74,8 @@ class Operation:
         pattern = tuple(kinds)
         if pattern not in self._graphs:
             self._graphs[pattern] = self._trace(pattern)
-        return _routing.survey([Batch(self._graphs[pattern], tuple(numbers), columns, Path.KERNEL)])
-
-    def validate(self, table: Table, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        (batch,) = table.batches
-        lists = [(key, value) for key, value in self._in_order(args, kwargs) if isinstance(value, Iterable)]
-        names = [self._name(key) for key, value in lists if not isinstance(value, str | Tensor)]
-        hindered = {position: obstacles for _, position, obstacles in table.leftovers}
-        has_complex = any(table.formats(column) & HAS_COMPLEX for column in range(len(names)))
-        for position in range(len(batch.columns[0])) if has_complex else hindered:
-            row = batch.row(position)
-            for column, tensor in enumerate(row):
-                is_written = bool(batch.graph.written >> column & 1)
-                if fault := _fault(tensor, row[0], hindered.get(position, 0), is_written):
-                    raise RuntimeError(f"{names[column]}[{position}] {fault}")
+        graph, names = self._graphs[pattern]
+        return _routing.survey([Batch(graph, tuple(numbers), columns, Path.KERNEL, names)])
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
         """The order of keywords in a call must not decide which list is written."""
@@ -93,12 +83,15 @@ class Operation:
         return [*enumerate(args), *(declared | kwargs).items()]
 
     @functools.cached_property
-    def _names(self) -> list[str]:
+    def _parameters(self) -> list[inspect.Parameter]:
         try:
-            parameters = inspect.signature(self._function).parameters.values()
+            return list(inspect.signature(self._function).parameters.values())
         except ValueError:  # a built-in function, such as torch.lerp
             return []
-        return [f"*{p.name}" if p.kind is p.VAR_POSITIONAL else p.name for p in parameters]
+
+    @functools.cached_property
+    def _names(self) -> list[str]:
+        return [f"*{p.name}" if p.kind is p.VAR_POSITIONAL else p.name for p in self._parameters]
 
     def _name(self, key: int | str) -> str:
         if isinstance(key, str):
@@ -106,24 +99,51 @@ class Operation:
         is_named = key < len(self._names) and not any(name.startswith("*") for name in self._names[: key + 1])
         return self._names[key] if is_named else f"argument {key}"
 
-    def _trace(self, pattern: tuple[tuple[Any, Any], ...]) -> Graph:
-        tracer, columns, count = Tracer(), [], 0
-        values: dict[Any, Any] = dict(pattern)
-        for key, kind in pattern:
-            if kind is _LIST:
-                values[key] = tracer.column()
-                columns.append(values[key])
-            elif kind is _ZERO or kind is _NONZERO:
-                values[key], count = tracer.number(count, nonzero=kind is _NONZERO), count + 1
-        if not 0 < len(columns) <= MAX_COLUMNS:
-            raise TypeError(f"the operation needs 1 to {MAX_COLUMNS} lists of tensors, but got {len(columns)}")
+    def _trace(self, pattern: tuple[tuple[Any, Any], ...]) -> tuple[Graph, list[str]]:
+        """The graph, and the names of its lists."""
+        tracer, places = Tracer(), itertools.count()
+        signs = {kind: sign for sign, kind in _SIGNS.items()}
+        lists = {key: tracer.column() for key, kind in pattern if kind is _LIST}
+        values = dict(pattern) | lists
+        values |= {key: tracer.number(next(places), signs[kind]) for key, kind in pattern if kind in signs}
+        if not 0 < len(lists) <= MAX_COLUMNS:
+            raise TypeError(f"the operation needs 1 to {MAX_COLUMNS} lists of tensors, but got {len(lists)}")
+        given = set(map(self._name, values))
+        for p in self._parameters:
+            if p.name not in given and type(p.default) in (int, float) and p.kind is not p.POSITIONAL_ONLY:
+                values[p.name] = tracer.value(p.default)
+
         args = [value for key, value in values.items() if isinstance(key, int)]
         returned = self._function(*args, **{key: value for key, value in values.items() if isinstance(key, str)})
         results = returned if isinstance(returned, tuple | list) else [returned]
-        if len(results) > len(columns) or all(result is None for result in results):
-            raise TypeError(f"the function must return a new value for the first list, or for up to {len(columns)}")
-        changed = [place for place, result in enumerate(results) if result is not None and result is not columns[place]]
-        return tracer.graph(columns, {place: results[place] for place in changed})
+        if len(results) > len(lists) or all(result is None for result in results):
+            raise TypeError(f"the function must return a new value for the first list, or for up to {len(lists)}")
+        columns, names = list(lists.values()), list(map(self._name, lists))
+        changed = {place: x for place, x in enumerate(results) if x is not None and x is not columns[place]}
+        for place, column in enumerate(columns):
+            if column.is_stale and place not in changed:
+                raise TypeError(f"`+=` and the like make a new value and leave {names[place]} alone: return it too")
+        return tracer.graph(columns, changed), names
+
+
+def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(tensors, Mapping):
+        raise TypeError(f"{name} must be a list of tensors, but is a dict: pass its values()")
+    result = list(tensors)
+    if not result and isinstance(tensors, Iterator):
+        warnings.warn(f"{name} is an empty iterator, so nothing is updated: was it already used up?", stacklevel=5)
+    return result
+
+
+def _validate(table: Table) -> None:
+    (batch,) = table.batches
+    hindered = {position: obstacles for _, position, obstacles in table.leftovers}
+    has_complex = any(table.formats(column) & HAS_COMPLEX for column in range(len(batch.columns)))
+    for position in range(len(batch.columns[0])) if has_complex else hindered:
+        row = batch.row(position)
+        for column, name in enumerate(batch.origin):
+            if fault := _fault(row[column], row[0], hindered.get(position, 0), bool(batch.graph.written >> column & 1)):
+                raise RuntimeError(f"{name}[{position}] {fault}")
 
 
 def _fault(tensor: Any, first: Tensor, obstacles: int, is_written: bool) -> str | None:

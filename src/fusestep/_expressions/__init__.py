@@ -2,6 +2,6 @@
 
 from fusestep._expressions.graph import Graph, Node
 from fusestep._expressions.tracing import Tracer
-from fusestep._expressions.values import Value
+from fusestep._expressions.values import Value, sign_of
 
-__all__ = ["Graph", "Node", "Tracer", "Value"]
+__all__ = ["Graph", "Node", "Tracer", "Value", "sign_of"]

@@ -6,7 +6,7 @@ from functools import cache
 from numbers import Real
 
 from fusestep._expressions.graph import Graph, Node
-from fusestep._expressions.values import Value
+from fusestep._expressions.values import Value, sign_of
 
 _intern = cache(Graph)
 
@@ -22,9 +22,9 @@ class Tracer:
         """A new tensor of the row. `graph` gives it its place."""
         return Value(self, self._add(Node("column", per_element=per_element, place=len(self.nodes))))
 
-    def number(self, index: int, nonzero: bool | None = None) -> Value:
-        """A run-time number. If `nonzero` is given, a rule may branch on it."""
-        return Value(self, self._add(Node("number", place=index)), nonzero)
+    def number(self, index: int, sign: int | None = None) -> Value:
+        """A run-time number. If `sign` is given, a rule may branch on it."""
+        return Value(self, self._add(Node("number", place=index)), sign)
 
     def apply(self, op: str, *operands: Value | float) -> Value:
         args = tuple(map(self._node_of, operands))
@@ -43,7 +43,7 @@ class Tracer:
         return Value(self, self._add(Node(op, tuple(map(self._node_of, operands)), True, place)))
 
     def value(self, operand: Value | float) -> Value:
-        return Value(self, self._node_of(operand))
+        return Value(self, self._node_of(operand), None if isinstance(operand, Value) else sign_of(operand))
 
     def needs(self, results: Iterable[Value | float]) -> set[int]:
         """The nodes on which some results depend."""

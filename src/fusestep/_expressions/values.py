@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -25,41 +26,64 @@ def _function(op: str) -> Callable[[Value], Value]:
     return lambda self: self.tracer.apply(op, self)
 
 
+def _comparison(op: str, compare: Callable[[int, int], bool], swapped: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Value | float) -> Value:
+        node = _operator(op, swapped)(self, other).node
+        is_known = self._sign is not None and not isinstance(other, Value) and other == 0
+        return Value(self.tracer, node, compare(self._sign or 0, 0) if is_known else None)
+
+    return method
+
+
+def _augmented(method: Callable[[Value, Value | float], Value]) -> Callable[[Value, Value | float], Value]:
+    def augmented(self: Value, other: Value | float) -> Value:
+        self.is_stale = True
+        return method(self, other)
+
+    return augmented
+
+
+def _refused(name: str) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> NoReturn:
+        raise TypeError(_unsupported(name))
+
+    return method
+
+
+def sign_of(number: Any) -> int:
+    """A tensor that the host does not read counts as positive."""
+    return (number > 0) - (number < 0) if isinstance(number, float | int) else 1
+
+
 class Value:
     """A scalar, or one element of a tensor, while a rule is traced. Methods follow `torch.Tensor`'s.
 
     A comparison gives 1 or 0.
     """
 
-    __array_ufunc__ = None  # or a NumPy scalar on the left would wrap this in an array
+    __array_priority__ = 1  # or a NumPy scalar on the left would wrap this in an array
 
-    def __init__(self, tracer: Tracer, node: int, nonzero: bool | None = None) -> None:
+    def __init__(self, tracer: Tracer, node: int, sign: int | None = None) -> None:
+        """With `sign`, a Python `if` can compare the value with zero."""
         self.tracer = tracer
         self.node = node
-        self._nonzero = nonzero
+        self.is_stale = False  # a tensor would have changed under a `+=` that only rebound another name for this
+        self._sign = sign
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    __lt__, __gt__ = _comparison("lt", operator.lt), _comparison("lt", operator.gt, swapped=True)
+    __le__, __ge__ = _comparison("le", operator.le), _comparison("le", operator.ge, swapped=True)
+    __eq__, __ne__ = _comparison("eq", operator.eq), _comparison("ne", operator.ne)  # type: ignore[assignment]
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (__add__, __sub__, __mul__, __truediv__))
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = _refused("Division with a remainder")
+    __xor__, __matmul__, __getitem__ = _refused("^"), _refused("@"), _refused("Indexing")
     __rpow__ = _operator("pow", swapped=True)
     maximum, minimum = _operator("maximum"), _operator("minimum")
     __neg__, __abs__ = _function("neg"), _function("abs")
     sqrt, sign, exp, log, detach = map(_function, ("sqrt", "sign", "exp", "log", "detach"))
-
-    def __eq__(self, other: Value | float) -> Value:  # type: ignore[override]
-        return self._compared("eq", other, if_zero=True)
-
-    def __ne__(self, other: Value | float) -> Value:  # type: ignore[override]
-        return self._compared("ne", other, if_zero=False)
-
-    def _compared(self, op: str, other: Value | float, if_zero: bool) -> Value:
-        is_known = self._nonzero is not None and not isinstance(other, Value) and other == 0
-        return Value(
-            self.tracer, self.tracer.apply(op, self, other).node, self._nonzero != if_zero if is_known else None
-        )
 
     def __and__(self, other: Value | bool) -> Value:
         return (self != 0) * (other != 0)
@@ -81,8 +105,23 @@ class Value:
         return self.tracer.apply("pow", self, exponent)
 
     abs, neg, pow = __abs__, __neg__, __pow__
-    add, sub, mul, div = __add__, __sub__, __mul__, __truediv__
+    mul, div, max, min = __mul__, __truediv__, maximum, minimum
     lt, le, gt, ge, eq, ne = __lt__, __le__, __gt__, __ge__, __eq__, __ne__
+
+    def add(self, other: Value | float, *, alpha: Value | float | None = None) -> Value:
+        return self + (other if alpha is None else alpha * other)
+
+    def sub(self, other: Value | float, *, alpha: Value | float | None = None) -> Value:
+        return self - (other if alpha is None else alpha * other)
+
+    def addcmul(self, tensor1: Value, tensor2: Value, *, value: Value | float = 1) -> Value:
+        return self + value * tensor1 * tensor2
+
+    def addcdiv(self, tensor1: Value, tensor2: Value, *, value: Value | float = 1) -> Value:
+        return self + value * tensor1 / tensor2
+
+    def clone(self) -> Value:
+        return Value(self.tracer, self.node, self._sign)
 
     def square(self) -> Value:
         return self * self
@@ -124,13 +163,13 @@ class Value:
         return getattr(first, name)(*operands, **kwargs)  # type: ignore[no-any-return]
 
     def __bool__(self) -> bool:
-        if self._nonzero is None:
+        if self._sign is None:
             raise TypeError(
                 "a Python `if`, `and`, `or`, `min` or `max` cannot look at this value, which is known only at run "
                 "time. Write `torch.where(condition, a, b)`, `&`, `|`, `a.minimum(b)` or `a.maximum(b)`. An `if` can "
-                "ask only for a flag, or whether a hyperparameter is zero: `if weight_decay:`"
+                "ask only for a flag, or compare a hyperparameter with zero: `if weight_decay > 0:`"
             )
-        return self._nonzero
+        return bool(self._sign)
 
     def __float__(self) -> NoReturn:
         raise TypeError(
@@ -163,6 +202,8 @@ _FILLS: dict[str, Callable[..., Any]] = {
 
 
 def _unsupported(name: str) -> str:
+    if name.rpartition(".")[2] in ("float", "double", "to", "type_as", "dtype"):
+        return f"leave out {name}: all values have one float dtype, and a comparison gives 1 or 0 as it is"
     if name.endswith("_") and not name.endswith("__"):
         return f"{name} works in place, but a rule computes new values: for `x.mul_(y)`, write `x = x * y`"
     return f"{name} is not supported. A rule sees one element of each tensor at a time, and may use {_SUPPORTED}"

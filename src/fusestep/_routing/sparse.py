@@ -80,7 +80,9 @@ def _on_common_indices(sparse: dict[int, Tensor], written: int) -> tuple[Tensor,
             whole = _with_entries_at(whole, stored_indices(parts[other]))
         if whole is not tensor:
             tensor.data = whole.to(tensor.dtype)
-    common = next(iter((grown or parts).values()))
+    common, *others = (grown or parts).values()
+    for part in () if grown else others:
+        common = _with_entries_at(common, stored_indices(part))
     indices = stored_indices(common)
     entries: Entries = {}
     for place, part in (parts | grown).items():

@@ -6,6 +6,7 @@ takes time quadratic in the number of parameters. So it is left to run the hooks
 
 import copy
 from collections import deque
+from inspect import Parameter
 from typing import Any, NamedTuple
 
 import torch
@@ -53,12 +54,14 @@ def adopt(
     rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups, precision: Precision
 ) -> None:
     """Prepares the groups and states that are about to replace an optimizer's, or refuses them."""
-    first_values = {slot.first for slot in rule.state.values()}
+    # An older checkpoint may lack these. One that lacks others is of another optimizer, and will not step.
+    optional = {slot.first for slot in rule.state.values()}
+    optional |= {option.name for option in rule.options if option.default is not Parameter.empty}
     for index, (group, present) in enumerate(zip(groups, present_groups, strict=True)):
         for key in PATH_KEYS:
             group.pop(key, None)
         group.update({key: present[key] for key in PATH_KEYS if key in present})
-        group.update({key: present[key] for key in present if key in first_values and key not in group})
+        group.update({key: present[key] for key in present if key in optional and key not in group})
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
             for position, param in enumerate(group["params"]):
                 if (loaded := states.pop(_Owner(id(param)), None)) is None:

@@ -60,10 +60,11 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
     present = {key: tensor for key, tensor in zip(variant.state_keys, state, strict=True) if tensor is not None}
     own = [key for key in variant.state_keys if key in rule.state]
     if len({key in present for key in own}) > 1:
-        missing = next(key for key in own if key not in present)
-        return (
-            f"its state {missing!r} is missing; to start again, delete {', '.join(k for k in own if k != missing)} too"
+        missing, others = (
+            next(key for key in own if key not in present),
+            ", ".join(key for key in own if key in present),
         )
+        return f"its state {missing!r} is missing: put a tensor there, or to start again, delete {others} too"
     for key, tensor in present.items():
         if fault := _state_fault(variant.slots[key], tensor, param, obstacles) or write_fault(tensor, batch.path):
             return f"its state {key!r} {fault}"

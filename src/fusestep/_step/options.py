@@ -58,7 +58,7 @@ class Option:
 
     def __init__(self, name: str, annotation: Any, default: Any) -> None:
         self.name, self.default = name, default
-        self.is_flag = annotation is bool or isinstance(default, bool)
+        self.is_flag = annotation is bool or (annotation is Parameter.empty and isinstance(default, bool))
         members = get_args(annotation) if get_origin(annotation) is tuple else ()
         if (isinstance(default, tuple | list) and len(members) != len(default)) or ... in members:
             members = (members[0] if members else None,) * (len(default) if isinstance(default, tuple | list) else 0)
@@ -86,7 +86,8 @@ class Option:
 
 
 def _range_of(annotation: Any) -> Range:
-    return next((item for item in get_args(annotation) if isinstance(item, Range)), REAL)
+    found = (item if isinstance(item, Range) else _range_of(item) for item in get_args(annotation))
+    return next((limits for limits in found if limits is not REAL), REAL)
 
 
 PATH_KEYS = ("fused", "foreach", "differentiable")

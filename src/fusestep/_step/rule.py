@@ -4,8 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
+from fusestep._expressions import sign_of
 from fusestep._host import MAX_COLUMNS, MAX_NUMBERS, Number, Path
 from fusestep._step import options as ranges
 from fusestep._step.options import PATH_KEYS, Option, path_of
@@ -30,7 +29,7 @@ class Settings(NamedTuple):
 class Rule:
     """`function(param, grad, state, *, options...)` updates `state` and returns the new parameter.
 
-    Its keyword parameters name the group's keys. It may branch on a flag, and on whether a number is zero.
+    Its keyword parameters name the group's keys. It may branch on a flag, and on a number's sign.
     `sparse_refusal(group)` says why a sparse gradient is an error, or gives None.
     """
 
@@ -47,7 +46,7 @@ class Rule:
         _check_declaration(state, self.options)
         self._keys = *(option.name for option in self.options), *PATH_KEYS
         self._settings: dict[tuple[Any, ...], Settings] = {}
-        self._variants: dict[tuple[bool, ...], Variant] = {}
+        self._variants: dict[tuple[int, ...], Variant] = {}
 
     def settings(self, group: Mapping[str, Any]) -> Settings:
         """Reads the group as it is now. Only values that cannot change in place are remembered."""
@@ -66,10 +65,10 @@ class Rule:
 
     def _variant(self, numbers: tuple[Number, ...]) -> Variant:
         """What the rule's own `if`s make of it."""
-        nonzero = tuple([isinstance(number, Tensor) or number != 0 for number in numbers])
-        if nonzero not in self._variants:
-            self._variants[nonzero] = Variant(self.function, self.state, self.options, nonzero)
-        return self._variants[nonzero]
+        signs = tuple(map(sign_of, numbers))
+        if signs not in self._variants:
+            self._variants[signs] = Variant(self.function, self.state, self.options, signs)
+        return self._variants[signs]
 
 
 def _options_of(function: Callable[..., Any]) -> list[Option]:
@@ -87,7 +86,7 @@ def _evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
     try:
         return eval(annotation, vars(ranges) | scope) if isinstance(annotation, str) else annotation
     except NameError:
-        return None
+        return inspect.Parameter.empty
 
 
 def _check_declaration(state: Mapping[str, Slot], options: list[Option]) -> None:

@@ -29,6 +29,17 @@ class State(dict[str, Any]):
     def __missing__(self, key: str) -> NoReturn:
         raise KeyError(f"the rule uses state[{key!r}], which is not declared in state_slots")
 
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key]
+
+    def _refuse_to_look(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            "declared state is always there, so a rule cannot ask for it with `in`, `len` or `setdefault`. To supply a "
+            "first value, declare `PerElement(None)` and write `if state[key] is None:`"
+        )
+
+    __contains__ = __len__ = setdefault = _refuse_to_look
+
 
 class Variant(dict[int, Graph]):
     """A graph for each mode, traced when first needed. Its columns are parameter, gradient, then `state_keys`.
@@ -41,10 +52,10 @@ class Variant(dict[int, Graph]):
         function: Callable[..., Any],
         slots: Mapping[str, Slot],
         options: Sequence[Option],
-        nonzero: Sequence[bool],
+        signs: Sequence[int],
         storage: Storage = AS_IN_PYTORCH,
     ) -> None:
-        self._function, self._declared, self._options, self._nonzero = function, slots, options, nonzero
+        self._function, self._declared, self._options, self._signs = function, slots, options, signs
         self._siblings: dict[Storage, Variant] = {storage: self}
         self.storage, self.slots = storage, storage.all_slots(slots)
         tracer = Tracer()
@@ -56,7 +67,7 @@ class Variant(dict[int, Graph]):
 
     def stored_in(self, storage: Storage) -> "Variant":
         if storage not in self._siblings:
-            self._siblings[storage] = Variant(self._function, self._declared, self._options, self._nonzero, storage)
+            self._siblings[storage] = Variant(self._function, self._declared, self._options, self._signs, storage)
         return self._siblings[storage]
 
     def __missing__(self, mode: int) -> Graph:
@@ -96,21 +107,25 @@ class Variant(dict[int, Graph]):
         return old, new
 
     def _apply(self, old: dict[Any, Value], grad: Value, arguments: dict[str, Any], is_first: bool) -> dict[Any, Value]:
-        state = State({key: old[key] for key in self._declared})
+        seen = {key: old[key].clone() for key in self._declared}
+        state = State(seen)
         for key, slot in self._declared.items() if is_first else ():
             # A hyperparameter is read now, as it may have changed since a skipped step made the state.
             if slot.first is None or slot.first in arguments:
-                state[key] = None if slot.first is None else arguments[str(slot.first)]
-        param = self._function(old[_PARAM], grad, state, **arguments)
+                state[key] = None if slot.first is None else arguments[str(slot.first)].clone()
+        param = self._function(old[_PARAM].clone(), grad.clone(), state, **arguments)
         if param is None or isinstance(param, tuple):
             raise TypeError("update_rule must return the new parameter, and assign new state to `state[key]`")
-        for key in state.keys() - self._declared.keys():
-            state.__missing__(key)
-        new = {key: value for key, value in state.items() if value is not None and value is not old[key]}
+        for key, value in state.items():
+            if key not in self._declared:
+                state.__missing__(key)
+            if isinstance(value, Value) and value.is_stale:
+                raise TypeError(f"`+=` and the like make a new value and leave state[{key!r}] alone: assign to it")
+        new = {key: value for key, value in state.items() if value is not None and value is not seen[key]}
         return {key: grad.tracer.value(value) for key, value in (new | {_PARAM: param}).items()}
 
     def _arguments(self, tracer: Tracer, first_place: int) -> dict[str, Any]:
-        numbers = (tracer.number(place, flag) for place, flag in enumerate(self._nonzero, first_place))
+        numbers = (tracer.number(place, sign) for place, sign in enumerate(self._signs, first_place))
         arguments: dict[str, Any] = {}
         for option in self._options:
             if option.is_tuple:

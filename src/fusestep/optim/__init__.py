@@ -56,6 +56,7 @@ if not TYPE_CHECKING:  # whatever else this version of PyTorch has
 
 # So that `from fusestep.optim.lr_scheduler import ...` works.
 sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
+sys.modules[f"{__name__}.optimizer"] = sys.modules[Optimizer.__module__]
 sys.modules[f"{__name__}.swa_utils"] = swa_utils
 
 # A pickle then names the public module, and private files stay free to move.

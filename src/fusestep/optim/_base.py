@@ -73,13 +73,20 @@ class Base(Optimizer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if hasattr(cls, "update_rule") and vars(cls).keys() & {"update_rule", "state_slots"}:
+        cls._declare()
+
+    @classmethod
+    def _declare(cls) -> None:
+        """Follows `update_rule` and `state_slots`, which may come from a mixin, or be assigned later in a notebook."""
+        known = hasattr(cls, "_rule") and (cls._rule.function, cls._rule.state)
+        if hasattr(cls, "update_rule") and known != (cls.update_rule, cls.state_slots):
             cls._rule = Rule(cls.update_rule, cls.state_slots, cls._sparse_refusal)
             if cls.__init__ is Base.__init__ or hasattr(cls.__init__, "__signature__"):
                 cls.__init__ = _constructor.showing(_constructor.signature_of(cls._rule), Base.__init__)  # type: ignore[method-assign]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes `params`, the rule's hyperparameters, PyTorch's flags for a path, and the extras."""
+        self._declare()
         if not hasattr(self, "_rule"):
             raise TypeError(f"{type(self).__name__} has no update_rule: subclass Base and define one")
         arguments = _constructor.arguments_of(self._rule, type(self).__name__, args, kwargs)

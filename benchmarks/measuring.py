@@ -15,33 +15,35 @@ TURN_SECONDS = 0.02
 FEWEST_ROUNDS = 9
 
 
-def median_seconds(calls: Mapping[str, Call], seconds: float) -> dict[str, float]:
+def _when_idle() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def median_seconds(
+    calls: Mapping[str, Call], seconds: float, now: Callable[[], float] = _when_idle
+) -> dict[str, float]:
     """The calls take short turns, so that a noisy machine slows them all alike."""
     for call in calls.values():
         call()
         call()
     rounds: list[dict[str, float]] = []
-    stop = time.perf_counter() + seconds
-    while len(rounds) < FEWEST_ROUNDS or time.perf_counter() < stop:
-        rounds.append({name: _turn(call) for name, call in calls.items()})
+    stop = now() + seconds
+    while len(rounds) < FEWEST_ROUNDS or now() < stop:
+        rounds.append({name: _turn(call, now) for name, call in calls.items()})
     return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
 
-def _turn(call: Call) -> float:
+def _turn(call: Call, now: Callable[[], float]) -> float:
     """Calls come in growing bursts: a GPU is waited for between those only, and never falls far behind."""
-    count, elapsed, start = 0, 0.0, _when_idle()
+    count, elapsed, start = 0, 0.0, now()
     while elapsed < TURN_SECONDS:
         for _ in range(burst := count // 2 + 1):
             call()
         count += burst
-        elapsed = _when_idle() - start
+        elapsed = now() - start
     return elapsed / count
-
-
-def _when_idle() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def duration(seconds: float) -> str:

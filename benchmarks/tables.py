@@ -26,6 +26,7 @@ from benchmarks.gpu import gpu_clip, gpu_host, gpu_step
 from benchmarks.low_memory import backward, precision
 from benchmarks.measuring import Rows, against_ours, duration, median_seconds, peak_bytes
 from benchmarks.probes import in_new_process
+from benchmarks.sharded import sharded
 from benchmarks.workloads import CLIPPING_GRID, WORKLOADS, Shapes
 
 
@@ -178,6 +179,7 @@ _ANYWHERE = (
     own_code,
     precision,
     backward,
+    sharded,
     clip,
     sparse,
     scaling,

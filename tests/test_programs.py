@@ -2,6 +2,7 @@
 
 import copy
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,18 @@ def test_the_demo_learns_alike_with_both(tmp_path):
     assert ours == pytest.approx(theirs, abs=1e-3)
     assert ours < 4.5  # guessing gives 5.5
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_sharded_demo_learns_alike_with_both():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port
+    result = python(*torchrun, "examples/train_gpt_sharded.py", "--steps", 10)
+    assert result.returncode == 0, result.stderr
+    theirs, ours = map(float, re.search(r"^loss +(\S+) +(\S+)", result.stdout, re.MULTILINE).groups())
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours < 5
 
 
 def test_in_bfloat16_only_a_precision_keeps_up(tmp_path):

@@ -41,7 +41,7 @@ def clip_grad_norm_(
     grads = _gradients(parameters, TensorList.SCALE, foreach)
     norm = _measure(grads, norm_type, error_if_nonfinite)
     _scale(grads, max_norm, norm)
-    return norm.as_tensor()
+    return grads.presented(norm.as_tensor())
 
 
 @uncompiled
@@ -55,7 +55,8 @@ def get_total_norm(
     """The norm of all the tensors' elements together, in `dtype` if given. See `clip_grad_norm_` for the rest."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point dtype, but is {dtype!r}")
-    return _measure(readable(as_list(tensors), _path(foreach)), norm_type, error_if_nonfinite, dtype).as_tensor()
+    found = readable(as_list(tensors), _path(foreach))
+    return found.presented(_measure(found, norm_type, error_if_nonfinite, dtype).as_tensor())
 
 
 @uncompiled
@@ -118,7 +119,7 @@ def _measure(
     tensors: TensorList, norm_type: float | str, error_if_nonfinite: bool, dtype: torch.dtype | None = None
 ) -> Norm:
     order = read_order(norm_type)
-    norm = tensors.norm(order)
+    norm = tensors.total_norm(order)
     if dtype is not None:
         norm = norm._replace(dtype=dtype)
     if error_if_nonfinite and not norm.as_tensor().isfinite():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, devices
-from fusestep._routing import route_of, survey
+from fusestep._routing import route_of, shards, survey
 from fusestep._routing.kernels import gpu_refusal
 from fusestep._step.checks import name_at, row_fault
 from fusestep._step.collecting import settings_of
@@ -34,7 +34,7 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
 
     groups = optimizer.param_groups
     places = [(index, position) for index, group in enumerate(groups) for position in range(len(group["params"]))]
-    batches = [_batch(optimizer, *place) for place in places]
+    batches = shards.localised([_batch(optimizer, *place) for place in places])
     hindered = {number: obstacles for number, _, obstacles in survey(batches).leftovers}
     lines = []
     for number, (index, position) in enumerate(places):

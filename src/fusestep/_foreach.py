@@ -13,6 +13,7 @@ from torch import Tensor
 from fusestep import _routing
 from fusestep._expressions import Graph, Tracer, sign_of
 from fusestep._host import HAS_COMPLEX, MAX_COLUMNS, Batch, Number, Path, Table
+from fusestep._routing import shards
 from fusestep._step.checks import element_fault, write_fault
 from fusestep._step.numbers import read_scalar
 from fusestep._torch_internals import uncompiled
@@ -75,7 +76,8 @@ class Operation:
         if pattern not in self._graphs:
             self._graphs[pattern] = self._trace(pattern)
         graph, names = self._graphs[pattern]
-        return _routing.survey([Batch(graph, tuple(numbers), columns, Path.KERNEL, names)])
+        batch = Batch(graph, tuple(numbers), columns, Path.KERNEL, names)
+        return _routing.survey(_localised(batch) if shards.is_distributed() else [batch])
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
         """The order of keywords in a call must not decide which list is written."""
@@ -124,6 +126,19 @@ class Operation:
             if column.is_stale and place not in changed:
                 raise TypeError(f"`+=` and the like make a new value and leave {names[place]} alone: return it too")
         return tracer.graph(columns, changed), names
+
+
+def _localised(batch: Batch) -> list[Batch]:
+    """DTensors that are laid out alike go to the kernels. Otherwise their own operations sort it out."""
+    first, *others = map(shards.layouts_of, batch.columns) if shards.any_sharded(batch.columns[0]) else [[]]
+    if (
+        not first
+        or any(layouts != first for layouts in others)
+        or any(shards.placement_fault(x, False) for x in set(first))
+    ):
+        return [batch]
+    shards.note_writes([batch])
+    return shards.localised([batch])
 
 
 def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:

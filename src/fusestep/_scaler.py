@@ -1,14 +1,20 @@
 """Loss scaling without a pass of its own over the gradients."""
 
+import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from fusestep._routing import has_gpu_kernels
+from fusestep._host import Path
+from fusestep._routing import TensorList, has_gpu_kernels, shards
 from fusestep._routing.route import is_on_host
-from fusestep._step.decision import NOTHING_TO_TELL, OVERFLOWED
+from fusestep._step.decision import NOTHING_TO_TELL, OVERFLOWED, Outcome
+from fusestep._step.evidence import Evidence
+from fusestep._step.gradients import gradients_of
+from fusestep._step.numbers import read_scalar
 from fusestep._step.request import FIND_INF
 from fusestep._torch_internals import (
     has_step_hooks,
@@ -27,6 +33,23 @@ class GradScaler(torch.amp.GradScaler):
     With one of fusestep's optimizers, the step finds infinities while it measures the gradients, and unscales them
     while it updates. Any other optimizer is handled as PyTorch's scaler handles it.
     """
+
+    @uncompiled
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divides the gradients by the scale. For sharded ones, all ranks learn whether any has an overflow."""
+        scale = loss_scale(self) if self.is_enabled() and shards.is_distributed() else None
+        params = [] if scale is None else [param for group in optimizer.param_groups for param in group["params"]]
+        if (
+            scale is None
+            or not shards.any_sharded(params)
+            or scaler_record(self, optimizer)["stage"] is not OptState.READY
+        ):
+            super().unscale_(optimizer)
+            return
+        grads = gradients_of(params, TensorList.SCALE, Path.KERNEL)
+        overflowed = Outcome(Evidence(probe=grads.total_norm(math.inf).probe)).skipped()
+        grads.rewrite(read_scalar("the scale", scale.double().reciprocal()))
+        _record(self, optimizer, OptState.UNSCALED, overflowed, scale)
 
     @uncompiled
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
@@ -60,10 +83,14 @@ class GradScaler(torch.amp.GradScaler):
         finally:
             for name in scaling:
                 delattr(optimizer, name)
-        flag = optimizer.step_skipped  # a copy from the host would wait for the device
-        skipped = torch.full_like(scale, float(flag)) if is_on_host(flag) else flag.to(scale.device, torch.float32)
-        record.update(stage=OptState.STEPPED, found_inf_per_device={scale.device: skipped})
+        _record(self, optimizer, OptState.STEPPED, optimizer.step_skipped, scale)
         return result
+
+
+def _record(scaler: GradScaler, optimizer: Optimizer, stage: OptState, flag: Tensor, scale: Tensor) -> None:
+    # A copy from the host would wait for the device.
+    found_inf = torch.full_like(scale, float(flag)) if is_on_host(flag) else flag.to(scale.device, torch.float32)
+    scaler_record(scaler, optimizer).update(stage=stage, found_inf_per_device={scale.device: found_inf})
 
 
 def _is_watched(optimizer: Base, has_closure: bool) -> bool:

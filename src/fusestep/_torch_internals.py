@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
@@ -171,6 +172,17 @@ def stored_indices(sparse: torch.Tensor) -> torch.Tensor:
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:
     """The values of a sparse tensor, in place, whether or not its indices repeat."""
     return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+layout_of: Callable[[torch.Tensor], tuple[Any, tuple[Any, ...]]] = attrgetter("_spec.mesh", "_spec.placements")
+local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")  # `to_local()` costs microseconds
+
+
+@functools.cache
+def sharding_placements() -> tuple[type, ...]:
+    """Those under which each rank of a mesh's dimension holds another part."""
+    module = import_module("torch.distributed.tensor.placement_types")
+    return module.Shard, module._StridedShard
 
 
 def library() -> ctypes.CDLL:

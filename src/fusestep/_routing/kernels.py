@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusestep._backends import gpu
 from fusestep._host import PLAIN_TYPES, Batch, Table, devices
+from fusestep._routing.shards import any_sharded
 from fusestep._torch_internals import is_recording, is_transformed
 
 
@@ -26,9 +27,9 @@ def survey(batches: list[Batch], picks: list[Tensor | None] | None = None) -> Ta
 
 
 def has_gpu_kernels(tensor: Tensor) -> bool:
-    """Whether a tensor is a plain one, on a GPU that Triton serves."""
+    """Whether a tensor is a plain one or a DTensor, on a GPU that Triton serves."""
     number = devices.number_of(tensor)
-    return number > 0 and is_plain(tensor) and not _refusal(number)
+    return number > 0 and (is_plain(tensor) or any_sharded([tensor])) and not _refusal(number)
 
 
 def gpu_refusal(tensor: Tensor) -> str | None:

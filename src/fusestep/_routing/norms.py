@@ -1,6 +1,7 @@
 """Norms: one kernel pass for the tensors that allow it, PyTorch operations for the others."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ class Norm(NamedTuple):
     value: Number
     dtype: torch.dtype = torch.float32  # for the user: float32, unless a tensor is wider
     device: torch.device = _CPU  # the first tensor's
-    probe: Tensor | None = None  # finite exactly if all elements are, where the same kernels could tell
+    probe: Number | None = None  # finite exactly if all elements are, where the same kernels could tell
     rounded: Tensor | None = None  # the value in `dtype`, likewise
 
     def as_tensor(self) -> Tensor:
@@ -41,6 +42,19 @@ class Norm(NamedTuple):
         if value > _LARGEST_FLOAT16 and value > torch.finfo(dtype).max:  # PyTorch would refuse to round it
             value = math.inf
         return torch.scalar_tensor(value, dtype=dtype, device=device)
+
+
+def probe_of(norm: Norm, order: float, measure: Callable[[float], Norm]) -> Number:
+    """A number that is finite exactly if all elements are.
+
+    The norm nearly always tells. Where finite elements could overflow it, their largest magnitude does.
+    """
+    if norm.probe is not None:
+        return norm.probe
+    cannot_overflow = order == math.inf or (order >= 1 and norm.dtype is torch.float32)
+    if cannot_overflow or (order > 0 and isinstance(norm.value, float) and math.isfinite(norm.value)):
+        return norm.value
+    return measure(math.inf).value
 
 
 def kernel_norm(table: Table, column: int, order: float) -> Norm | None:

@@ -8,8 +8,10 @@ from torch import Tensor
 from fusestep._backends.operations.tensors import coalesced
 from fusestep._expressions import Graph, Tracer, Value
 from fusestep._host import HAS_COMPLEX, Batch, Number, Obstacle, Path, devices
+from fusestep._routing import shards
 from fusestep._routing.kernels import survey
 from fusestep._routing.norms import Norm, any_norm, kernel_norm
+from fusestep._routing.ranks import Ranks
 from fusestep._routing.route import is_on_host, run
 from fusestep._torch_internals import is_immutable_zero, stored_values
 
@@ -44,6 +46,14 @@ class TensorList:
 
     def norm(self, order: float) -> Norm:
         return kernel_norm(self.table, 0, order) or any_norm(self.tensors, order, self.path)
+
+    def total_norm(self, order: float) -> Norm:
+        """Of the tensors that these are this rank's parts of."""
+        return self.norm(order)
+
+    def presented(self, norm: Tensor) -> Tensor:
+        """As PyTorch would return it."""
+        return norm
 
     def rewrite(self, *numbers: Number) -> None:
         """Applies the graph once to each stored element, however many tensors or indices lead to it."""
@@ -85,3 +95,18 @@ class TensorList:
         if 0 in tensor.stride():
             return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         return tensor
+
+
+class ShardedList(TensorList):
+    """The local parts of some DTensors, and maybe plain tensors. Each has the layout of its owner."""
+
+    def __init__(self, tensors: list[Tensor], graph: Graph, path: Path, owners: list[Tensor], ranks: Ranks) -> None:
+        super().__init__(shards.locals_of(tensors), graph, path)
+        self.owners, self.ranks = owners, ranks
+
+    def total_norm(self, order: float) -> Norm:
+        return self.ranks.norm(lambda: (self.owners, self.tensors), self.norm, order, self.path)
+
+    def presented(self, norm: Tensor) -> Tensor:
+        mesh = next(kind[0] for kind in self.ranks.kinds if kind)
+        return torch.distributed.tensor.DTensor.from_local(norm, mesh, run_check=False)

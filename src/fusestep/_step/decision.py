@@ -4,13 +4,15 @@ A value that is on a device stays there.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusestep._host import Batch, Number, Path, Table
-from fusestep._routing.norms import Norm, any_norm, kernel_norm
+from fusestep._routing.norms import Norm, any_norm, kernel_norm, probe_of
+from fusestep._routing.ranks import Ranks
 from fusestep._step.checks import Groups, name_of
 from fusestep._step.evidence import Evidence
 from fusestep._step.request import Request
@@ -40,34 +42,38 @@ NOTHING_TO_TELL = Outcome()
 OVERFLOWED = Outcome(Evidence(found_inf=1.0, norm=math.inf), Norm(math.inf))
 
 
-def examine(request: Request, groups: Groups, table: Table) -> Outcome:
-    """Writes nothing."""
+def examine(request: Request, groups: Groups, batches: list[Batch], table: Table, ranks: Ranks | None) -> Outcome:
+    """Writes nothing. The table is of the batches' local tensors."""
     max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, _ = request
     probe: Number = 0.0
     norm_scale: Number = 1.0
     if norm is not None:
         probe = norm.value
         if finds_inf:  # the given norm need not cover all of these gradients
-            given, largest = _together(probe, _measure(table, math.inf).value)
-            probe = given * 0 + largest
+            measure = partial(_measure, table, batches, ranks)
+            given, own = _together(probe, probe_of(measure(math.inf), math.inf, measure))
+            probe = given * 0 + own
     elif measures:
-        norm = _measure(table, order)
+        norm = _measure(table, batches, ranks, order)
         if nonfinite != "propagate":
-            probe = _probe(table, norm, order)
+            probe = probe_of(norm, order, partial(_measure, table, batches, ranks))
         if order != 0:  # order 0 counts, and a count has no scale
             norm_scale = scale
     if nonfinite == "raise" and is_set(Evidence(probe=probe).skip()) and not is_set(found_inf):
-        raise RuntimeError(f"{_culprit(groups, table.batches)}; the step changed nothing")  # an overflow is no error
+        raise RuntimeError(
+            f"{_culprit(groups, batches, table, request)}; the step changed nothing"
+        )  # an overflow is no error
 
     probe = probe if nonfinite == "skip" else 0.0
     numbers = scale, found_inf, probe, max_norm, 0.0 if norm is None else norm.value, norm_scale
     return Outcome(Evidence._make(_together(*numbers) if Tensor in map(type, numbers) else numbers), norm)
 
 
-def _gradients(batches: list[Batch]) -> list[Tensor]:
-    """A parameter that is listed twice counts once."""
-    pairs = (zip(map(id, batch.columns[0]), batch.columns[_GRAD_COLUMN], strict=True) for batch in batches)
-    return list({param: grad for rows in pairs for param, grad in rows}.values())
+def _gradients(batches: list[Batch], local: list[Batch]) -> tuple[list[Tensor], list[Tensor]]:
+    """Parameters, and this rank's part of their gradients. A parameter that is listed twice counts once."""
+    rows = (zip(a.columns[0], b.columns[_GRAD_COLUMN], strict=True) for a, b in zip(batches, local, strict=True))
+    unique = {id(pair[0]): pair for pairs in rows for pair in pairs}.values()
+    return [param for param, _ in unique], [grad for _, grad in unique]
 
 
 def gradient_path(batches: list[Batch]) -> Path:
@@ -80,19 +86,15 @@ def is_set(flag: Number) -> bool:
     return not (isinstance(flag, Tensor) and has_no_values(flag)) and bool(flag)
 
 
-def _measure(table: Table, order: float) -> Norm:
-    batches = table.batches
-    return kernel_norm(table, _GRAD_COLUMN, order) or any_norm(_gradients(batches), order, gradient_path(batches))
-
-
-def _probe(table: Table, norm: Norm, order: float) -> Number:
-    """The norm nearly always tells. Where finite gradients could overflow it, their largest magnitude does."""
-    if norm.probe is not None:
-        return norm.probe
-    cannot_overflow = order == math.inf or (order >= 1 and norm.dtype is torch.float32)
-    if cannot_overflow or (order > 0 and isinstance(norm.value, float) and math.isfinite(norm.value)):
-        return norm.value
-    return _measure(table, math.inf).value
+def _measure(table: Table, batches: list[Batch], ranks: Ranks | None, order: float) -> Norm:
+    if ranks:
+        path = gradient_path(batches)
+        return ranks.norm(
+            lambda: _gradients(batches, table.batches), partial(_measure, table, batches, None), order, path
+        )
+    if norm := kernel_norm(table, _GRAD_COLUMN, order):
+        return norm
+    return any_norm(_gradients(batches, table.batches)[1], order, gradient_path(batches))
 
 
 def _together(*numbers: Number) -> list[Number]:
@@ -101,12 +103,14 @@ def _together(*numbers: Number) -> list[Number]:
     return [number.to(tensors[-1].device) if isinstance(number, Tensor) else number for number in numbers]
 
 
-def _culprit(groups: Groups, batches: list[Batch]) -> str:
-    for batch in batches:
+def _culprit(groups: Groups, batches: list[Batch], table: Table, request: Request) -> str:
+    for batch, local in zip(batches, table.batches, strict=True):
         _, index = batch.origin
-        for param, grad in zip(batch.columns[0], batch.columns[_GRAD_COLUMN], strict=True):
+        for param, grad in zip(batch.columns[0], local.columns[_GRAD_COLUMN], strict=True):
             largest = float(any_norm([grad], math.inf, batch.path).value)
             if not math.isfinite(largest):
                 found = "a NaN" if math.isnan(largest) else "an infinity"
                 return f"the gradient of {name_of(param, groups, index)} is non-finite: it holds {found}"
+    if request.given_norm is None:
+        return "a gradient on another rank is non-finite"
     return "the given grad_norm is non-finite, though this optimizer's own gradients are finite"

@@ -2,16 +2,19 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from fusestep._expressions import Graph
 from fusestep._host import Obstacle, Path, gather
-from fusestep._routing import TensorList
+from fusestep._routing import TensorList, shards
 from fusestep._routing.norms import READ
+from fusestep._routing.ranks import Ranks
+from fusestep._routing.tensor_list import ShardedList
 from fusestep._step.checks import tensor_fault
+from fusestep._step.sharding import misplaced
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -39,19 +42,50 @@ def gradients_of(params: list[Tensor], graph: Graph, path: Path) -> TensorList:
     except AttributeError:
         require_tensors(params)
         raise
-    found = TensorList(grads, graph, path)
+    is_sharded = shards.is_distributed() and shards.any_sharded(params)
+    found = (
+        _sharded_gradients(Ranks(params), graph, path, owners, grads) if is_sharded else TensorList(grads, graph, path)
+    )
     if not found.table.leftovers:
         return found
     if fault := _first_fault(found):
         position = next(i for i, param in enumerate(params) if param is owners[fault[0]])
         raise RuntimeError(f"the gradient of parameter {position} {fault[1]}")
     if any(obstacles & Obstacle.OVERLAP for _, _, obstacles in found.table.leftovers):
-        return TensorList(list(dict(zip(map(id, owners), grads, strict=True)).values()), graph, path)
+        unique = list({id(param): param for param in params}.values())
+        return gradients_of(unique, graph, path) if len(unique) < len(params) else found
     return found
 
 
+def _sharded_gradients(ranks: Ranks, graph: Graph, path: Path, owners: list[Tensor], grads: list[Tensor]) -> TensorList:
+    """A gradient in another layout than its parameter's is replaced, so that a step need not redistribute it again."""
+
+    def refuse(row: int, fault: str) -> NoReturn:
+        position = next(i for i, param in enumerate(ranks.tensors) if param is owners[row])
+        raise RuntimeError(f"cannot clip parameter {position}: {fault}")
+
+    if graph is not TensorList.ZERO:
+        _check_placements(ranks, "parameter", may_be_partial=False)
+        wanted = ranks.layouts if len(owners) == len(ranks.tensors) else shards.layouts_of(owners)
+        for row in misplaced(grads, wanted, refuse):
+            owners[row].grad = grads[row] = shards.redistributed(grads[row], owners[row].placements)  # type: ignore[attr-defined]
+    return ShardedList(grads, graph, path, owners, ranks)
+
+
+def _check_placements(ranks: Ranks, noun: str, may_be_partial: bool) -> None:
+    for kind in ranks.kinds:
+        if fault := shards.placement_fault(kind, may_be_partial):
+            raise RuntimeError(f"{noun} {ranks.layouts.index(kind)} {fault}")
+
+
 def readable(tensors: list[Tensor], path: Path) -> TensorList:
-    found = TensorList(tensors, READ, path)
+    if shards.is_distributed() and shards.any_sharded(tensors):
+        ranks = Ranks(tensors)
+        _check_placements(ranks, "tensor", may_be_partial=True)
+        tensors = list(map(shards.summed, tensors, ranks.layouts))
+        found: TensorList = ShardedList(tensors, READ, path, tensors, Ranks(tensors))
+    else:
+        found = TensorList(tensors, READ, path)
     if fault := _first_fault(found):
         raise RuntimeError(f"tensor {fault[0]} {fault[1]}")
     return found

@@ -8,6 +8,7 @@ from torch import Tensor
 from fusestep._backends.precision import working_dtype
 from fusestep._expressions import Value
 from fusestep._host import Number
+from fusestep._routing import shards
 from fusestep._routing.norms import Norm
 from fusestep._routing.route import is_on_host
 
@@ -36,6 +37,8 @@ def read_scalar(name: str, value: Any) -> Number:
         return read_number(name, value)
     if value.numel() != 1:
         raise ValueError(f"{name} must have one element, but has shape {tuple(value.shape)}")
+    if shards.any_sharded([value]):
+        return read_scalar(name, value.full_tensor())  # type: ignore[attr-defined]
     if is_on_host(value) or value.is_complex():  # the second for its error
         return read_number(name, value.item())
     return value.detach().reshape(()).to(working_dtype([value.dtype]))

@@ -1,5 +1,6 @@
 """Validate, measure, decide, update. Nothing is written until every group has passed."""
 
+from collections.abc import Callable
 from itertools import groupby
 from typing import cast
 
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from fusestep import _routing
 from fusestep._host import Batch, Number, Obstacle, Path, Table, devices
-from fusestep._routing import TensorList, has_gpu_kernels, survey
+from fusestep._routing import TensorList, has_gpu_kernels, shards, survey
 from fusestep._routing.route import is_captured
-from fusestep._step import provisional
+from fusestep._step import provisional, sharding
 from fusestep._step.checks import Groups, name_of, row_fault
 from fusestep._step.decision import NOTHING_TO_TELL, Outcome, examine, gradient_path, is_set
 from fusestep._step.evidence import Decision, Evidence
@@ -26,13 +27,18 @@ AS_IS = Decision()
 
 def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request, mode: int) -> Outcome:
     """Updates batches that were collected in `mode`. New state goes into `states` and their columns."""
-    table = survey(batches)
+    ranks = sharding.ranks_of(groups) if shards.is_distributed() else None
+    is_sharded = ranks is not None and ranks.kinds != [None]
+    if ranks and is_sharded:
+        sharding.align(groups, batches, ranks, keeps_gradients=bool(mode & Mode.STORE_UNSCALED))
+    look = _survey_shards if is_sharded else survey
+    table = look(batches)
     if table.leftovers:
-        _validate(rule, groups, table)
+        _validate(rule, groups, batches, table)
     outcome, collected_mode, mode = NOTHING_TO_TELL, mode, request.mode
     shared: Decision | Evidence = AS_IS
     if request is not PLAIN:
-        outcome = examine(request, groups, table)
+        outcome = examine(request, groups, batches, table, ranks)
         evidence = outcome.evidence
         if _can_defer(table, evidence):
             if not evidence.hides_skip and evidence.skip():
@@ -44,10 +50,16 @@ def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], reque
                 return outcome
             mode |= Mode.TINY_FACTOR * is_tiny(shared.clip_factor)
     if table.leftovers or mode != collected_mode or (provisional.pending and provisional.concerns(batches)):
-        _update_with_care(rule, groups, states, table, shared, mode, must_specialise=mode != collected_mode)
+        _update_with_care(rule, groups, states, batches, table, look, shared, mode, mode != collected_mode)
     else:
         _routing.run(table, shared)
+    if is_sharded:
+        shards.note_writes(batches)
     return outcome
+
+
+def _survey_shards(batches: list[Batch]) -> Table:
+    return survey(shards.localised(batches))
 
 
 def _can_defer(table: Table, evidence: Evidence) -> bool:
@@ -73,7 +85,7 @@ def _decide(table: Table, evidence: Evidence, mode: int) -> Decision:
     return evidence.decision(clips=bool(mode & Mode.CLIP))
 
 
-def _validate(rule: Rule, groups: Groups, table: Table) -> None:
+def _validate(rule: Rule, groups: Groups, batches: list[Batch], table: Table) -> None:
     recorded = {index for index, batch in enumerate(table.batches) if batch.path is Path.DIFFERENTIABLE}
     for index, position, obstacles in table.leftovers:
         if obstacles or index in recorded:
@@ -81,20 +93,24 @@ def _validate(rule: Rule, groups: Groups, table: Table) -> None:
             row = batch.row(position)
             _, group = batch.origin
             if fault := row_fault(rule, groups[group], batch, row, obstacles):
-                raise RuntimeError(f"cannot step {name_of(row[0], groups, group)}: {fault}")
+                raise RuntimeError(
+                    f"cannot step {name_of(batches[index].columns[0][position], groups, group)}: {fault}"
+                )
 
 
 def _update_with_care(
     rule: Rule,
     groups: Groups,
     states: States,
+    batches: list[Batch],
     table: Table,
+    look: Callable[[list[Batch]], Table],
     shared: Decision | Evidence,
     mode: int,
     must_specialise: bool,
 ) -> None:
     """For a step that is in another mode than expected, may be a parameter's first, or has tensors off the kernels."""
-    batches = table.batches
+    local = table.batches
     unstarted = {(index, row) for index, row, obstacles in table.leftovers if obstacles & Obstacle.MISSING}
     # Off the kernels, gradients may be shared, expanded or sparse. Those are unscaled afterwards, each element once.
     unscaled_later: Rows = set()
@@ -109,17 +125,17 @@ def _update_with_care(
         first_steps = set(made)
         if isinstance(shared, Evidence) and shared.hides_skip:
             provisional.enrol(batches, made)
-    has_moved = follow_parameters(states, table)
+    has_moved = follow_parameters(states, batches, table)
     flags, cohorts = provisional.flags_of(batches) if provisional.pending else ({}, ())
     if must_specialise or has_moved or unstarted or unscaled_later or flags:
-        table = survey(_specialise(batches, mode, first_steps, flags, unscaled_later))
+        table = look(_specialise(batches, mode, first_steps, flags, unscaled_later))
     if (unstarted or flags) and table.devices > devices.HOST:  # the next step's kernels differ, and may be captured
-        _routing.prepare(survey(_specialise(batches, mode, set(), {}, unscaled_later)), shared)
+        _routing.prepare(look(_specialise(batches, mode, set(), {}, unscaled_later)), shared)
     _routing.run(table, shared)
     for cohort in cohorts:
         cohort.send()
     if unscaled_later:
-        grads = [batches[index].columns[1][row] for index, row in sorted(unscaled_later)]
+        grads = [local[index].columns[1][row] for index, row in sorted(unscaled_later)]
         TensorList(grads, TensorList.SCALE, gradient_path(batches)).rewrite(_unscaling_factor(shared))
 
 

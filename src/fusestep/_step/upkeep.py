@@ -70,11 +70,11 @@ def new_state(
     return result
 
 
-def follow_parameters(states: States, table: Table) -> bool:
+def follow_parameters(states: States, batches: list[Batch], table: Table) -> bool:
     """Brings back to the kernels state whose layout no longer suits its parameter, and scalars left on the host."""
     changed = False
     for index, position, obstacles in table.leftovers:
-        batch = table.batches[index]
+        batch = batches[index]
         is_hindered = obstacles & (Obstacle.LAYOUT | Obstacle.OPAQUE | Obstacle.DEVICE)
         if is_hindered and not obstacles & Obstacle.MISSING and batch.path is Path.KERNEL:
             param, grad = batch.row(position)[:2]

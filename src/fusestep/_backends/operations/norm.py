@@ -19,7 +19,7 @@ def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, lists
         # Order 0 counts the tensors that are not all zero, as PyTorch's total norm does: they must stay whole.
         for (pieces,) in buckets(group) if order else [group]:
             if _may_overflow(dtype, wide, order):
-                norms = [_scaled_norm(piece.to(wide), order) for piece in pieces]
+                norms = [scaled_norm(piece.to(wide), order) for piece in pieces]
             elif lists:
                 norms = list(foreach_operation("norm")(pieces, order, dtype=wide))
             else:
@@ -27,7 +27,7 @@ def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, lists
             parts.append(torch.stack(norms).to(widest_dtype(device)).to(device))
     if not parts:
         return torch.zeros((), dtype=widest_dtype(device), device=device)
-    return _scaled_norm(torch.cat(parts), order)
+    return scaled_norm(torch.cat(parts), order)
 
 
 def _may_overflow(dtype: torch.dtype, wide: torch.dtype, order: float) -> bool:
@@ -36,7 +36,7 @@ def _may_overflow(dtype: torch.dtype, wide: torch.dtype, order: float) -> bool:
     return abs(order) > 2 or dtype == wide or wide != torch.float64
 
 
-def _scaled_norm(tensor: Tensor, order: float) -> Tensor:
+def scaled_norm(tensor: Tensor, order: float) -> Tensor:
     result: Tensor
     if _may_overflow(tensor.dtype, tensor.dtype, order):
         dominant = torch.linalg.vector_norm(tensor, math.copysign(math.inf, order))

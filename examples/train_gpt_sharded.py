@@ -1,0 +1,46 @@
+"""Trains the small GPT under FSDP2, with PyTorch and with fusestep. Run it with `torchrun --nproc-per-node 2`."""
+
+import argparse
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from gpt import GPT
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from tqdm import trange
+from train_gpt import BATCH, CONTEXT, Trainer, report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200, help="default: %(default)s")
+    args = parser.parse_args()
+    if not dist.is_torchelastic_launched():
+        parser.error("start it with torchrun --nproc-per-node 2")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+
+    trainers = []
+    for with_fusestep in (False, True):
+        torch.manual_seed(0)
+        model = GPT(CONTEXT)
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh)
+        trainers.append(Trainer(model, args.steps, with_fusestep))
+
+    text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
+    windows = text.unfold(0, CONTEXT + 1, 1)
+    torch.manual_seed(dist.get_rank())  # each rank has batches of its own
+    for _ in trange(args.steps, disable=dist.get_rank() > 0):
+        batch = windows[torch.randint(len(windows), (BATCH,))].to(device, torch.long)
+        for trainer in trainers:
+            trainer.iterate(batch)
+    if dist.get_rank() == 0:
+        report(*trainers)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
 """`step_in_backward`: the same bits as an ordinary step, or a refusal."""
 
+import contextlib
 import copy
 import weakref
 
@@ -147,6 +148,11 @@ def scaled(kind):
     return lambda loss: (scaler.scale(loss) / 4).backward()
 
 
+def scaled_in_a_list(loss):
+    scaler = torch.amp.GradScaler(DEVICE, 1000.0)
+    torch.autograd.backward(scaler.scale([loss]))
+
+
 @pytest.mark.parametrize(
     ("make", "backward", "message"),
     [
@@ -154,7 +160,6 @@ def scaled(kind):
         (lambda params: SGD.ours(params, nonfinite="skip"), None, "nonfinite='skip' needs to see all"),
         (lambda params: SGD.ours(params, nonfinite="raise"), None, "nonfinite='raise' needs to see all"),
         (lambda params: SGD.ours(params, differentiable=True), None, "differentiable"),
-        (lambda params: SGD.ours([*params, params[0].data.requires_grad_()]), None, "parameter 0 shares memory"),
         (lambda params: SGD.ours([{"params": params, "momentum": -1}]), None, "momentum must be"),
         (lambda params: hooked(SGD.ours(params)), None, "a pre-hook"),
         (Wrapped, None, "a subclass"),
@@ -162,6 +167,7 @@ def scaled(kind):
         (SGD.ours, lambda loss: loss.backward(create_graph=True), "create_graph"),
         (SGD.ours, scaled(torch.amp.GradScaler), "scaled by a GradScaler"),
         (SGD.ours, scaled(fusestep.GradScaler), "scaled by a GradScaler"),
+        (SGD.ours, scaled_in_a_list, "scaled by a GradScaler"),
     ],
 )
 def test_refusals_change_nothing(make, backward, message):
@@ -175,7 +181,10 @@ def test_refusals_change_nothing(make, backward, message):
 
 def test_a_loss_that_was_scaled_before_the_block_is_refused_and_an_idle_scaler_is_not():
     (param,), scaler = parameters(3), torch.amp.GradScaler(DEVICE)
-    optimizer, loss = SGD.ours([param]), scaler.scale(param.sum())
+    optimizer = SGD.ours([param])
+    with step_in_backward(optimizer):
+        (param.sum() * torch.tensor(0.3)).backward()
+    loss = scaler.scale(param.sum())
     with pytest.raises(RuntimeError, match="GradScaler"), step_in_backward(optimizer):
         loss.backward()
     with step_in_backward(optimizer):
@@ -194,10 +203,10 @@ def test_ddp_is_refused(tmp_path):
         torch.distributed.destroy_process_group()
 
 
-def test_blocks_of_one_optimizer_do_not_nest():
-    optimizer = SGD.ours(parameters(1))
-    with step_in_backward(optimizer), pytest.raises(RuntimeError, match="already"), step_in_backward(optimizer):
-        pass
+def test_a_parameter_is_in_one_block_at_a_time():
+    params = parameters(1)
+    with step_in_backward(SGD.ours(params)), pytest.raises(RuntimeError, match="already"):
+        step_in_backward(ADAMW.ours(params)).__enter__()
 
 
 @pytest.mark.parametrize("size", [1, 100], ids=["waiting", "updated"])
@@ -215,19 +224,95 @@ def test_a_second_gradient_is_refused(size, reentrant):
     assert type(param) is torch.Tensor
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
 @pytest.mark.parametrize("stop", [torch.detach, lambda weight: weight.data], ids=["detach", "data"])
-def test_a_weight_that_is_read_again_after_its_update_is_an_error(recomputes, stop):
+def test_a_weight_that_is_recomputed_with_after_its_update_is_an_error(stop):
     early, tied = (nn.Parameter(torch.ones(100)) for _ in range(2))
-
-    def first_layer(x):
-        return (x * (stop(tied) if recomputes else tied.detach())).sin()
-
-    hidden = checkpoint(first_layer, early, use_reentrant=False) if recomputes else first_layer(early)
-    message = "updated parameter 1, and backward" if recomputes else "modified by an inplace operation"
-    with pytest.raises(RuntimeError, match=message), step_in_backward(SGD.ours([early, tied])):
+    hidden = checkpoint(lambda x: (x * stop(tied)).sin(), early, use_reentrant=False)
+    with (
+        pytest.raises(RuntimeError, match="updated parameter 1, and backward"),
+        step_in_backward(SGD.ours([early, tied])),
+    ):
         (hidden * tied).sum().backward()
     assert early.eq(1).all()
+
+
+def both_ways(run):
+    """`run(block)` gives the same tensors with an ordinary step."""
+    results = []
+    for block in (step_in_backward, lambda optimizer: contextlib.nullcontext()):
+        torch.manual_seed(0)
+        results.append(list(map(bits, run(block))))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("alias", ["data", "detach", "closure", "chunks", "listed twice"])
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_weight_that_another_tensor_shares_waits(alias):
+    def run(block):
+        early, late = (nn.Parameter(x if alias == "chunks" else x.clone()) for x in torch.randn(200).chunk(2))
+        optimizer = ADAMW.ours([early, late, *[late] * (alias == "listed twice")])
+        other = {"data": lambda: late.data, "detach": late.detach, "closure": late.detach}.get(alias, lambda: early)()
+        hidden = checkpoint(lambda: (early * other).sin(), use_reentrant=False) if alias == "closure" else early * other
+        with block(optimizer):
+            (hidden * late).sum().backward()
+        optimizer.step()
+        return early, late
+
+    both_ways(run)
+
+
+def test_zeroed_gradients_keep_an_unused_parameter_moving():
+    def run(block):
+        model = Network()
+        optimizer = ADAMW.ours([*model.parameters(), *nn.LazyLinear(1).parameters()])
+        for step in range(3):
+            with block(optimizer):
+                model(torch.randn(4, 8), everything=step == 0).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        return model.parameters()
+
+    both_ways(run)
+
+
+@pytest.mark.cpu
+def test_inside_a_compiled_function():
+    def run(block):
+        model = Network()
+        optimizer = ADAMW.ours(model.parameters())
+
+        @torch.compile(backend="eager")
+        def iterate(x):
+            loss = model(x)
+            with block(optimizer):
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for _ in range(2):
+            iterate(torch.randn(4, 8))
+        return model.parameters()
+
+    both_ways(run)
+
+
+@pytest.mark.parametrize(
+    ("between", "message"),
+    [
+        (lambda optimizer, param: param.sum().backward(), "parameter 0 has a second gradient"),
+        (lambda optimizer, param: optimizer.param_groups[0].update(lr=7), "hyperparameters have changed"),
+        (lambda optimizer, param: setattr(optimizer, "grad_scale", torch.ones(())), "could not unscale"),
+    ],
+)
+def test_a_step_afterwards_that_was_meant_to_differ_is_an_error(between, message):
+    (param,) = parameters(3)
+    with step_in_backward(optimizer := SGD.ours([param])):
+        param.sum().backward()
+    between(optimizer, param)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    assert snapshot(optimizer) == before
 
 
 def test_recomputation_may_ask_an_updated_weight_for_its_dtype_and_shape():
@@ -235,7 +320,11 @@ def test_recomputation_may_ask_an_updated_weight_for_its_dtype_and_shape():
     twins = copy.deepcopy([early, late])
     for params, context in (([early, late], step_in_backward), (twins, lambda _: torch.enable_grad())):
         optimizer, last = SGD.ours(params), params[1]
-        hidden = checkpoint(lambda x, w=last: x.to(w.device, w.dtype).sin() * w.size(0), params[0], use_reentrant=False)
+        hidden = checkpoint(
+            lambda x, w=last: x.to(w.device, w.dtype).type_as(w).add(w.new_zeros(1)).sin() * w.size(0),
+            params[0],
+            use_reentrant=False,
+        )
         with context(optimizer):
             (hidden * last).sum().backward()
         optimizer.step()
@@ -249,6 +338,5 @@ def test_clipping_afterwards_is_an_error(clip):
         params[0].sum().backward()
     with pytest.raises(RuntimeError, match="step_in_backward has applied"):
         clip(params, 1.0)
-    params[0].sum().backward()
+    optimizer.zero_grad()
     clip(params, 1.0)
-    optimizer.step()

@@ -12,7 +12,8 @@ from fusestep._host import Path
 from fusestep._routing import TensorList, has_gpu_kernels
 from fusestep._routing.norms import Norm
 from fusestep._routing.tensor_list import trace_rewrite
-from fusestep._step.gradients import Tensors, as_list, gradients_of, readable, require_not_freed
+from fusestep._step.early import require_not_freed
+from fusestep._step.gradients import Tensors, as_list, gradients_of, readable
 from fusestep._step.numbers import TINY, clip_factor, in_two_parts, is_tiny, read_norm, read_number, read_order
 from fusestep._torch_internals import uncompiled
 

@@ -84,11 +84,6 @@ def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
     return scaler._scale
 
 
-def holds_loss_scale(owner: object) -> bool:
-    """Whether this is a scaler, or the attributes of one."""
-    return isinstance(owner, torch.amp.GradScaler) or (type(owner) is dict and "_growth_tracker" in owner)
-
-
 def scalar_factors(loss: torch.Tensor, depth: int = 6) -> list[torch.Tensor]:
     """The 0-dim tensors by which a loss was multiplied in its last few operations."""
     factors = []
@@ -149,6 +144,12 @@ def untransformed(function: Callable[_P, _R]) -> Callable[_P, _R]:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor holds any of the same storage."""
+    holders = 2  # the tensor, and the object for its storage
+    return tensor.layout is torch.strided and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > holders
 
 
 def is_immutable_zero(tensor: torch.Tensor) -> bool:

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from fusestep._backward import refusals, spent
 from fusestep._backward.buckets import Buckets
-from fusestep._torch_internals import note_step_for_schedulers
+from fusestep._step.early import EarlyStep
+from fusestep._torch_internals import note_step_for_schedulers, uncompiled
 from fusestep.optim._base import Base
 
 
@@ -22,35 +23,51 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     where they find nothing to do. What needs all gradients at once is refused: `max_grad_norm`, `nonfinite`, a loss
     scaler, and distributed training.
     """
-    if not isinstance(optimizer, Base):
-        raise TypeError(f"optimizer must be one of fusestep's, but is {torch.typename(optimizer)}")
-    refusals.check_optimizer(optimizer)
-    buckets = Buckets(optimizer)
-    with refusals.only_block_of(optimizer):
-        with _AroundBackward(optimizer, buckets):
+    block = _Block(optimizer)
+    try:
+        with block:
             yield
-        buckets.step_the_rest()  # gradients from before the block, of parameters that it did not use
+        block.finish()
+    finally:
+        block.close()
 
 
-class _AroundBackward(TorchFunctionMode):
+class _Block(TorchFunctionMode):
     """Sees each `backward()` that the user calls, but none of those that autograd nests in it."""
 
-    def __init__(self, optimizer: Base, buckets: Buckets) -> None:
+    @uncompiled
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
-        self.optimizer, self.buckets = optimizer, buckets
+        if not isinstance(optimizer, Base):
+            raise TypeError(f"optimizer must be one of fusestep's, but is {torch.typename(optimizer)}")
+        refusals.check_optimizer(optimizer)
+        self.optimizer, self.buckets = optimizer, Buckets(optimizer)
+        refusals.claim(self.buckets.params)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is not Tensor.backward and function is not torch.autograd.backward:
-            return function(*args, **kwargs)
+        if function is Tensor.backward or function is torch.autograd.backward:
+            return self._backward(function, args, kwargs or {})
+        return function(*args, **(kwargs or {}))
+
+    @uncompiled
+    def _backward(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         refusals.check_backward(self.optimizer, args[0], kwargs)
         note_step_for_schedulers(self.optimizer)
+        buckets = self.buckets
         with ExitStack() as stack:
-            for param in self.buckets.params:
-                if param.requires_grad:
-                    stack.enter_context(param.register_post_accumulate_grad_hook(self.buckets.add))
-            self.buckets.mark = stack.enter_context(spent.marking(self.buckets.name_of))
-            self.buckets.mark(self.buckets.updated)
+            for param in {id(param): param for param in buckets.params}.values():
+                if param.requires_grad and not torch.nn.parameter.is_lazy(param):
+                    stack.enter_context(param.register_post_accumulate_grad_hook(buckets.add))
+            buckets.mark = stack.enter_context(spent.marking(buckets.name_of))
+            buckets.mark([param for param, _, _ in buckets.freed])
             function(*args, **kwargs)
-        self.buckets.step_the_waiting()
-        return None
+        buckets.step_the_waiting()
+
+    @uncompiled
+    def finish(self) -> None:
+        self.buckets.step_the_rest()
+        self.optimizer._early_step = EarlyStep(self.optimizer._rule, self.optimizer.param_groups, self.buckets.freed)
+
+    @uncompiled
+    def close(self) -> None:
+        refusals.release(self.buckets.params)

@@ -1,7 +1,7 @@
 """Gathers gradients as they arrive, and steps them a bucket at a time, so that small tensors stay cheap."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from fusestep._step import collecting, pipeline
 from fusestep._step.checks import name_of
+from fusestep._step.early import Freed
 from fusestep._step.request import PLAIN
+from fusestep._torch_internals import shares_storage, uncompiled
 from fusestep.optim._base import Base
 
 # On a CPU a bucket's gradients should still be in cache. Elsewhere it should make a launch worthwhile.
@@ -23,10 +25,11 @@ class Buckets:
     def __init__(self, optimizer: Base) -> None:
         self.optimizer = optimizer
         self.params = [param for group in optimizer.param_groups for param in group["params"]]
-        self.updated: list[Tensor] = []
+        self.freed: Freed = []
         self.mark: Callable[[list[Tensor]], None] | None = None  # is told of each update while `backward()` runs
         self._group_of = {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._arrived: set[int] = set()
+        self._twice = {key for key, count in Counter(map(id, self.params)).items() if count > 1}
         self._waiting: dict[Any, list[Tensor]] = defaultdict(list)  # for each stream, which alone may read them
         self._bytes: dict[Any, int] = defaultdict(int)
         self._lock = threading.Lock()  # autograd has a thread for each GPU
@@ -34,6 +37,7 @@ class Buckets:
     def name_of(self, param: Tensor) -> str:
         return name_of(param, self.optimizer.param_groups, self._group_of[id(param)])
 
+    @uncompiled
     def add(self, param: Tensor) -> None:
         with self._lock:
             if id(param) in self._arrived:
@@ -43,6 +47,9 @@ class Buckets:
                     "checkpointing, pass use_reentrant=False"
                 )
             if (grad := param.grad) is None:
+                return
+            # Another tensor over the same memory may be one that backward() has yet to read, unseen by autograd.
+            if id(param) in self._twice or shares_storage(param):
                 return
             self._arrived.add(id(param))
             stream = None if param.is_cpu or param.is_meta else torch.accelerator.current_stream(param.device)
@@ -61,6 +68,7 @@ class Buckets:
         self._step(waiting)
 
     def step_the_rest(self) -> None:
+        """Those that had to wait, and those that have a gradient from before the block only."""
         self.mark = None
         self._step([param for param in self.params if param.grad is not None and id(param) not in self._arrived])
 
@@ -70,8 +78,9 @@ class Buckets:
         batches = collecting.collect(rule, groups, state, 0, optimizer.precision, self._by_group(params))
         optimizer._outcome = pipeline.step(rule, groups, state, batches, PLAIN, 0)
         for param in params:
-            param.grad = None
-        self.updated += params
+            if (grad := param.grad) is not None:
+                self.freed.append((param, grad.dtype, grad.sparse_dim()))
+                param.grad = None
         if self.mark:
             self.mark(params)
 

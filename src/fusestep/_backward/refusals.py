@@ -1,41 +1,35 @@
 """What a step inside `backward()` cannot do right. All of these are found before anything is written."""
 
 import gc
+import math
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from fusestep._host import Obstacle, Path
-from fusestep._routing import TensorList
-from fusestep._step.checks import name_at
-from fusestep._step.collecting import settings_of
-from fusestep._step.gradients import freeing_optimizers
-from fusestep._step.storage import check_precision, storage_fault
-from fusestep._torch_internals import has_step_pre_hooks, holds_loss_scale, scalar_factors, unwrapped_step
+from fusestep._host import Path
+from fusestep._step.collecting import check_storage, settings_of
+from fusestep._torch_internals import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
 from fusestep.optim._base import Base
 
-_inside: weakref.WeakSet[Base] = weakref.WeakSet()
-_without_scaler: weakref.WeakSet[Base] = weakref.WeakSet()
+_claimed: set[int] = set()  # the parameters of open blocks
+_own_factors: weakref.WeakKeyDictionary[Base, set[float]] = weakref.WeakKeyDictionary()  # known to be no scale
 
 
 def _refuse(reason: str) -> NoReturn:
     raise RuntimeError(f"step_in_backward cannot be used: {reason}")
 
 
-@contextmanager
-def only_block_of(optimizer: Base) -> Iterator[None]:
-    if optimizer in _inside:
-        _refuse("this optimizer is inside such a block already")
-    _inside.add(optimizer)
-    freeing_optimizers.add(optimizer)
-    try:
-        yield
-    finally:
-        _inside.discard(optimizer)
+def claim(params: list[Tensor]) -> None:
+    if not _claimed.isdisjoint(map(id, params)):
+        _refuse("some of these parameters are in such a block already, which will free their gradients")
+    _claimed.update(map(id, params))
+
+
+def release(params: list[Tensor]) -> None:
+    _claimed.difference_update(map(id, params))
 
 
 def check_optimizer(optimizer: Base) -> None:
@@ -47,31 +41,34 @@ def check_optimizer(optimizer: Base) -> None:
         _refuse("a process group is running, and DDP or FSDP would have yet to average the gradients")
     if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
-    check_precision(optimizer.precision)
-    groups, params, places = optimizer.param_groups, [], []
-    for index, group in enumerate(groups):
+    check_storage(optimizer.precision, optimizer.param_groups)
+    for index, group in enumerate(optimizer.param_groups):
         if settings_of(optimizer._rule, group, index).path is Path.DIFFERENTIABLE:
             _refuse("with differentiable=True, a step must be recorded outside backward()")
-        for position, param in enumerate(group["params"]):
-            if param.requires_grad:
-                params.append(param)
-                places.append((position, groups, index))
-                if optimizer.precision and (fault := storage_fault(optimizer.precision, param.dtype, group)):
-                    _refuse(f"for {name_at(*places[-1])}, {fault}")
-    for _, row, obstacles in TensorList(params, TensorList.ZERO, Path.KERNEL).table.leftovers:
-        if obstacles & Obstacle.OVERLAP:
-            _refuse(f"{name_at(*places[row])} shares memory with another, which backward() might still need")
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:
     if options.get("create_graph"):
         _refuse("create_graph=True keeps gradients that depend on the old weights")
-    if optimizer in _without_scaler:
-        return
-    losses = losses if isinstance(losses, tuple | list) else [losses]
-    factors = [factor for loss in losses if isinstance(loss, Tensor) for factor in scalar_factors(loss)]
-    # A scale bears no mark, so its owner has to be looked for. That is slow, and is done once for an optimizer.
-    if factors and any(map(holds_loss_scale, gc.get_referrers(*factors))):
-        _refuse("the loss was scaled by a GradScaler, which needs to see all gradients before the first update")
-    if factors:
-        _without_scaler.add(optimizer)
+    for loss in losses if isinstance(losses, tuple | list) else [losses]:
+        for factor in scalar_factors(loss) if isinstance(loss, Tensor) else ():
+            if _is_loss_scale(factor.item(), _own_factors.setdefault(optimizer, set())):
+                _refuse("the loss was scaled by a GradScaler, which needs to see all gradients before the first update")
+
+
+def _is_loss_scale(factor: float, known: set[float]) -> bool:
+    """A scale bears no mark, so a scaler that has it must be looked for.
+
+    That takes a walk over all objects. It is made for an optimizer's first factor, and then only for each new power of
+    two: a user's own factor may change at every step, and a scale is nearly always one.
+    """
+    is_power = math.frexp(factor)[0] == 0.5
+    if factor in known or (known and not is_power):
+        return False
+    if is_power and factor >= 1024 and gc.get_freeze_count():  # a frozen scaler cannot be found
+        return True
+    scalers = [found for found in gc.get_objects() if issubclass(type(found), torch.amp.GradScaler)]
+    if any(scaler.is_enabled() and loss_scale(scaler) == factor for scaler in scalers):
+        return True
+    known.add(factor)
+    return False

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusestep._torch_internals import flattened, without_subclass_handlers
 
 _HARMLESS = {
-    *("size", "dim", "stride", "numel", "element_size", "get_device", "data_ptr", "type", "__len__", "__hash__"),
+    *("size", "dim", "stride", "numel", "element_size", "get_device", "data_ptr", "__len__", "__hash__"),
     *("is_floating_point", "is_complex", "is_contiguous", "__set__"),
 }
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the attributes that give values
@@ -51,12 +51,16 @@ def _spent_class(kind: type) -> type:
 def _refuse_reading(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name = getattr(function, "__name__", "")
     is_harmless = function.__self__.__name__ not in _VIEWS if name == "__get__" else name in _HARMLESS
-    spent = [] if is_harmless else [arg for arg in flattened((args, kwargs)) if id(arg) in _names]
+    if name in ("to", "type_as", "expand_as", "view_as", "reshape_as"):
+        read = args[:1]
+    else:
+        read = () if is_harmless or name.startswith("new_") or name.endswith("_like") else flattened((args, kwargs))
+    spent = [arg for arg in read if id(arg) in _names]
     if spent:
         raise RuntimeError(
             f"step_in_backward has updated {_names[id(spent[0])](spent[0])}, and backward() now reads it again (in "
-            f"{name}). Activation checkpointing does so where a weight is used with no gradient flowing back, or with "
-            "use_reentrant=True. Such a model needs an ordinary step"
+            f"{name}). A hook may do so, and so does activation checkpointing where no gradient flows back to a "
+            "weight, or with use_reentrant=True or without early stopping. Such a model needs an ordinary step"
         )
     with without_subclass_handlers():
         return function(*args, **(kwargs or {}))

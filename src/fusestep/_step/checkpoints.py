@@ -74,7 +74,7 @@ def adopt(
                         raise ValueError(
                             f"the loaded state {key!r} of {name_at(position, groups, index)} holds a part of a "
                             f"{WEIGHT_KEYS[key]} weight, which precision={precision!r} on {param.dtype} would lose. "
-                            "Load it as it was saved, with precision='full', or first delete that key"
+                            f"Load it with precision='full' into {WEIGHT_KEYS[key]} weights, or first delete that key"
                         )
                     if isinstance(slot, Scalar) and isinstance(value, int | float):
                         own[key] = Scalar(value).start(param, None, group)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep._host import Batch, gather
 from fusestep._routing import has_gpu_kernels
-from fusestep._step.checks import Groups, name_of
+from fusestep._step.checks import Groups, name_at, name_of
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule, Settings
 from fusestep._step.storage import Precision, Storage, check_precision, storage_fault, storage_of
@@ -50,6 +50,15 @@ def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
         return rule.settings(group)
     except (TypeError, ValueError, RuntimeError) as error:
         raise type(error)(f"in parameter group {index}, {error}") from None
+
+
+def check_storage(precision: Precision, groups: Groups) -> None:
+    """Ahead of a step, for the parameters that may get a gradient."""
+    check_precision(precision)
+    for index, group in enumerate(groups if precision else ()):
+        for position, param in enumerate(group["params"]):
+            if param.requires_grad and (fault := storage_fault(precision, param.dtype, group)):
+                raise ValueError(f"cannot step {name_at(position, groups, index)}: {fault}")
 
 
 def _by_storage(

@@ -1,8 +1,7 @@
 """Collects and validates gradients for the functions that work without an optimizer."""
 
-import weakref
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -17,18 +16,6 @@ from fusestep._step.checks import tensor_fault
 from fusestep._step.sharding import misplaced
 
 Tensors = Tensor | Iterable[Tensor]
-
-freeing_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-"""Those that have stepped inside `backward()`."""
-
-
-def require_not_freed(params: list[Tensor]) -> None:
-    """Clipping would quietly do nothing, long after the unclipped gradients were applied."""
-    for optimizer in freeing_optimizers:
-        own = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        grads = [param.grad for param in params if id(param) in own and param.requires_grad]
-        if grads and all(grad is None for grad in grads):
-            raise RuntimeError("step_in_backward has applied and freed these gradients, so they cannot be clipped")
 
 
 def as_list(tensors: Tensors) -> list[Tensor]:

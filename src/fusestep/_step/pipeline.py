@@ -1,6 +1,6 @@
 """Validate, measure, decide, update. Nothing is written until every group has passed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import groupby
 from typing import cast
 
@@ -18,7 +18,7 @@ from fusestep._step.evidence import Decision, Evidence
 from fusestep._step.numbers import is_tiny
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule
-from fusestep._step.upkeep import Row, Rows, States, follow_parameters, start_state
+from fusestep._step.upkeep import Rows, States, follow_parameters, start_state
 from fusestep._step.variant import Mode
 from fusestep._torch_internals import has_no_values
 
@@ -121,7 +121,7 @@ def _update_with_care(
     if unstarted:
         made = start_state(groups, states, batches, unstarted)
         # A parameter that lacked only what a new `precision` adds has started already.
-        made = {row: keys for row, keys in made.items() if not rule.state.keys() & _keys_at(batches, row) - {*keys}}
+        made = {row: keys for row, keys in made.items() if _is_all_of(rule, batches[row[0]], keys)}
         first_steps = set(made)
         if isinstance(shared, Evidence) and shared.hides_skip:
             provisional.enrol(batches, made)
@@ -139,9 +139,9 @@ def _update_with_care(
         TensorList(grads, TensorList.SCALE, gradient_path(batches)).rewrite(_unscaling_factor(shared))
 
 
-def _keys_at(batches: list[Batch], row: Row) -> set[str]:
-    variant, _ = batches[row[0]].origin
-    return set(variant.state_keys)
+def _is_all_of(rule: Rule, batch: Batch, keys: Collection[str]) -> bool:
+    variant, _ = batch.origin
+    return all(key in keys for key in variant.state_keys if key in rule.state)
 
 
 def _unscaling_factor(shared: Decision | Evidence) -> Number:

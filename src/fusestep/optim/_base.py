@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from fusestep import _zeroing
 from fusestep._step import checkpoints, collecting, pipeline, provisional
-from fusestep._step.checks import name_at
 from fusestep._step.decision import NOTHING_TO_TELL, Outcome
+from fusestep._step.early import EarlyStep
 from fusestep._step.request import EXTRAS, Nonfinite, read_request
 from fusestep._step.rule import Rule
 from fusestep._step.state import Slot
-from fusestep._step.storage import Precision, check_precision, storage_fault
+from fusestep._step.storage import Precision, check_precision
 from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
 from fusestep.optim import _constructor
 
@@ -69,6 +69,7 @@ class Base(Optimizer):
     precision: Precision
     _outcome: Outcome
 
+    _early_step: EarlyStep | None = None
     _claimed: set[Tensor] | None = None  # the parameters so far, while the constructor runs
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -112,10 +113,7 @@ class Base(Optimizer):
         others = {name: value for name, value in arguments.items() if name != "self" and name not in EXTRAS}
         (constructor or super().__init__)(**others)
         del self._claimed
-        for index, group in enumerate(self.param_groups if self.precision else ()):
-            for position, param in enumerate(group["params"]):
-                if param.requires_grad and (fault := storage_fault(self.precision, param.dtype, group)):
-                    raise ValueError(f"cannot take {name_at(position, self.param_groups, index)}: {fault}")
+        collecting.check_storage(self.precision, self.param_groups)
 
     @_Computed
     def grad_norm(self) -> Tensor | None:
@@ -150,6 +148,8 @@ class Base(Optimizer):
             getattr(self, "grad_scale", None),
             getattr(self, "found_inf", None),
         )
+        if self._early_step:
+            self._early_step.confirm(request)
         rule, groups, state = self._rule, self.param_groups, self.state
         for group in groups:
             if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group or "precision" in group:
@@ -189,6 +189,10 @@ class Base(Optimizer):
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Frees the gradients, or zeroes them in place, as `fusestep.zero_grad` does."""
+        if early_step := self._early_step:
+            self._early_step = None
+            if not set_to_none:
+                early_step.restore_gradients()
         params: list[Tensor] = []
         for group in self.param_groups:
             params += group["params"]

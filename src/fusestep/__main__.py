@@ -1,6 +1,7 @@
-"""`python -m fusestep`: what is installed, and a short training run beside PyTorch on each device."""
+"""With no command: shows what is installed, and a short training run beside PyTorch on each device."""
 
 import argparse
+import os
 import platform
 import statistics
 import sys
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 import fusestep
 from fusestep._backends.cpu import jit
+from fusestep._integrations import running
 
 STEPS = 30
 # Of the distance that the weights moved. Rounding alone stays far below it; a wrong rule does not.
@@ -82,7 +84,21 @@ def _devices() -> list[torch.device]:
 
 
 def main() -> int:
-    argparse.ArgumentParser(prog="python -m fusestep", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python -m fusestep", description=__doc__)
+    runner = parser.add_subparsers(dest="command").add_parser("run", help="run an unchanged script under patch()")
+    runner.add_argument("-m", dest="is_module", action="store_true", help="the script is a module's name")
+    runner.add_argument("script")
+    runner.add_argument("arguments", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    if args.command is None:
+        return self_check()
+    if not (args.is_module or os.path.exists(args.script)):
+        runner.error(f"there is no file {args.script}")
+    running.run(args.script, sys.argv[sys.argv.index(args.script, 2) + 1 :], args.is_module)  # argparse drops a `--`
+    return 0
+
+
+def self_check() -> int:
     target, devices = jit.host(), _devices()
     print(f"fusestep {fusestep.__version__}, torch {torch.__version__}, llvmlite {llvmlite.__version__}, ", end="")
     print(f"Python {platform.python_version()}")

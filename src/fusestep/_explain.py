@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, devices
+from fusestep._integrations.converting import innermost
 from fusestep._routing import route_of, shards, survey
 from fusestep._routing.kernels import gpu_refusal
 from fusestep._step.checks import name_at, row_fault
@@ -26,6 +27,7 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
+    optimizer = innermost(optimizer)
     title = type(optimizer).__name__
     if not isinstance(optimizer, Base):
         is_pytorchs = type(optimizer).__module__.startswith("torch.")
@@ -53,7 +55,7 @@ def _batch(optimizer: Base, index: int, position: int) -> Batch:
     group = optimizer.param_groups[index]
     param = group["params"][position]
     variant, numbers, path = settings_of(optimizer._rule, group, index)
-    variant = variant.stored_in(storage_of(optimizer.precision, param.dtype))
+    variant = variant.stored_in(storage_of(optimizer._extras["precision"], param.dtype))
     state = map(optimizer.state.get(param, {}).get, variant.state_keys)
     row = [param if param.requires_grad or param.grad is not None else None, param.grad, *state]
     return Batch(variant[0], numbers, [[tensor] for tensor in row], path, (variant, index))
@@ -67,7 +69,7 @@ def _describe(param: Tensor) -> str:
 def _verdict(optimizer: Base, batch: Batch, obstacles: int) -> tuple[str, str]:
     row, (variant, index) = batch.row(0), batch.origin
     group, has_grad = optimizer.param_groups[index], row[1] is not None
-    fault = storage_fault(optimizer.precision, row[0].dtype, group)
+    fault = storage_fault(optimizer._extras["precision"], row[0].dtype, group)
     if fault or (has_grad and (fault := row_fault(optimizer._rule, group, batch, row, obstacles))):
         return "error", fault
     notes = [] if has_grad else ["once it has a gradient"]

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from operator import attrgetter
@@ -72,11 +73,39 @@ def hooked_on_demand(step: _Step) -> _Step:
 
 def unwrapped_step(optimizer: Optimizer) -> Any:
     """The function that `optimizer.step` calls, seen through a scheduler's wrapper, which only notes the call."""
-    own = vars(optimizer).get("step")
-    if own is None:
-        return type(optimizer).step
+    own = vars(optimizer).get("step", type(optimizer).step)
+    if getattr(own, "__self__", None) is optimizer:  # put back by code that had replaced it for a while
+        return own.__func__
     # `functools.wraps` copies the mark to a wrapper around that one, so look exactly one level down.
     return own.__wrapped__ if hasattr(own, "_wrapped_by_lr_sched") and hasattr(own, "__wrapped__") else own
+
+
+def renew_step_wrapper(optimizer: Optimizer) -> None:
+    """After a change of class, since a scheduler's wrapper keeps the function that the class had before."""
+    old, reference = vars(optimizer).pop("step", None), weakref.ref(optimizer)
+    if hasattr(old, "_wrapped_by_lr_sched"):
+        function = type(optimizer).step
+
+        @functools.wraps(function)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            owner = cast(Optimizer, reference())
+            note_step_for_schedulers(owner)
+            return function(owner, *args, **kwargs)
+
+        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        vars(optimizer)["step"] = step
+
+
+def has_own_step(kind: type[Optimizer], base: type[Optimizer]) -> bool:
+    """PyTorch gives a subclass a wrapper for hooks if the base has none yet. That one does not count."""
+
+    def bare(step: Any) -> Any:
+        return step.__wrapped__ if step.__code__ is _HOOKS_CODE else step
+
+    return bare(kind.step) is not bare(base.step) or kind._init_group is not base._init_group  # type: ignore[attr-defined]
+
+
+_HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
@@ -177,6 +206,11 @@ def stored_values(sparse: torch.Tensor) -> torch.Tensor:
 
 layout_of: Callable[[torch.Tensor], tuple[Any, tuple[Any, ...]]] = attrgetter("_spec.mesh", "_spec.placements")
 local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")  # `to_local()` costs microseconds
+
+
+def is_flattened_by_fsdp(param: torch.Tensor) -> bool:
+    """The older FSDP's shards look like plain parameters."""
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
 @functools.cache

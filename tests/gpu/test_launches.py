@@ -36,7 +36,7 @@ def test_launches_do_not_grow_with_tensors_or_groups(case, count, launched, no_w
     params = parameters(*[3] * count)
     optimizer = case.ours([{"params": [param], "lr": 0.01 * (index + 1)} for index, param in enumerate(params)])
     for extras, expected in (({}, MAP), ({"max_grad_norm": 1.0, "nonfinite": "skip"}, NORM + MAP)):
-        vars(optimizer).update(extras)
+        fusestep.convert(optimizer, **extras)
         optimizer.step()
         launched.clear()
         with no_waiting() as operations:

@@ -75,7 +75,7 @@ class Buckets:
     def _step(self, params: list[Tensor]) -> None:
         optimizer = self.optimizer
         rule, groups, state = optimizer._rule, optimizer.param_groups, optimizer.state
-        batches = collecting.collect(rule, groups, state, 0, optimizer.precision, self._by_group(params))
+        batches = collecting.collect(rule, groups, state, 0, optimizer._extras["precision"], self._by_group(params))
         optimizer._outcome = pipeline.step(rule, groups, state, batches, PLAIN, 0)
         for param in params:
             if (grad := param.grad) is not None:

@@ -33,15 +33,15 @@ def release(params: list[Tensor]) -> None:
 
 
 def check_optimizer(optimizer: Base) -> None:
-    if optimizer.max_grad_norm is not None:
+    if optimizer._extras["max_grad_norm"] is not None:
         _refuse("max_grad_norm needs the norm of all gradients before the first update")
-    if optimizer.nonfinite != "propagate":
-        _refuse(f"nonfinite={optimizer.nonfinite!r} needs to see all gradients before the first update")
+    if optimizer._extras["nonfinite"] != "propagate":
+        _refuse(f"nonfinite={optimizer._extras['nonfinite']!r} needs to see all gradients before the first update")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         _refuse("a process group is running, and DDP or FSDP would have yet to average the gradients")
     if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
-    check_storage(optimizer.precision, optimizer.param_groups)
+    check_storage(optimizer._extras["precision"], optimizer.param_groups)
     for index, group in enumerate(optimizer.param_groups):
         if settings_of(optimizer._rule, group, index).path is Path.DIFFERENTIABLE:
             _refuse("with differentiable=True, a step must be recorded outside backward()")

@@ -1,6 +1,7 @@
 """Validate, measure, decide, update. Nothing is written until every group has passed."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from itertools import groupby
 from typing import cast
 
@@ -25,9 +26,20 @@ from fusestep._torch_internals import has_no_values
 AS_IS = Decision()
 
 
+@dataclass
+class Tally:
+    steps: int = 0
+    kernel_steps: int = 0
+    tensors: int = 0
+    kernel_tensors: int = 0
+
+
+tally: Tally | None = None  # for whoever wants updates counted
+
+
 def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request, mode: int) -> Outcome:
     """Updates batches that were collected in `mode`. New state goes into `states` and their columns."""
-    ranks = sharding.ranks_of(groups) if shards.is_distributed() else None
+    ranks = sharding.ranks_of(groups, request.measures and not request.given_norm) if shards.is_distributed() else None
     is_sharded = ranks is not None and ranks.kinds != [None]
     if ranks and is_sharded:
         sharding.align(groups, batches, ranks, keeps_gradients=bool(mode & Mode.STORE_UNSCALED))
@@ -52,10 +64,19 @@ def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], reque
     if table.leftovers or mode != collected_mode or (provisional.pending and provisional.concerns(batches)):
         _update_with_care(rule, groups, states, batches, table, look, shared, mode, mode != collected_mode)
     else:
-        _routing.run(table, shared)
+        _update(table, shared)
     if is_sharded:
         shards.note_writes(batches)
     return outcome
+
+
+def _update(table: Table, shared: Decision | Evidence) -> None:
+    _routing.run(table, shared)
+    if tally:
+        tally.steps += 1
+        tally.kernel_steps += bool(table.kernel_rows)
+        tally.tensors += table.kernel_rows + len(table.leftovers)
+        tally.kernel_tensors += table.kernel_rows
 
 
 def _survey_shards(batches: list[Batch]) -> Table:
@@ -131,7 +152,7 @@ def _update_with_care(
         table = look(_specialise(batches, mode, first_steps, flags, unscaled_later))
     if (unstarted or flags) and table.devices > devices.HOST:  # the next step's kernels differ, and may be captured
         _routing.prepare(look(_specialise(batches, mode, set(), {}, unscaled_later)), shared)
-    _routing.run(table, shared)
+    _update(table, shared)
     for cohort in cohorts:
         cohort.send()
     if unscaled_later:

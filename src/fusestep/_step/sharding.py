@@ -1,9 +1,8 @@
 """What a step must know of other ranks, and the layouts that it needs of sharded tensors."""
 
-import sys
+import inspect
 from collections.abc import Callable
-from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 
@@ -11,12 +10,15 @@ from fusestep._host import Batch
 from fusestep._routing import shards
 from fusestep._routing.ranks import Partition, Ranks
 from fusestep._step.checks import Groups, name_at, name_of
+from fusestep._torch_internals import is_flattened_by_fsdp
 
 
-def ranks_of(groups: Groups) -> Ranks | None:
+def ranks_of(groups: Groups, measures: bool) -> Ranks | None:
     """None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's."""
     params = [param for group in groups for param in group["params"]] if len(groups) != 1 else groups[0]["params"]
-    partition = _zero_partition(groups)
+    partition = _partition(groups) if measures else None
+    if measures and params and is_flattened_by_fsdp(params[0]):
+        _refuse_partial_norm("FullyShardedDataParallel")
     if not (partition or shards.any_sharded(params)):
         return None
     ranks = Ranks(params, partition)
@@ -29,18 +31,27 @@ def ranks_of(groups: Groups) -> Ranks | None:
     return ranks
 
 
-def _zero_partition(groups: Groups) -> Partition | None:
-    """ZeroRedundancyOptimizer tells the optimizer inside it nothing, but it is the one that calls the step."""
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame: FrameType | None = sys._getframe() if module else None  # noqa: SLF001
-    while frame and module:
-        if frame.f_globals is vars(module):
-            outer = frame.f_locals.get("self")
-            if isinstance(outer, module.ZeroRedundancyOptimizer) and outer.optim.param_groups is groups:
+def _partition(groups: Groups) -> Partition | None:
+    """Engines that deal out parameters tell the optimizer inside them nothing, but it is they who call the step."""
+    frame = inspect.currentframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module == "torch.distributed.optim.zero_redundancy_optimizer":
+            outer: Any = frame.f_locals.get("self")
+            if getattr(getattr(outer, "optim", None), "param_groups", None) is groups:
                 first = next(param for group in outer.param_groups for param in group["params"])
                 return Partition(outer.process_group, first.device)
+        elif module.startswith("deepspeed.runtime.") and module != "deepspeed.runtime.engine":
+            _refuse_partial_norm("DeepSpeed")
         frame = frame.f_back
     return None
+
+
+def _refuse_partial_norm(engine: str) -> NoReturn:
+    raise RuntimeError(
+        f"under {engine}, a step sees only a part of the gradients, so max_grad_norm and nonfinite would go by a "
+        "partial norm. Leave both to that engine, or pass the whole model's norm: `optimizer.step(grad_norm=norm)`"
+    )
 
 
 def align(groups: Groups, batches: list[Batch], ranks: Ranks, keeps_gradients: bool) -> None:

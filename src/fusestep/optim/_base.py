@@ -34,6 +34,21 @@ class _Computed(Generic[_T]):
         return self if instance is None else self.getter(instance)  # type: ignore[return-value]
 
 
+class _Extra(Generic[_T]):
+    """An attribute that is kept in `_extras`, where an assignment through a forwarding wrapper reaches it too."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type) -> _T:
+        return self if instance is None else instance._extras[self.name]  # type: ignore[return-value]
+
+    def __set__(self, instance: Any, value: _T) -> None:
+        if not hasattr(instance, "_extras"):  # a subclass's constructor, before this class's
+            instance._extras = dict(EXTRAS)
+        instance._extras[self.name] = value
+
+
 def refusing_sparse(message: str) -> Any:
     return staticmethod(lambda group: message)
 
@@ -62,11 +77,13 @@ class Base(Optimizer):
     _rule: ClassVar[Rule]
     _sparse_refusal: ClassVar[Any] = staticmethod(lambda group: None)
 
+    max_grad_norm = _Extra[float | None]()
+    norm_type = _Extra[float]()
+    nonfinite = _Extra[Nonfinite]()
+    precision = _Extra[Precision]()
+
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
-    max_grad_norm: float | None
-    norm_type: float
-    nonfinite: Nonfinite
-    precision: Precision
+    _extras: dict[str, Any]
     _outcome: Outcome
 
     _early_step: EarlyStep | None = None
@@ -108,7 +125,7 @@ class Base(Optimizer):
         extras = {name: arguments[name] for name in EXTRAS}
         read_request(extras["max_grad_norm"], extras["norm_type"], extras["nonfinite"])
         check_precision(extras["precision"])
-        vars(self).update(extras, _outcome=NOTHING_TO_TELL)
+        vars(self).update(_extras=extras, _outcome=NOTHING_TO_TELL)
         self._claimed = set()
         others = {name: value for name, value in arguments.items() if name != "self" and name not in EXTRAS}
         (constructor or super().__init__)(**others)
@@ -138,12 +155,12 @@ class Base(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._outcome = NOTHING_TO_TELL
+        self._outcome, extras = NOTHING_TO_TELL, self._extras
         # A scaler sets the last two for the length of the step.
         request = read_request(
-            self.max_grad_norm,
-            self.norm_type,
-            self.nonfinite,
+            extras["max_grad_norm"],
+            extras["norm_type"],
+            extras["nonfinite"],
             grad_norm,
             getattr(self, "grad_scale", None),
             getattr(self, "found_inf", None),
@@ -155,9 +172,18 @@ class Base(Optimizer):
             if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group or "precision" in group:
                 self._warn_of_extras(group)
         mode = collecting.likely_mode(request, groups)
-        batches = collecting.collect(rule, groups, state, mode, self.precision)
+        batches = collecting.collect(rule, groups, state, mode, extras["precision"])
         self._outcome = pipeline.step(rule, groups, state, batches, request, mode)
         return loss
+
+    def _init_group(self, *args: Any, **kwargs: Any) -> Any:
+        """Only PyTorch's own step calls this. Code that took hold of that before `convert` would ignore the extras."""
+        if self._extras != EXTRAS:
+            raise RuntimeError(
+                "PyTorch's own step was called, which would ignore max_grad_norm, nonfinite and precision. If a "
+                "wrapper kept `optimizer.step` from before fusestep.convert, convert before that wrapper gets it"
+            )
+        return super()._init_group(*args, **kwargs)  # type: ignore[misc]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # PyTorch would walk all earlier groups for each new one, which makes a constructor quadratic.
@@ -175,14 +201,16 @@ class Base(Optimizer):
         self._warn_of_extras(param_group)
 
     def _warn_of_extras(self, group: dict[str, Any]) -> None:
+        if type(self).max_grad_norm is None:  # under `patch()`, where the names mean nothing
+            return
         for name in EXTRAS:
-            if name in group and group[name] != getattr(self, name):
+            if name in group and group[name] != self._extras[name]:
                 warned = vars(self).setdefault("_warned_of", set())
                 if name not in warned:
                     warned.add(name)
                     warnings.warn(
                         f"a parameter group has {name}={group[name]!r}, which is ignored: it belongs to the whole "
-                        f"optimizer, whose value is {getattr(self, name)!r}. Set `optimizer.{name}`.",
+                        f"optimizer, whose value is {self._extras[name]!r}. Set `optimizer.{name}`.",
                         stacklevel=2,
                     )
 
@@ -213,7 +241,7 @@ class Base(Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = super().__getstate__() | {name: getattr(self, name) for name in EXTRAS}
+        own = super().__getstate__() | {"_extras": dict(self._extras)}
         if provisional.pending:
             own["state"] = defaultdict(dict, provisional.started_only(self.state))
         return own
@@ -221,6 +249,8 @@ class Base(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.
         if state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups):
-            checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups, self.precision)
+            checkpoints.adopt(
+                self._rule, state["param_groups"], state["state"], self.param_groups, self._extras["precision"]
+            )
         super().__setstate__(state)
         vars(self).setdefault("_outcome", NOTHING_TO_TELL)

@@ -1,0 +1,26 @@
+"""Runs an unchanged script under `patch()`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+from fusestep._integrations.patching import patch
+from fusestep._step import pipeline
+
+
+def run(script: str, arguments: list[str], is_module: bool) -> None:
+    """Ends with a line on what took kernels, however the script ends."""
+    tally = pipeline.tally = pipeline.Tally()
+    sys.argv = [script, *arguments]
+    patch()
+    try:
+        if is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = str(Path(script).resolve().parent)
+            runpy.run_path(script, run_name="__main__")
+    finally:
+        sys.stdout.flush()
+        counts = f"{tally.kernel_steps:,} of {tally.steps:,} steps and {tally.kernel_tensors:,} of {tally.tensors:,}"
+        hint = "" if tally.steps else "; no optimizer that fusestep has was stepped in this process"
+        print(f"fusestep: {counts} tensor updates took kernels{hint}", file=sys.stderr)

@@ -1,0 +1,41 @@
+"""One line for each framework that builds the optimizer and clips by itself."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from fusestep._integrations import hugging_face, lightning
+from fusestep._integrations.loaded import is_instance
+from fusestep._step.request import read_request
+from fusestep._step.storage import check_precision
+
+_Owner = TypeVar("_Owner")
+
+
+def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = None) -> _Owner:
+    """Hands a framework's optimizers and its gradient clipping to fusestep, and returns `owner`.
+
+    The framework still chooses the optimizer, its groups and its hyperparameters, and the norm to clip to.
+
+    Args:
+        owner: a Hugging Face `Trainer`, an `Accelerator`, or a `LightningModule`.
+        nonfinite: as for fusestep's optimizers.
+        precision: likewise.
+    """
+    read_request(nonfinite=nonfinite)
+    check_precision(precision)
+    extras = ({} if nonfinite == "propagate" else {"nonfinite": nonfinite}) | (
+        {"precision": precision} if precision else {}
+    )
+    if is_instance(owner, "transformers.trainer.Trainer"):
+        hugging_face.take_over_trainer(owner, extras)
+    elif is_instance(owner, "accelerate.accelerator.Accelerator"):
+        hugging_face.take_over_accelerator(owner, extras)
+    elif is_instance(owner, "lightning.pytorch.LightningModule", "pytorch_lightning.LightningModule"):
+        lightning.take_over(owner, extras)
+    else:
+        raise TypeError(
+            f"owner must be a transformers Trainer, an Accelerator or a LightningModule, but is "
+            f"{torch.typename(owner)}. For an optimizer, use fusestep.convert"
+        )
+    return owner

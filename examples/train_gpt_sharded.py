@@ -1,6 +1,7 @@
 """Trains the small GPT under FSDP2, with PyTorch and with fusestep. Run it with `torchrun --nproc-per-node 2`."""
 
 import argparse
+import os
 from pydoc_data.topics import topics
 
 import torch
@@ -18,7 +19,7 @@ def main() -> None:
     args = parser.parse_args()
     if not dist.is_torchelastic_launched():
         parser.error("start it with torchrun --nproc-per-node 2")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
     dist.init_process_group(dist.get_default_backend_for_device(device))
     mesh = init_device_mesh(device, (dist.get_world_size(),))
 

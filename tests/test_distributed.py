@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import World
-from support import ADAGRAD, ADAMW, NADAM, SGD, TYPICAL, bits, randomise_grads
+from support import ADAGRAD, ADAMW, NADAM, SGD, TYPICAL, bits, randomise_grads, started_scaler
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -259,6 +259,40 @@ def test_one_ranks_infinity_stops_all_though_one_has_no_gradients(on, place, way
     on(4, one_bad_rank, place, way)
 
 
+def unequal_meshes():
+    grid = mesh_of(dp=2, tp=2)
+    layouts = [(grid, [Shard(0), Shard(0)]), (grid["tp"], [Shard(0)]), (DeviceMesh("cpu", [0, 3]), [Shard(0)])]
+    params = [nn.Parameter(distribute_tensor(torch.zeros(4), *layout)) for layout in layouts]
+    for param, value in zip(params, (1.0, 2.0, 2.0), strict=True):
+        param.grad = distribute_tensor(torch.full((4,), value), param.device_mesh, param.placements)
+    if dist.get_rank() == 3:  # its replica is on rank 1
+        params[1].grad = None
+    optimizer = SGD.ours(params, max_grad_norm=1)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(6)
+
+
+def test_ranks_outside_a_mesh_get_its_norm(on):
+    on(4, unequal_meshes)
+
+
+def pytorchs_fused_optimizer():
+    grid = mesh_of(dp=2, tp=2)
+    params = [nn.Parameter(distribute_tensor(torch.zeros(4), grid[name], [Shard(0)])) for name in ("dp", "tp")]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    params[1].grad.to_local().fill_(math.inf if dist.get_rank() == 1 else 1)
+    scaler = started_scaler()
+    scaler.step(torch.optim.AdamW([{"params": [param]} for param in params], fused=True))
+    scaler.update()
+    assert scaler.get_scale() == 512
+    assert not any(param.to_local().any() for param in params)
+
+
+def test_our_scaler_makes_pytorchs_optimizer_skip_on_all_ranks(on):
+    on(4, pytorchs_fused_optimizer)
+
+
 def scaled(kind, fused, engine):
     reference, (model, mesh) = network().float(), spread(engine, network().float())
     peer, scaler = ADAMW.theirs(reference.parameters()), SCALERS[kind]("cpu", 1024.0)
@@ -326,6 +360,17 @@ def others():
     assert torch.equal(whole(average), whole(param) / 2)
     assert counts == {"kernel": 1}
 
+    with pytest.raises(RuntimeError, match="must both be DTensors"):
+        fusestep.ema_update_([torch.zeros(4)], [param], 0.5)
+    version = average._version
+    fusestep.foreach(lambda x, y: (None, x + y))([param], [average])
+    assert average._version > version
+    param.grad = param * 2
+    fusestep.zero_grad([param], set_to_none=False)
+    assert not (param.grad.requires_grad or whole(param.grad).any())
+    with pytest.raises(RuntimeError, match="it is a DTensor, whose step autograd cannot follow"):
+        optim.SGD([param], differentiable=True).step()
+
     class Unknown(Replicate):
         pass
 
@@ -335,7 +380,8 @@ def others():
         pytest.raises(RuntimeError, match="'exp_avg' is a plain tensor"),
     ):
         optimizer.step()
-    with mock.patch.object(optimizer, "norm_type", 0), pytest.raises(ValueError, match="norm_type must be positive"):
+    optimizer.norm_type = 0
+    with pytest.raises(ValueError, match="norm_type must be positive"):
         optimizer.step()
     assert bits(whole(param)) == before
     for placement in (Partial(), Unknown()):
@@ -398,9 +444,12 @@ def pipeline():
     own = copy.deepcopy(stages[dist.get_rank()])
     for param, twin in zip(own.parameters(), stages[dist.get_rank()].parameters(), strict=True):
         param.grad = twin.grad.clone()
-    (recipe,) = re.findall("```python\n(squares.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+    (recipe,) = re.findall("```python\n(grads.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
     optimizer = SGD.ours(own.parameters(), max_grad_norm=LIMIT)
-    exec(recipe, {"fusestep": fusestep, "torch": torch, "stage": own, "opt": optimizer, "pipeline_group": None})
+    exec(
+        recipe,
+        {"fusestep": fusestep, "torch": torch, "stage": own, "opt": optimizer, "pipeline_group": None, "device": "cpu"},
+    )
     model = nn.Sequential(*stages)
     nn.utils.clip_grad_norm_(model.parameters(), LIMIT)
     SGD.theirs(model.parameters()).step()

@@ -10,6 +10,7 @@ from fusestep import _routing
 from fusestep._expressions import Value
 from fusestep._foreach import Operation, listed
 from fusestep._host import PLAIN_TYPES, Number, Obstacle, Path
+from fusestep._routing.shards import any_sharded
 from fusestep._step.checks import element_fault, write_fault
 from fusestep._step.numbers import read_scalar
 from fusestep._torch_internals import uncompiled
@@ -97,6 +98,8 @@ def _fault(average: Tensor, source: Tensor, obstacles: int) -> str | None:
             return f"{role} must be a tensor, but is {type(tensor).__name__}"
         if _is_inexact(tensor) and (fault := element_fault(tensor, tensor, obstacles)):
             return f"{role} {fault}"
+    if any_sharded([average]) != any_sharded([source]):
+        return "the average's and the model's must both be DTensors, or neither"
     if average.shape != source.shape:
         return f"the average's has shape {tuple(average.shape)}, but the model's has {tuple(source.shape)}"
     if (average.is_floating_point(), average.is_complex()) != (source.is_floating_point(), source.is_complex()):

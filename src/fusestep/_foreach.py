@@ -137,7 +137,7 @@ def _localised(batch: Batch) -> list[Batch]:
         or any(shards.placement_fault(x, False) for x in set(first))
     ):
         return [batch]
-    shards.note_writes([batch])
+    shards.note_writes([batch], len(batch.columns))
     return shards.localised([batch])
 
 

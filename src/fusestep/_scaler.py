@@ -37,13 +37,8 @@ class GradScaler(torch.amp.GradScaler):
     @uncompiled
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale. For sharded ones, all ranks learn whether any has an overflow."""
-        scale = loss_scale(self) if self.is_enabled() and shards.is_distributed() else None
-        params = [] if scale is None else [param for group in optimizer.param_groups for param in group["params"]]
-        if (
-            scale is None
-            or not shards.any_sharded(params)
-            or scaler_record(self, optimizer)["stage"] is not OptState.READY
-        ):
+        params, scale = self._scaled_shards(optimizer), loss_scale(self)
+        if not params or scale is None:
             super().unscale_(optimizer)
             return
         grads = gradients_of(params, TensorList.SCALE, Path.KERNEL)
@@ -51,10 +46,21 @@ class GradScaler(torch.amp.GradScaler):
         grads.rewrite(read_scalar("the scale", scale.double().reciprocal()))
         _record(self, optimizer, OptState.UNSCALED, overflowed, scale)
 
+    def _scaled_shards(self, optimizer: Optimizer) -> list[Tensor]:
+        """The parameters, if some are sharded and their gradients have yet to be unscaled."""
+        if not (self.is_enabled() and shards.is_distributed()):
+            return []
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        return (
+            params if shards.any_sharded(params) and scaler_record(self, optimizer)["stage"] is OptState.READY else []
+        )
+
     @uncompiled
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Steps the optimizer on unscaled gradients, or changes nothing if one of them is NaN or infinite."""
         if not (self.is_enabled() and isinstance(optimizer, Base)):
+            if self._scaled_shards(optimizer):  # for a fused optimizer, PyTorch would look for overflows by itself
+                self.unscale_(optimizer)
             return super().step(optimizer, *args, **kwargs)
         scale, record = loss_scale(self), scaler_record(self, optimizer)
         if scale is None or record["stage"] is OptState.STEPPED or "closure" in kwargs:

@@ -5,6 +5,7 @@ from torch.nn import Module
 
 from fusestep._host import Path
 from fusestep._routing import TensorList
+from fusestep._routing.tensor_list import ShardedList
 from fusestep._step.gradients import Tensors, as_list, gradients_of, require_tensors
 from fusestep._torch_internals import base_of, uncompiled
 
@@ -29,9 +30,9 @@ def reset(params: list[Tensor], set_to_none: bool) -> None:
             param.grad = None
         return
     grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
-    if any(grad.requires_grad for grad in grads.tensors):
+    if isinstance(grads, ShardedList) or any(grad.requires_grad for grad in grads.tensors):
         for param in params:
             if (grad := param.grad) is not None and grad.requires_grad:
-                param.grad = grad.detach_() if base_of(grad) is grad else grad.detach()
+                param.grad = grad.detach_() if base_of(grad) is grad and type(grad) is Tensor else grad.detach()
         grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
     grads.zero()

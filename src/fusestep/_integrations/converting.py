@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
@@ -83,7 +84,7 @@ def _converted_class(optimizer: Any) -> type[Base]:
     if theirs is None or has_own_step(kind, theirs):
         raise TypeError(
             f"cannot convert {kind.__name__}: it has its own step, which fusestep has no kernel for. If it wraps "
-            "another optimizer, convert that one. If its update is element-wise, it can be written on fusestep.optim.Base"
+            "another optimizer, convert that one. An element-wise update can be written on fusestep.optim.Base"
         )
     if unwrapped_step(optimizer) is not kind.step:
         raise TypeError(
@@ -112,12 +113,14 @@ class Disguised:
         return twin
 
 
-@cache
-def disguised(original: Any, ours: Any) -> type[Base]:
+def _disguised(original: type[Optimizer], ours: type[Base]) -> type[Base]:
     members: dict[str, Any] = {"original": original, "step": ours.step}
     if issubclass(ours, original):  # made by code that knows of no extras, and may keep its own under their names
         return type(original.__name__, (Disguised, ours), members | dict.fromkeys(EXTRAS))
     return type(original.__name__, (Disguised, original, ours), members)
+
+
+disguised: Callable[[type[Optimizer], type[Base]], type[Base]] = cache(_disguised)
 
 
 def _blank(original: type[Optimizer]) -> Base:

@@ -15,7 +15,7 @@ from fusestep._backends.precision import widest_dtype
 from fusestep._host import Number, Path
 from fusestep._routing.norms import Norm, any_norm, probe_of
 from fusestep._routing.route import is_on_host
-from fusestep._routing.shards import Layout, layouts_of
+from fusestep._routing.shards import Layout, layouts_of, placement_fault
 from fusestep._torch_internals import sharding_placements
 
 Measure = Callable[[float], Norm]  # takes an order
@@ -36,6 +36,11 @@ class Ranks:
         self.layouts = layouts = layouts_of(tensors)
         is_uniform = not layouts or layouts.count(layouts[0]) == len(layouts)
         self.kinds: list[Layout] = (layouts[:1] or [None]) if is_uniform else list(dict.fromkeys(layouts))
+
+    def placement_fault(self, may_be_partial: bool = False) -> tuple[int, str] | None:
+        """The position of a tensor whose placement is unknown, and the fault."""
+        faults = ((kind, placement_fault(kind, may_be_partial)) for kind in self.kinds)
+        return next(((self.layouts.index(kind), fault) for kind, fault in faults if fault), None)
 
     def norm(
         self, pairs: Callable[[], tuple[list[Tensor], list[Tensor]]], whole: Measure, order: float, path: Path
@@ -71,26 +76,30 @@ class Ranks:
         groups = self._groups()
         device = next((device for device, _ in groups.values()), self.tensors[0].device if self.tensors else "cpu")
         mine = torch.stack([_tensor(value, torch.device(device)) for value in values])
-        for group, (device, is_split) in groups.items():
+        for group in list(groups):
+            device, is_split = groups.pop(group)
             # Each rank fills a row of its own, so the sum is exact, and all ranks go on from the same bits.
             rows = torch.zeros(group.size(), len(values), dtype=mine.dtype, device=device)
             rows[group.rank()] = mine
             torch.distributed.all_reduce(rows, group=group)
             merged = rows.amax(0)  # replicas agree, unless one has no gradient or a bad one
-            for place, kind in enumerate(self.kinds):
-                if place not in is_split and kind is not None:  # its mesh runs across this group
-                    merged[place] = mine[place]
-                elif is_split.get(place):
+            for place in range(len(self.kinds)):
+                if is_split.get(place):
                     merged[place] = scaled_norm(rows[:, place], order)
+                elif place not in is_split and any(later.get(place) for _, later in groups.values()):
+                    merged[place] = mine[place]  # it is still in parts, which this group need not line up with
             mine = merged
         return mine
 
     def _groups(self) -> dict[Any, tuple[torch.device, dict[int, bool]]]:
-        """For each group: its device, and for each kind that spans it, whether the ranks hold different parts."""
+        """For each group: its device, and for each kind that spans it, whether the ranks hold different parts.
+
+        Smaller meshes come first, so that their norms are whole before they reach the ranks outside them.
+        """
         groups: dict[Any, tuple[torch.device, dict[int, bool]]] = {}
-        for place, kind in enumerate(self.kinds):
-            if kind is not None and kind[0].get_coordinate() is not None:
-                mesh, placements = kind
+        meshes = [(place, *kind) for place, kind in enumerate(self.kinds) if kind]
+        for place, mesh, placements in sorted(meshes, key=lambda entry: entry[1].size()):
+            if mesh.get_coordinate() is not None:
                 for dim, placement in enumerate(placements):
                     _, is_split = groups.setdefault(mesh.get_group(dim), (torch.device(mesh.device_type), {}))
                     is_split[place] = type(placement) in sharding_placements()

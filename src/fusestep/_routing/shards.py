@@ -43,11 +43,12 @@ def localised(batches: list[Batch]) -> list[Batch]:
     ]
 
 
-def note_writes(batches: list[Batch]) -> None:
-    """Autograd watches a DTensor's own version, not its local tensor's. It matters for the first column."""
+def note_writes(batches: list[Batch], columns: int = 1) -> None:
+    """Autograd watches a DTensor's own version, not its local tensor's. It matters for the first so many columns."""
     for batch in batches:
-        if batch.graph.written & 1:
-            increment_versions(batch.columns[0])
+        for column in range(columns):
+            if batch.graph.written >> column & 1:
+                increment_versions(batch.columns[column])
 
 
 def placement_fault(layout: Layout, may_be_partial: bool) -> str | None:

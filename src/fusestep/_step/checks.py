@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusestep._host import DTYPES, PLAIN_TYPES, Batch, Obstacle, Path
 from fusestep._routing.route import is_captured
+from fusestep._routing.shards import any_sharded
 from fusestep._step.rule import Rule
 from fusestep._step.state import PerElement, Slot
 from fusestep._step.storage import holds_integers
@@ -22,6 +23,10 @@ def name_of(param: Any, groups: Groups, index: int) -> str:
     group = groups[index]
     position = next(i for i, candidate in enumerate(group["params"]) if candidate is param)
     return name_at(position, groups, index)
+
+
+def name_among(param: Any, groups: Groups) -> str:
+    return name_of(param, groups, next(i for i, g in enumerate(groups) if any(p is param for p in g["params"])))
 
 
 def name_at(position: int, groups: Groups, index: int) -> str:
@@ -97,6 +102,8 @@ def element_fault(tensor: Any, param: Tensor, obstacles: int, role: str = "the p
         return f"has layout {tensor.layout}; supported are torch.strided and torch.sparse_coo"
     if tensor is param:
         return None
+    if any_sharded([tensor]) != any_sharded([param]):
+        return f"and {role} must both be DTensors, or neither"
     if tensor.device != param.device:
         return f"is on {tensor.device}, but {role} is on {param.device}"
     return _LIKE_PARAMETER.fault(tensor, param, role)

@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from fusestep._step.checks import Groups, name_of
+from fusestep._step.checks import Groups, name_among
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule
 
@@ -28,8 +28,7 @@ class EarlyStep:
         _unconfirmed.discard(self)
         again = next((param for param, _, _ in self.freed if param.grad is not None), None)
         if again is not None:
-            index = next(i for i, group in enumerate(self.groups) if any(p is again for p in group["params"]))
-            name = name_of(again, self.groups, index)
+            name = name_among(again, self.groups)
             fault = f"{name} has a second gradient. If that is for a new step, call zero_grad() before its backward()"
         elif request is not PLAIN:
             fault = "it could not unscale, clip or skip, as this call asks"

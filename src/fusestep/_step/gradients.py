@@ -49,7 +49,7 @@ def _sharded_gradients(ranks: Ranks, graph: Graph, path: Path, owners: list[Tens
 
     def refuse(row: int, fault: str) -> NoReturn:
         position = next(i for i, param in enumerate(ranks.tensors) if param is owners[row])
-        raise RuntimeError(f"cannot clip parameter {position}: {fault}")
+        raise RuntimeError(f"for parameter {position}, {fault}")
 
     if graph is not TensorList.ZERO:
         _check_placements(ranks, "parameter", may_be_partial=False)
@@ -60,9 +60,8 @@ def _sharded_gradients(ranks: Ranks, graph: Graph, path: Path, owners: list[Tens
 
 
 def _check_placements(ranks: Ranks, noun: str, may_be_partial: bool) -> None:
-    for kind in ranks.kinds:
-        if fault := shards.placement_fault(kind, may_be_partial):
-            raise RuntimeError(f"{noun} {ranks.layouts.index(kind)} {fault}")
+    if found := ranks.placement_fault(may_be_partial):
+        raise RuntimeError(f"{noun} {found[0]} {found[1]}")
 
 
 def readable(tensors: list[Tensor], path: Path) -> TensorList:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from fusestep._host import Batch
+from fusestep._host import Batch, Path
 from fusestep._routing import shards
 from fusestep._routing.ranks import Partition, Ranks
-from fusestep._step.checks import Groups, name_at, name_of
+from fusestep._step.checks import Groups, name_among, name_of
 from fusestep._torch_internals import is_flattened_by_fsdp
 
 
@@ -22,12 +22,10 @@ def ranks_of(groups: Groups, measures: bool) -> Ranks | None:
     if not (partition or shards.any_sharded(params)):
         return None
     ranks = Ranks(params, partition)
-    for kind in ranks.kinds:
-        if fault := shards.placement_fault(kind, may_be_partial=False):
-            places = [
-                (position, groups, index) for index, g in enumerate(groups) for position in range(len(g["params"]))
-            ]
-            raise RuntimeError(f"cannot step {name_at(*places[ranks.layouts.index(kind)])}: it {fault}")
+    if found := ranks.placement_fault():
+        raise RuntimeError(f"cannot step {name_among(params[found[0]], groups)}: it {found[1]}")
+    if partition and ranks.kinds != [None]:
+        raise RuntimeError("a ZeroRedundancyOptimizer cannot deal out DTensors, which are sharded already")
     return ranks
 
 
@@ -55,7 +53,7 @@ def _refuse_partial_norm(engine: str) -> NoReturn:
 
 
 def align(groups: Groups, batches: list[Batch], ranks: Ranks, keeps_gradients: bool) -> None:
-    """Checks that state is laid out as its parameter, and puts gradients that are into the batches."""
+    """Requires state to be laid out as its parameter, and redistributes each gradient that is not."""
     pending: list[tuple[list[Tensor], int, Tensor]] = []
     for batch in batches:
         params, grads, *state = batch.columns[: batch.graph.elements]
@@ -65,6 +63,9 @@ def align(groups: Groups, batches: list[Batch], ranks: Ranks, keeps_gradients: b
         def refuse(position: int, fault: str, params: list[Tensor] = params, index: int = index) -> NoReturn:
             raise RuntimeError(f"cannot step {name_of(params[position], groups, index)}: {fault}")
 
+        if batch.path is Path.DIFFERENTIABLE and any(wanted):
+            position = next(place for place, layout in enumerate(wanted) if layout)
+            refuse(position, "it is a DTensor, whose step autograd cannot follow for differentiable=True")
         pending += [(grads, position, params[position]) for position in misplaced(grads, wanted, refuse)]
         for key, column in zip(variant.state_keys, state, strict=False):
             found = shards.layouts_of(column)

@@ -51,6 +51,24 @@ def test_groups_keep_their_own_options_and_dtypes(case, path, ran):
 
 
 @every_optimizer
+@pytest.mark.parametrize("limit", [None, 1.0, 1e-35])
+def test_a_rate_for_each_parameter(case, limit, ran):
+    """Groups that differ only in their numbers are collected together."""
+
+    def groups(params):
+        own = [{"params": [param], "lr": 0.01 * (index % 4)} for index, param in enumerate(params[2:])]
+        return [{"params": params[:2]}, {"params": []}, *own]
+
+    trio = Trio(case, parameters(*[20] * 9), groups, max_grad_norm=limit)
+    trio.train(2)
+    trio.params[4].grad = None
+    trio.step()
+    trio.params[5].grad = torch.randn(40)[::2]
+    trio.step()
+    assert ran["kernel"] == 9 + 9 + 8 + 7
+
+
+@every_optimizer
 @every_path
 def test_gradients_come_and_go(case, path, ran):
     trio = Trio(case, parameters(20, 20, 20, 20), **PATHS[path])

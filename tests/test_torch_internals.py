@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import parameters
 
+import fusestep
 from fusestep import _host, _torch_internals
 
 
@@ -39,6 +40,13 @@ def test_the_fields_that_c_reads_are_found():
     layout = _torch_internals.tensor_layout()
     assert (layout.host_keys | layout.gpu_keys) & ~layout.visible_keys == 0
     assert len({layout.host_keys, layout.gpu_keys, layout.visible_keys}) == 3
+
+
+def test_a_kernel_bumps_the_version_of_what_it_writes_and_of_its_views():
+    (param,) = parameters(4)
+    view, before = param.detach()[1:], (param._version, param.grad._version)
+    fusestep.optim.SGD([param]).step()
+    assert (param._version, view._version, param.grad._version) == (before[0] + 1, before[0] + 1, before[1])
 
 
 def test_hooks_are_kept_where_we_look():

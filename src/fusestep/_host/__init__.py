@@ -11,7 +11,7 @@ import torch
 from fusestep import _torch_internals
 from fusestep._expressions import Graph
 from fusestep._host import devices
-from fusestep._host._native import Table, connect, gather
+from fusestep._host._native import Table, connect, gather, gather_groups
 from fusestep._host.forks import make_forks_safe
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Path",
     "Table",
     "gather",
+    "gather_groups",
     "real_dtypes",
 ]
 
@@ -53,6 +54,7 @@ class Batch(NamedTuple):
     columns: list[list[Any]]
     path: Path
     origin: Any = None  # for whoever made it
+    row_numbers: list[tuple[Number, ...]] | None = None  # in place of `numbers`; only kernels heed these
 
     def row(self, index: int) -> list[Any]:
         return [column[index] for column in self.columns]

@@ -10,7 +10,7 @@ def connect(
     functions: bytes,
     formats: bytes,
     types: tuple[type, type],
-    layout: tuple[int, int, int, int, int],
+    layout: tuple[int, ...],
     doubts_threads: bool,
     emulates_gpu: bool,
     /,
@@ -21,6 +21,22 @@ def gather(
     """Columns for the parameters that have a gradient: parameters, gradients, then each key's state or None.
 
     `cursor` is a hint of where in `state` to look first. Pass 0, or what the call for the last group returned.
+    """
+
+def gather_groups(
+    groups: Iterable[Mapping[str, Any]],
+    state: Mapping[Tensor, Any],
+    options: tuple[tuple[str, ...], bytes, bytes],
+    known: dict[int, Any],
+    learn: Callable[[int], tuple[tuple[Graph, tuple[str, ...], int, Any], tuple[Any, ...]]],
+    batch_type: type[Batch],
+    /,
+) -> list[Batch]:
+    """A batch for each run of groups that differ only in numbers. Its origin is their variant, and the first's index.
+
+    `options` has their keys followed by the path's, a kind for each, and a pair of float64 bounds for each number.
+    `learn(index)` gives a group's graph, state keys, path and variant, and then its numbers. It is asked unless all
+    options are plain and `known` has an answer for their signs.
     """
 
 class Table:
@@ -38,16 +54,16 @@ class Table:
     def formats(self, column: int, /) -> int:
         """A bit for each format that the kernels' rows have in a column."""
 
-    def map(self, kernel_for: Callable[[Graph, int], tuple[int, int, int]], shared: tuple[Any, ...], /) -> list[Tensor]:
-        """Runs each host row's kernel on `shared` followed by its batch's numbers. Returns the tensors written."""
+    def map(self, kernel_for: Callable[[Graph, int], tuple[int, int, int]], shared: tuple[Any, ...], /) -> None:
+        """Runs each host row's kernel on `shared` followed by its batch's numbers. Bumps versions."""
 
     def reduce(self, kernel_for: Callable[[int], int], column: int, order: float, /) -> float:
         """Adds a kernel's results over the host's part of a column, or takes the largest if `order` is infinite."""
 
     def pack(
         self, device: int, block: int, shared: tuple[Any, ...], locate: Callable[[Tensor], tuple[int, int]], /
-    ) -> tuple[list[tuple[Graph, int, tuple[bytes, int, int]]], bytes, list[Tensor]]:
-        """A GPU's rows for each graph and formats, all of their numbers, and the tensors that will be written.
+    ) -> tuple[list[tuple[Graph, int, tuple[bytes, int, int]]], bytes]:
+        """A GPU's rows for each graph and formats, and all of their numbers. Bumps versions.
 
         Rows come with their count, and their count of blocks. `locate` gives the two words of a number in a tensor.
         """

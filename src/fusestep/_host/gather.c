@@ -39,26 +39,34 @@ static int add_row(PyObject *columns, PyObject *param, PyObject *keys, PyObject 
     return failed ? -1 : 0;
 }
 
-PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *params, *keys, *state;
-    Py_ssize_t cursor;
-    if (!PyArg_ParseTuple(args, "OO!On", &params, &PyTuple_Type, &keys, &state, &cursor)) return NULL;
+PyObject *new_columns(PyObject *keys) {
     Py_ssize_t width = 2 + PyTuple_Size(keys);
     PyObject *columns = PyList_New(width);
     for (Py_ssize_t c = 0; columns && c < width; c++) {
         PyObject *column = PyList_New(0);
         if (!column || PyList_SetItem(columns, c, column)) Py_CLEAR(columns);
     }
-    PyObject *list = !columns ? NULL : PyList_Check(params) ? Py_NewRef(params) : PySequence_List(params);
+    return columns;
+}
+
+int add_rows(PyObject *columns, PyObject *params, PyObject *keys, PyObject *state, Py_ssize_t *cursor) {
+    PyObject *list = PyList_Check(params) ? Py_NewRef(params) : PySequence_List(params);
     int failed = !list;
     for (Py_ssize_t index = 0; !failed && index < PyList_Size(list); index++) {
         if (index % PREFETCH_BLOCK == 0) prefetch_block(list, index);
         PyObject *param = Py_NewRef(PyList_GetItem(list, index));
-        failed = add_row(columns, param, keys, state, &cursor);
+        failed = add_row(columns, param, keys, state, cursor);
         Py_DECREF(param);
     }
     Py_XDECREF(list);
-    if (!failed) return Py_BuildValue("Nn", columns, cursor);
-    Py_XDECREF(columns);
-    return NULL;
+    return failed ? -1 : 0;
+}
+
+PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *params, *keys, *state;
+    Py_ssize_t cursor;
+    if (!PyArg_ParseTuple(args, "OO!On", &params, &PyTuple_Type, &keys, &state, &cursor)) return NULL;
+    PyObject *columns = new_columns(keys);
+    if (columns && add_rows(columns, params, keys, state, &cursor)) Py_CLEAR(columns);
+    return columns ? Py_BuildValue("Nn", columns, cursor) : NULL;
 }

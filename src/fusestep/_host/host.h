@@ -29,10 +29,12 @@ enum { HOST = 0, MAX_DEVICES = 64 };
 
 // A format is a key of `FORMATS` in __init__.py. No column is an INDEX, and only those that a graph names are INT16.
 enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, INDEX = 8, INT16 = 9, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
+enum { MAX_NUMBERS = 64 };
 
 // A tensor as it is now. Running any Python code may invalidate `sizes` and `strides`.
 typedef struct {
     char *data;
+    uint32_t *version;  // autograd's count of writes; NULL for an inference tensor
     int64_t dim, *sizes, *strides;
     int64_t count;  // elements
     int64_t bytes;  // from the first element to the end of the last
@@ -41,7 +43,8 @@ typedef struct {
 
 // One tensor from each column of a batch: a parameter, its gradient and its state, say.
 typedef struct {
-    char **data;       // a pointer for each column
+    char **data;       // a pointer for each column, and then one to each column's version
+    PyObject *numbers;  // borrowed from the batch
     uint64_t formats;  // FORMAT_BITS for each column
     int64_t count;     // real numbers in each per-element column
     Py_ssize_t index;  // within the batch
@@ -49,7 +52,7 @@ typedef struct {
 } Row;
 
 typedef struct {
-    PyObject *graph, *numbers, *columns;  // borrowed from the table's list of batches
+    PyObject *graph, *numbers, *columns, *row_numbers;  // borrowed from the table's list of batches
     Py_ssize_t length;
     int width, elements;     // the first `elements` columns are per element, the others are scalars
     long written, integers;  // a bit for each column
@@ -113,7 +116,12 @@ int compare(const View *view, const View *first);
 int parallel_for(int64_t total, int64_t largest, Task task, void *context);
 
 // gather.c
+PyObject *new_columns(PyObject *keys);
+int add_rows(PyObject *columns, PyObject *params, PyObject *keys, PyObject *state, Py_ssize_t *cursor);
 PyObject *gather(PyObject *module, PyObject *args);
+
+// groups.c
+PyObject *gather_groups(PyObject *module, PyObject *args);
 
 // overlap.c
 int mark_overlaps(Span *spans, size_t count, Row *rows);
@@ -128,7 +136,7 @@ void run_slices(const Slices *slices, const Row *row, ElementStage kernel, const
 // table.c
 extern PyType_Spec table_spec;
 int check_column(const Table *table, long column);
-PyObject *list_written(const Table *table, const Row *rows, Py_ssize_t count, int device);
+void bump_versions(const Table *table, const Row *rows, Py_ssize_t count, int device);
 
 // launch.c
 PyObject *table_map(PyObject *self, PyObject *args);
@@ -139,4 +147,4 @@ PyObject *table_pack(PyObject *self, PyObject *args);
 PyObject *table_pack_column(PyObject *self, PyObject *args);
 
 // module.c
-extern PyObject *grad_name, *elements_name, *written_name, *integers_name;
+extern PyObject *grad_name, *params_name, *elements_name, *written_name, *integers_name;

@@ -7,7 +7,6 @@ enum {
     ROW_COST = 64,     // what starting a row costs, in elements
     MAP_UNIT = 64,     // threads part at multiples of this, so that they seldom share a cache line
     NORM_BLOCK = 8192, // partial results cover fixed blocks, so that the thread count cannot change a sum
-    MAX_NUMBERS = 64,
 };
 
 typedef void (*ScalarStage)(const double *numbers, const double *state, double *results);
@@ -128,9 +127,9 @@ static int run_scalar_stages(Job *job, PyObject *shared) {
         const Batch *batch = job->table->batches + row->batch;
         Place *place = job->places + r;
         bool changed = r == 0 || place->kernel != place[-1].kernel;
-        if (batch->numbers != current) {
-            if (read_numbers(batch->numbers, numbers + skip, MAX_NUMBERS - skip)) return -1;
-            current = batch->numbers;
+        if (row->numbers != current) {
+            if (read_numbers(row->numbers, numbers + skip, MAX_NUMBERS - skip)) return -1;
+            current = row->numbers;
             changed = true;
         }
         for (int c = batch->elements; c < batch->width; c++) {
@@ -178,7 +177,7 @@ static int launch_map(Job *job) {
 
 // Whatever can fail comes before the first write.
 PyObject *table_map(PyObject *self, PyObject *args) {
-    PyObject *kernel_for, *shared, *written = NULL;
+    PyObject *kernel_for, *shared, *result = NULL;
     if (!PyArg_ParseTuple(args, "OO!", &kernel_for, &PyTuple_Type, &shared)) return NULL;
     const Table *table = (Table *)self;
     Job job = {.table = table, .unit = MAP_UNIT, .run = map_row};
@@ -187,15 +186,17 @@ PyObject *table_map(PyObject *self, PyObject *args) {
     if ((job.places = allocate(table->row_count, sizeof(Place))) &&
         (kernels = allocate(table->row_count, sizeof(Kernel))) &&
         (results = find_kernels(&job, kernel_for, kernels)) >= 0 &&
-        (job.values = allocate(results, sizeof(double))) && !run_scalar_stages(&job, shared) &&
-        (written = list_written(table, table->rows, table->row_count, HOST))) {
-        if (launch_map(&job)) Py_CLEAR(written);
-        else store_scalars(&job);
+        (job.values = allocate(results, sizeof(double))) && !run_scalar_stages(&job, shared)) {
+        bump_versions(table, table->rows, table->row_count, HOST);
+        if (!launch_map(&job)) {
+            store_scalars(&job);
+            result = Py_NewRef(Py_None);
+        }
     }
     free(job.places);
     free(job.values);
     free(kernels);
-    return written;
+    return result;
 }
 
 // Reduce

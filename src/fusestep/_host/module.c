@@ -1,10 +1,11 @@
 #include "host.h"
 
-PyObject *grad_name, *elements_name, *written_name, *integers_name;
+PyObject *grad_name, *params_name, *elements_name, *written_name, *integers_name;
 
 static PyMethodDef functions[] = {
     {"connect", connect_torch, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
+    {"gather_groups", gather_groups, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -14,6 +15,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__native(void) {
     if (!(grad_name = PyUnicode_InternFromString("grad")) ||
+        !(params_name = PyUnicode_InternFromString("params")) ||
         !(elements_name = PyUnicode_InternFromString("elements")) ||
         !(integers_name = PyUnicode_InternFromString("integers")) ||
         !(written_name = PyUnicode_InternFromString("written")))

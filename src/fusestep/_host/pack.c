@@ -50,22 +50,25 @@ static int put_numbers(PyObject *tuple, PyObject *locate, Number *numbers) {
     return 0;
 }
 
-// Each batch with a row on the device gets the shared numbers and then its own. `starts` says where, in words.
+// Each run of rows with the same numbers gets the shared ones and then its own. `starts` says where, for each row.
 static PyObject *pack_numbers(const Table *table, int device, PyObject *shared, PyObject *locate, int64_t *starts) {
-    Py_ssize_t shared_count = PyTuple_Size(shared), total = 0, batch_count = PyList_Size(table->batch_list);
-    for (Py_ssize_t b = 0; b < batch_count; b++) starts[b] = -1;
-    for (const Row *row = table->gpu_rows; row < table->gpu_rows + table->gpu_count; row++) {
-        if (row->device != device || starts[row->batch] >= 0) continue;
-        starts[row->batch] = 2 * total;
-        total += shared_count + PyTuple_Size(table->batches[row->batch].numbers);
+    const Row *rows = table->gpu_rows, *previous = NULL;
+    Py_ssize_t shared_count = PyTuple_Size(shared), total = 0;
+    for (Py_ssize_t r = 0; r < table->gpu_count; r++) {
+        if (rows[r].device != device) continue;
+        bool is_same = previous && previous->batch == rows[r].batch && previous->numbers == rows[r].numbers;
+        starts[r] = is_same ? starts[previous - rows] : total;
+        if (!is_same) total += shared_count + PyTuple_Size(rows[r].numbers);
+        previous = rows + r;
     }
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, total * sizeof(Number));
-    for (Py_ssize_t b = 0; bytes && b < batch_count; b++) {
-        if (starts[b] < 0) continue;
-        Number *first = (Number *)PyBytes_AsString(bytes), *own = first + starts[b] / 2;
+    int64_t done = -1;
+    for (Py_ssize_t r = 0; bytes && r < table->gpu_count; r++) {
+        if (rows[r].device != device || starts[r] == done) continue;
+        Number *first = (Number *)PyBytes_AsString(bytes), *own = first + (done = starts[r]);
         if (own != first) memcpy(own, first, shared_count * sizeof(Number));
         if ((own == first && put_numbers(shared, locate, own)) ||
-            put_numbers(table->batches[b].numbers, locate, own + shared_count))
+            put_numbers(rows[r].numbers, locate, own + shared_count))
             Py_CLEAR(bytes);
     }
     return bytes;
@@ -93,7 +96,8 @@ static PyObject *pack_rows(const Table *table, int device, int64_t block, const 
         if (!words || PyList_SetItem(result, i, words)) Py_CLEAR(result);
     }
     for (const Row *row = rows; result && row < end; row++)
-        if (row->device == device) put_row(launch_of(table, row, launches, &count), row, 0, starts[row->batch], block);
+        if (row->device == device)
+            put_row(launch_of(table, row, launches, &count), row, 0, 2 * starts[row - rows], block);
     for (Py_ssize_t i = 0; result && i < count; i++) {
         const Launch *launch = launches + i;
         PyObject *entry = Py_BuildValue("OK(OnL)", launch->graph, (unsigned long long)launch->formats,
@@ -111,20 +115,19 @@ static int check_block(Py_ssize_t block) {
 
 PyObject *table_pack(PyObject *self, PyObject *args) {
     const Table *table = (Table *)self;
-    PyObject *shared, *locate, *numbers = NULL, *launches = NULL, *written = NULL, *result = NULL;
+    PyObject *shared, *locate, *numbers = NULL, *launches = NULL, *result = NULL;
     int device;
     Py_ssize_t block;
     if (!PyArg_ParseTuple(args, "inO!O", &device, &block, &PyTuple_Type, &shared, &locate) || check_block(block))
         return NULL;
-    int64_t *starts = allocate(PyList_Size(table->batch_list), sizeof *starts);
+    int64_t *starts = allocate(table->gpu_count, sizeof *starts);
     if (starts && (numbers = pack_numbers(table, device, shared, locate, starts)) &&
-        (launches = pack_rows(table, device, block, starts)) &&
-        (written = list_written(table, table->gpu_rows, table->gpu_count, device)))
-        result = PyTuple_Pack(3, launches, numbers, written);
+        (launches = pack_rows(table, device, block, starts)))
+        result = PyTuple_Pack(2, launches, numbers);
+    if (result) bump_versions(table, table->gpu_rows, table->gpu_count, device);
     free(starts);
     Py_XDECREF(numbers);
     Py_XDECREF(launches);
-    Py_XDECREF(written);
     return result;
 }
 

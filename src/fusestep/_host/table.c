@@ -11,20 +11,22 @@ static int read_long(PyObject *object, PyObject *name, long *value) {
 }
 
 static int read_batch(PyObject *item, Batch *batch, const Batch *previous) {
-    int path;
-    PyObject *origin;
-    if (!PyTuple_Check(item)) return PyErr_BadArgument() - 1;
-    if (!PyArg_ParseTuple(item, "OO!O!iO", &batch->graph, &PyTuple_Type, &batch->numbers, &PyList_Type,
-                          &batch->columns, &path, &origin))
-        return -1;
+    if (!PyTuple_Check(item) || PyTuple_Size(item) != 6) return PyErr_BadArgument() - 1;
+    batch->graph = PyTuple_GetItem(item, 0);
+    batch->numbers = PyTuple_GetItem(item, 1);
+    batch->columns = PyTuple_GetItem(item, 2);
+    long path = PyLong_AsLong(PyTuple_GetItem(item, 3));
+    if (path < 0 || !PyTuple_Check(batch->numbers) || !PyList_Check(batch->columns)) return PyErr_BadArgument() - 1;
     batch->wants_kernel = path == 0;
+    batch->row_numbers = PyTuple_GetItem(item, 5) == Py_None ? NULL : PyTuple_GetItem(item, 5);
     if (previous && previous->graph == batch->graph) {
         batch->elements = previous->elements;
         batch->written = previous->written;
         batch->integers = previous->integers;
     } else {
         long elements;
-        if (read_long(batch->graph, elements_name, &elements) || read_long(batch->graph, written_name, &batch->written) ||
+        if (read_long(batch->graph, elements_name, &elements) ||
+            read_long(batch->graph, written_name, &batch->written) ||
             read_long(batch->graph, integers_name, &batch->integers))
             return -1;
         batch->elements = (int)elements;
@@ -35,6 +37,11 @@ static int read_batch(PyObject *item, Batch *batch, const Batch *previous) {
         PyObject *column = PyList_GetItem(batch->columns, c);
         valid = PyList_Check(column) && (c == 0 || PyList_Size(column) == batch->length);
         if (valid) batch->length = PyList_Size(column);
+    }
+    if (valid && batch->row_numbers) {
+        valid = PyList_Check(batch->row_numbers) && PyList_Size(batch->row_numbers) == batch->length;
+        for (Py_ssize_t r = 0; valid && r < batch->length; r++)
+            valid = PyTuple_Check(PyList_GetItem(batch->row_numbers, r));
     }
     batch->width = (int)width;
     if (!valid) PyErr_Format(PyExc_ValueError, "a batch needs 1 to %d lists of one length", MAX_COLUMNS);
@@ -61,6 +68,7 @@ static Span *survey_row(Table *table, PyObject **columns, Row *row, Span *spans)
         if (has_first && view.device != row->device) row->obstacles |= DEVICE;
         if ((view.format == INT16) != (batch->integers >> c & 1)) row->obstacles |= MISMATCH;
         row->data[c] = view.data;
+        row->data[batch->width + c] = (char *)view.version;
         row->formats |= (uint64_t)view.format << FORMAT_BITS * c;
         if (table->slices.offsets && c < batch->elements && !obstacles)
             row->obstacles |= narrow_to_slice(&table->slices, c, &view);
@@ -120,7 +128,7 @@ static int survey(Table *table, PyObject *picks) {
     }
     Span *spans;
     if (!(table->rows = allocate(row_count, sizeof(Row))) ||
-        !(table->pointers = allocate(tensor_count, sizeof(char *))) ||
+        !(table->pointers = allocate(2 * tensor_count, sizeof(char *))) ||
         !(spans = allocate(tensor_count, sizeof(Span))))
         return -1;
 
@@ -130,9 +138,10 @@ static int survey(Table *table, PyObject *picks) {
         const Batch *batch = table->batches + b;
         PyObject *columns[MAX_COLUMNS];
         for (int c = 0; c < batch->width; c++) columns[c] = PyList_GetItem(batch->columns, c);
-        for (Py_ssize_t index = 0; index < batch->length; index++, data += batch->width) {
+        for (Py_ssize_t index = 0; index < batch->length; index++, data += 2 * batch->width) {
             Row *row = table->rows + table->row_count++;
-            *row = (Row){.data = data, .index = index, .batch = b};
+            PyObject *numbers = batch->row_numbers ? PyList_GetItem(batch->row_numbers, index) : batch->numbers;
+            *row = (Row){.data = data, .numbers = numbers, .index = index, .batch = b};
             spans_end = survey_row(table, columns, row, spans_end);
         }
     }
@@ -173,18 +182,15 @@ int check_column(const Table *table, long column) {
     return -1;
 }
 
-PyObject *list_written(const Table *table, const Row *rows, Py_ssize_t count, int device) {
-    PyObject *written = PyList_New(0);
-    for (const Row *row = rows; written && row < rows + count; row++) {
-        if (row->device != device) continue;
+// A kernel writes behind autograd's back. PyTorch's own function for this takes longer than a small tensor's update.
+void bump_versions(const Table *table, const Row *rows, Py_ssize_t count, int device) {
+    for (const Row *row = rows; row < rows + count; row++) {
         const Batch *batch = table->batches + row->batch;
-        for (int c = 0; written && c < batch->elements; c++) {
-            if (!(batch->written >> c & 1)) continue;
-            PyObject *tensor = PyList_GetItem(PyList_GetItem(batch->columns, c), row->index);
-            if (!tensor || PyList_Append(written, tensor)) Py_CLEAR(written);
+        for (int c = 0; row->device == device && c < batch->elements; c++) {
+            volatile uint32_t *version = (uint32_t *)row->data[batch->width + c];
+            if (batch->written >> c & 1 && version) ++*version;  // a race could lose a count, but not the change
         }
     }
-    return written;
 }
 
 static PyObject *table_formats(PyObject *self, PyObject *argument) {

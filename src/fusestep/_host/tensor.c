@@ -18,15 +18,16 @@ static struct {
 } torch;
 
 static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
-static Py_ssize_t handle_offset, keys_offset;
+static Py_ssize_t handle_offset, keys_offset, counter_offset, version_offset;
 static unsigned long long host_keys, gpu_keys, visible_keys;
 static int doubts_threads, emulates_gpu;
 static signed char format_of[DTYPES];  // -1 where there is none
 
 PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *functions, *formats, *tensor, *parameter;
-    if (!PyArg_ParseTuple(args, "SS(OO)(nnKKK)pp", &functions, &formats, &tensor, &parameter, &handle_offset,
-                          &keys_offset, &host_keys, &gpu_keys, &visible_keys, &doubts_threads, &emulates_gpu))
+    if (!PyArg_ParseTuple(args, "SS(OO)(nnnnKKK)pp", &functions, &formats, &tensor, &parameter, &handle_offset,
+                          &keys_offset, &counter_offset, &version_offset, &host_keys,
+                          &gpu_keys, &visible_keys, &doubts_threads, &emulates_gpu))
         return NULL;
     if (PyBytes_Size(functions) != sizeof torch || PyBytes_Size(formats) != sizeof format_of)
         return PyErr_Format(PyExc_ImportError, "fusestep's C extension is out of date: install it again");
@@ -96,6 +97,8 @@ static inline int look(PyObject *tensor, View *view, bool wants_indices) {
         view->device = index + 1 + emulates_gpu;
         if (view->device < 0 || view->device >= MAX_DEVICES) return OPAQUE;
     }
+    char *counter = *(char **)(implementation + counter_offset);
+    view->version = counter ? (uint32_t *)(counter + version_offset) : NULL;
     view->format = format_of[dtype];
     view->count = count;
     view->bytes = 0;

@@ -40,7 +40,7 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
         raise TypeError(f"convert() takes {', '.join(EXTRAS)}, but got {min(unknown)}")
     inner = innermost(optimizer)
     kind = _converted_class(inner)
-    chosen = (inner._extras if isinstance(inner, Base) else EXTRAS) | extras
+    chosen: dict[str, Any] = (inner._extras if isinstance(inner, Base) else EXTRAS) | extras
     if clashes := EXTRAS.keys() & vars(inner).keys():
         raise ValueError(f"cannot convert: the optimizer has an attribute {min(clashes)}, which would change meaning")
     read_request(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
@@ -120,7 +120,7 @@ def _disguised(original: type[Optimizer], ours: type[Base]) -> type[Base]:
     return type(original.__name__, (Disguised, original, ours), members)
 
 
-disguised: Callable[[type[Optimizer], type[Base]], type[Base]] = cache(_disguised)
+disguised: Callable[..., type[Base]] = cache(_disguised)
 
 
 def _blank(original: type[Optimizer]) -> Base:

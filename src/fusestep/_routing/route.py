@@ -56,7 +56,7 @@ def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     if table.leftovers:
         has_one_row = len(table.leftovers) == 1
         for index, leftovers in groupby(table.leftovers, itemgetter(0)):
-            graph, numbers, columns, path, _ = table.batches[index]
+            graph, numbers, columns, path, *_ = table.batches[index]
             with torch.set_grad_enabled(path is Path.DIFFERENTIABLE):
                 _run_leftovers(Batch(graph, shared + numbers, columns, path), leftovers, has_one_row)
 
@@ -80,7 +80,7 @@ def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]], has_
     def run_alone(row: list[Tensor]) -> None:
         run(survey([batch.with_row(row)]))
 
-    graph, numbers, columns, path, _ = batch
+    graph, numbers, columns, path, *_ = batch
     independent: dict[Route, list[int]] = {}
     unhindered = []
     for _, index, obstacles in leftovers:

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from fusestep._host import Batch, gather
+from fusestep._host import Batch, gather, gather_groups
 from fusestep._routing import has_gpu_kernels
 from fusestep._step.checks import Groups, name_at, name_of
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule, Settings
-from fusestep._step.storage import Precision, Storage, check_precision, storage_fault, storage_of
+from fusestep._step.storage import AS_IN_PYTORCH, Precision, Storage, check_precision, storage_fault, storage_of
 from fusestep._step.upkeep import States
 from fusestep._step.variant import Mode
 
@@ -29,20 +29,36 @@ def likely_mode(request: Request, groups: Groups) -> int:
 def collect(
     rule: Rule, groups: Groups, states: States, mode: int, precision: Precision, chosen: Chosen | None = None
 ) -> list[Batch]:
-    """The parameters that have a gradient: a batch for each group, and for each way of storing them."""
+    """The parameters that have a gradient: a batch for each group, and for each way of storing them.
+
+    Without a precision or a choice, neighbouring groups may share a batch, which then has `row_numbers`.
+    """
+    if precision is None and chosen is None:
+
+        def learn(index: int) -> Any:
+            variant, numbers, path = settings_of(rule, groups[index], index)
+            return (variant[mode], variant.state_keys, path, variant), numbers
+
+        return gather_groups(groups, states, rule.layout, rule.known[mode], learn, Batch)
+
     batches: list[Batch] = []
     cursor = 0
     for index, params in enumerate([group["params"] for group in groups]) if chosen is None else chosen:
         variant, numbers, path = settings_of(rule, groups[index], index)
-        if precision is None:
-            columns, cursor = gather(params, variant.state_keys, states, cursor)
-            batches.append(Batch(variant[mode], numbers, columns, path, (variant, index)))
-            continue
-        for storage, alike in _by_storage(precision, params, groups, index):
+        for storage, alike in (
+            _by_storage(precision, params, groups, index) if precision is not None else [(AS_IN_PYTORCH, params)]
+        ):
             own = variant.stored_in(storage)
             columns, cursor = gather(alike, own.state_keys, states, cursor)
             batches.append(Batch(own[mode], numbers, columns, path, (own, index)))
     return batches
+
+
+def apart(rule: Rule, groups: Groups, states: States, mode: int, batches: list[Batch]) -> list[Batch]:
+    """The same rows, with no batch shared among groups: for all but a step that kernels alone take."""
+    if all(batch.row_numbers is None for batch in batches):
+        return batches
+    return collect(rule, groups, states, mode, None, enumerate(group["params"] for group in groups))
 
 
 def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep._host import Batch, Number, Path, Table
 from fusestep._routing.norms import Norm, any_norm, kernel_norm, probe_of
 from fusestep._routing.ranks import Ranks
-from fusestep._step.checks import Groups, name_of
+from fusestep._step.checks import Groups, name_among
 from fusestep._step.evidence import Evidence
 from fusestep._step.request import Request
 from fusestep._torch_internals import has_no_values
@@ -105,12 +105,11 @@ def _together(*numbers: Number) -> list[Number]:
 
 def _culprit(groups: Groups, batches: list[Batch], table: Table, request: Request) -> str:
     for batch, local in zip(batches, table.batches, strict=True):
-        _, index = batch.origin
         for param, grad in zip(batch.columns[0], local.columns[_GRAD_COLUMN], strict=True):
             largest = float(any_norm([grad], math.inf, batch.path).value)
             if not math.isfinite(largest):
                 found = "a NaN" if math.isnan(largest) else "an infinity"
-                return f"the gradient of {name_of(param, groups, index)} is non-finite: it holds {found}"
+                return f"the gradient of {name_among(param, groups)} is non-finite: it holds {found}"
     if request.given_norm is None:
         return "a gradient on another rank is non-finite"
     return "the given grad_norm is non-finite, though this optimizer's own gradients are finite"

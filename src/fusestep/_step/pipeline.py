@@ -14,6 +14,7 @@ from fusestep._routing import TensorList, has_gpu_kernels, shards, survey
 from fusestep._routing.route import is_captured
 from fusestep._step import provisional, sharding
 from fusestep._step.checks import Groups, name_of, row_fault
+from fusestep._step.collecting import apart
 from fusestep._step.decision import NOTHING_TO_TELL, Outcome, examine, gradient_path, is_set
 from fusestep._step.evidence import Decision, Evidence
 from fusestep._step.numbers import is_tiny
@@ -42,10 +43,13 @@ def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], reque
     ranks = sharding.ranks_of(groups, request.measures and not request.given_norm) if shards.is_distributed() else None
     is_sharded = ranks is not None and ranks.kinds != [None]
     if ranks and is_sharded:
+        batches = apart(rule, groups, states, mode, batches)
         sharding.align(groups, batches, ranks, keeps_gradients=bool(mode & Mode.STORE_UNSCALED))
     look = _survey_shards if is_sharded else survey
     table = look(batches)
     if table.leftovers:
+        if (separate := apart(rule, groups, states, mode, batches)) is not batches:
+            batches, table = separate, look(separate)
         _validate(rule, groups, batches, table)
     outcome, collected_mode, mode = NOTHING_TO_TELL, mode, request.mode
     shared: Decision | Evidence = AS_IS
@@ -188,6 +192,7 @@ def _specialise(
             columns = [column[start:stop] for column in batch.columns]
             if own_mode & Mode.MAYBE_FIRST:
                 columns.append([flags[index, position] for position in range(start, stop)])
-            result.append(batch._replace(graph=variant[own_mode], columns=columns))
+            row_numbers = batch.row_numbers and batch.row_numbers[start:stop]
+            result.append(batch._replace(graph=variant[own_mode], columns=columns, row_numbers=row_numbers))
             start = stop
     return result

@@ -1,6 +1,8 @@
 """An update rule, and the reading of a group's options for it."""
 
 import inspect
+import struct
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -45,6 +47,8 @@ class Rule:
         self.options = _options_of(function)
         _check_declaration(state, self.options)
         self._keys = *(option.name for option in self.options), *PATH_KEYS
+        self.layout = self._keys, *_packed(self.options)
+        self.known: dict[int, dict[int, Any]] = defaultdict(dict)  # for each mode, what the C reader has learnt
         self._settings: dict[tuple[Any, ...], Settings] = {}
         self._variants: dict[tuple[int, ...], Variant] = {}
 
@@ -69,6 +73,13 @@ class Rule:
         if signs not in self._variants:
             self._variants[signs] = Variant(self.function, self.state, self.options, signs)
         return self._variants[signs]
+
+
+def _packed(options: list[Option]) -> tuple[bytes, bytes]:
+    """Their kinds and their bounds, as _host/groups.c takes them."""
+    kinds = [-1 if option.is_flag else len(option.ranges) * option.is_tuple for option in options]
+    bounds = [bound for option in options for r in option.ranges or [ranges.REAL] for bound in (r.low, r.high)]
+    return struct.pack(f"{len(kinds)}b", *kinds), struct.pack(f"{len(bounds)}d", *bounds)
 
 
 def _options_of(function: Callable[..., Any]) -> list[Option]:

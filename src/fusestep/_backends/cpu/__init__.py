@@ -5,7 +5,6 @@ from functools import cache, partial
 
 from fusestep._expressions import Graph
 from fusestep._host import HAS_FLOAT64, Number, Table, real_dtypes
-from fusestep._torch_internals import increment_versions
 
 # A sum of powers below this may have lost its terms to underflow.
 _SMALLEST_SAFE_SUM = 1e-280
@@ -13,7 +12,7 @@ _SMALLEST_SAFE_SUM = 1e-280
 
 def run(table: Table, shared: tuple[Number, ...]) -> None:
     """Applies each batch's graph to the table's rows on the host."""
-    increment_versions(table.map(_map_kernel, shared))
+    table.map(_map_kernel, shared)
 
 
 def norm(table: Table, column: int, order: float) -> float | None:

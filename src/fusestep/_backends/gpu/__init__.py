@@ -11,7 +11,7 @@ from fusestep._backends.gpu.table import BLOCK, KINDS, upload
 from fusestep._backends.precision import working_dtype
 from fusestep._expressions import Graph, Tracer
 from fusestep._host import HAS_FLOAT64, Batch, Number, Path, Table, devices, real_dtypes
-from fusestep._torch_internals import increment_versions, untransformed
+from fusestep._torch_internals import untransformed
 
 
 class Measurement(NamedTuple):
@@ -27,9 +27,8 @@ def run(table: Table, gpu: int, shared: tuple[Number, ...]) -> None:
     """Applies each batch's graph to the table's rows on one GPU."""
     device = devices.device_at(gpu)
     with jit.selected(device):
-        launches, written, _copies = _plan(table, gpu, shared)
+        launches, _copies = _plan(table, gpu, shared)
         jit.run(launches, device)
-    increment_versions(written)
 
 
 @untransformed
@@ -40,8 +39,8 @@ def prepare(table: Table, gpu: int, shared: tuple[Number, ...]) -> None:
         jit.prepare(_plan(table, gpu, shared)[0], device)
 
 
-def _plan(table: Table, gpu: int, shared: tuple[Number, ...]) -> tuple[list[jit.Launch], list[Tensor], object]:
-    """The launches, the tensors that they write, and copies of numbers that must live until they have started."""
+def _plan(table: Table, gpu: int, shared: tuple[Number, ...]) -> tuple[list[jit.Launch], object]:
+    """The launches, and copies of numbers that must live until they have started."""
     device, located = devices.device_at(gpu), {}
 
     def locate(number: Tensor) -> tuple[int, int]:
@@ -49,7 +48,7 @@ def _plan(table: Table, gpu: int, shared: tuple[Number, ...]) -> tuple[list[jit.
             located[id(number)] = number.to(device, working_dtype([number.dtype])).resolve_neg()
         return KINDS[located[id(number)].dtype], located[id(number)].data_ptr()
 
-    groups, numbers, written = table.pack(gpu, BLOCK, shared, locate)
+    groups, numbers = table.pack(gpu, BLOCK, shared, locate)
     numbers_there, launches = upload(numbers, device), []
     for graph, formats, (words, rows, blocks) in groups:
         scalar_stage, element_stage = _map_kernels(graph, formats)
@@ -58,7 +57,7 @@ def _plan(table: Table, gpu: int, shared: tuple[Number, ...]) -> tuple[list[jit.
         programs = -(-rows // map_kernel.ROWS_A_PROGRAM)
         launches.append(jit.Launch(scalar_stage, programs, (words_there, rows, stride, numbers_there, bridge)))
         launches.append(jit.Launch(element_stage, blocks, (words_there, rows, stride, blocks, bridge)))
-    return launches, written, located
+    return launches, located
 
 
 @untransformed

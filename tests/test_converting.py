@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import os
 import pickle
 import re
 import subprocess
@@ -117,6 +118,7 @@ def with_attribute(params):
         (torch.optim.LBFGS, {}, "cannot convert LBFGS"),
         (wrapped, {}, "other code has replaced its `step`"),
         (with_attribute, {}, "attribute max_grad_norm, which would change meaning"),
+        (type("Limited", (torch.optim.SGD,), {"max_grad_norm": 5}), {}, "would change meaning"),
         (list, {}, "must be a torch.optim.Optimizer"),
         (torch.optim.SGD, {"lr": 1}, "but got lr"),
         (torch.optim.SGD, {"max_grad_norm": 0}, "max_grad_norm must be positive"),
@@ -184,6 +186,7 @@ def test_under_patch_a_scripts_own_max_grad_norm_clips_nothing():
     param = with_grad(torch.tensor([30.0]))
     with patch():
         optimizer = torch.optim.SGD([{"params": [param], "max_grad_norm": 5}], lr=1)
+    assert getattr(optimizer, "max_grad_norm", 7) == 7
     optimizer.max_grad_norm, optimizer.precision = 1.0, "bf16"
     optimizer.step()
     assert (param.item(), optimizer.max_grad_norm) == (-30, 1)
@@ -231,6 +234,20 @@ sys.exit(neighbour.CODE)
     result = python("-m", "fusestep", "run", *script, "--help", "--", "-m", cwd=tmp_path if as_module else None)
     assert (result.returncode, result.stdout) == (3, "__main__ ['--help', '--', '-m']\n")
     assert result.stderr.endswith("fusestep: 5 of 5 steps and 5 of 10 tensor updates took kernels\n")
+
+
+def test_a_rank_that_the_script_starts_is_patched_too(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['OWN'] = str(os.getpid())")
+    (tmp_path / "train.py").write_text("""
+import os, subprocess, sys, torch
+assert os.path.isabs(__file__) and os.environ["OWN"] == str(os.getpid())
+print(torch.nn.utils.clip_grad_norm_.__module__, flush=True)
+if "LOCAL_RANK" not in os.environ:
+    subprocess.run([sys.executable, __file__], env=os.environ | {"LOCAL_RANK": "1"}, check=True)
+""")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    result = python("-m", "fusestep", "run", "train.py", cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
+    assert result.stdout == "fusestep._clipping\n" * 2, result.stderr
 
 
 def test_a_script_that_is_not_there():

@@ -85,6 +85,46 @@ def test_a_callback_before_the_step_still_sees_clipped_gradients(tmp_path, ran):
     assert ran == {"kernel": 8 * TENSORS, "kernel norm": 4 * TENSORS}
 
 
+def test_a_layer_that_thaws_outside_the_optimizer_counts_in_the_norm(tmp_path):
+    class Thawing(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model.requires_grad_(True)
+
+    logs = []
+    for wrap in (fusestep.take_over, lambda trainer: trainer):
+        trainer = wrap(trainer_in(tmp_path, callbacks=[Thawing()], max_grad_norm=0.1))
+        trainer.model.lm_head.requires_grad_(False)
+        trainer.train()
+        logs.append(logged(trainer))
+    torch.testing.assert_close(*logs, rtol=1e-4, atol=0)
+
+
+def test_a_run_after_a_step_that_raised_clips_from_its_first_step(tmp_path):
+    trainer = fusestep.take_over(trainer_in(tmp_path, max_steps=1, max_grad_norm=0.1), nonfinite="raise")
+    with (
+        trainer.model.lm_head.weight.register_hook(lambda grad: grad / 0),
+        pytest.raises(RuntimeError, match="non-finite"),
+    ):
+        trainer.train()
+    trainer.optimizer, trainer.lr_scheduler = torch.optim.SGD(trainer.model.parameters(), lr=1), None
+    before = nn.utils.parameters_to_vector(trainer.model.parameters())
+    trainer.train()
+    assert (nn.utils.parameters_to_vector(trainer.model.parameters()) - before).norm().item() == pytest.approx(
+        0.1, rel=1e-4
+    )
+
+
+def test_methods_set_on_the_object_are_kept_and_an_accelerator_still_pickles():
+    module = Regression(torch.optim.Adam)
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters())
+    assert type(fusestep.take_over(module).configure_optimizers()) is optim.SGD
+    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.clip_grad_value_ = print
+    twin = pickle.loads(pickle.dumps(fusestep.take_over(accelerator)))
+    assert twin.clip_grad_value_ is print
+    assert type(twin.prepare(torch.optim.SGD(module.parameters())).optimizer) is optim.SGD
+
+
 def test_an_optimizer_of_part_of_the_model_clips_by_all_of_it(tmp_path):
     trainers = []
     for wrap in (fusestep.take_over, lambda trainer: trainer):
@@ -213,6 +253,21 @@ def test_lightning(precision, algorithm, way, ran):
     assert (steps < 8) == (precision == "16")  # the first steps overflow
     in_the_step = way == "taken over" and algorithm != "value"
     assert ran == {"kernel": 2 * steps} | ({"kernel norm": 2 * steps} if in_the_step else {})
+
+
+def test_lightning_clips_in_place_for_a_hook_and_not_at_all_once_told_so():
+    module, norms = Regression(None), []
+    optimizer = torch.optim.SGD(module.parameters())
+    module.configure_optimizers = lambda: optimizer
+    fit(fusestep.take_over(module), gradient_clip_val=0.01)
+    assert optimizer.grad_norm > 0.01
+    fit(module)
+    assert optimizer.grad_norm is None
+    optimizer.register_step_post_hook(
+        lambda *_: norms.append(fusestep.get_total_norm(p.grad for p in module.parameters()))
+    )
+    fit(module, gradient_clip_val=0.01)
+    assert norms == pytest.approx([0.01] * 8, rel=1e-4)
 
 
 def test_lightnings_wrapper_passes_extras_on_and_own_clipping_stays():

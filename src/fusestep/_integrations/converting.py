@@ -4,13 +4,13 @@ import copy
 import copyreg
 from collections.abc import Callable
 from functools import cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from fusestep import optim
-from fusestep._integrations.loaded import is_instance
+from fusestep._integrations.foreign import is_instance
 from fusestep._step.collecting import check_storage, settings_of
 from fusestep._step.decision import NOTHING_TO_TELL
 from fusestep._step.request import EXTRAS, read_request
@@ -41,7 +41,8 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
     inner = innermost(optimizer)
     kind = _converted_class(inner)
     chosen: dict[str, Any] = (inner._extras if isinstance(inner, Base) else EXTRAS) | extras
-    if clashes := EXTRAS.keys() & vars(inner).keys():
+    owners = [inner, *(base for base in type(inner).__mro__ if not issubclass(base, Base))]
+    if clashes := EXTRAS.keys() & {name for owner in owners for name in vars(owner)}:
         raise ValueError(f"cannot convert: the optimizer has an attribute {min(clashes)}, which would change meaning")
     read_request(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
     check_storage(chosen["precision"], inner.param_groups)
@@ -76,7 +77,7 @@ def _converted_class(optimizer: Any) -> type[Base]:
     kind = type(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
-    if isinstance(optimizer, Disguised):
+    if isinstance(optimizer, Disguised) and "original" in vars(kind):
         return COUNTERPARTS.get(optimizer.original, kind)
     if isinstance(optimizer, Base):
         return kind
@@ -101,6 +102,8 @@ class Disguised:
     _extras: dict[str, Any]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if "original" not in vars(type(self)):  # a subclass of a disguise
+            return super().__reduce_ex__(protocol)
         state: Any = self.__getstate__()
         if self._extras != EXTRAS:
             return _blank, (self.original,), state
@@ -113,10 +116,17 @@ class Disguised:
         return twin
 
 
+class _Absent:
+    """Hides a base's attribute, until one is assigned to the object."""
+
+    def __get__(self, instance: Any, owner: type) -> NoReturn:
+        raise AttributeError("an optimizer made under patch() has no extras: pass them to fusestep.convert")
+
+
 def _disguised(original: type[Optimizer], ours: type[Base]) -> type[Base]:
     members: dict[str, Any] = {"original": original, "step": ours.step}
     if issubclass(ours, original):  # made by code that knows of no extras, and may keep its own under their names
-        return type(original.__name__, (Disguised, ours), members | dict.fromkeys(EXTRAS))
+        return type(original.__name__, (Disguised, ours), members | dict.fromkeys(EXTRAS, _Absent()))
     return type(original.__name__, (Disguised, original, ours), members)
 
 

@@ -1,6 +1,7 @@
-"""transformers' `Trainer`, and accelerate. Methods are replaced on the one object, never on its class."""
+"""transformers' `Trainer`, and accelerate."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,22 +10,25 @@ from torch import Tensor
 
 from fusestep._clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 from fusestep._integrations.converting import convert, innermost
+from fusestep._integrations.foreign import is_stock, wrap
 from fusestep._routing.shards import any_sharded
 from fusestep._step.decision import OVERFLOWED
 from fusestep._step.gradients import as_list
 from fusestep._torch_internals import has_step_hooks
 from fusestep.optim._base import Base
 
+_NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
+
 
 def take_over_accelerator(accelerator: Any, extras: dict[str, Any]) -> None:
     _take_over_clipping(accelerator)
     for optimizer in accelerator._optimizers:
         convert(optimizer, **extras)
-    accelerator.prepare_optimizer = partial(_prepare, accelerator, extras)
+    wrap(accelerator, "prepare_optimizer", _prepare, extras)
 
 
-def _prepare(accelerator: Any, extras: dict[str, Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    return type(accelerator).prepare_optimizer(accelerator, convert(optimizer, **extras), *args, **kwargs)
+def _prepare(prepare: Callable[..., Any], extras: dict[str, Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return prepare(convert(optimizer, **extras), *args, **kwargs)
 
 
 def _take_over_clipping(accelerator: Any) -> None:
@@ -32,85 +36,99 @@ def _take_over_clipping(accelerator: Any) -> None:
     engine = accelerator.distributed_type.value
     if not (engine == "NO" or engine.startswith("MULTI_") or accelerator.is_fsdp2):
         raise RuntimeError(f"cannot take over under {engine}, which splits the gradients and clips in its own way")
-
-    def clip_norm(parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        accelerator.unscale_gradients()
-        norm: Any = (
-            clip_grad_norm_(parameters, max_norm, norm_type) if max_norm != math.inf else _norm(parameters, norm_type)
-        )
-        return norm.full_tensor() if any_sharded([norm]) else norm
-
-    def clip_value(parameters: Any, clip_value: float) -> None:
-        accelerator.unscale_gradients()
-        clip_grad_value_(parameters, clip_value)
-
-    accelerator.clip_grad_norm_, accelerator.clip_grad_value_ = clip_norm, clip_value
+    for name, function in (("clip_grad_norm_", _clip_norm), ("clip_grad_value_", _clip_value)):
+        if is_stock(accelerator, name, "accelerate."):
+            setattr(accelerator, name, partial(function, accelerator))
 
 
-def _norm(parameters: Any, norm_type: float) -> Tensor:
-    """Clipping to infinity would turn all gradients into NaN if one were infinite."""
-    return get_total_norm([param.grad for param in as_list(parameters) if param.grad is not None], norm_type)
+def _clip_norm(accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+    accelerator.unscale_gradients()
+    if max_norm == math.inf:  # clipping to that would turn all gradients into NaN if one were infinite
+        norm: Any = get_total_norm([p.grad for p in as_list(parameters) if p.grad is not None], norm_type)
+    else:
+        norm = clip_grad_norm_(parameters, max_norm, norm_type)
+    return norm.full_tensor() if any_sharded([norm]) else norm
+
+
+def _clip_value(accelerator: Any, parameters: Any, clip_value: float) -> None:
+    accelerator.unscale_gradients()
+    clip_grad_value_(parameters, clip_value)
 
 
 def take_over_trainer(trainer: Any, extras: dict[str, Any]) -> None:
     from transformers import TrainerCallback
 
-    def create_optimizer(*args: Any, **kwargs: Any) -> Any:
-        type(trainer).create_optimizer(trainer, *args, **kwargs)
-        return convert(trainer.optimizer, **extras)  # now, before a checkpoint is loaded into it
-
-    class InTheStep(TrainerCallback):  # type: ignore[misc]
-        """The Trainer asks for the norm before the step, but reads it only afterwards."""
-
-        norm: Tensor | None = None
-
-        def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-            _take_over_clipping(trainer.accelerator)  # a search over hyperparameters makes new ones
-            self.optimizer = innermost(convert(trainer.optimizer, **extras))
-            self.is_possible = _can_clip_in_the_step(trainer, self.optimizer, TrainerCallback)
-
-        def promise(self, method: str, *args: Any, **kwargs: Any) -> Any:
-            if not self.is_possible:
-                return getattr(type(trainer), method)(trainer, *args, **kwargs)
-            if self.norm is None:
-                trainer.accelerator.unscale_gradients()
-                limit = trainer.args.max_grad_norm
-                self.optimizer.max_grad_norm = limit if limit > 0 else math.inf
-                self.optimizer._outcome = OVERFLOWED  # which stays, if a scaler does not call the step
-                self.norm = torch.empty((), device=trainer.args.device)
-            return self.norm
-
-        def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-            if self.norm is not None:
-                self.norm.copy_(self.optimizer.grad_norm)
-                self.norm = self.optimizer.max_grad_norm = None
-
     _take_over_clipping(trainer.accelerator)
     if trainer.optimizer is not None:
         convert(trainer.optimizer, **extras)
-    trainer.create_optimizer = create_optimizer
-    for known in [found for found in trainer.callback_handler.callbacks if type(found).__module__ == __name__]:
+    wrap(trainer, "create_optimizer", _create_optimizer, trainer, extras)
+    for known in [found for found in trainer.callback_handler.callbacks if isinstance(found, _InTheStep)]:
         trainer.remove_callback(known)
-    trainer.add_callback(callback := InTheStep())
-    for method in _NORM_METHODS:
-        setattr(trainer, method, partial(callback.promise, method))
+    callback = type("Fusestep", (_InTheStep, TrainerCallback), {})(trainer, extras)
+    trainer.add_callback(callback)
+    if all(hasattr(trainer, name) and is_stock(trainer, name, "transformers.") for name in _NORM_METHODS):
+        for name in _NORM_METHODS:
+            wrap(trainer, name, _InTheStep.promise, callback)
 
 
-_NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
+def _create_optimizer(create: Callable[..., Any], trainer: Any, extras: dict[str, Any], *args: Any, **kw: Any) -> Any:
+    result = create(*args, **kw)
+    convert(trainer.optimizer, **extras)  # now, before a checkpoint is loaded into it
+    return result
 
 
-def _can_clip_in_the_step(trainer: Any, optimizer: Base, plain_callback: Any) -> bool:
-    """Only where nothing could tell. Otherwise the gradients are clipped in place."""
-    from transformers import Trainer
+class _InTheStep:
+    """Moves clipping into the step. The Trainer asks for the norm before that, but reads it only afterwards."""
 
-    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    is_usual = all(getattr(type(trainer), name, None) is getattr(Trainer, name, False) for name in _NORM_METHODS)
-    is_watched = has_step_hooks(optimizer) or any(
-        getattr(type(callback), event) is not getattr(plain_callback, event)
-        for callback in trainer.callback_handler.callbacks
-        for event in ("on_pre_optimizer_step", "on_optimizer_step")
-        if type(callback).__module__ != __name__
-    )
-    has_all = {id(param) for param in trainer.model.parameters() if param.requires_grad} <= stepped
-    has_no_others = stepped <= set(map(id, trainer.model.parameters()))
-    return is_usual and has_all and has_no_others and not is_watched and optimizer.max_grad_norm is None
+    def __init__(self, trainer: Any, extras: dict[str, Any]) -> None:
+        self.trainer, self.extras = trainer, extras
+        self.promised: tuple[Base, Tensor] | None = None
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._release()  # after an interrupted step
+        _take_over_clipping(self.trainer.accelerator)  # a search over hyperparameters makes new ones
+        convert(self.trainer.optimizer, **self.extras)
+
+    @staticmethod
+    def promise(measure: Callable[..., Any], callback: "_InTheStep", *args: Any, **kwargs: Any) -> Any:
+        trainer = callback.trainer
+        if callback.promised is None:
+            optimizer = innermost(trainer.optimizer)
+            if kwargs.get("grad_norm") is not None or not callback.goes_unnoticed(optimizer):
+                return measure(*args, **kwargs)
+            trainer.accelerator.unscale_gradients()
+            optimizer.max_grad_norm = trainer.args.max_grad_norm if trainer.args.max_grad_norm > 0 else math.inf
+            optimizer._outcome = OVERFLOWED  # which stays, if a scaler does not call the step
+            callback.promised = optimizer, torch.empty((), device=trainer.args.device)
+        return callback.promised[1]
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self.promised and (norm := self.promised[0].grad_norm) is not None:
+            self.promised[1].copy_(norm)
+        self._release()
+
+    def _release(self) -> None:
+        if self.promised:
+            self.promised[0].max_grad_norm = None
+        self.promised = None
+
+    def goes_unnoticed(self, optimizer: Any) -> bool:
+        """Whether this step would have the same norm, and no other code would see its gradients unclipped."""
+        trainer, callbacks = self.trainer, self.trainer.callback_handler.callbacks
+        if not (isinstance(optimizer, Base) and self in callbacks) or has_step_hooks(optimizer):
+            return False
+        events = "on_pre_optimizer_step", "on_optimizer_step"
+        if not all(
+            is_stock(other, event, "transformers.trainer_callback")
+            for other in callbacks
+            if other is not self
+            for event in events
+        ):
+            return False
+        stepped = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+        is_whole = stepped == {id(p) for p in trainer.model.parameters() if p.grad is not None}
+        return (
+            is_whole
+            and optimizer.max_grad_norm is None
+            and is_stock(trainer.accelerator, "clip_grad_norm_", "accelerate.")
+        )

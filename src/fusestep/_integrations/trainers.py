@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 
 from fusestep._integrations import hugging_face, lightning
-from fusestep._integrations.loaded import is_instance
+from fusestep._integrations.foreign import is_instance
 from fusestep._step.request import read_request
 from fusestep._step.storage import check_precision
 

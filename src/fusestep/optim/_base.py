@@ -201,7 +201,7 @@ class Base(Optimizer):
         self._warn_of_extras(param_group)
 
     def _warn_of_extras(self, group: dict[str, Any]) -> None:
-        if type(self).max_grad_norm is None:  # under `patch()`, where the names mean nothing
+        if not hasattr(type(self), "max_grad_norm"):  # under `patch()`, where the names mean nothing
             return
         for name in EXTRAS:
             if name in group and group[name] != self._extras[name]:

@@ -1,0 +1,29 @@
+"""Recognises a framework's objects without importing it, and changes methods on one object, never on its class."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def is_instance(value: object, *paths: str) -> bool:
+    """Each path is a module's name, a dot and a class's."""
+    for path in paths:
+        module, _, name = path.rpartition(".")
+        if module in sys.modules and isinstance(value, getattr(sys.modules[module], name)):
+            return True
+    return False
+
+
+def is_stock(owner: object, name: str, *packages: str) -> bool:
+    """Whether a method is the framework's, or ours in its place, and not the user's."""
+    method = getattr(owner, name)
+    return str(getattr(getattr(method, "func", method), "__module__", "")).startswith((*packages, "fusestep."))
+
+
+def wrap(owner: object, name: str, function: Callable[..., Any], *args: Any) -> None:
+    """The method becomes `function(method, *args, ...)`, once. As a partial, it can still be pickled."""
+    method = getattr(owner, name)
+    if isinstance(method, partial) and method.func is function:
+        method = method.args[0]
+    setattr(owner, name, partial(function, method, *args))

@@ -1,6 +1,6 @@
-"""PyTorch's private API. If one of these fails on a new PyTorch, mend `_torch_internals.py`.
+"""PyTorch's private API. If one of these fails on a new PyTorch, mend `_torch_internals`.
 
-ruff's SLF rule keeps every use in that module.
+ruff's SLF rule keeps every use in that package.
 """
 
 from operator import attrgetter
@@ -17,11 +17,13 @@ from fusestep import _host, _torch_internals
     "name",
     [
         "_C._autograd._profiler_enabled",
+        "_C._DisableFuncTorch",
         "_C._dispatch_keys",
         "_C._dynamo.eval_frame.get_eval_frame_callback",
         "_C._functorch.is_functorch_wrapped_tensor",
         "_C._get_dispatch_mode",
         "_C._increment_version",
+        "_C._storage_Use_Count",
         "_C.DispatchKeySet.raw_repr",
         "_subclasses.fake_tensor.is_fake",
         "autograd.forward_ad._current_level",

@@ -1,5 +1,7 @@
 """Freeing or zeroing gradients."""
 
+from operator import attrgetter
+
 from torch import Tensor
 from torch.nn import Module
 
@@ -8,6 +10,8 @@ from fusestep._routing import TensorList
 from fusestep._routing.tensor_list import ShardedList
 from fusestep._step.gradients import Tensors, as_list, gradients_of, require_tensors
 from fusestep._torch_internals import base_of, uncompiled
+
+_requires_grad = attrgetter("requires_grad")
 
 
 @uncompiled
@@ -30,7 +34,7 @@ def reset(params: list[Tensor], set_to_none: bool) -> None:
             param.grad = None
         return
     grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
-    if isinstance(grads, ShardedList) or any(grad.requires_grad for grad in grads.tensors):
+    if isinstance(grads, ShardedList) or any(map(_requires_grad, grads.tensors)):
         for param in params:
             if (grad := param.grad) is not None and grad.requires_grad:
                 param.grad = grad.detach_() if base_of(grad) is grad and type(grad) is Tensor else grad.detach()

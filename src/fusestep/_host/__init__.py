@@ -60,7 +60,7 @@ class Batch(NamedTuple):
         return [column[index] for column in self.columns]
 
     def with_row(self, row: list[Any]) -> "Batch":
-        return self._replace(columns=[[tensor] for tensor in row])
+        return Batch(self.graph, self.numbers, [[tensor] for tensor in row], self.path, self.origin)
 
 
 class Obstacle:

@@ -113,7 +113,7 @@ int inspect(PyObject *tensor, View *view);
 int inspect_indices(PyObject *tensor, View *view);
 bool is_dense(const View *view);
 int compare(const View *view, const View *first);
-int parallel_for(int64_t total, int64_t largest, Task task, void *context);
+int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, void *context);
 
 // gather.c
 PyObject *new_columns(PyObject *keys);

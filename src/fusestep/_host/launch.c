@@ -62,7 +62,7 @@ static int launch(Job *job) {
         total += count + ROW_COST;
         if (count > largest) largest = count;
     }
-    return parallel_for(total, largest, run_stretch, job);
+    return parallel_for(total, total - ROW_COST * job->table->row_count, largest, run_stretch, job);
 }
 
 // Map
@@ -172,7 +172,7 @@ static int launch_map(Job *job) {
     const Table *table = job->table;
     if (!table->slices.offsets || !table->row_count) return launch(job);
     job->total = table->slices.count * (table->rows->count + ROW_COST);
-    return parallel_for(job->total, 0, map_slices, job);
+    return parallel_for(job->total, job->total, 0, map_slices, job);
 }
 
 // Whatever can fail comes before the first write.

@@ -144,10 +144,11 @@ int compare(const View *view, const View *first) {
 }
 
 // Runs `task` over [0, total) on PyTorch's threads, without the GIL if it is long. Returns -1 on an error.
-// `largest` is the size of the largest tensor, by which PyTorch itself would decide to use threads.
-int parallel_for(int64_t total, int64_t largest, Task task, void *context) {
+// Only `elements` repay a second thread, not the number of rows. `largest` is the size of the largest tensor, by
+// which PyTorch itself would decide to use threads.
+int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, void *context) {
     int64_t grain = doubts_threads && largest <= GRAIN ? total : GRAIN;
-    if (total <= GRAIN) {
+    if (elements <= GRAIN) {
         task(0, total, context);
         return 0;
     }

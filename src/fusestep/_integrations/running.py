@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from fusestep._integrations.patching import patch
-from fusestep._step import pipeline
+from fusestep._step import updating
 
 
 def run(script: str, arguments: list[str], is_module: bool) -> None:
     """Ends with a line on what took kernels, however the script ends."""
-    tally = pipeline.tally = pipeline.Tally()
+    tally = updating.tally = updating.Tally()
     sys.argv = [script, *arguments]
     startup = str(Path(__file__).with_name("startup"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))

@@ -57,6 +57,8 @@ def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any]
         return f"its gradient {fault}"
     if grad.is_sparse and (refusal := rule.sparse_refusal(group)):
         return refusal
+    if not state:
+        return None
     variant, _ = batch.origin
     if param.is_sparse and variant.storage.slots:
         return "it is sparse, and `precision` needs a dense parameter"
@@ -102,7 +104,8 @@ def element_fault(tensor: Any, param: Tensor, obstacles: int, role: str = "the p
         return f"has layout {tensor.layout}; supported are torch.strided and torch.sparse_coo"
     if tensor is param:
         return None
-    if any_sharded([tensor]) != any_sharded([param]):
+    are_plain = type(tensor) in PLAIN_TYPES and type(param) in PLAIN_TYPES
+    if not are_plain and any_sharded([tensor]) != any_sharded([param]):
         return f"and {role} must both be DTensors, or neither"
     if tensor.device != param.device:
         return f"is on {tensor.device}, but {role} is on {param.device}"

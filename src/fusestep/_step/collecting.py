@@ -56,7 +56,7 @@ def collect(
 
 def apart(rule: Rule, groups: Groups, states: States, mode: int, batches: list[Batch]) -> list[Batch]:
     """The same rows, with no batch shared among groups: for all but a step that kernels alone take."""
-    if all(batch.row_numbers is None for batch in batches):
+    if len(batches) == len(groups) or all(batch.row_numbers is None for batch in batches):
         return batches
     return collect(rule, groups, states, mode, None, enumerate(group["params"] for group in groups))
 

@@ -76,7 +76,7 @@ def follow_parameters(states: States, batches: list[Batch], table: Table) -> boo
     for index, position, obstacles in table.leftovers:
         batch = batches[index]
         is_hindered = obstacles & (Obstacle.LAYOUT | Obstacle.OPAQUE | Obstacle.DEVICE)
-        if is_hindered and not obstacles & Obstacle.MISSING and batch.path is Path.KERNEL:
+        if is_hindered and not obstacles & Obstacle.MISSING and batch.path is Path.KERNEL and batch.graph.width > 2:
             param, grad = batch.row(position)[:2]
             state, (variant, _) = states.get(param, {}), batch.origin
             for column, key in zip(batch.columns[2:], variant.state_keys, strict=True):

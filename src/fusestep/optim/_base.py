@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,33 +20,7 @@ from fusestep._step.state import Slot
 from fusestep._step.storage import Precision, check_precision
 from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
 from fusestep.optim import _constructor
-
-_T = TypeVar("_T")
-
-
-class _Computed(Generic[_T]):
-    """A property that a subclass or a trainer may shadow with an attribute of its own."""
-
-    def __init__(self, getter: Callable[[Any], _T]) -> None:
-        self.getter, self.__doc__ = getter, getter.__doc__
-
-    def __get__(self, instance: Any, owner: type) -> _T:
-        return self if instance is None else self.getter(instance)  # type: ignore[return-value]
-
-
-class _Extra(Generic[_T]):
-    """An attribute that is kept in `_extras`, where an assignment through a forwarding wrapper reaches it too."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, instance: Any, owner: type) -> _T:
-        return self if instance is None else instance._extras[self.name]  # type: ignore[return-value]
-
-    def __set__(self, instance: Any, value: _T) -> None:
-        if not hasattr(instance, "_extras"):  # a subclass's constructor, before this class's
-            instance._extras = dict(EXTRAS)
-        instance._extras[self.name] = value
+from fusestep.optim._attributes import Computed, Extra
 
 
 def refusing_sparse(message: str) -> Any:
@@ -77,10 +51,10 @@ class Base(Optimizer):
     _rule: ClassVar[Rule]
     _sparse_refusal: ClassVar[Any] = staticmethod(lambda group: None)
 
-    max_grad_norm = _Extra[float | None]()
-    norm_type = _Extra[float]()
-    nonfinite = _Extra[Nonfinite]()
-    precision = _Extra[Precision]()
+    max_grad_norm = Extra[float | None]()
+    norm_type = Extra[float]()
+    nonfinite = Extra[Nonfinite]()
+    precision = Extra[Precision]()
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
     _extras: dict[str, Any]
@@ -132,12 +106,12 @@ class Base(Optimizer):
         del self._claimed
         collecting.check_storage(self.precision, self.param_groups)
 
-    @_Computed
+    @Computed
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, unscaled and before clipping. None if it was not measured."""
         return self._outcome.grad_norm()
 
-    @_Computed
+    @Computed
     def step_skipped(self) -> Tensor:
         """Whether the last step was skipped for a NaN or infinite gradient."""
         return self._outcome.skipped()

@@ -23,7 +23,7 @@ def run(graph: Graph, numbers: Sequence[Number], columns: Columns, *, lists: boo
     With `widen`, 16-bit tensors are computed in float32 and rounded once, as a kernel would.
     """
     split, program = graph.elements, lower(graph)
-    needs_bits = any(step.name in bits.OPERATIONS for step in program.instructions)
+    needs_bits = program.needs_bits
     for group in alike(columns, split):
         device, dtypes = group[0][0].device, [column[0].dtype for column in group[:split]]
         wide = working_dtype(dtypes)

@@ -36,6 +36,7 @@ class Program(NamedTuple):
     loads: tuple[tuple[int, int], ...]  # a column, and the value that stands for it
     instructions: tuple[Instruction, ...]
     stores: tuple[tuple[int, int], ...]  # the outputs that are not already in their columns
+    needs_bits: bool
 
 
 @cache
@@ -64,7 +65,8 @@ def lower(graph: Graph) -> Program:
         frees = tuple(operand for operand in step.operands if last_use[operand] == at and operand not in graph.bridge)
         steps[at] = step._replace(in_place=in_place, frees=frees)
     stores = tuple((column, index) for column, index in outputs if lives_in.get(index) != column)
-    return Program(tuple((column, index) for index, column in columns.items()), tuple(steps), stores)
+    loads = tuple((column, index) for index, column in columns.items())
+    return Program(loads, tuple(steps), stores, any(step.name in bits.OPERATIONS for step in steps))
 
 
 @cache

@@ -1,0 +1,85 @@
+"""Where the C extension finds PyTorch's functions, and a tensor's fields."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fusestep._torch_internals.tensors import increment_versions
+
+
+def library() -> ctypes.CDLL:
+    """A handle that finds PyTorch's stable C functions."""
+    return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+class TensorLayout(NamedTuple):
+    """Where C finds a tensor's handle and its dispatch keys, and which keys it may meet.
+
+    The keys tell in one word whether memory holds the tensor's values as they are. Asking through Python
+    costs more than the rest of a small tensor's step.
+    """
+
+    handle_offset: int  # in the Python object
+    keys_offset: int  # in the C++ object that the handle points to
+    counter_offset: int  # there too: the pointer to its counter of versions
+    version_offset: int  # in that counter
+    host_keys: int  # of plain CPU tensors
+    gpu_keys: int  # of plain CUDA tensors, which ROCm's are too
+    visible_keys: int  # of all tensors whose address and extent mean something
+
+
+def tensor_layout() -> TensorLayout:
+    """Finds the offsets by looking for known values in sample tensors. Raises LookupError if it cannot."""
+    with torch.inference_mode(False):
+        plain = torch.empty(2, dtype=torch.complex64, device="cpu")
+        samples = [plain, plain.conj(), plain.conj().imag, torch.nn.Parameter(plain)]
+    keys = [_raw(torch._C._dispatch_keys(sample)) for sample in samples]
+    if len(set(keys[:3])) != 3:
+        raise LookupError("dispatch keys do not show lazy conjugation and negation")
+    implementations = [sample._cdata for sample in samples]
+    gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    for name in ("AutogradCUDA", "AutocastCUDA", "ADInplaceOrView"):
+        gpu = gpu.add(getattr(torch._C.DispatchKey, name))
+    counter_offset, version_offset = _version_offsets()
+    return TensorLayout(
+        handle_offset=_offset_of(implementations, [id(sample) for sample in samples], limit=48),
+        keys_offset=_offset_of(keys, implementations, limit=192),
+        counter_offset=counter_offset,
+        version_offset=version_offset,
+        host_keys=keys[0],
+        gpu_keys=_raw(gpu),
+        visible_keys=keys[0] | keys[1] | keys[2] | _raw(gpu),
+    )
+
+
+def _version_offsets() -> tuple[int, int]:
+    """The counter is the one thing that a tensor shares with its `detach()`, and not with its `data`."""
+    with torch.inference_mode(False):
+        tensor = torch.empty(2, device="cpu")
+        views = tensor, tensor.detach(), tensor.detach(), tensor.data, tensor.data
+    words = [(ctypes.c_uint64 * 16).from_address(view._cdata) for view in views]
+    places = [at for at, (a, b, c, d, e) in enumerate(zip(*words, strict=True)) if a == b == c and len({a, d, e}) == 3]
+    if len(places) != 1:
+        raise LookupError("a tensor's counter of versions is not where it was expected")
+    counter = (ctypes.c_uint32 * 6).from_address(words[0][places[0]])
+    increment_versions([tensor] * 37)
+    before = list(counter)
+    increment_versions([tensor])
+    found = [at for at, pair in enumerate(zip(before, counter, strict=True)) if pair == (37, 38)]
+    if len(found) != 1 or tensor._version != 38:
+        raise LookupError("a tensor's version is not where it was expected")
+    return 8 * places[0], 4 * found[0]
+
+
+def _raw(keys: Any) -> int:
+    return int(keys.raw_repr())
+
+
+def _offset_of(words: Sequence[int], objects: Sequence[int], limit: int) -> int:
+    for offset in range(0, limit, 8):
+        if [ctypes.c_uint64.from_address(address + offset).value for address in objects] == words:
+            return offset
+    raise LookupError("a tensor's fields are not where they were expected")

@@ -1,0 +1,47 @@
+"""Tracers, compilers and transforms that may be following along."""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_dispatch_mode, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+without_subclass_handlers: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+flattened: Callable[[Any], list[Any]] = import_module("torch.utils._pytree").tree_leaves
+
+
+def is_recording() -> bool:
+    """Whether a tracer or forward-mode autograd is following operations. A kernel would go unseen."""
+    return forward_ad._current_level >= 0 or _dispatch_mode(_PROXY) is not None
+
+
+def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Keeps `torch.compile` out of a function. Outside compiled code, Dynamo is neither entered nor imported."""
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if is_dynamo_compiling() or _frame_callback():
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def untransformed(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Inside `torch.func`'s transforms, even a new tensor would be a wrapper with no memory."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        with torch._C._DisableFuncTorch():
+            return function(*args, **kwargs)
+
+    return wrapper

@@ -1,0 +1,122 @@
+"""Optimizers' hooks, schedulers' wrappers and scalers' records."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.optim import Optimizer
+
+_Step = TypeVar("_Step", bound=Callable[..., Any])
+_optimizer_module = import_module("torch.optim.optimizer")
+_global_pre_hooks = _optimizer_module._global_optimizer_pre_hooks
+_global_post_hooks = _optimizer_module._global_optimizer_post_hooks
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+_SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_pre_hooks
+        or _global_post_hooks
+    )
+
+
+def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_pre_hooks)
+
+
+def note_step_for_schedulers(optimizer: Optimizer) -> None:
+    """Or they warn that they were stepped before it."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def hooked_on_demand(step: _Step) -> _Step:
+    """Enters PyTorch's wrapper for hooks and profiling only when needed: it costs as much as a small step."""
+    hooked = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # PyTorch wraps a subclass's own `step` and marks it True. The hooks have then run already.
+        if (has_step_hooks(self) or is_profiling()) and getattr(type(self).step, "hooked", None) is not True:
+            return hooked(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    wrapper.hooked = "on demand"  # type: ignore[attr-defined]
+    return cast(_Step, wrapper)
+
+
+def unwrapped_step(optimizer: Optimizer) -> Any:
+    """The function that `optimizer.step` calls, seen through a scheduler's wrapper, which only notes the call."""
+    own = vars(optimizer).get("step", type(optimizer).step)
+    if getattr(own, "__self__", None) is optimizer:  # put back by code that had replaced it for a while
+        return own.__func__
+    # `functools.wraps` copies the mark to a wrapper around that one, so look exactly one level down.
+    return own.__wrapped__ if hasattr(own, "_wrapped_by_lr_sched") and hasattr(own, "__wrapped__") else own
+
+
+def renew_step_wrapper(optimizer: Optimizer) -> None:
+    """After a change of class, since a scheduler's wrapper keeps the function that the class had before."""
+    old, reference = vars(optimizer).pop("step", None), weakref.ref(optimizer)
+    if hasattr(old, "_wrapped_by_lr_sched"):
+        function = type(optimizer).step
+
+        @functools.wraps(function)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            owner = cast(Optimizer, reference())
+            note_step_for_schedulers(owner)
+            return function(owner, *args, **kwargs)
+
+        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        vars(optimizer)["step"] = step
+
+
+def has_own_step(kind: type[Optimizer], base: type[Optimizer]) -> bool:
+    """PyTorch gives a subclass a wrapper for hooks if the base has none yet. That one does not count."""
+
+    def bare(step: Any) -> Any:
+        return step.__wrapped__ if step.__code__ is _HOOKS_CODE else step
+
+    return bare(kind.step) is not bare(base.step) or kind._init_group is not base._init_group  # type: ignore[attr-defined]
+
+
+_HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """None until the scaler has scaled a loss."""
+    return scaler._scale
+
+
+def scalar_factors(loss: torch.Tensor, depth: int = 6) -> list[torch.Tensor]:
+    """The 0-dim tensors by which a loss was multiplied in its last few operations."""
+    factors = []
+    nodes: list[Any] = [loss.grad_fn]
+    for _ in range(depth):
+        nodes = [node for node in nodes if node is not None and node.name().startswith(_SCALAR_NODES)]
+        for node in nodes:
+            saved = getattr(node, "_raw_saved_other", None) if node.name() == "MulBackward0" else None
+            # A hook would unpack a copy, or start a recomputation.
+            factor = node._saved_other if saved is not None and saved.unpack_hook is None else None
+            if factor is not None and factor.dim() == 0 and factor.dtype is torch.float32 and not factor.requires_grad:
+                factors.append(factor)
+        nodes = [following for node in nodes for following, _ in node.next_functions]
+    return factors
+
+
+def scaler_record(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> dict[str, Any]:
+    """This iteration's `stage` and `found_inf_per_device`, which `scaler.update()` reads."""
+    return scaler._per_optimizer_states[id(optimizer)]
+
+
+def is_called_on_overflow(optimizer: Optimizer) -> bool:
+    """Whether PyTorch's scaler leaves skipping to the optimizer, as it does for `fused=True`."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def leave_overflows_to(optimizer: Optimizer) -> None:
+    optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]

@@ -1,0 +1,61 @@
+"""Facts about tensors, DTensors included."""
+
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
+from typing import Any, cast
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+increment_versions: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
+is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+layout_of: Callable[[torch.Tensor], tuple[Any, tuple[Any, ...]]] = attrgetter("_spec.mesh", "_spec.placements")
+local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")  # `to_local()` costs microseconds
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor holds any of the same storage."""
+    holders = 2  # the tensor, and the object for its storage
+    return tensor.layout is torch.strided and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > holders
+
+
+def is_immutable_zero(tensor: torch.Tensor) -> bool:
+    """Autograd has zero tensors without memory, which cannot be written."""
+    return tensor._is_zerotensor()
+
+
+def has_no_values(tensor: torch.Tensor) -> bool:
+    """Meta and fake tensors have shapes only."""
+    return tensor.is_meta or (type(tensor) is not torch.Tensor and is_fake(tensor))
+
+
+def foreach_operation(name: str) -> Callable[..., Any]:
+    return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
+
+
+def stored_indices(sparse: torch.Tensor) -> torch.Tensor:
+    return sparse._indices()
+
+
+def stored_values(sparse: torch.Tensor) -> torch.Tensor:
+    """The values of a sparse tensor, in place, whether or not its indices repeat."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def is_flattened_by_fsdp(param: torch.Tensor) -> bool:
+    """The older FSDP's shards look like plain parameters."""
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+@functools.cache
+def sharding_placements() -> tuple[type, ...]:
+    """Those under which each rank of a mesh's dimension holds another part."""
+    module = import_module("torch.distributed.tensor.placement_types")
+    return module.Shard, module._StridedShard

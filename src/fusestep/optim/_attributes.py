@@ -1,0 +1,33 @@
+"""The kinds of attribute that an optimizer has beyond PyTorch's."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from fusestep._step.request import EXTRAS
+
+_T = TypeVar("_T")
+
+
+class Computed(Generic[_T]):
+    """A property that a subclass or a trainer may shadow with an attribute of its own."""
+
+    def __init__(self, getter: Callable[[Any], _T]) -> None:
+        self.getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, instance: Any, owner: type) -> _T:
+        return self if instance is None else self.getter(instance)  # type: ignore[return-value]
+
+
+class Extra(Generic[_T]):
+    """An attribute that is kept in `_extras`, where an assignment through a forwarding wrapper reaches it too."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type) -> _T:
+        return self if instance is None else instance._extras[self.name]  # type: ignore[return-value]
+
+    def __set__(self, instance: Any, value: _T) -> None:
+        if not hasattr(instance, "_extras"):  # a subclass's constructor, before this class's
+            instance._extras = dict(EXTRAS)
+        instance._extras[self.name] = value

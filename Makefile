@@ -10,7 +10,7 @@ INTERPRETED := env TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
 GPU_SHARDS ?= 8
 GPU_TESTS = tests/gpu $(shell grep -l '^pytestmark = pytest.mark.gpu' tests/*.py)
 
-.PHONY: test test-interpreted gpu-check demo bench soak sanitize test-versions wheel-check clean
+.PHONY: test test-interpreted gpu-check docs demo bench soak sanitize test-versions wheel-check clean
 
 test: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -33,6 +33,9 @@ gpu-check:
 	    $(PYTHON) -m benchmarks --tables gpu_step gpu_clip; timed=$$?; \
 	    $(call in_shards,$(GPU_SHARDS),$(PYTHON) -m pytest --gpu --tb=short $(GPU_TESTS)) && test $$timed = 0; \
 	} 2>&1 | tee $(OUT)/gpu-check.md
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict --site-dir build/site
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_gpt.py $(ARGS)

@@ -1,32 +1,50 @@
-"""Times fusestep beside PyTorch's own paths, and prints Markdown tables. Ratios above 1 favour fusestep."""
+"""Times fusestep beside its peers, and prints Markdown tables. Ratios above 1 favour fusestep."""
 
 import argparse
+import json
+import sys
+from pathlib import Path
 
 import torch
 
 import fusestep
 from benchmarks.contenders import OPTIMIZERS
-from benchmarks.tables import TABLES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.publishing import Table, markdown, publish
+from benchmarks.steps import SLOW_PEERS
+from benchmarks.tables import TABLES, USUAL
+from benchmarks.workloads import NAMES
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    for flag, choices in (("--tables", TABLES), ("--workloads", WORKLOADS), ("--optimizers", OPTIMIZERS)):
-        parser.add_argument(flag, nargs="+", choices=list(choices), default=list(choices))
+    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=USUAL)
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, help="default: each table's own")
+    parser.add_argument("--optimizers", nargs="+", choices=list(OPTIMIZERS), default=list(OPTIMIZERS))
+    parser.add_argument("--peers", nargs="+", choices=list(SLOW_PEERS), default=list(SLOW_PEERS), help="for slow_peers")
     parser.add_argument("--dtype", choices=["float32", "float64", "bfloat16", "float16"], default="float32")
     parser.add_argument("--seconds", type=float, default=3.0, help="to spend on each row (default: 3)")
+    parser.add_argument("--json", type=Path, default="out/benchmark.json", help="default: %(default)s")
+    parser.add_argument("--publish", action="store_true", help="put the tables into docs/, and redraw its chart")
     args = parser.parse_args()
-    print(
-        f"fusestep {fusestep.__version__}, torch {torch.__version__}, {torch.get_num_threads()} threads, {args.dtype}"
-    )
+    if args.publish and args.dtype != "float32":
+        parser.error("--publish: the manual's tables are of float32")
+
+    setup = {"fusestep": fusestep.__version__, "torch": torch.__version__, "threads": torch.get_num_threads()}
+    setup |= {"dtype": args.dtype, "seconds": args.seconds}
+    print(", ".join(f"{key} {value}" for key, value in setup.items()))
     args.dtype = getattr(torch, args.dtype)
-    for name in args.tables:
-        print(f"\n{TABLES[name].__doc__}\n")
-        for number, row in enumerate(TABLES[name](args)):
-            print("| " + " | ".join(row) + " |", flush=True)
-            if number == 0:
-                print("|---" * len(row) + "|")
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    tables: dict[str, Table] = {}
+    for number, name in enumerate(args.tables, 1):
+        tables[name] = []
+        for row in TABLES[name](args):
+            tables[name].append(row)
+            print(f"[{number}/{len(args.tables)} {name}] {', '.join(row)}", file=sys.stderr, flush=True)
+        print(f"\n{TABLES[name].__doc__}\n\n{markdown(tables[name])}", flush=True)
+        records = {key: [dict(zip(table[0], row, strict=True)) for row in table[1:]] for key, table in tables.items()}
+        args.json.write_text(json.dumps({"setup": setup, "tables": records}, indent=1, ensure_ascii=False), "utf-8")
+    if args.publish:
+        publish(tables)
 
 
 if __name__ == "__main__":

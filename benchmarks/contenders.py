@@ -1,12 +1,14 @@
 """The calls that are timed, for either library."""
 
+import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
 from benchmarks.measuring import Call
-from benchmarks.workloads import WORKLOADS, Shapes
+from benchmarks.workloads import A_GROUP_EACH, Shapes, shapes_of
 
 OPTIMIZERS: dict[str, dict[str, Any]] = {"SGD": {"momentum": 0.9}, "Adagrad": {}, "AdamW": {}}
 UNFUSED = ("RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "Lion")  # in PyTorch
@@ -14,22 +16,35 @@ PYTORCH_PATHS = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fuse
 OPERATIONS_PATHS = {"loop": {"foreach": False}, "foreach": {"fused": False}}
 
 
+@cache
+def _noise() -> torch.Tensor:
+    return torch.randn(2**26, generator=torch.Generator().manual_seed(0))
+
+
 def parameters(shapes: Shapes, dtype: torch.dtype, device: str = "cpu") -> list[torch.Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
+    """The same values each time. Copying them is much faster than drawing them."""
     params = []
-    for shape in shapes:
-        param = torch.randn(shape, dtype=dtype, device=device, generator=generator, requires_grad=True)
-        param.grad = torch.randn(shape, dtype=dtype, device=device, generator=generator)
+    for index, shape in enumerate(shapes):
+        starts = (index * 2 + side for side in (0, 1))
+        param, grad = (
+            _noise()[start:][: math.prod(shape)].view(shape).to(device, dtype, copy=True) for start in starts
+        )
+        param.requires_grad_().grad = grad
         params.append(param)
     return params
 
 
 def optimizer(
-    optim: Any, name: str, workload: str, dtype: torch.dtype, device: str = "cpu", **options: Any
+    optim: Any, name: str, workload: str, dtype: torch.dtype, device: str = "cpu", lr: float = 1e-3, **options: Any
 ) -> torch.optim.Optimizer:
-    return getattr(optim, name)(
-        parameters(WORKLOADS[workload], dtype, device), lr=1e-3, **OPTIMIZERS.get(name, {}), **options
-    )
+    params: list[Any] = parameters(shapes_of(workload), dtype, device)
+    if workload == A_GROUP_EACH:
+        params = [{"params": [param], "lr": lr * 0.999**index} for index, param in enumerate(params)]
+    return getattr(optim, name)(params, lr=lr, **OPTIMIZERS.get(name, {}), **options)
+
+
+def params_of(opt: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [param for group in opt.param_groups for param in group["params"]]
 
 
 def stepper(optim: Any, name: str, workload: str, dtype: torch.dtype, **options: Any) -> Call:

@@ -9,7 +9,7 @@ import fusestep
 from benchmarks.contenders import clipper, in_turn, optimizer, parameters
 from benchmarks.measuring import Rows, against_ours, median_seconds
 from benchmarks.probes import in_new_process
-from benchmarks.workloads import CLIPPING_GRID
+from benchmarks.workloads import CLIPPING_GRID, WORKLOADS, among
 
 
 def gpu_host(args: argparse.Namespace) -> Rows:
@@ -22,8 +22,18 @@ def gpu_host(args: argparse.Namespace) -> Rows:
 
 def gpu_step(args: argparse.Namespace) -> Rows:
     """A step on the GPU, and one with clipping, against PyTorch. The last column is a share of a copy's bandwidth."""
-    yield ["workload", "optimizer", "fusestep", "foreach", "fused", "clipped", "foreach", "fused", "bandwidth"]
-    for workload, name in product(args.workloads, args.optimizers):
+    yield [
+        "workload",
+        "optimizer",
+        "fusestep",
+        "foreach",
+        "fused",
+        "clipped",
+        "foreach, clipped",
+        "fused, clipped",
+        "bandwidth",
+    ]
+    for workload, name in product(among(args, *WORKLOADS), args.optimizers):
         ours = optimizer(fusestep.optim, name, workload, args.dtype, "cuda")
         peers = [optimizer(torch.optim, name, workload, args.dtype, "cuda", **{flag: True}) for flag in _flags(name)]
         plain = {"ours": ours.step} | {str(index): peer.step for index, peer in enumerate(peers)}

@@ -9,6 +9,7 @@ import torch
 import fusestep
 from benchmarks.contenders import stepper
 from benchmarks.measuring import Call, Rows, duration, median_seconds, peak_bytes
+from benchmarks.workloads import among
 from examples.gpt import GPT
 
 WAYS = ("set_to_none=False", "set_to_none=True", "step_in_backward")
@@ -17,7 +18,7 @@ WAYS = ("set_to_none=False", "set_to_none=True", "step_in_backward")
 def precision(args: argparse.Namespace) -> Rows:
     """AdamW on bfloat16 weights with each precision, against PyTorch's fused=True in bfloat16 and in float32."""
     yield ["workload", "precision", "fusestep", "bfloat16", "float32"]
-    for workload in args.workloads:
+    for workload in among(args, "resnet50", "gpt2"):
         calls: dict[object, Call] = {
             choice: stepper(fusestep.optim, "AdamW", workload, torch.bfloat16, precision=choice)
             for choice in (None, "full", "stochastic")

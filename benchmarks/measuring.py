@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -13,6 +14,7 @@ Rows = Iterator[list[str]]
 
 TURN_SECONDS = 0.02
 FEWEST_ROUNDS = 9
+SLOW_TURN, SLOW_ROUNDS = 0.3, 3  # a call that always takes so many seconds gets only so many turns
 
 
 def _when_idle() -> float:
@@ -22,17 +24,20 @@ def _when_idle() -> float:
 
 
 def median_seconds(
-    calls: Mapping[str, Call], seconds: float, now: Callable[[], float] = _when_idle
-) -> dict[str, float]:
+    calls: Mapping[Any, Call], seconds: float, now: Callable[[], float] = _when_idle
+) -> dict[Any, float]:
     """The calls take short turns, so that a noisy machine slows them all alike."""
     for call in calls.values():
         call()
         call()
-    rounds: list[dict[str, float]] = []
-    stop = now() + seconds
-    while len(rounds) < FEWEST_ROUNDS or now() < stop:
-        rounds.append({name: _turn(call, now) for name, call in calls.items()})
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
+    turns: dict[Any, list[float]] = {name: [] for name in calls}
+    rounds, stop = 0, now() + seconds
+    while rounds < FEWEST_ROUNDS or now() < stop:
+        for name, call in calls.items():
+            if rounds < SLOW_ROUNDS or min(turns[name]) < SLOW_TURN:
+                turns[name].append(_turn(call, now))
+        rounds += 1
+    return {name: statistics.median(times) for name, times in turns.items()}
 
 
 def _turn(call: Call, now: Callable[[], float]) -> float:

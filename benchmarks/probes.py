@@ -39,7 +39,7 @@ def first_steps(name: str, dtype: torch.dtype) -> list[float]:
 
 
 def host_times(count: int, duration: float) -> list[float]:
-    jit.run = lambda launches, device: None
+    jit.run = jit.prepare = lambda launches, device: None
     plain, clipped, alone = (parameters([(256,)] * count, torch.float32) for _ in range(3))
     calls = {
         "plain": optim.AdamW(plain).step,

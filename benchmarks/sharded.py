@@ -17,7 +17,7 @@ from torch import nn
 import fusestep
 from benchmarks.contenders import OPTIMIZERS, clipper, in_turn, parameters
 from benchmarks.measuring import Rows, duration, median_seconds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import among, shapes_of
 
 RANKS = 2
 
@@ -37,7 +37,7 @@ def _rank(rank: int, store: str, args: argparse.Namespace, rows: Any, clock: Cal
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
     dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
-    for workload, name in product(args.workloads, args.optimizers):
+    for workload, name in product(among(args, "lora", "resnet50"), args.optimizers):
         options = OPTIMIZERS[name] | {"lr": 1e-3}
         ours, theirs = (_sharded_parameters(workload, args.dtype) for _ in range(2))
         path = "fused" if name == "AdamW" else "foreach"  # DTensor has no rule for the other fused optimizers
@@ -80,7 +80,7 @@ def _sharded_parameters(workload: str, dtype: torch.dtype) -> list[torch.Tensor]
     class Model(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.weights = nn.ParameterList(param.detach() for param in parameters(WORKLOADS[workload], dtype))
+            self.weights = nn.ParameterList(param.detach() for param in parameters(shapes_of(workload), dtype))
 
         def forward(self) -> torch.Tensor:
             return sum(weight.square().sum() for weight in self.weights)

@@ -1,5 +1,6 @@
 """The shapes of the parameters that are timed."""
 
+import argparse
 from itertools import pairwise
 
 Shapes = list[tuple[int, ...]]
@@ -43,7 +44,17 @@ WORKLOADS: dict[str, Shapes] = {
     "gpt2": gpt2(),
 }
 
-# Tensors and elements in each. The largest corner would need 2.6 GB for each contender.
-CLIPPING_GRID = [
-    (count, size) for count in (10, 100, 1000, 10000) for size in (4, 16, 256, 65536) if count * size < 10**8
-]
+A_GROUP_EACH = "1000x256-groups"  # each tensor in a group, with a rate of its own
+NAMES = ["mlp", "1000x256", A_GROUP_EACH, "lora", "resnet50", "gpt2"]
+
+# Tensors, and elements in each.
+CLIPPING_GRID = [(count, size) for count in (10, 100, 1000, 10000) for size in (4, 16, 256, 65536)]
+
+
+def shapes_of(workload: str) -> Shapes:
+    return WORKLOADS[workload.removesuffix("-groups")]
+
+
+def among(args: argparse.Namespace, *usual: str) -> list[str]:
+    """The workloads that were asked for, or else those that a table usually has."""
+    return args.workloads or list(usual)

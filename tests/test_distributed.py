@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -454,6 +454,23 @@ def pipeline():
     nn.utils.clip_grad_norm_(model.parameters(), LIMIT)
     SGD.theirs(model.parameters()).step()
     assert_same_weights(own, stages[dist.get_rank()])
+
+
+def recipes():
+    for code in re.findall("```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)[:2]:
+        shard = partial(fully_shard, mesh=mesh_of(dp=2))
+        names = {"fusestep": fusestep, "fully_shard": shard, "ZeroRedundancyOptimizer": ZeroRedundancyOptimizer}
+        names["model"], reference = network(), network()
+        exec(code, names)
+        for model in (names["model"], reference):
+            loss_of(model, 0).backward()
+        names["opt"].step()
+        found = getattr(names["opt"], "optim", names["opt"]).grad_norm
+        torch.testing.assert_close(found, nn.utils.clip_grad_norm_(reference.parameters(), 1))
+
+
+def test_the_manuals_recipes_for_fsdp_and_zero(on):
+    on(2, recipes)
 
 
 def test_the_manuals_recipe_for_pipeline_stages(on):

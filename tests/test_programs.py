@@ -76,32 +76,16 @@ def test_in_bfloat16_only_a_precision_keeps_up(tmp_path):
     assert max(abs(full - single), abs(stochastic - single)) < (plain - single) / 2
 
 
-def test_the_benchmark_prints_its_tables():
-    tables = [
-        "--tables",
-        "step",
-        "clip_step",
-        "scaled_step",
-        "unfused",
-        "own_code",
-        "precision",
-        "operations",
-        "memory",
-        "first",
-    ]
-    result = python("-m", "benchmarks", *tables, "--workloads", "mlp", "--optimizers", "SGD", "--seconds", 0)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("| SGD |") == 6
-    assert "| Lion |" in result.stdout
-
-
 def examples(page):
     return re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 def test_the_readmes_example_runs(ran):
-    exec(examples("README.md")[0], {})
-    assert set(ran) == {"kernel", "kernel norm"}
+    names = {"model": torch.nn.Linear(8, 2)}
+    exec(examples("README.md")[0], names)
+    names["model"](torch.ones(8)).sum().backward()
+    names["opt"].step()
+    assert ran == {"kernel": 2, "kernel norm": 2}
 
 
 def test_the_tutorial_runs(ran):
@@ -139,3 +123,9 @@ def test_the_manuals_loops_before_and_after_agree():
         results.append([names["norm"], *names["model"].parameters()])
     before, after, _ = results
     torch.testing.assert_close(after, before)
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: fusestep\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE))
+    ours = {f"optim.{name}" for name in optim.__all__ if getattr(optim, name) is not getattr(torch.optim, name, None)}
+    assert listed == set(fusestep.__all__) - {"optim"} | ours

@@ -26,8 +26,8 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default="out/benchmark.json", help="default: %(default)s")
     parser.add_argument("--publish", action="store_true", help="put the tables into docs/, and redraw its chart")
     args = parser.parse_args()
-    if args.publish and args.dtype != "float32":
-        parser.error("--publish: the manual's tables are of float32")
+    if args.publish and (args.dtype != "float32" or args.workloads or args.optimizers != list(OPTIMIZERS)):
+        parser.error("--publish replaces whole tables, so it takes no --dtype, --workloads or --optimizers")
 
     setup = {"fusestep": fusestep.__version__, "torch": torch.__version__, "threads": torch.get_num_threads()}
     setup |= {"dtype": args.dtype, "seconds": args.seconds}

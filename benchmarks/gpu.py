@@ -9,7 +9,7 @@ import fusestep
 from benchmarks.contenders import clipper, in_turn, optimizer, parameters
 from benchmarks.measuring import Rows, against_ours, median_seconds
 from benchmarks.probes import in_new_process
-from benchmarks.workloads import CLIPPING_GRID, WORKLOADS, among
+from benchmarks.workloads import CLIPPING_COUNTS, CLIPPING_SIZES, WORKLOADS, among
 
 
 def gpu_host(args: argparse.Namespace) -> Rows:
@@ -51,7 +51,7 @@ def gpu_step(args: argparse.Namespace) -> Rows:
 def gpu_clip(args: argparse.Namespace) -> Rows:
     """clip_grad_norm_ on the GPU, when there is something to clip."""
     yield ["tensors", "elements in each", "fusestep", "foreach"]
-    for count, size in CLIPPING_GRID:
+    for count, size in product(CLIPPING_COUNTS, CLIPPING_SIZES):
         ours, theirs = (parameters([(size,)] * count, args.dtype, "cuda") for _ in range(2))
         calls = {
             "ours": clipper(fusestep.clip_grad_norm_, ours),

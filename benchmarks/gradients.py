@@ -18,15 +18,14 @@ from benchmarks.contenders import (
 )
 from benchmarks.measuring import Rows, duration, median_seconds
 from benchmarks.probes import seconds
-from benchmarks.workloads import CLIPPING_GRID, among
+from benchmarks.workloads import CLIPPING_COUNTS, CLIPPING_SIZES, among
 
 
 def clip(args: argparse.Namespace) -> Rows:
     """clip_grad_norm_ when there is something to clip, against the faster of PyTorch's two paths."""
-    sizes = sorted({size for _, size in CLIPPING_GRID})
-    yield ["tensors", *(f"{size:,} elements" for size in sizes)]
-    for count in sorted({count for count, _ in CLIPPING_GRID}):
-        yield [f"{count:,}", *(_clipping_cell(count, size, args) for size in sizes)]
+    yield ["tensors", *(f"{size:,} elements" for size in CLIPPING_SIZES)]
+    for count in CLIPPING_COUNTS:
+        yield [f"{count:,}", *(_clipping_cell(count, size, args) for size in CLIPPING_SIZES)]
 
 
 def _clipping_cell(count: int, size: int, args: argparse.Namespace) -> str:

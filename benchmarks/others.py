@@ -8,7 +8,7 @@ from itertools import product
 import torch
 
 import fusestep
-from benchmarks import peers
+from benchmarks import handwritten
 from benchmarks.contenders import (
     OPERATIONS_PATHS,
     PYTORCH_PATHS,
@@ -30,7 +30,7 @@ def unfused(args: argparse.Namespace) -> Rows:
             calls = {"ours": stepper(fusestep.optim, name, workload, args.dtype)}
             for label in ("loop", "foreach"):
                 calls[label] = stepper(
-                    peers if name == "Lion" else torch.optim, name, workload, args.dtype, **PYTORCH_PATHS[label]
+                    handwritten if name == "Lion" else torch.optim, name, workload, args.dtype, **PYTORCH_PATHS[label]
                 )
             ours, *theirs = median_seconds(calls, args.seconds / 3).values()
             row.append(f"{min(theirs) / ours:.1f}×")
@@ -41,7 +41,9 @@ def own_code(args: argparse.Namespace) -> Rows:
     """A user's AdamW against the built-in one, and ema_update_ against PyTorch's function for an AveragedModel."""
     yield ["workload", "a user's AdamW", "built in", "ema_update_", "PyTorch's"]
     for workload in among(args, "1000x256", "lora", "gpt2"):
-        steps = {optim.__name__: stepper(optim, "AdamW", workload, args.dtype) for optim in (peers, fusestep.optim)}
+        steps = {
+            optim.__name__: stepper(optim, "AdamW", workload, args.dtype) for optim in (handwritten, fusestep.optim)
+        }
         row = against_ours(steps, args.seconds / 2)
         del steps
         ours, theirs, model = (

@@ -20,8 +20,8 @@ def publish(tables: dict[str, Table], manual: Path = MANUAL) -> None:
     text = page.read_text("utf-8")
     for name, table in tables.items():
         text, count = _place(name).subn(lambda found, table=table: f"{found[1]}{markdown(table)}\n", text)
-        if not count:
-            raise LookupError(f"{page} has no line <!-- {name} --> to put that table under")
+        if not count:  # as for a GPU's, the first time
+            text += f"\n### `{name}`\n\n<!-- {name} -->\n\n{markdown(table)}\n"
     page.write_text(text, "utf-8")
     _draw({"step": _ratios(text, "step"), "clip and step": _ratios(text, "clip_step")}, manual / "speed.png")
 
@@ -35,7 +35,7 @@ def _ratios(text: str, name: str) -> dict[str, list[float]]:
     heading, _, *rows = (line.strip("| ").split(" | ") for line in _place(name).findall(text)[0][1].splitlines())
     ratios: dict[str, list[float]] = {}
     for row in rows:
-        ratios.setdefault(row[0], []).append(float(row[heading.index("fastest peer")].rstrip("×")))
+        ratios.setdefault(row[0], []).append(float(row[heading.index("PyTorch's fastest")].rstrip("×")))
     return ratios
 
 

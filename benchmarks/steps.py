@@ -45,32 +45,42 @@ SLOW_PEERS: dict[str, Peer] = {"compile": _compiled, "deepspeed": _deepspeed}
 
 
 def is_right(opt: torch.optim.Optimizer, call: Call, name: str, clips: bool) -> bool:
-    """Takes two steps, and compares some of the tensors with PyTorch's loop in float64.
+    """Takes two steps, and compares the ends of some weights, and their state, with PyTorch's loop in float64.
 
-    The error may be three times that loop's own in the same dtype, and a hundredth of the distance moved.
+    The error may be three times that loop's own in the same dtype, and a twentieth of the change: PyTorch's norm of
+    large or 16-bit gradients is itself inexact.
     """
-    rows = [(param, group["lr"]) for group in opt.param_groups for param in group["params"]]
-    rows = [row for row in rows if row[0].numel() < 2**20]
-    rows = rows[:2] + rows[-2:]
-    factor = min(1 / fusestep.get_total_norm(p.grad for p in params_of(opt)).item(), 1) if clips else 1
+    rates = {param: group["lr"] for group in opt.param_groups for param in group["params"]}
+    params = list(rates)
+    sample = list(dict.fromkeys([params[0], max(params, key=torch.numel), params[-1]]))
+    factor = min(1 / fusestep.get_total_norm(p.grad for p in params).item(), 1) if clips else 1
     results = []
-    for dtype in (torch.float64, rows[0][0].dtype):
-        groups = [{"params": [param.detach().to(dtype, copy=True)], "lr": lr} for param, lr in rows]
+    for dtype in (torch.float64, params[0].dtype):
+        groups = [{"params": [_end(param).to(dtype)], "lr": rates[param]} for param in sample]
         reference = getattr(torch.optim, name)(groups, foreach=False, **OPTIMIZERS[name])
-        for twin, (param, _) in zip(params_of(reference), rows, strict=True):
-            twin.grad = param.grad.to(dtype) * factor
+        for twin, param in zip(params_of(reference), sample, strict=True):
+            twin.grad = _end(param.grad).to(dtype) * factor
         reference.step()
         reference.step()
-        results.append(_joined(params_of(reference)))
-    start, (exact, usual) = _joined([param for param, _ in rows]), results
+        results.append(_values(reference, params_of(reference)))
+    start, (exact, usual) = torch.cat(list(map(_end, sample))), results
     call()
     call()
-    error = (_joined([param for param, _ in rows]) - exact).norm()
-    return bool(error <= 3 * (usual - exact).norm() + 0.01 * (exact - start).norm())
+    found = _values(opt, sample)
+    change = {key: value - start if key == "weights" else value for key, value in exact.items()}
+    return all(
+        (found[key] - exact[key]).norm() <= 3 * (usual[key] - exact[key]).norm() + 0.05 * change[key].norm()
+        for key in exact
+    )
 
 
-def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+def _end(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten()[-4096:].to(torch.float64, copy=True)
+
+
+def _values(opt: torch.optim.Optimizer, params: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    rows = [{"weights": param, **opt.state[param]} for param in params]
+    return {key: torch.cat([_end(row[key]) for row in rows]) for key in rows[0] if key != "step"}
 
 
 def _race(
@@ -98,7 +108,7 @@ def _race(
 
 
 def _each_peer(args: argparse.Namespace, names: list[str], **kind: bool) -> Rows:
-    yield ["workload", "optimizer", "fusestep", "fastest peer", *PEERS]
+    yield ["workload", "optimizer", "fusestep", "PyTorch's fastest", *PEERS]
     for workload, name in product(among(args, *NAMES), names):
         time, best, cells = _race((name, workload, args.dtype), PEERS, args.seconds, **kind)
         yield [workload, name, time, best, *cells]
@@ -124,7 +134,10 @@ def _fastest_peer(args: argparse.Namespace, dtype: torch.dtype) -> Rows:
     yield ["workload", f"{name}'s step", "with clipping"]
     for workload in among(args, *NAMES):
         races = [_race((name, workload, dtype), PEERS, args.seconds / 2, clips) for clips in (False, True)]
-        yield [workload, *(f"{best} ({time})" for time, best, _ in races)]
+        yield [
+            workload,
+            *(f"{best} ({time})" + ", but one is wrong" * ("wrong" in cells) for time, best, cells in races),
+        ]
 
 
 def bfloat16(args: argparse.Namespace) -> Rows:

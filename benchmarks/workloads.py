@@ -47,8 +47,7 @@ WORKLOADS: dict[str, Shapes] = {
 A_GROUP_EACH = "1000x256-groups"  # each tensor in a group, with a rate of its own
 NAMES = ["mlp", "1000x256", A_GROUP_EACH, "lora", "resnet50", "gpt2"]
 
-# Tensors, and elements in each.
-CLIPPING_GRID = [(count, size) for count in (10, 100, 1000, 10000) for size in (4, 16, 256, 65536)]
+CLIPPING_COUNTS, CLIPPING_SIZES = (10, 100, 1000, 10000), (4, 16, 256, 65536)  # tensors, and elements in each
 
 
 def shapes_of(workload: str) -> Shapes:

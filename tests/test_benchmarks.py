@@ -45,8 +45,15 @@ def test_the_manual_has_a_place_for_each_table():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    ("options", "clips", "verdict"), [({}, False, True), ({}, True, False), ({"nesterov": True}, False, False)]
+    ("name", "options", "clips", "verdict"),
+    [
+        ("SGD", {}, False, True),
+        ("AdamW", {}, False, True),
+        ("SGD", {"nesterov": True}, False, False),
+        ("AdamW", {"betas": (0.0, 0.0)}, False, False),
+        *((name, {}, True, False) for name in ("SGD", "Adagrad", "AdamW")),
+    ],
 )
-def test_a_peer_that_does_something_else_does_not_count(dtype, options, clips, verdict):
-    peer = optimizer(torch.optim, "SGD", "mlp", dtype, lr=steps.LR, **options)
-    assert steps.is_right(peer, peer.step, "SGD", clips) == verdict
+def test_a_peer_that_does_something_else_does_not_count(dtype, name, options, clips, verdict):
+    peer = optimizer(torch.optim, name, "mlp", dtype, lr=steps.LR, **options)
+    assert steps.is_right(peer, peer.step, name, clips) == verdict

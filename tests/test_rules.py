@@ -217,6 +217,7 @@ def test_what_a_rule_cannot_do_is_an_error_at_construction(body, error, message)
         (lambda: Momentum(parameters(1), betas=1), TypeError, r"Momentum\(\): .* 'betas'"),
         (lambda: Momentum(parameters(1), momentum=1), ValueError, "momentum must be at least 0 and less than 1"),
         (lambda: Momentum([{"params": parameters(1), "lr": "x"}]), TypeError, "group 0, lr must be a real number"),
+        (lambda: optim.Lion(parameters(1), lr=10**400), ValueError, "lr must be finite"),
         (lambda: optim.Lion(parameters(1), lr=-1), ValueError, "lr must not be negative"),
     ],
 )
@@ -237,6 +238,15 @@ def test_a_rule_from_a_mixin_or_assigned_later():
     Mixed.update_rule = staticmethod(lambda param, grad, state, *, factor=1: param * factor)
     Mixed([param], factor=np.float32(3)).step()
     assert param.item() == 6
+
+
+def test_a_missing_option_is_not_taken_for_one_that_is_none():
+    params = [with_grad(torch.zeros(1)) for _ in range(2)]
+    kind = declared(lambda param, grad, state, *, up=True: param + (1 if up else -1))
+    optimizer = kind([{"params": params[:1], "up": None}, {"params": params[1:]}])
+    del optimizer.param_groups[1]["up"]
+    optimizer.step()
+    assert [param.item() for param in params] == [-1, 1]
 
 
 def test_an_older_checkpoint_keeps_this_optimizers_new_option():

@@ -56,7 +56,8 @@ def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     if table.leftovers:
         has_one_row = len(table.leftovers) == 1
         for index, leftovers in groupby(table.leftovers, itemgetter(0)):
-            graph, numbers, columns, path, *_ = table.batches[index]
+            graph, numbers, columns, path, _, row_numbers = table.batches[index]
+            assert row_numbers is None, "only kernels can give each row its own numbers"
             with torch.set_grad_enabled(path is Path.DIFFERENTIABLE):
                 _run_leftovers(Batch(graph, shared + numbers, columns, path), leftovers, has_one_row)
 

@@ -44,7 +44,7 @@ def tensor_fault(tensor: Any, obstacles: int) -> str | None:
         return f"is {'a nested' if tensor.is_nested else 'an MKL-DNN'} tensor, which is not supported"
     if tensor.dtype not in DTYPES:
         return f"has dtype {tensor.dtype}; supported are float64, float32, bfloat16, float16 and complex"
-    return _storage_fault(tensor, obstacles)
+    return _freed_fault(tensor, obstacles)
 
 
 def row_fault(rule: Rule, group: Mapping[str, Any], batch: Batch, row: list[Any], obstacles: int) -> str | None:
@@ -93,7 +93,7 @@ def _state_fault(slot: Slot, tensor: Any, param: Tensor, obstacles: int) -> str 
         return element_fault(tensor, param, obstacles)
     if isinstance(slot, PerElement) and (tensor.device, tensor.layout) != (param.device, param.layout):
         return f"must be a dense tensor on {param.device}"
-    return slot.fault(tensor, param) or _storage_fault(tensor, obstacles)
+    return slot.fault(tensor, param) or _freed_fault(tensor, obstacles)
 
 
 def element_fault(tensor: Any, param: Tensor, obstacles: int, role: str = "the parameter") -> str | None:
@@ -112,7 +112,7 @@ def element_fault(tensor: Any, param: Tensor, obstacles: int, role: str = "the p
     return _LIKE_PARAMETER.fault(tensor, param, role)
 
 
-def _storage_fault(tensor: Tensor, obstacles: int) -> str | None:
+def _freed_fault(tensor: Tensor, obstacles: int) -> str | None:
     if not obstacles & Obstacle.STORAGE:
         return None
     if tensor.layout is not torch.strided or not tensor.numel() or type(tensor) not in PLAIN_TYPES:

@@ -35,6 +35,8 @@ class Range:
             value = value.item()
         try:
             number = math.ldexp(value, 0)  # unlike `float`, it refuses strings
+        except OverflowError:  # an int beyond float64
+            number = math.inf if value > 0 else -math.inf
         except TypeError:
             raise TypeError(f"{name} must be a real number or a tensor, but is {value!r}") from None
         if not self.low <= number <= self.high:

@@ -4,6 +4,7 @@ import inspect
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from fusestep._expressions import sign_of
@@ -16,6 +17,7 @@ from fusestep._step.storage import STORAGE_KEYS
 from fusestep._step.variant import Variant
 
 _REMEMBERED_SETTINGS = 4096
+_MISSING = object()
 _MAX_SLOTS, _MAX_NUMBERS = MAX_COLUMNS - 6, MAX_NUMBERS - 8  # the pipeline adds some of its own
 _RESERVED = {"self", "params", "defaults", "capturable", *PATH_KEYS, *EXTRAS}
 
@@ -54,7 +56,7 @@ class Rule:
 
     def settings(self, group: Mapping[str, Any]) -> Settings:
         """Reads the group as it is now. Only values that cannot change in place are remembered."""
-        values = tuple(map(group.get, self._keys))
+        values = tuple(map(group.get, self._keys, repeat(_MISSING)))  # a missing key is not the same as None
         try:
             return self._settings[values]
         except (KeyError, TypeError):
@@ -120,6 +122,9 @@ def _check_declaration(state: Mapping[str, Slot], options: list[Option]) -> None
 
 def _is_immutable(values: tuple[Any, ...]) -> bool:
     return all(
-        value is None or isinstance(value, (float, int)) or (type(value) is tuple and _is_immutable(value))
+        value is None
+        or value is _MISSING
+        or isinstance(value, (float, int))
+        or (type(value) is tuple and _is_immutable(value))
         for value in values
     )

@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
 # Runs a pytest command in several processes, and fails if any does.
-in_shards = seq 0 $$(($(1) - 1)) | OMP_NUM_THREADS=1 xargs -P $(1) -I{} $(2) -q -p no:cacheprovider --shard {}/$(1)
-INTERPRETED := env TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
+in_shards = seq 0 $$(($(1) - 1)) | OMP_WAIT_POLICY=passive xargs -P $(1) -I{} $(2) -q -p no:cacheprovider --shard {}/$(1)
+INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
 GPU_SHARDS ?= 8
 GPU_TESTS = tests/gpu $(shell grep -l '^pytestmark = pytest.mark.gpu' tests/*.py)
 
@@ -16,7 +16,7 @@ test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest $(ARGS)
+	$(if $(ARGS),$(BIN)/pytest $(ARGS),$(call in_shards,2,$(BIN)/pytest))
 	test -n '$(ARGS)' -o "$$(uname)" != Linux || $(MAKE) test-interpreted
 
 test-interpreted: $(INSTALLED)

@@ -11,6 +11,8 @@ from fusestep._backends.operations import foreach, interpreter, norm
 from fusestep._host import Path, devices
 from fusestep._routing import has_gpu_kernels
 
+COSTLY = {"compiled": 0, "on": 1}
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="make every tensor on the GPU")
@@ -45,7 +47,10 @@ def pytest_collection_modifyitems(config, items):
         return is_marked and not (is_off_kernels or lacks_hardware or item.get_closest_marker("cpu"))
 
     shard, shards = map(int, config.getoption("--shard").split("/"))
-    items[:] = [item for item in items if not is_gpu_run(config) or is_for_gpu(item)][shard::shards]
+    chosen = [item for item in items if not is_gpu_run(config) or is_for_gpu(item)]
+    # Tests that share a costly fixture stay in one shard.
+    places = [next((COSTLY[name] for name in item.fixturenames if name in COSTLY), i) for i, item in enumerate(chosen)]
+    items[:] = [item for item, place in zip(chosen, places, strict=True) if place % shards == shard]
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fusestep._host import Path
 from fusestep._routing import TensorList, has_gpu_kernels, shards
 from fusestep._routing.route import is_on_host
+from fusestep._step.checks import params_of
 from fusestep._step.decision import NOTHING_TO_TELL, OVERFLOWED, Outcome
 from fusestep._step.evidence import Evidence
 from fusestep._step.gradients import gradients_of
@@ -50,7 +51,7 @@ class GradScaler(torch.amp.GradScaler):
         """The parameters, if some are sharded and their gradients have yet to be unscaled."""
         if not (self.is_enabled() and shards.is_distributed()):
             return []
-        params = [param for group in optimizer.param_groups for param in group["params"]]
+        params = params_of(optimizer.param_groups)
         return (
             params if shards.any_sharded(params) and scaler_record(self, optimizer)["stage"] is OptState.READY else []
         )

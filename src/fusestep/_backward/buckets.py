@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep._step import collecting, pipeline
-from fusestep._step.checks import name_of
+from fusestep._step.checks import name_of, params_of
 from fusestep._step.early import Freed
 from fusestep._step.request import PLAIN
 from fusestep._torch_internals import shares_storage, uncompiled
@@ -24,7 +24,7 @@ class Buckets:
 
     def __init__(self, optimizer: Base) -> None:
         self.optimizer = optimizer
-        self.params = [param for group in optimizer.param_groups for param in group["params"]]
+        self.params = params_of(optimizer.param_groups)
         self.freed: Freed = []
         self.mark: Callable[[list[Tensor]], None] | None = None  # is told of each update while `backward()` runs
         self._group_of = {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}

@@ -117,15 +117,17 @@ def real_dtypes(formats: int, count: int) -> tuple[torch.dtype, ...]:
     return tuple(FORMATS[formats >> 4 * column & 15].to_real() for column in range(count))
 
 
-def _connect() -> None:
+def _connect(takes_shortcuts: bool = True) -> None:
     library = _torch_internals.library()
     addresses = [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in _FUNCTIONS]
     formats = bytearray(b"\xff" * 64)
     for index, dtype in FORMATS.items():
-        formats[getattr(library, "aoti_torch_dtype_" + str(dtype).removeprefix("torch."))()] = index
-    functions = struct.pack(f"{len(addresses)}P", *addresses)
-    doubts_threads = not make_forks_safe(library)
-    connect(functions, bytes(formats), PLAIN_TYPES, _torch_internals.tensor_layout(), doubts_threads, devices.EMULATED)
+        formats[_torch_internals.dtype_code(dtype)] = index
+    layout = _torch_internals.tensor_layout()
+    shortcuts = (takes_shortcuts and _torch_internals.find_shortcuts()) or ()
+    functions, places, others = (struct.pack(f"{len(words)}P", *words) for words in (addresses, layout, shortcuts))
+    getter, doubts_threads = _torch_internals.GRAD_GETTER, not make_forks_safe(library)
+    connect(functions, bytes(formats), PLAIN_TYPES, getter, places, others, doubts_threads, devices.EMULATED)
 
 
 try:

@@ -10,7 +10,9 @@ def connect(
     functions: bytes,
     formats: bytes,
     types: tuple[type, type],
-    layout: tuple[int, ...],
+    grad_getter: object,
+    layout: bytes,
+    shortcuts: bytes,
     doubts_threads: bool,
     emulates_gpu: bool,
     /,
@@ -24,19 +26,14 @@ def gather(
     """
 
 def gather_groups(
-    groups: Iterable[Mapping[str, Any]],
-    state: Mapping[Tensor, Any],
-    options: tuple[tuple[str, ...], bytes, bytes],
-    known: dict[int, Any],
-    learn: Callable[[int], tuple[tuple[Graph, tuple[str, ...], int, Any], tuple[Any, ...]]],
-    batch_type: type[Batch],
-    /,
+    groups: Iterable[Mapping[str, Any]], state: Mapping[Tensor, Any], reader: tuple[Any, ...], /
 ) -> list[Batch]:
     """A batch for each run of groups that differ only in numbers. Its origin is their variant, and the first's index.
 
-    `options` has their keys followed by the path's, a kind for each, and a pair of float64 bounds for each number.
-    `learn(index)` gives a group's graph, state keys, path and variant, and then its numbers. It is asked unless all
-    options are plain and `known` has an answer for their signs.
+    `reader` holds the options' keys followed by the path's, a kind for each option, a pair of float64 bounds for each
+    number, a dict to remember answers in, a function `learn`, and the class Batch. `learn(group, index)` gives the
+    group's graph, state keys, path and variant, and then its numbers. It is asked unless all options are plain and
+    there is an answer for their signs.
     """
 
 class Table:
@@ -49,6 +46,8 @@ class Table:
     """How many other rows there are."""
     devices: int
     """A bit for each device that they are on."""
+    is_all_on_host: bool
+    """Whether there are rows, and the host's kernels take them all."""
 
     def __init__(self, batches: list[Batch], allowed_devices: int, picks: list[Tensor | None] | None, /) -> None: ...
     def formats(self, column: int, /) -> int:

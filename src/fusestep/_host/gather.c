@@ -10,27 +10,31 @@ static PyObject *get(PyObject *mapping, PyObject *key) {
 }
 
 // Hashing a tensor runs Python code. State is nearly always in the parameters' order, so try the next entry.
-static PyObject *next_state(PyObject *state, Py_ssize_t *cursor, PyObject *param) {
+static PyObject *next_state(Walk *walk, PyObject *param) {
     PyObject *key, *value;
-    Py_ssize_t following = *cursor;
-    if (!PyDict_Check(state) || !PyDict_Next(state, &following, &key, &value) || key != param) return NULL;
-    *cursor = following;
+    Py_ssize_t following = walk->cursor;
+    if (!PyDict_Check(walk->state) || !PyDict_Next(walk->state, &following, &key, &value) || key != param) return NULL;
+    walk->cursor = following;
     return Py_NewRef(value);
 }
 
-static int add_row(PyObject *columns, PyObject *param, PyObject *keys, PyObject *state, Py_ssize_t *cursor) {
-    PyObject *grad = PyObject_GetAttr(param, grad_name);
+// Borrowed from the lists of columns and keys, which no other code can reach.
+typedef struct {
+    PyObject *columns[MAX_COLUMNS], *keys[MAX_COLUMNS];
+    Py_ssize_t key_count;
+} Target;
+
+static int add_row(const Target *target, PyObject *param, Walk *walk) {
+    PyObject *grad = gradient_of(param, walk->getter_is_usual);
     if (!grad) return -1;
-    PyObject *own = next_state(state, cursor, param);
+    PyObject *own = walk->state == Py_None ? NULL : next_state(walk, param);
     int failed = 0;
     if (grad != Py_None) {
-        Py_ssize_t key_count = PyTuple_Size(keys);
-        failed = PyList_Append(PyList_GetItem(columns, 0), param) ||
-                 PyList_Append(PyList_GetItem(columns, 1), grad) ||
-                 (key_count && !own && !(own = get(state, param)));
-        for (Py_ssize_t k = 0; k < key_count && !failed; k++) {
-            PyObject *value = get(own, PyTuple_GetItem(keys, k));
-            failed = !value || PyList_Append(PyList_GetItem(columns, 2 + k), value);
+        failed = PyList_Append(target->columns[0], param) || PyList_Append(target->columns[1], grad) ||
+                 (target->key_count && !own && !(own = get(walk->state, param)));
+        for (Py_ssize_t k = 0; k < target->key_count && !failed; k++) {
+            PyObject *value = get(own, target->keys[k]);
+            failed = !value || PyList_Append(target->columns[2 + k], value);
             Py_XDECREF(value);
         }
     }
@@ -49,24 +53,31 @@ PyObject *new_columns(PyObject *keys) {
     return columns;
 }
 
-int add_rows(PyObject *columns, PyObject *params, PyObject *keys, PyObject *state, Py_ssize_t *cursor) {
-    PyObject *list = PyList_Check(params) ? Py_NewRef(params) : PySequence_List(params);
+int add_rows(PyObject *columns, PyObject *params, PyObject *keys, Walk *walk) {
+    Target target;
+    if ((target.key_count = PyTuple_Size(keys)) > MAX_COLUMNS - 2) return PyErr_BadArgument() - 1;
+    for (Py_ssize_t k = 0; k < target.key_count; k++) target.keys[k] = PyTuple_GetItem(keys, k);
+    for (Py_ssize_t c = 0; c < 2 + target.key_count; c++) target.columns[c] = PyList_GetItem(columns, c);
+
+    PyObject *list = PyList_Check(params) ? Py_NewRef(params) : PySequence_List(params), *block[BLOCK];
     int failed = !list;
-    for (Py_ssize_t index = 0; !failed && index < PyList_Size(list); index++) {
-        if (index % PREFETCH_BLOCK == 0) prefetch_block(list, index);
-        PyObject *param = Py_NewRef(PyList_GetItem(list, index));
-        failed = add_row(columns, param, keys, state, cursor);
-        Py_DECREF(param);
+    for (int count, start = 0; !failed && (count = read_block(list, start, block)) > 0; start += count) {
+        if (count >= FEWEST_PREFETCHED) prefetch_gradients(block, count);
+        for (int i = 0; i < count; i++) Py_INCREF(block[i]);  // a subclass's getter may change the list
+        for (int i = 0; i < count; i++) {
+            failed = failed || add_row(&target, block[i], walk);
+            Py_DECREF(block[i]);
+        }
     }
     Py_XDECREF(list);
     return failed ? -1 : 0;
 }
 
 PyObject *gather(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *params, *keys, *state;
-    Py_ssize_t cursor;
-    if (!PyArg_ParseTuple(args, "OO!On", &params, &PyTuple_Type, &keys, &state, &cursor)) return NULL;
+    PyObject *params, *keys;
+    Walk walk = {.getter_is_usual = has_usual_getter()};
+    if (!PyArg_ParseTuple(args, "OO!On", &params, &PyTuple_Type, &keys, &walk.state, &walk.cursor)) return NULL;
     PyObject *columns = new_columns(keys);
-    if (columns && add_rows(columns, params, keys, state, &cursor)) Py_CLEAR(columns);
-    return columns ? Py_BuildValue("Nn", columns, cursor) : NULL;
+    if (columns && add_rows(columns, params, keys, &walk)) Py_CLEAR(columns);
+    return columns ? Py_BuildValue("Nn", columns, walk.cursor) : NULL;
 }

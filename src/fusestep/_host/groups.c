@@ -12,7 +12,9 @@ static int put_number(PyObject *value, const Range *range, PyObject *numbers, Py
     double number = PyFloat_AsDouble(value);
     if (number == -1 && PyErr_Occurred()) return PyErr_Clear(), 0;
     if (!(range->low <= number && number <= range->high)) return 0;
-    PyObject *item = PyFloat_CheckExact(value) ? Py_NewRef(value) : PyFloat_FromDouble(number);
+    PyObject *item = PyFloat_CheckExact(value) ? Py_NewRef(value)
+                     : number                  ? PyFloat_FromDouble(number)
+                                               : Py_NewRef(float_zero);
     if (!item || PyTuple_SetItem(numbers, place, item)) return PyErr_Clear(), 0;
     *signs = 3 * *signs + (number > 0) + 2 * (number < 0);
     return 1;
@@ -31,7 +33,7 @@ static int read_numbers(PyObject *group, PyObject *keys, const signed char *kind
             return 0;
         } else if (kinds[k] == FLAG) {
             if (!PyBool_Check(value)) return 0;
-            PyTuple_SetItem(numbers, place++, Py_NewRef(value));
+            PyTuple_SetItem(numbers, place++, Py_NewRef(value == Py_True ? float_one : float_zero));
             *signs = 3 * *signs + (value == Py_True);
         } else if (kinds[k] == NUMBER) {
             if (!put_number(value, ranges + place, numbers, place, signs)) return 0;
@@ -49,11 +51,12 @@ static int read_numbers(PyObject *group, PyObject *keys, const signed char *kind
 }
 
 typedef struct {
-    PyObject *keys, *known, *learn, *batch_type, *state;
+    PyObject *keys, *known, *learn, *batch_type;
+    Walk walk;
     PyObject *last;  // owned: what was found for the last group
     const signed char *kinds;
     Range ranges[MAX_NUMBERS];
-    Py_ssize_t count, cursor;
+    Py_ssize_t count;
 } Reader;
 
 // A new reference to the group's graph, state keys, path and variant. `*numbers` gets one to its numbers.
@@ -68,7 +71,7 @@ static PyObject *read_group(const Reader *reader, PyObject *group, PyObject *ind
     }
     if (!found) {
         Py_CLEAR(*numbers);
-        PyObject *learnt = PyObject_CallFunctionObjArgs(reader->learn, index, NULL);
+        PyObject *learnt = PyObject_CallFunctionObjArgs(reader->learn, group, index, NULL);
         if (learnt && PyArg_ParseTuple(learnt, "O!O!", &PyTuple_Type, &found, &PyTuple_Type, numbers)) {
             Py_INCREF(found);
             Py_INCREF(*numbers);
@@ -127,7 +130,7 @@ static int add_group(Reader *reader, PyObject *batches, PyObject *group, PyObjec
         PyObject *batch = PyList_GetItem(batches, PyList_Size(batches) - 1);
         PyObject *columns = PyTuple_GetItem(batch, BATCH_COLUMNS);
         failed = (joins && number_rows(batch, PyTuple_GetItem(batch, BATCH_NUMBERS))) ||
-                 add_rows(columns, params, PyTuple_GetItem(found, STATE_KEYS), reader->state, &reader->cursor) ||
+                 add_rows(columns, params, PyTuple_GetItem(found, STATE_KEYS), &reader->walk) ||
                  (joins && number_rows(batch, numbers));
     }
     Py_XDECREF(reader->last);
@@ -137,14 +140,19 @@ static int add_group(Reader *reader, PyObject *batches, PyObject *group, PyObjec
     return failed;
 }
 
-PyObject *gather_groups(PyObject *Py_UNUSED(module), PyObject *args) {
+PyObject *gather_groups(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count != 3) return PyErr_BadArgument(), NULL;
+    PyObject *groups = args[0], *kinds, *ranges;
     Reader reader;
-    reader.count = reader.cursor = 0;
+    reader.count = 0;
+    reader.walk = (Walk){.state = args[1], .getter_is_usual = has_usual_getter()};
     reader.last = NULL;
-    PyObject *groups, *kinds, *ranges;
-    if (!PyArg_ParseTuple(args, "OO(O!SS)O!OO!", &groups, &reader.state, &PyTuple_Type, &reader.keys, &kinds, &ranges,
-                          &PyDict_Type, &reader.known, &reader.learn, &PyType_Type, &reader.batch_type))
+    if (!PyArg_UnpackTuple(args[2], "reader", 6, 6, &reader.keys, &kinds, &ranges, &reader.known, &reader.learn,
+                           &reader.batch_type))
         return NULL;
+    if (!PyTuple_CheckExact(reader.keys) || !PyBytes_CheckExact(kinds) || !PyBytes_CheckExact(ranges) ||
+        !PyDict_CheckExact(reader.known) || !PyType_Check(reader.batch_type))
+        return PyErr_BadArgument(), NULL;
     reader.kinds = (const signed char *)PyBytes_AsString(kinds);
     for (Py_ssize_t k = 0; k < PyBytes_Size(kinds); k++) reader.count += reader.kinds[k] > 0 ? reader.kinds[k] : 1;
     if (PyTuple_Size(reader.keys) != PyBytes_Size(kinds) + PATH_KEYS || reader.count > MAX_NUMBERS ||

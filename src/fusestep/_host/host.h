@@ -31,6 +31,9 @@ enum { HOST = 0, MAX_DEVICES = 64 };
 enum { FLOAT32, FLOAT64, FLOAT16, BFLOAT16, COMPLEX = 4, INDEX = 8, INT16 = 9, FORMAT_BITS = 4, MAX_COLUMNS = 16 };
 enum { MAX_NUMBERS = 64 };
 
+// Tensors are prefetched a block at a time, unless too few are left to repay the extra passes.
+enum { CACHE_LINE = 64, BLOCK = 32, FEWEST_PREFETCHED = 8 };
+
 // A tensor as it is now. Running any Python code may invalidate `sizes` and `strides`.
 typedef struct {
     char *data;
@@ -39,6 +42,7 @@ typedef struct {
     int64_t count;  // elements
     int64_t bytes;  // from the first element to the end of the last
     int format, device;
+    bool begins_block;  // of the CPU allocator's; set only if there are bytes
 } View;
 
 // One tensor from each column of a batch: a parameter, its gradient and its state, say.
@@ -76,13 +80,15 @@ typedef struct {
     Py_ssize_t row_count, gpu_count, kernel_rows;
     unsigned long long devices;  // a bit for each device of those rows
     int formats[MAX_COLUMNS];    // for each column, a bit for each of their formats
+    char is_all_on_host;
     int elements;                // the columns that are per element in every batch
 } Table;
 
 // The memory of one tensor.
 typedef struct {
     uintptr_t begin, end;
-    uint32_t row, written;
+    uint32_t row;
+    bool written, begins_block;
 } Span;
 
 static inline int format_at(const Row *row, int column) {
@@ -98,6 +104,17 @@ static inline int item_size(int format) {
     return sizes[format];
 }
 
+// A hash, whose high bits are the good ones.
+static inline uint64_t scrambled(uint64_t value) { return value * 0x9E3779B97F4A7C15u; }
+
+// Borrows a list's items from `start` on, a block at most. Returns how many.
+static inline int read_block(PyObject *list, Py_ssize_t start, PyObject **items) {
+    Py_ssize_t left = PyList_Size(list) - start;
+    int count = left < BLOCK ? (int)left : BLOCK;
+    for (int i = 0; i < count; i++) items[i] = PyList_GetItem(list, start + i);
+    return count;
+}
+
 // An uninitialised array, or NULL with MemoryError set.
 static inline void *allocate(size_t count, size_t size) {
     void *memory = malloc(count * size + 1);
@@ -105,23 +122,32 @@ static inline void *allocate(size_t count, size_t size) {
 }
 
 // tensor.c
-typedef void (*Task)(int64_t begin, int64_t end, void *context);
 PyObject *connect_torch(PyObject *module, PyObject *args);
-enum { PREFETCH_BLOCK = 32 };
-void prefetch_block(PyObject *list, Py_ssize_t start);
+void prefetch_views(PyObject **tensors, int count);
+void prefetch_gradients(PyObject **params, int count);
+bool has_usual_getter(void);
+PyObject *gradient_of(PyObject *param, bool getter_is_usual);
 int inspect(PyObject *tensor, View *view);
 int inspect_indices(PyObject *tensor, View *view);
-bool is_dense(const View *view);
-int compare(const View *view, const View *first);
+
+// threads.c
+typedef void (*Task)(int64_t begin, int64_t end, void *context);
+typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Task task, void *context);
+void connect_threads(ParallelFor function, bool doubts);
 int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, void *context);
 
 // gather.c
+typedef struct {
+    PyObject *state;    // borrowed
+    Py_ssize_t cursor;  // where in it the next parameter is likely to be
+    bool getter_is_usual;
+} Walk;
 PyObject *new_columns(PyObject *keys);
-int add_rows(PyObject *columns, PyObject *params, PyObject *keys, PyObject *state, Py_ssize_t *cursor);
+int add_rows(PyObject *columns, PyObject *params, PyObject *keys, Walk *walk);
 PyObject *gather(PyObject *module, PyObject *args);
 
 // groups.c
-PyObject *gather_groups(PyObject *module, PyObject *args);
+PyObject *gather_groups(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 // overlap.c
 int mark_overlaps(Span *spans, size_t count, Row *rows);
@@ -147,4 +173,4 @@ PyObject *table_pack(PyObject *self, PyObject *args);
 PyObject *table_pack_column(PyObject *self, PyObject *args);
 
 // module.c
-extern PyObject *grad_name, *params_name, *elements_name, *written_name, *integers_name;
+extern PyObject *grad_name, *params_name, *elements_name, *written_name, *integers_name, *float_zero, *float_one;

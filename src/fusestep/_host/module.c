@@ -1,11 +1,11 @@
 #include "host.h"
 
-PyObject *grad_name, *params_name, *elements_name, *written_name, *integers_name;
+PyObject *grad_name, *params_name, *elements_name, *written_name, *integers_name, *float_zero, *float_one;
 
 static PyMethodDef functions[] = {
     {"connect", connect_torch, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
-    {"gather_groups", gather_groups, METH_VARARGS, NULL},
+    {"gather_groups", (PyCFunction)(void (*)(void))gather_groups, METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -18,7 +18,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         !(params_name = PyUnicode_InternFromString("params")) ||
         !(elements_name = PyUnicode_InternFromString("elements")) ||
         !(integers_name = PyUnicode_InternFromString("integers")) ||
-        !(written_name = PyUnicode_InternFromString("written")))
+        !(written_name = PyUnicode_InternFromString("written")) ||
+        !(float_zero = PyFloat_FromDouble(0)) || !(float_one = PyFloat_FromDouble(1)))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
     PyObject *table = module ? PyType_FromSpec(&table_spec) : NULL;

@@ -37,8 +37,28 @@ static Span *radix_sort(Span *spans, Span *spare, size_t count) {
     return spans;
 }
 
+// The usual case needs no sorting: tensors that each begin another of the allocator's blocks share nothing.
+static bool begin_distinct_blocks(const Span *spans, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!spans[i].begins_block) return false;
+    int bits = 4;
+    while ((size_t)1 << bits < 4 * count) bits++;
+    size_t mask = ((size_t)1 << bits) - 1;
+    uint32_t *seen = calloc(mask + 1, sizeof *seen);  // a hash set of spans, counted from 1
+    bool are_distinct = seen;
+    for (size_t i = 0; are_distinct && i < count; i++) {
+        size_t slot = scrambled(spans[i].begin) >> (64 - bits);
+        while (seen[slot] && spans[seen[slot] - 1].begin != spans[i].begin) slot = (slot + 1) & mask;
+        are_distinct = !seen[slot];
+        seen[slot] = (uint32_t)i + 1;
+    }
+    free(seen);
+    return are_distinct;
+}
+
 // Marks every row in a run of intersecting spans of which one is written. Returns -1 on an error.
 int mark_overlaps(Span *spans, size_t count, Row *rows) {
+    if (begin_distinct_blocks(spans, count)) return 0;
     Span *spare = NULL;
     if (count <= FEW) {
         insertion_sort(spans, count);

@@ -1,7 +1,7 @@
 // A table of one row whose kernel runs on chosen slices of its tensors: the stored rows of a sparse gradient, say.
 #include "host.h"
 
-enum { AHEAD = 4, LINE = 64, LINES_AHEAD = 4 };
+enum { AHEAD = 4, LINES_AHEAD = 4 };
 
 // `picks` has an entry for each per-element column: a vector of indices into its first dimension, or None for all.
 int read_picks(Slices *slices, PyObject *picks, const Batch *batch) {
@@ -49,12 +49,12 @@ void run_slices(const Slices *slices, const Row *row, ElementStage kernel, const
     for (int64_t k = 0; k < slices->count || done < queued; k++) {
         if (k < slices->count) {
             const int64_t *offsets = slices->offsets + k * columns;
-            int64_t place = (int64_t)(((uint64_t)offsets[0] * 0x9E3779B97F4A7C15u >> 32) * spread);
+            int64_t place = (int64_t)((scrambled(offsets[0]) >> 32) * spread);
             if (place < begin || place >= end) continue;
             // Slices lie far apart, so each waits in a short queue while its memory is fetched.
             for (int c = 0; c < columns; c++)
                 for (int line = 0; line < LINES_AHEAD; line++)
-                    PREFETCH((char *)((uintptr_t)row->data[c] + offsets[c] + line * LINE));
+                    PREFETCH((char *)((uintptr_t)row->data[c] + offsets[c] + line * CACHE_LINE));
             pending[queued++ % AHEAD] = k;
             if (queued - done < AHEAD) continue;
         }

@@ -48,40 +48,60 @@ static int read_batch(PyObject *item, Batch *batch, const Batch *previous) {
     return valid ? 0 : -1;
 }
 
+// Whether the elements fill their span, in any order of dimensions.
+static bool is_dense(const View *view) {
+    int64_t covered = 1;
+    while (covered < view->count) {
+        int64_t d = view->dim - 1;
+        while (d >= 0 && (view->strides[d] != covered || view->sizes[d] == 1)) d--;
+        if (d < 0) return false;
+        covered *= view->sizes[d];
+    }
+    return true;
+}
+
+// The obstacles to walking two tensors' memory side by side.
+static int compare(const View *view, const View *first) {
+    if (view->dim != first->dim || (view->format ^ first->format) & COMPLEX) return MISMATCH;
+    int obstacles = 0;
+    for (int64_t d = 0; d < view->dim; d++) {
+        if (view->sizes[d] != first->sizes[d]) return MISMATCH;
+        if (view->strides[d] != first->strides[d] && view->sizes[d] != 1 && view->count) obstacles = LAYOUT;
+    }
+    return obstacles;
+}
+
 // Fills `row` and appends its tensors' spans. Returns the end of the spans.
-static Span *survey_row(Table *table, PyObject **columns, Row *row, Span *spans) {
+static Span *survey_row(Table *table, PyObject *block[][BLOCK], Row *row, Span *spans) {
     const Batch *batch = table->batches + row->batch;
     uint32_t number = (uint32_t)(row - table->rows);
-    View first = {0}, view;
-    bool has_first = false;
+    View first, other, *view = &first;
     for (int c = 0; c < batch->width; c++) {
-        if (row->index % PREFETCH_BLOCK == 0) prefetch_block(columns[c], row->index);
-        PyObject *tensor = PyList_GetItem(columns[c], row->index);
-        uint32_t written = batch->written >> c & 1;
-        int obstacles = inspect(tensor, &view);
+        PyObject *tensor = block[c][row->index % BLOCK];
+        bool written = batch->written >> c & 1;
+        int obstacles = inspect(tensor, view);
         row->obstacles |= obstacles;
         // Without its memory, the object itself still shows that a tensor is listed twice.
-        if (obstacles & OPAQUE) *spans++ = (Span){(uintptr_t)tensor, (uintptr_t)tensor + 1, number, written};
+        if (obstacles & OPAQUE) *spans++ = (Span){(uintptr_t)tensor, (uintptr_t)tensor + 1, number, written, false};
         if (obstacles & (MISSING | OPAQUE)) continue;
-        if (view.bytes)
-            *spans++ = (Span){(uintptr_t)view.data, (uintptr_t)view.data + view.bytes, number, written};
-        if (has_first && view.device != row->device) row->obstacles |= DEVICE;
-        if ((view.format == INT16) != (batch->integers >> c & 1)) row->obstacles |= MISMATCH;
-        row->data[c] = view.data;
-        row->data[batch->width + c] = (char *)view.version;
-        row->formats |= (uint64_t)view.format << FORMAT_BITS * c;
+        uintptr_t begin = (uintptr_t)view->data;
+        if (view->bytes) *spans++ = (Span){begin, begin + view->bytes, number, written, view->begins_block};
+        if (view != &first && view->device != row->device) row->obstacles |= DEVICE;
+        if ((view->format == INT16) != (batch->integers >> c & 1)) row->obstacles |= MISMATCH;
+        row->data[c] = view->data;
+        row->data[batch->width + c] = (char *)view->version;
+        row->formats |= (uint64_t)view->format << FORMAT_BITS * c;
         if (table->slices.offsets && c < batch->elements && !obstacles)
-            row->obstacles |= narrow_to_slice(&table->slices, c, &view);
+            row->obstacles |= narrow_to_slice(&table->slices, c, view);
         if (c >= batch->elements) {
-            if (view.count != 1 || view.format > FLOAT64) row->obstacles |= MISMATCH;
-        } else if (has_first) {
-            row->obstacles |= compare(&view, &first);
+            if (view->count != 1 || view->format > FLOAT64) row->obstacles |= MISMATCH;
+        } else if (view != &first) {
+            row->obstacles |= compare(view, &first);
         } else {
-            if (!is_dense(&view)) row->obstacles |= LAYOUT;
-            row->count = view.format & COMPLEX ? 2 * view.count : view.count;
-            row->device = view.device;
-            first = view;
-            has_first = true;
+            if (!is_dense(view)) row->obstacles |= LAYOUT;
+            row->count = view->format & COMPLEX ? 2 * view->count : view->count;
+            row->device = view->device;
+            view = &other;
         }
     }
     return spans;
@@ -107,8 +127,9 @@ static int sift(Table *table, unsigned long long allowed_devices) {
         Py_XDECREF(leftover);
         if (failed) return -1;
     }
-    table->row_count = kept;
     table->kernel_rows = kept + table->gpu_count;
+    table->is_all_on_host = kept && kept == table->row_count;
+    table->row_count = kept;
     return 0;
 }
 
@@ -136,13 +157,16 @@ static int survey(Table *table, PyObject *picks) {
     char **data = table->pointers;
     for (int b = 0; b < batch_count; b++) {
         const Batch *batch = table->batches + b;
-        PyObject *columns[MAX_COLUMNS];
-        for (int c = 0; c < batch->width; c++) columns[c] = PyList_GetItem(batch->columns, c);
+        PyObject *block[MAX_COLUMNS][BLOCK];
         for (Py_ssize_t index = 0; index < batch->length; index++, data += 2 * batch->width) {
+            for (int c = 0; index % BLOCK == 0 && c < batch->width; c++) {
+                int count = read_block(PyList_GetItem(batch->columns, c), index, block[c]);
+                if (count >= FEWEST_PREFETCHED) prefetch_views(block[c], count);
+            }
             Row *row = table->rows + table->row_count++;
             PyObject *numbers = batch->row_numbers ? PyList_GetItem(batch->row_numbers, index) : batch->numbers;
             *row = (Row){.data = data, .numbers = numbers, .index = index, .batch = b};
-            spans_end = survey_row(table, columns, row, spans_end);
+            spans_end = survey_row(table, block, row, spans_end);
         }
     }
     int failed = mark_overlaps(spans, spans_end - spans, table->rows);
@@ -204,6 +228,7 @@ static PyMemberDef members[] = {
     {"leftovers", T_OBJECT_EX, offsetof(Table, leftovers), READONLY, NULL},
     {"kernel_rows", T_PYSSIZET, offsetof(Table, kernel_rows), READONLY, NULL},
     {"devices", T_ULONGLONG, offsetof(Table, devices), READONLY, NULL},
+    {"is_all_on_host", T_BOOL, offsetof(Table, is_all_on_host), READONLY, NULL},
     {NULL, 0, 0, 0, NULL},
 };
 

@@ -13,7 +13,7 @@ from fusestep import optim
 from fusestep._integrations.foreign import is_instance
 from fusestep._step.collecting import check_storage, settings_of
 from fusestep._step.decision import NOTHING_TO_TELL
-from fusestep._step.request import EXTRAS, read_request
+from fusestep._step.request import EXTRAS, check_extras
 from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep.optim._base import Base
 
@@ -44,7 +44,7 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
     owners = [inner, *(base for base in type(inner).__mro__ if not issubclass(base, Base))]
     if clashes := EXTRAS.keys() & {name for owner in owners for name in vars(owner)}:
         raise ValueError(f"cannot convert: the optimizer has an attribute {min(clashes)}, which would change meaning")
-    read_request(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
+    check_extras(chosen)
     check_storage(chosen["precision"], inner.param_groups)
     for index, group in enumerate(inner.param_groups):
         settings_of(kind._rule, group, index)

@@ -6,8 +6,7 @@ import torch
 
 from fusestep._integrations import hugging_face, lightning
 from fusestep._integrations.foreign import is_instance
-from fusestep._step.request import read_request
-from fusestep._step.storage import check_precision
+from fusestep._step.request import check_extras
 
 _Owner = TypeVar("_Owner")
 
@@ -22,8 +21,7 @@ def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = N
         nonfinite: as for fusestep's optimizers.
         precision: likewise.
     """
-    read_request(nonfinite=nonfinite)
-    check_precision(precision)
+    check_extras({"nonfinite": nonfinite, "precision": precision})
     extras = ({} if nonfinite == "propagate" else {"nonfinite": nonfinite}) | (
         {"precision": precision} if precision else {}
     )

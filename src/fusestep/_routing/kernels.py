@@ -1,7 +1,6 @@
 """Which devices have kernels. A GPU is tried out when its first tensor turns up."""
 
 import warnings
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -11,6 +10,9 @@ from fusestep._host import PLAIN_TYPES, Batch, Table, devices
 from fusestep._routing.shards import any_sharded
 from fusestep._torch_internals import is_recording, is_transformed
 
+verdicts: dict[int, str | None] = {}  # for each GPU that has turned up: why it has no kernels, or None
+_allowed = devices.ALL  # a bit for each device that is not known to lack them
+
 
 def survey(batches: list[Batch], picks: list[Tensor | None] | None = None) -> Table:
     """Checks every tensor, and sorts the rows into those for kernels and leftovers.
@@ -19,8 +21,7 @@ def survey(batches: list[Batch], picks: list[Tensor | None] | None = None) -> Ta
     of its first dimension, or all of them for None. A slice may be picked again only if the first column's is too.
     Only the host has such kernels.
     """
-    allowed = 0 if is_recording() else devices.HOST if picks else ~_refused & devices.ALL
-    table = Table(batches, allowed, picks)
+    table = Table(batches, 0 if is_recording() else devices.HOST if picks else _allowed, picks)
     if table.devices > devices.HOST and any(map(_refusal, devices.gpus_in(table.devices))):
         return survey(batches)
     return table
@@ -42,22 +43,25 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and not is_transformed(tensor)
 
 
-_refused = 0  # a bit for each device
-
-
-@cache
 def _refusal(number: int) -> str | None:
-    global _refused
+    if number not in verdicts:
+        _try_out(number)
+    return verdicts[number]
+
+
+def _try_out(number: int) -> None:
+    global _allowed
     try:
         gpu.try_out(number)
     except torch.OutOfMemoryError:  # no verdict on the device
         raise
     except Exception as error:
-        _refused |= 1 << number
+        _allowed &= ~(1 << number)
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-            return "Triton is not installed"
+            verdicts[number] = "Triton is not installed"
+            return
         last_line = str(error).strip().rpartition("\n")[2]
-        reason = f"Triton fails there ({type(error).__name__}: {last_line})"
+        reason = verdicts[number] = f"Triton fails there ({type(error).__name__}: {last_line})"
         warnings.warn(f"fusestep will use PyTorch operations on {devices.device_at(number)}: {reason}", stacklevel=2)
-        return reason
-    return None
+    else:
+        verdicts[number] = None

@@ -52,6 +52,8 @@ def is_captured(tensor: Tensor) -> bool:
 
 def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     """Applies each batch's graph, whose numbers are `shared` followed by the batch's own."""
+    if table.is_all_on_host:
+        return cpu.run(table, shared)
     run_kernels(table, shared)
     if table.leftovers:
         has_one_row = len(table.leftovers) == 1

@@ -19,6 +19,13 @@ Groups = Sequence[Mapping[str, Any]]
 _LIKE_PARAMETER = PerElement()
 
 
+def params_of(groups: Groups) -> list[Tensor]:
+    params: list[Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
+
+
 def name_of(param: Any, groups: Groups, index: int) -> str:
     group = groups[index]
     position = next(i for i, candidate in enumerate(group["params"]) if candidate is param)

@@ -1,13 +1,16 @@
 """Turns an optimizer's groups into batches. A batch's origin is its variant, and the index of its group."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
 from fusestep._host import Batch, gather, gather_groups
 from fusestep._routing import has_gpu_kernels
+from fusestep._routing.kernels import verdicts
 from fusestep._step.checks import Groups, name_at, name_of
+from fusestep._step.options import packed
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule, Settings
 from fusestep._step.storage import AS_IN_PYTORCH, Precision, Storage, check_precision, storage_fault, storage_of
@@ -19,7 +22,7 @@ Chosen = Iterable[tuple[int, Sequence[Tensor]]]  # some groups' indices, each wi
 
 def likely_mode(request: Request, groups: Groups) -> int:
     """The mode to collect in, going by the first parameter. A wrong guess costs a second survey."""
-    if request is not PLAIN:
+    if request is not PLAIN and verdicts:
         for group in groups:
             for param in group["params"]:
                 return request.mode | Mode.DEFERRED * (isinstance(param, Tensor) and has_gpu_kernels(param))
@@ -34,13 +37,9 @@ def collect(
     Without a precision or a choice, neighbouring groups may share a batch, which then has `row_numbers`.
     """
     if precision is None and chosen is None:
+        return gather_groups(groups, states, _reader(rule, mode))
 
-        def learn(index: int) -> Any:
-            variant, numbers, path = settings_of(rule, groups[index], index)
-            return (variant[mode], variant.state_keys, path, variant), numbers
-
-        return gather_groups(groups, states, rule.layout, rule.known[mode], learn, Batch)
-
+    check_precision(precision)  # it may have been assigned since
     batches: list[Batch] = []
     cursor = 0
     for index, params in enumerate([group["params"] for group in groups]) if chosen is None else chosen:
@@ -54,9 +53,18 @@ def collect(
     return batches
 
 
+@cache
+def _reader(rule: Rule, mode: int) -> Any:
+    def learn(group: Mapping[str, Any], index: int) -> Any:
+        variant, numbers, path = settings_of(rule, group, index)
+        return (variant[mode], variant.state_keys, path, variant), numbers
+
+    return *packed(rule.options), {}, learn, Batch
+
+
 def apart(rule: Rule, groups: Groups, states: States, mode: int, batches: list[Batch]) -> list[Batch]:
     """The same rows, with no batch shared among groups: for all but a step that kernels alone take."""
-    if len(batches) == len(groups) or all(batch.row_numbers is None for batch in batches):
+    if all(batch.row_numbers is None for batch in batches):
         return batches
     return collect(rule, groups, states, mode, None, enumerate(group["params"] for group in groups))
 
@@ -70,7 +78,6 @@ def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
 
 def check_storage(precision: Precision, groups: Groups) -> None:
     """Ahead of a step, for the parameters that may get a gradient."""
-    check_precision(precision)
     for index, group in enumerate(groups if precision else ()):
         for position, param in enumerate(group["params"]):
             if param.requires_grad and (fault := storage_fault(precision, param.dtype, group)):
@@ -80,7 +87,6 @@ def check_storage(precision: Precision, groups: Groups) -> None:
 def _by_storage(
     precision: Precision, params: Sequence[Tensor], groups: Groups, index: int
 ) -> Iterator[tuple[Storage, Sequence[Tensor]]]:
-    check_precision(precision)
     dtypes = dict.fromkeys([param.dtype for param in params])
     for dtype in dtypes:
         alike = params if len(dtypes) == 1 else [param for param in params if param.dtype is dtype]

@@ -18,19 +18,20 @@ from fusestep._step.evidence import Evidence
 from fusestep._step.request import Request
 from fusestep._torch_internals import has_no_values
 
-_GRAD_COLUMN = 1
+GRAD_COLUMN = 1
+NO_EVIDENCE = Evidence()
 
 
 class Outcome(NamedTuple):
     """What a user may ask about the last step is worked out only then."""
 
-    evidence: Evidence = Evidence()
+    evidence: Evidence = NO_EVIDENCE
     norm: Norm | None = None  # as it was measured or given
 
     def grad_norm(self) -> Tensor | None:
         if self.norm is None:
             return None
-        value = self.evidence.unscaled_norm()
+        value = self.evidence._replace(norm=self.norm.value).unscaled_norm()
         return (self.norm if value is self.norm.value else Norm(value, self.norm.dtype, self.norm.device)).as_tensor()
 
     def skipped(self) -> Tensor:
@@ -39,12 +40,12 @@ class Outcome(NamedTuple):
 
 
 NOTHING_TO_TELL = Outcome()
-OVERFLOWED = Outcome(Evidence(found_inf=1.0, norm=math.inf), Norm(math.inf))
+OVERFLOWED = Outcome(Evidence(found_inf=1.0), Norm(math.inf))
 
 
 def examine(request: Request, groups: Groups, batches: list[Batch], table: Table, ranks: Ranks | None) -> Outcome:
     """Writes nothing. The table is of the batches' local tensors."""
-    max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, _ = request
+    max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, *_ = request
     probe: Number = 0.0
     norm_scale: Number = 1.0
     if norm is not None:
@@ -71,7 +72,7 @@ def examine(request: Request, groups: Groups, batches: list[Batch], table: Table
 
 def _gradients(batches: list[Batch], local: list[Batch]) -> tuple[list[Tensor], list[Tensor]]:
     """Parameters, and this rank's part of their gradients. A parameter that is listed twice counts once."""
-    rows = (zip(a.columns[0], b.columns[_GRAD_COLUMN], strict=True) for a, b in zip(batches, local, strict=True))
+    rows = (zip(a.columns[0], b.columns[GRAD_COLUMN], strict=True) for a, b in zip(batches, local, strict=True))
     unique = {id(pair[0]): pair for pairs in rows for pair in pairs}.values()
     return [param for param, _ in unique], [grad for _, grad in unique]
 
@@ -92,7 +93,7 @@ def _measure(table: Table, batches: list[Batch], ranks: Ranks | None, order: flo
         return ranks.norm(
             lambda: _gradients(batches, table.batches), partial(_measure, table, batches, None), order, path
         )
-    if norm := kernel_norm(table, _GRAD_COLUMN, order):
+    if norm := kernel_norm(table, GRAD_COLUMN, order):
         return norm
     return any_norm(_gradients(batches, table.batches)[1], order, gradient_path(batches))
 
@@ -105,7 +106,7 @@ def _together(*numbers: Number) -> list[Number]:
 
 def _culprit(groups: Groups, batches: list[Batch], table: Table, request: Request) -> str:
     for batch, local in zip(batches, table.batches, strict=True):
-        for param, grad in zip(batch.columns[0], local.columns[_GRAD_COLUMN], strict=True):
+        for param, grad in zip(batch.columns[0], local.columns[GRAD_COLUMN], strict=True):
             largest = float(any_norm([grad], math.inf, batch.path).value)
             if not math.isfinite(largest):
                 found = "a NaN" if math.isnan(largest) else "an infinity"

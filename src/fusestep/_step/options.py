@@ -1,6 +1,7 @@
 """A rule's hyperparameters: how it declares them, and how they are read from a group and checked."""
 
 import math
+import struct
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -93,6 +94,17 @@ def _range_of(annotation: Any) -> Range:
 
 
 PATH_KEYS = ("fused", "foreach", "differentiable")
+
+
+def keys_of(options: list[Option]) -> tuple[str, ...]:
+    return *(option.name for option in options), *PATH_KEYS
+
+
+def packed(options: list[Option]) -> tuple[tuple[str, ...], bytes, bytes]:
+    """Their keys and the path's, their kinds and their bounds, as _host/groups.c takes them."""
+    kinds = [-1 if option.is_flag else len(option.ranges) * option.is_tuple for option in options]
+    bounds = [bound for option in options for r in option.ranges or [REAL] for bound in (r.low, r.high)]
+    return keys_of(options), struct.pack(f"{len(kinds)}b", *kinds), struct.pack(f"{len(bounds)}d", *bounds)
 
 
 def stays_on_device(tensor: Tensor, group: Mapping[str, Any]) -> bool:

@@ -3,14 +3,15 @@
 from torch import Tensor
 
 from fusestep._host import Batch, Path, Table, devices
-from fusestep._routing import has_gpu_kernels, shards
+from fusestep._routing import has_gpu_kernels, shards, survey
+from fusestep._routing.norms import kernel_norm
 from fusestep._routing.route import is_captured
 from fusestep._step import provisional, sharding
 from fusestep._step.checks import Groups, name_of, row_fault
 from fusestep._step.collecting import apart
-from fusestep._step.decision import NOTHING_TO_TELL, Outcome, examine, is_set
+from fusestep._step.decision import GRAD_COLUMN, NO_EVIDENCE, NOTHING_TO_TELL, Outcome, examine, is_set
 from fusestep._step.evidence import Decision, Evidence
-from fusestep._step.numbers import is_tiny
+from fusestep._step.numbers import TINY, clip_factor, is_tiny
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule
 from fusestep._step.updating import Work, table_of, update, update_with_care
@@ -18,7 +19,7 @@ from fusestep._step.upkeep import States
 from fusestep._step.variant import Mode
 from fusestep._torch_internals import has_no_values
 
-AS_IS = Decision()
+AS_IS = Decision(skip=0.0)
 
 
 def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], request: Request, mode: int) -> Outcome:
@@ -28,7 +29,10 @@ def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], reque
     if ranks and is_sharded:
         batches = apart(rule, groups, states, mode, batches)
         sharding.align(groups, batches, ranks, keeps_gradients=bool(mode & Mode.STORE_UNSCALED))
-    table = table_of(batches, is_sharded)
+    table = table_of(batches, True) if is_sharded else survey(batches)
+    is_usual = ranks is None and table.is_all_on_host and mode == request.mode and not provisional.pending
+    if is_usual and (outcome := _step_briefly(table, request)):
+        return outcome
     if table.leftovers:
         if (separate := apart(rule, groups, states, mode, batches)) is not batches:
             batches, table = separate, table_of(separate, is_sharded)
@@ -56,14 +60,29 @@ def step(rule: Rule, groups: Groups, states: States, batches: list[Batch], reque
     return outcome
 
 
+def _step_briefly(table: Table, request: Request) -> Outcome | None:
+    """What the rest of `step` comes to with host kernels alone, no scaler, and nothing wrong with the gradients.
+
+    On a small model the rest takes as long as the kernels do. Returns None, and has written nothing, in any other case.
+    """
+    if request is PLAIN:
+        update(table, AS_IS)
+        return NOTHING_TO_TELL
+    norm = kernel_norm(table, GRAD_COLUMN, request.order) if request.only_measures else None
+    if norm is None or not (factor := clip_factor(request.max_norm, norm.value)) >= TINY:
+        return None  # a non-finite norm gives a factor of NaN or 0
+    update(table, (1.0, factor, 0.0))
+    return Outcome(NO_EVIDENCE, norm)
+
+
 def _can_defer(table: Table, evidence: Evidence) -> bool:
     """Whether to leave the decision to the device.
 
     Operations can obey a flag only out of place and a tensor at a time, which costs more than waiting for it. So they
     do that only for the odd tensor beside kernels, and where the host may not wait.
     """
-    if table.devices & devices.HOST or not table.leftovers:
-        return table.devices > devices.HOST and not table.devices & devices.HOST
+    if table.devices & devices.HOST or not (table.devices or table.leftovers):
+        return False
     for index, position, _ in table.leftovers:
         batch = table.batches[index]
         param, grad = batch.columns[0][position], batch.columns[1][position]

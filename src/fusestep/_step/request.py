@@ -1,6 +1,7 @@
 """What is asked of a step beyond its rule: clipping, a check for infinities, and a scaler's attributes."""
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Final, Literal, NamedTuple, get_args
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from fusestep._host import Number
 from fusestep._routing.norms import Norm
 from fusestep._step.numbers import read_norm, read_number, read_order, read_scalar
+from fusestep._step.storage import check_precision
 from fusestep._step.variant import Mode
 
 Nonfinite = Literal["propagate", "skip", "raise"]
@@ -33,9 +35,17 @@ class Request(NamedTuple):
     found_inf: Number = 0.0
     finds_inf: bool = False
     mode: int = 0
+    only_measures: bool = False  # the norm is its own, and there is no scaler
 
 
 PLAIN = Request()
+
+
+def check_extras(extras: Mapping[str, Any]) -> None:
+    """Those that are left out count as their defaults."""
+    chosen: dict[str, Any] = {**EXTRAS, **extras}
+    read_request(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
+    check_precision(chosen["precision"])
 
 
 def read_request(
@@ -85,7 +95,8 @@ def _request(
     measures = max_grad_norm is not None or nonfinite != "propagate"
     if not (measures or given_norm or mode) and isinstance(found, float) and not found:
         return PLAIN
-    return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, mode)
+    only_measures = grad_norm is grad_scale is found_inf is None
+    return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, mode, only_measures)
 
 
 _remembered_request = lru_cache(_request)

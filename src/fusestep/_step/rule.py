@@ -1,8 +1,6 @@
 """An update rule, and the reading of a group's options for it."""
 
 import inspect
-import struct
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 from fusestep._expressions import sign_of
 from fusestep._host import MAX_COLUMNS, MAX_NUMBERS, Number, Path
 from fusestep._step import options as ranges
-from fusestep._step.options import PATH_KEYS, Option, path_of
+from fusestep._step.options import PATH_KEYS, Option, keys_of, path_of
 from fusestep._step.request import EXTRAS
 from fusestep._step.state import Slot
 from fusestep._step.storage import STORAGE_KEYS
@@ -48,9 +46,7 @@ class Rule:
         self.sparse_refusal = sparse_refusal
         self.options = _options_of(function)
         _check_declaration(state, self.options)
-        self._keys = *(option.name for option in self.options), *PATH_KEYS
-        self.layout = self._keys, *_packed(self.options)
-        self.known: dict[int, dict[int, Any]] = defaultdict(dict)  # for each mode, what the C reader has learnt
+        self._keys = keys_of(self.options)
         self._settings: dict[tuple[Any, ...], Settings] = {}
         self._variants: dict[tuple[int, ...], Variant] = {}
 
@@ -75,13 +71,6 @@ class Rule:
         if signs not in self._variants:
             self._variants[signs] = Variant(self.function, self.state, self.options, signs)
         return self._variants[signs]
-
-
-def _packed(options: list[Option]) -> tuple[bytes, bytes]:
-    """Their kinds and their bounds, as _host/groups.c takes them."""
-    kinds = [-1 if option.is_flag else len(option.ranges) * option.is_tuple for option in options]
-    bounds = [bound for option in options for r in option.ranges or [ranges.REAL] for bound in (r.low, r.high)]
-    return struct.pack(f"{len(kinds)}b", *kinds), struct.pack(f"{len(bounds)}d", *bounds)
 
 
 def _options_of(function: Callable[..., Any]) -> list[Option]:

@@ -9,13 +9,13 @@ from torch import Tensor
 from fusestep._host import Batch, Path
 from fusestep._routing import shards
 from fusestep._routing.ranks import Partition, Ranks
-from fusestep._step.checks import Groups, name_among, name_of
+from fusestep._step.checks import Groups, name_among, name_of, params_of
 from fusestep._torch_internals import is_flattened_by_fsdp
 
 
 def ranks_of(groups: Groups, measures: bool) -> Ranks | None:
     """None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's."""
-    params = [param for group in groups for param in group["params"]] if len(groups) != 1 else groups[0]["params"]
+    params = params_of(groups)
     partition = _partition(groups) if measures else None
     if measures and params and is_flattened_by_fsdp(params[0]):
         _refuse_partial_norm("FullyShardedDataParallel")
@@ -37,7 +37,7 @@ def _partition(groups: Groups) -> Partition | None:
         if module == "torch.distributed.optim.zero_redundancy_optimizer":
             outer: Any = frame.f_locals.get("self")
             if getattr(getattr(outer, "optim", None), "param_groups", None) is groups:
-                first = next(param for group in outer.param_groups for param in group["params"])
+                first = params_of(outer.param_groups)[0]
                 return Partition(outer.process_group, first.device)
         elif module.startswith("deepspeed.runtime.") and module != "deepspeed.runtime.engine":
             _refuse_partial_norm("DeepSpeed")

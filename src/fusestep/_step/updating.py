@@ -42,7 +42,7 @@ def table_of(batches: list[Batch], is_sharded: bool) -> Table:
     return survey(shards.localised(batches) if is_sharded else batches)
 
 
-def update(table: Table, shared: Decision | Evidence) -> None:
+def update(table: Table, shared: tuple[Number, ...]) -> None:
     _routing.run(table, shared)
     if tally:
         tally.steps += 1

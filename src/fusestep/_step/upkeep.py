@@ -11,7 +11,7 @@ from fusestep._backends.operations.tensors import dense_of
 from fusestep._host import PLAIN_TYPES, Batch, Obstacle, Path, Table
 from fusestep._routing import has_gpu_kernels
 from fusestep._step import provisional
-from fusestep._step.checks import Groups
+from fusestep._step.checks import Groups, params_of
 from fusestep._step.state import Scalar, Slot
 from fusestep._step.storage import STOCHASTIC, Typed, with_first_count
 from fusestep._step.variant import Variant
@@ -44,7 +44,7 @@ def start_state(groups: Groups, states: States, batches: list[Batch], rows: Rows
 
 def positions_in(groups: Groups) -> dict[int, int]:
     """By the identity of each parameter."""
-    return {id(param): position for position, param in enumerate(p for group in groups for p in group["params"])}
+    return {id(param): position for position, param in enumerate(params_of(groups))}
 
 
 @torch.inference_mode(False)  # or only a step in inference mode could write to it

@@ -1,6 +1,6 @@
 """Every use of PyTorch's private API."""
 
-from fusestep._torch_internals.layout import library, tensor_layout
+from fusestep._torch_internals.layout import dtype_code, library, tensor_layout
 from fusestep._torch_internals.modes import (
     flattened,
     is_recording,
@@ -23,6 +23,7 @@ from fusestep._torch_internals.optimizers import (
     scaler_record,
     unwrapped_step,
 )
+from fusestep._torch_internals.shortcuts import GRAD_GETTER, find_shortcuts
 from fusestep._torch_internals.tensors import (
     base_of,
     foreach_operation,
@@ -40,7 +41,10 @@ from fusestep._torch_internals.tensors import (
 )
 
 __all__ = [
+    "GRAD_GETTER",
     "base_of",
+    "dtype_code",
+    "find_shortcuts",
     "flattened",
     "foreach_operation",
     "has_no_values",

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +11,15 @@ import torch
 from fusestep._torch_internals.tensors import increment_versions
 
 
+@cache
 def library() -> ctypes.CDLL:
     """A handle that finds PyTorch's stable C functions."""
     return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    """The number by which those functions know a dtype."""
+    return int(getattr(library(), "aoti_torch_dtype_" + str(dtype).removeprefix("torch."))())
 
 
 class TensorLayout(NamedTuple):
@@ -45,8 +52,8 @@ def tensor_layout() -> TensorLayout:
         gpu = gpu.add(getattr(torch._C.DispatchKey, name))
     counter_offset, version_offset = _version_offsets()
     return TensorLayout(
-        handle_offset=_offset_of(implementations, [id(sample) for sample in samples], limit=48),
-        keys_offset=_offset_of(keys, implementations, limit=192),
+        handle_offset=offset_of(implementations, [id(sample) for sample in samples], limit=48),
+        keys_offset=offset_of(keys, implementations, limit=192),
         counter_offset=counter_offset,
         version_offset=version_offset,
         host_keys=keys[0],
@@ -78,8 +85,13 @@ def _raw(keys: Any) -> int:
     return int(keys.raw_repr())
 
 
-def _offset_of(words: Sequence[int], objects: Sequence[int], limit: int) -> int:
-    for offset in range(0, limit, 8):
-        if [ctypes.c_uint64.from_address(address + offset).value for address in objects] == words:
+def word_at(address: int, kind: Any = ctypes.c_uint64) -> int:
+    return int(kind.from_address(address).value)
+
+
+def offset_of(words: Sequence[int], objects: Sequence[int], limit: int, kind: Any = ctypes.c_uint64) -> int:
+    """The first offset at which each object holds its word."""
+    for offset in range(0, limit, ctypes.sizeof(kind)):
+        if [word_at(address + offset, kind) for address in objects] == words:
             return offset
     raise LookupError("a tensor's fields are not where they were expected")

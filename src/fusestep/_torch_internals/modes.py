@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _dispatch_mode, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
-_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 without_subclass_handlers: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 flattened: Callable[[Any], list[Any]] = import_module("torch.utils._pytree").tree_leaves
 
@@ -29,7 +29,7 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if is_dynamo_compiling() or _frame_callback():
+        if is_dynamo_compiling() or frame_callback():
             return disabled(*args, **kwargs)
         return function(*args, **kwargs)
 

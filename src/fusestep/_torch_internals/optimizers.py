@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
+
+from fusestep._torch_internals.modes import frame_callback, uncompiled
 
 _Step = TypeVar("_Step", bound=Callable[..., Any])
 _optimizer_module = import_module("torch.optim.optimizer")
@@ -36,15 +39,24 @@ def note_step_for_schedulers(optimizer: Optimizer) -> None:
 
 
 def hooked_on_demand(step: _Step) -> _Step:
-    """Enters PyTorch's wrapper for hooks and profiling only when needed: it costs as much as a small step."""
+    """Enters PyTorch's wrapper for hooks and profiling only when needed: it costs as much as a small step.
+
+    The result is `uncompiled` too.
+    """
     hooked = Optimizer.profile_hook_step(step)
 
-    @functools.wraps(step)
-    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    @uncompiled
+    def watched(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         # PyTorch wraps a subclass's own `step` and marks it True. The hooks have then run already.
         if (has_step_hooks(self) or is_profiling()) and getattr(type(self).step, "hooked", None) is not True:
             return hooked(self, *args, **kwargs)
         return step(self, *args, **kwargs)
+
+    @functools.wraps(step)
+    def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or is_dynamo_compiling() or frame_callback() or has_step_hooks(self) or is_profiling():
+            return watched(self, *args, **kwargs)
+        return step(self)
 
     wrapper.hooked = "on demand"  # type: ignore[attr-defined]
     return cast(_Step, wrapper)

@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 
 from fusestep import _zeroing
 from fusestep._step import checkpoints, collecting, pipeline, provisional
+from fusestep._step.checks import params_of
 from fusestep._step.decision import NOTHING_TO_TELL, Outcome
 from fusestep._step.early import EarlyStep
-from fusestep._step.request import EXTRAS, Nonfinite, read_request
+from fusestep._step.request import EXTRAS, Nonfinite, check_extras, read_request
 from fusestep._step.rule import Rule
 from fusestep._step.state import Slot
-from fusestep._step.storage import Precision, check_precision
+from fusestep._step.storage import Precision
 from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
 from fusestep.optim import _constructor
 from fusestep.optim._attributes import Computed, Extra
@@ -97,8 +98,7 @@ class Base(Optimizer):
     def _construct(self, arguments: dict[str, Any], constructor: Callable[..., None] | None = None) -> None:
         """Takes a constructor's `locals()`: keeps the extras, and hands the rest to PyTorch's constructor."""
         extras = {name: arguments[name] for name in EXTRAS}
-        read_request(extras["max_grad_norm"], extras["norm_type"], extras["nonfinite"])
-        check_precision(extras["precision"])
+        check_extras(extras)
         vars(self).update(_extras=extras, _outcome=NOTHING_TO_TELL)
         self._claimed = set()
         others = {name: value for name, value in arguments.items() if name != "self" and name not in EXTRAS}
@@ -116,7 +116,6 @@ class Base(Optimizer):
         """Whether the last step was skipped for a NaN or infinite gradient."""
         return self._outcome.skipped()
 
-    @uncompiled
     @hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None, *, grad_norm: Tensor | float | None = None) -> Any:
         """Unscales, checks, clips and updates every parameter that has a gradient.
@@ -167,7 +166,7 @@ class Base(Optimizer):
             super().add_param_group(param_group)
         finally:
             self.param_groups = groups
-        claimed = {p for group in groups for p in group["params"]} if self._claimed is None else self._claimed
+        claimed = set(params_of(groups)) if self._claimed is None else self._claimed
         if not claimed.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
         claimed.update(param_group["params"])
@@ -195,9 +194,7 @@ class Base(Optimizer):
             self._early_step = None
             if not set_to_none:
                 early_step.restore_gradients()
-        params: list[Tensor] = []
-        for group in self.param_groups:
-            params += group["params"]
+        params = params_of(self.param_groups)
         if is_profiling():
             with torch.profiler.record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):
                 _zeroing.reset(params, set_to_none)

@@ -1,0 +1,29 @@
+// Borrows PyTorch's threads.
+#include "host.h"
+
+enum { GRAIN = 32768 };  // elements that make a second thread worth waking, as in PyTorch
+
+static ParallelFor torch_parallel_for;
+static bool doubts_threads;
+
+void connect_threads(ParallelFor function, bool doubts) {
+    torch_parallel_for = function;
+    doubts_threads = doubts;
+}
+
+// Runs `task` over [0, total) on PyTorch's threads, without the GIL if it is long. Returns -1 on an error.
+// Only `elements` repay a second thread, not the number of rows. `largest` is the size of the largest tensor, by
+// which PyTorch itself would decide to use threads.
+int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, void *context) {
+    int64_t grain = doubts_threads && largest <= GRAIN ? total : GRAIN;
+    if (elements <= GRAIN) {
+        task(0, total, context);
+        return 0;
+    }
+    int failed;
+    Py_BEGIN_ALLOW_THREADS
+    failed = torch_parallel_for(0, total, grain, task, context);
+    Py_END_ALLOW_THREADS
+    if (failed) PyErr_SetString(PyExc_RuntimeError, "PyTorch could not run a kernel on its threads");
+    return failed ? -1 : 0;
+}

@@ -135,6 +135,7 @@ typedef void (*Task)(int64_t begin, int64_t end, void *context);
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Task task, void *context);
 void connect_threads(ParallelFor function, bool doubts);
 int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, void *context);
+int parallel_in_pieces(int64_t total, int64_t largest, Task task, void *context);
 
 // gather.c
 typedef struct {

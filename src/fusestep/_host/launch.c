@@ -1,4 +1,4 @@
-// Runs compiled kernels on the host. The rows are laid end to end, and each thread takes an equal stretch.
+// Runs compiled kernels on the host. The rows are laid end to end, and threads take stretches of them.
 #include "host.h"
 
 #include <math.h>
@@ -7,6 +7,7 @@ enum {
     ROW_COST = 64,     // what starting a row costs, in elements
     MAP_UNIT = 64,     // threads part at multiples of this, so that they seldom share a cache line
     NORM_BLOCK = 8192, // partial results cover fixed blocks, so that the thread count cannot change a sum
+    UNCACHED = 1 << 23, // fewer elements may be in a core's cache, so each thread keeps to one stretch
 };
 
 typedef void (*ScalarStage)(const double *numbers, const double *state, double *results);
@@ -62,6 +63,7 @@ static int launch(Job *job) {
         total += count + ROW_COST;
         if (count > largest) largest = count;
     }
+    if (total >= UNCACHED) return parallel_in_pieces(total, largest, run_stretch, job);
     return parallel_for(total, total - ROW_COST * job->table->row_count, largest, run_stretch, job);
 }
 

@@ -1,7 +1,17 @@
 // Borrows PyTorch's threads.
 #include "host.h"
 
-enum { GRAIN = 32768 };  // elements that make a second thread worth waking, as in PyTorch
+#ifdef _MSC_VER
+#include <intrin.h>
+#define FETCH_ADD(address, value) _InterlockedExchangeAdd64(address, value)
+#else
+#define FETCH_ADD(address, value) __atomic_fetch_add(address, value, __ATOMIC_RELAXED)
+#endif
+
+enum {
+    GRAIN = 32768,    // elements that make a second thread worth waking, as in PyTorch
+    PIECE = 1 << 17,  // elements that a thread takes at once
+};
 
 static ParallelFor torch_parallel_for;
 static bool doubts_threads;
@@ -26,4 +36,22 @@ int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, vo
     Py_END_ALLOW_THREADS
     if (failed) PyErr_SetString(PyExc_RuntimeError, "PyTorch could not run a kernel on its threads");
     return failed ? -1 : 0;
+}
+
+typedef struct {
+    int64_t next, total;
+    Task task;
+    void *context;
+} Queue;
+
+static void take_pieces(int64_t Py_UNUSED(begin), int64_t Py_UNUSED(end), void *context) {
+    Queue *queue = context;
+    for (int64_t at; (at = FETCH_ADD(&queue->next, PIECE)) < queue->total;)
+        queue->task(at, queue->total - at > PIECE ? at + PIECE : queue->total, queue->context);
+}
+
+// The same, but each thread takes the next piece when it is free, so that none waits for a slower one's share.
+int parallel_in_pieces(int64_t total, int64_t largest, Task task, void *context) {
+    Queue queue = {0, total, task, context};
+    return parallel_for(total, total, largest, take_pieces, &queue);
 }

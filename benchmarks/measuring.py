@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
+from operator import truediv
 from typing import Any
 
 import torch
@@ -26,7 +27,11 @@ def _when_idle() -> float:
 def median_seconds(
     calls: Mapping[Any, Call], seconds: float, now: Callable[[], float] = _when_idle
 ) -> dict[Any, float]:
-    """The calls take short turns, so that a noisy machine slows them all alike."""
+    """The calls take short turns, so that a noisy machine slows them all alike.
+
+    The first call's time is its median. Each other's is that, times its median ratio to the first within a round: two
+    plain medians could come from a fast and a slow spell of the machine.
+    """
     for call in calls.values():
         call()
         call()
@@ -37,7 +42,9 @@ def median_seconds(
             if rounds < SLOW_ROUNDS or min(turns[name]) < SLOW_TURN:
                 turns[name].append(_turn(call, now))
         rounds += 1
-    return {name: statistics.median(times) for name, times in turns.items()}
+    first = next(iter(turns.values()))
+    ratios = {name: statistics.median(map(truediv, times, first)) for name, times in turns.items()}
+    return {name: ratio * statistics.median(first) for name, ratio in ratios.items()}
 
 
 def _turn(call: Call, now: Callable[[], float]) -> float:

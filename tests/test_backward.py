@@ -245,6 +245,20 @@ def both_ways(run):
     assert results[0] == results[1]
 
 
+def test_a_weight_that_waits_takes_the_sum_of_its_gradients():
+    def run(block):
+        param = nn.Parameter(torch.randn(200)[:100])
+        optimizer = ADAMW.ours([param])
+        other = param.detach()
+        with block(optimizer):
+            param.square().sum().backward()
+            param.sin().sum().backward()
+        optimizer.step()
+        return other, optimizer.state[param]["exp_avg"]
+
+    both_ways(run)
+
+
 @pytest.mark.parametrize("alias", ["data", "detach", "closure", "chunks", "listed twice"])
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 def test_a_weight_that_another_tensor_shares_waits(alias):

@@ -8,14 +8,14 @@ import torch
 from support import ADAGRAD, parameters
 
 
-@pytest.mark.parametrize("kind", ["good", "skipped", "refused"])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "skipped", "refused"])
 def test_counts_stay_flat_over_100_000_steps(kind):
     params = parameters((4, 4), (4, 4), (4, 4))
     optimizer = ADAGRAD.ours(params, nonfinite="skip")
     optimizer.step()
-    if kind == "good":
+    if kind == "sparse":
         params[0].grad = params[0].grad.to_sparse(1)
-    else:
+    elif kind != "dense":
         params[2].grad.data = torch.full((4, 4), torch.nan) if kind == "skipped" else torch.ones(3)
     group, state = optimizer.param_groups[0], optimizer.state[params[1]]
     watched = [*params, *(param.grad for param in params), group, group["params"], state, *state.values()]

@@ -49,6 +49,7 @@ class Buckets:
             if (grad := param.grad) is None:
                 return
             # Another tensor over the same memory may be one that backward() has yet to read, unseen by autograd.
+            # So this one waits for the end of the block, and until then more gradients may add up.
             if id(param) in self._twice or shares_storage(param):
                 return
             self._arrived.add(id(param))

@@ -12,6 +12,7 @@ from fusestep._clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 from fusestep._integrations.converting import convert, innermost
 from fusestep._integrations.foreign import is_stock, wrap
 from fusestep._routing.shards import any_sharded
+from fusestep._step.checks import params_of
 from fusestep._step.decision import OVERFLOWED
 from fusestep._step.gradients import as_list
 from fusestep._torch_internals import has_step_hooks
@@ -125,7 +126,7 @@ class _InTheStep:
             for event in events
         ):
             return False
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
+        stepped = {id(p) for p in params_of(optimizer.param_groups) if p.grad is not None}
         is_whole = stepped == {id(p) for p in trainer.model.parameters() if p.grad is not None}
         return (
             is_whole

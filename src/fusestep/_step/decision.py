@@ -93,9 +93,9 @@ def _measure(table: Table, batches: list[Batch], ranks: Ranks | None, order: flo
         return ranks.norm(
             lambda: _gradients(batches, table.batches), partial(_measure, table, batches, None), order, path
         )
-    if norm := kernel_norm(table, GRAD_COLUMN, order):
-        return norm
-    return any_norm(_gradients(batches, table.batches)[1], order, gradient_path(batches))
+    return kernel_norm(table, GRAD_COLUMN, order) or any_norm(
+        _gradients(batches, table.batches)[1], order, gradient_path(batches)
+    )
 
 
 def _together(*numbers: Number) -> list[Number]:

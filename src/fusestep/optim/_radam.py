@@ -7,6 +7,7 @@ from torch.optim.optimizer import ParamsT
 from fusestep._step.request import Nonfinite
 from fusestep._step.storage import Precision
 from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim._moments import advance_moments, decayed
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
 
 
@@ -35,14 +36,8 @@ class RAdam(Base, torch.optim.RAdam):
         beta1, beta2 = betas
         if maximize:
             grad = -grad
-        if weight_decay and decoupled_weight_decay:
-            param = param * (1 - lr * weight_decay)
-        elif weight_decay:
-            grad = grad + weight_decay * param
-
-        step = state["step"] = state["step"] + 1
-        mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
-        square = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
+        param, grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
+        step, mean, square = advance_moments(state, grad, beta1, beta2)
 
         # The length of a plain average that is as good as the running one: now, and in the limit.
         limit = 2 / (1 - beta2) - 1

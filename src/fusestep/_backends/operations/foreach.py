@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -102,8 +103,8 @@ def _function(name: str, lists: bool) -> Callable[..., Any]:
 
 
 def _for_each(function: Callable[..., Tensor], *operands: Any, **keywords: Any) -> list[Tensor]:
-    count = next(len(x) for x in operands if isinstance(x, list | tuple))
-    columns = [x if isinstance(x, list | tuple) else [x] * count for x in operands]
+    """An operand that is not a list serves every call."""
+    columns = [x if isinstance(x, (list, tuple)) else repeat(x) for x in operands]
     return list(map(partial(function, **keywords) if keywords else function, *columns))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import handwritten
 from benchmarks.measuring import Call
 from benchmarks.workloads import A_GROUP_EACH, Shapes, shapes_of
 
@@ -41,6 +42,11 @@ def optimizer(
     if workload == A_GROUP_EACH:
         params = [{"params": [param], "lr": lr * 0.999**index} for index, param in enumerate(params)]
     return getattr(optim, name)(params, lr=lr, **OPTIMIZERS.get(name, {}), **options)
+
+
+def peers_of(name: str) -> Any:
+    """The module that has an optimizer without fusestep."""
+    return torch.optim if hasattr(torch.optim, name) else handwritten
 
 
 def params_of(opt: torch.optim.Optimizer) -> list[torch.Tensor]:

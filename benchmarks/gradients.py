@@ -1,7 +1,6 @@
 """Tables about work on gradients alone, and about sparse ones."""
 
 import argparse
-import statistics
 from functools import partial
 from itertools import product
 
@@ -16,7 +15,7 @@ from benchmarks.contenders import (
     sparse_gradients,
     sparse_run,
 )
-from benchmarks.measuring import Rows, duration, median_seconds
+from benchmarks.measuring import Call, Rows, duration, in_rounds, median_seconds
 from benchmarks.probes import seconds
 from benchmarks.workloads import CLIPPING_COUNTS, CLIPPING_SIZES, among
 
@@ -36,11 +35,24 @@ def _clipping_cell(count: int, size: int, args: argparse.Namespace) -> str:
         return params
 
     values = torch.randn(size, dtype=args.dtype)
-    calls = {"ours": clipper(fusestep.clip_grad_norm_, gradients())}
-    for label in ("loop", "foreach"):
-        calls[label] = clipper(torch.nn.utils.clip_grad_norm_, gradients(), **PYTORCH_PATHS[label])
+    sides = {"ours": (fusestep.clip_grad_norm_, {})}
+    sides |= {label: (torch.nn.utils.clip_grad_norm_, PYTORCH_PATHS[label]) for label in ("loop", "foreach")}
+    calls = {}
+    for label, (function, path) in sides.items():
+        params = gradients()
+        calls[label] = clipper(function, params, **path)
+        if not clips_rightly(calls[label], params):
+            raise AssertionError(f"{label} clips {count} tensors of {size} elements wrongly")
     ours, *theirs = median_seconds(calls, args.seconds / 2).values()
     return f"{min(theirs) / ours:.1f}× ({duration(ours)})"
+
+
+def clips_rightly(call: Call, params: list[torch.Tensor]) -> bool:
+    """For equal gradients and a limit of about 1. PyTorch's norm of many or 16-bit values is itself inexact."""
+    before = params[0].grad.to(torch.float64, copy=True)
+    exact = before / max(before.norm() * len(params) ** 0.5, 1)
+    call()
+    return all((param.grad - exact).norm() <= 0.05 * exact.norm() for param in (params[0], params[-1]))
 
 
 def zero(args: argparse.Namespace) -> Rows:
@@ -50,8 +62,8 @@ def zero(args: argparse.Namespace) -> Rows:
         sides = [(fusestep.optim, {}), *((torch.optim, PYTORCH_PATHS[label]) for label in ("loop", "foreach"))]
         optimizers = [optimizer(optim, "SGD", workload, args.dtype, **path) for optim, path in sides]
         zeroing = median_seconds({o: partial(o.zero_grad, set_to_none=False) for o in optimizers}, args.seconds / 2)
-        freeing = [[_seconds_to_free(o) for o in optimizers] for _ in range(1 + int(args.seconds * 50))]
-        times = list(zeroing.values()), [statistics.median(column) for column in zip(*freeing, strict=True)]
+        freeing = in_rounds({o: partial(_seconds_to_free, o) for o in optimizers}, args.seconds / 2)
+        times = zeroing.values(), freeing.values()
         yield [workload, *(f"{min(theirs) / ours:.2f}× ({duration(ours)})" for ours, *theirs in times)]
 
 

@@ -30,11 +30,14 @@ class Lion(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:
-        (group,) = self.param_groups
+        for group in self.param_groups:
+            self._step(group)
+
+    def _step(self, group: dict[str, Any]) -> None:
         params, lr = group["params"], group["lr"]
-        if not self.state:
-            self.state.update({param: {"mean": torch.zeros_like(param)} for param in params})
-        grads, means = [param.grad for param in params], [self.state[param]["mean"] for param in params]
+        if params[0] not in self.state:
+            self.state.update({param: {"exp_avg": torch.zeros_like(param)} for param in params})
+        grads, means = [param.grad for param in params], [self.state[param]["exp_avg"] for param in params]
         if group["foreach"]:
             directions = torch._foreach_lerp(means, grads, 0.1)
             torch._foreach_sign_(directions)

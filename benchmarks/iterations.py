@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ import torch
 from torch import Tensor, nn
 
 import fusestep
-from benchmarks.measuring import Call, Rows, against_ours
+from benchmarks.contenders import optimizer, params_of
+from benchmarks.measuring import Call, Rows, against_ours, cells_against_first, in_rounds
+from benchmarks.probes import seconds
+from benchmarks.workloads import WORKLOADS, among
 from examples.gpt import GPT
 
 Task = tuple[nn.Module, Callable[[], Tensor]]  # a model, and its loss on a batch
@@ -70,12 +74,32 @@ def _iteration(task: Callable[[], Task], optim: Any, **options: Any) -> Call:
 
     def call() -> None:
         loss().backward()
-        if optim is torch.optim:
-            nn.utils.clip_grad_norm_(params, 1.0)
-        opt.step()
-        opt.zero_grad()
+        _finish(opt, params)
 
     return call
+
+
+def _finish(opt: torch.optim.Optimizer, params: list[Tensor]) -> None:
+    if not isinstance(opt, fusestep.optim.Base):
+        nn.utils.clip_grad_norm_(params, 1.0)
+    opt.step()
+    opt.zero_grad()
+
+
+def after_backward(args: argparse.Namespace) -> Rows:
+    """Clip, AdamW and zero on gradients that are fresh from backward(), which is not timed."""
+    yield ["workload", "fusestep", "default", "fused"]
+    for workload in among(args, *WORKLOADS):
+        sides = (fusestep.optim, {"max_grad_norm": 1.0}), (torch.optim, {}), (torch.optim, {"fused": True})
+        optimizers = [optimizer(optim, "AdamW", workload, args.dtype, **options) for optim, options in sides]
+        turns = {opt: partial(_seconds_after_backward, opt) for opt in optimizers}
+        yield [workload, *cells_against_first(in_rounds(turns, args.seconds))]
+
+
+def _seconds_after_backward(opt: torch.optim.Optimizer) -> float:
+    params = params_of(opt)
+    torch.stack([param.square().sum() for param in params]).sum().backward()
+    return seconds(partial(_finish, opt, params))
 
 
 def whole_runs(args: argparse.Namespace) -> Rows:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from operator import truediv
 from typing import Any
@@ -27,20 +28,26 @@ def _when_idle() -> float:
 def median_seconds(
     calls: Mapping[Any, Call], seconds: float, now: Callable[[], float] = _when_idle
 ) -> dict[Any, float]:
-    """The calls take short turns, so that a noisy machine slows them all alike.
-
-    The first call's time is its median. Each other's is that, times its median ratio to the first within a round: two
-    plain medians could come from a fast and a slow spell of the machine.
-    """
+    """The calls take short turns, so that a noisy machine slows them all alike."""
     for call in calls.values():
         call()
         call()
-    turns: dict[Any, list[float]] = {name: [] for name in calls}
+    return in_rounds({name: partial(_turn, call, now) for name, call in calls.items()}, seconds, now)
+
+
+def in_rounds(
+    timers: Mapping[Any, Callable[[], float]], seconds: float, now: Callable[[], float] = _when_idle
+) -> dict[Any, float]:
+    """The first timer's median, and for each other that times its median ratio to the first within a round.
+
+    Two plain medians could come from a fast and a slow spell of the machine.
+    """
+    turns: dict[Any, list[float]] = {name: [] for name in timers}
     rounds, stop = 0, now() + seconds
     while rounds < FEWEST_ROUNDS or now() < stop:
-        for name, call in calls.items():
+        for name, timer in timers.items():
             if rounds < SLOW_ROUNDS or min(turns[name]) < SLOW_TURN:
-                turns[name].append(_turn(call, now))
+                turns[name].append(timer())
         rounds += 1
     first = next(iter(turns.values()))
     ratios = {name: statistics.median(map(truediv, times, first)) for name, times in turns.items()}
@@ -63,7 +70,11 @@ def duration(seconds: float) -> str:
 
 
 def against_ours(calls: dict[str, Call], seconds: float) -> list[str]:
-    ours, *peers = median_seconds(calls, seconds).values()
+    return cells_against_first(median_seconds(calls, seconds))
+
+
+def cells_against_first(times: Mapping[Any, float]) -> list[str]:
+    ours, *peers = times.values()
     return [duration(ours), *(f"{peer / ours:.2f}×" for peer in peers)]
 
 

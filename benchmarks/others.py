@@ -4,6 +4,7 @@ import argparse
 import os
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 
@@ -13,11 +14,21 @@ from benchmarks.contenders import (
     OPERATIONS_PATHS,
     PYTORCH_PATHS,
     UNFUSED,
+    optimizer,
     parameters,
+    peers_of,
     stepper,
 )
-from benchmarks.measuring import Rows, against_ours, median_seconds, peak_bytes
+from benchmarks.measuring import Call, Rows, against_ours, median_seconds, peak_bytes
+from benchmarks.steps import LR, is_right
 from benchmarks.workloads import WORKLOADS, among, shapes_of
+
+
+def _checked_step(optim: Any, name: str, workload: str, dtype: torch.dtype, **path: bool) -> Call:
+    opt = optimizer(optim, name, workload, dtype, lr=LR, **path)
+    if not is_right(opt, opt.step, name, clips=False):
+        raise AssertionError(f"{optim.__name__}.{name} is wrong on {workload} with {path}")
+    return opt.step
 
 
 def unfused(args: argparse.Namespace) -> Rows:
@@ -27,11 +38,12 @@ def unfused(args: argparse.Namespace) -> Rows:
     for name in UNFUSED:
         row = [name]
         for workload in workloads:
-            calls = {"ours": stepper(fusestep.optim, name, workload, args.dtype)}
-            for label in ("loop", "foreach"):
-                calls[label] = stepper(
-                    handwritten if name == "Lion" else torch.optim, name, workload, args.dtype, **PYTORCH_PATHS[label]
-                )
+            sides = {"ours": (fusestep.optim, {})}
+            sides |= {label: (peers_of(name), PYTORCH_PATHS[label]) for label in ("loop", "foreach")}
+            calls = {
+                label: _checked_step(optim, name, workload, args.dtype, **path)
+                for label, (optim, path) in sides.items()
+            }
             ours, *theirs = median_seconds(calls, args.seconds / 3).values()
             row.append(f"{min(theirs) / ours:.1f}×")
         yield row
@@ -63,8 +75,8 @@ def operations(args: argparse.Namespace) -> Rows:
         row = [workload, name]
         for label, path in OPERATIONS_PATHS.items():
             calls = {
-                "ours": stepper(fusestep.optim, name, workload, args.dtype, **path),
-                label: stepper(torch.optim, name, workload, args.dtype, **PYTORCH_PATHS[label]),
+                "ours": _checked_step(fusestep.optim, name, workload, args.dtype, **path),
+                label: _checked_step(torch.optim, name, workload, args.dtype, **PYTORCH_PATHS[label]),
             }
             row.append(against_ours(calls, args.seconds / 2)[1])
         yield row

@@ -10,9 +10,18 @@ from typing import Any
 import torch
 
 import fusestep
-from benchmarks.contenders import OPTIMIZERS, PYTORCH_PATHS, clipper, in_turn, optimizer, params_of, under_scaler
+from benchmarks.contenders import (
+    OPTIMIZERS,
+    PYTORCH_PATHS,
+    clipper,
+    in_turn,
+    optimizer,
+    params_of,
+    peers_of,
+    under_scaler,
+)
 from benchmarks.measuring import Call, Rows, duration, median_seconds
-from benchmarks.workloads import NAMES, among
+from benchmarks.workloads import NAMES, WORKLOADS, among
 
 LR = 0.1  # large enough that a wrong step shows in bfloat16
 
@@ -57,7 +66,7 @@ def is_right(opt: torch.optim.Optimizer, call: Call, name: str, clips: bool) -> 
     results = []
     for dtype in (torch.float64, params[0].dtype):
         groups = [{"params": [_end(param).to(dtype)], "lr": rates[param]} for param in sample]
-        reference = getattr(torch.optim, name)(groups, foreach=False, **OPTIMIZERS[name])
+        reference = getattr(peers_of(name), name)(groups, lr=LR, foreach=False, **OPTIMIZERS.get(name, {}))
         for twin, param in zip(params_of(reference), sample, strict=True):
             twin.grad = _end(param.grad).to(dtype) * factor
         reference.step()
@@ -165,7 +174,7 @@ def slow_peers(args: argparse.Namespace) -> Rows:
     """A step, against torch.compile of PyTorch's and against DeepSpeed's CPU Adam."""
     peers = {"fused": PEERS["fused"]} | {label: SLOW_PEERS[label] for label in args.peers}
     yield ["workload", "optimizer", "fusestep", *peers]
-    for workload, name in product(among(args, "mlp", "gpt2"), args.optimizers[-1:]):
+    for workload, name in product(among(args, *WORKLOADS), args.optimizers[-1:]):
         time, _, cells = _race((name, workload, args.dtype), peers, args.seconds, clips=False)
         yield [workload, name, time, *cells]
 

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import with_grad
 
-from benchmarks import publishing, steps
+from benchmarks import gradients, publishing, steps
 from benchmarks.contenders import optimizer
 from benchmarks.tables import TABLES
 
 ROOT = Path(__file__).parent.parent
 QUICK = ["step", "clip_step", "scaled_step", "bfloat16", "one_thread", "limit", "zero", "unfused", "own_code"]
-QUICK += ["precision", "operations", "memory", "gpu_host", "first"]
+QUICK += ["after_backward", "precision", "operations", "memory", "gpu_host", "first"]
 
 
 def test_it_prints_tables_writes_json_and_publishes(tmp_path):
@@ -58,3 +59,9 @@ def test_the_manual_has_a_place_for_each_table():
 def test_a_peer_that_does_something_else_does_not_count(dtype, name, options, clips, verdict):
     peer = optimizer(torch.optim, name, "mlp", dtype, lr=steps.LR, **options)
     assert steps.is_right(peer, peer.step, name, clips) == verdict
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [(1.0, True), (1.2, False), (torch.inf, False)])
+def test_a_peer_that_clips_otherwise_does_not_count(limit, verdict):
+    params = [with_grad(torch.arange(4.0)) for _ in range(10)]
+    assert gradients.clips_rightly(lambda: torch.nn.utils.clip_grad_norm_(params, limit), params) == verdict

@@ -4,7 +4,9 @@ import copy
 import importlib
 import inspect
 import pickle
+import runpy
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -69,10 +71,19 @@ def test_the_rest_of_torch_optim_is_there():
 
     assert StepLR is lr_scheduler.StepLR
     theirs = {name for name in torch.optim.__all__ if getattr(optim, name) is getattr(torch.optim, name)}
-    assert set(torch.optim.__all__) - theirs == {case.name for case in TYPICAL} - {"Lion"}
+    assert set(torch.optim.__all__) - theirs - {"functional"} == {case.name for case in TYPICAL} - {"Lion"}
     with pytest.raises(AttributeError):
         optim.Nonesuch  # noqa: B018
     assert set(torch.optim.__all__) <= set(optim.__all__)
+
+
+def test_the_rest_of_a_newer_pytorchs_functional_forms_is_there(monkeypatch):
+    theirs = getattr(torch.optim, "functional", SimpleNamespace(__all__=["rmsprop", "sgd"], rmsprop=print, sgd=print))
+    monkeypatch.setattr(torch.optim, "functional", theirs, raising=False)
+    ours = runpy.run_path(optim.functional.__file__)
+    assert set(theirs.__all__) <= set(ours["__all__"])
+    assert ours["rmsprop"] is theirs.rmsprop
+    assert ours["sgd"] is not theirs.sgd
 
 
 @pytest.mark.parametrize(

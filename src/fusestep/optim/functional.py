@@ -5,7 +5,7 @@ gradients are divided by it and left so. If `found_inf` is not zero, nothing cha
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,6 +21,11 @@ from fusestep.optim._adam import Adam
 from fusestep.optim._sgd import SGD
 
 __all__ = ["adagrad", "adam", "adamw", "sgd"]
+
+if not TYPE_CHECKING and hasattr(torch.optim, "functional"):  # newer versions have it, with more optimizers
+    _others = [name for name in torch.optim.functional.__all__ if name not in __all__]
+    globals().update({name: getattr(torch.optim.functional, name) for name in _others})
+    __all__ += _others
 
 
 def sgd(

@@ -12,6 +12,7 @@ from benchmarks.contenders import (
     clipper,
     optimizer,
     parameters,
+    params_of,
     sparse_gradients,
     sparse_run,
 )
@@ -62,6 +63,8 @@ def zero(args: argparse.Namespace) -> Rows:
         sides = [(fusestep.optim, {}), *((torch.optim, PYTORCH_PATHS[label]) for label in ("loop", "foreach"))]
         optimizers = [optimizer(optim, "SGD", workload, args.dtype, **path) for optim, path in sides]
         zeroing = median_seconds({o: partial(o.zero_grad, set_to_none=False) for o in optimizers}, args.seconds / 2)
+        if any(param.grad.any() for o in optimizers for param in params_of(o)):
+            raise AssertionError(f"a gradient of {workload} was not zeroed")
         freeing = in_rounds({o: partial(_seconds_to_free, o) for o in optimizers}, args.seconds / 2)
         times = zeroing.values(), freeing.values()
         yield [workload, *(f"{min(theirs) / ours:.2f}× ({duration(ours)})" for ours, *theirs in times)]

@@ -16,7 +16,8 @@ import fusestep
 from benchmarks.contenders import optimizer, params_of
 from benchmarks.measuring import Call, Rows, against_ours, cells_against_first, in_rounds
 from benchmarks.probes import seconds
-from benchmarks.workloads import WORKLOADS, among
+from benchmarks.steps import LR, is_right
+from benchmarks.workloads import NAMES, among
 from examples.gpt import GPT
 
 Task = tuple[nn.Module, Callable[[], Tensor]]  # a model, and its loss on a batch
@@ -79,19 +80,27 @@ def _iteration(task: Callable[[], Task], optim: Any, **options: Any) -> Call:
     return call
 
 
-def _finish(opt: torch.optim.Optimizer, params: list[Tensor]) -> None:
+def _clip_and_step(opt: torch.optim.Optimizer, params: list[Tensor]) -> None:
     if not isinstance(opt, fusestep.optim.Base):
         nn.utils.clip_grad_norm_(params, 1.0)
     opt.step()
+
+
+def _finish(opt: torch.optim.Optimizer, params: list[Tensor]) -> None:
+    _clip_and_step(opt, params)
     opt.zero_grad()
 
 
 def after_backward(args: argparse.Namespace) -> Rows:
     """Clip, AdamW and zero on gradients that are fresh from backward(), which is not timed."""
     yield ["workload", "fusestep", "default", "fused"]
-    for workload in among(args, *WORKLOADS):
+    for workload in among(args, *NAMES):
         sides = (fusestep.optim, {"max_grad_norm": 1.0}), (torch.optim, {}), (torch.optim, {"fused": True})
-        optimizers = [optimizer(optim, "AdamW", workload, args.dtype, **options) for optim, options in sides]
+        optimizers = [optimizer(optim, "AdamW", workload, args.dtype, lr=LR, **options) for optim, options in sides]
+        for opt in optimizers:
+            if not is_right(opt, partial(_clip_and_step, opt, params_of(opt)), "AdamW", clips=True):
+                raise AssertionError(f"{opt} is wrong on {workload}")
+            opt.zero_grad()
         turns = {opt: partial(_seconds_after_backward, opt) for opt in optimizers}
         yield [workload, *cells_against_first(in_rounds(turns, args.seconds))]
 

@@ -171,12 +171,12 @@ def _threads(count: int) -> Iterator[None]:
 
 
 def slow_peers(args: argparse.Namespace) -> Rows:
-    """A step, against torch.compile of PyTorch's and against DeepSpeed's CPU Adam."""
+    """A step without and with clipping, against torch.compile of PyTorch's and against DeepSpeed's CPU Adam."""
     peers = {"fused": PEERS["fused"]} | {label: SLOW_PEERS[label] for label in args.peers}
-    yield ["workload", "optimizer", "fusestep", *peers]
-    for workload, name in product(among(args, *WORKLOADS), args.optimizers[-1:]):
-        time, _, cells = _race((name, workload, args.dtype), peers, args.seconds, clips=False)
-        yield [workload, name, time, *cells]
+    yield ["workload", "optimizer", "clipped", "fusestep", *peers]
+    for workload, name, clips in product(among(args, *WORKLOADS), args.optimizers, (False, True)):
+        time, _, cells = _race((name, workload, args.dtype), peers, args.seconds, clips)
+        yield [workload, name, "yes" if clips else "no", time, *cells]
 
 
 def limit(args: argparse.Namespace) -> Rows:
@@ -195,7 +195,7 @@ def limit(args: argparse.Namespace) -> Rows:
             "mul_": (partial(whole.mul_, 1.0), 2 * (written + 1)),
             "add_": (partial(x.add_, y, alpha=0.0), 1.5 * (written + 1)),
             "copy_": (partial(x.copy_, y), written + 1),
-            "streams": (partial(_negate, *([stream] for stream in streams)), 2 * written + 1),
+            "streams": (partial(_subtract, *([stream] for stream in streams)), 2 * written + 1),
         }
         times = median_seconds({label: call for label, (call, _) in calls.items()}, args.seconds)
         rates = {label: calls[label][1] * size / time / 1e9 for label, time in times.items()}
@@ -205,6 +205,6 @@ def limit(args: argparse.Namespace) -> Rows:
 
 
 @fusestep.foreach
-def _negate(*streams: Any) -> Any:
+def _subtract(*streams: Any) -> Any:
     """A step's traffic with next to no arithmetic: it reads all, and writes all but the last."""
     return tuple(streams[-1] - stream for stream in streams[:-1])

@@ -1,10 +1,21 @@
-"""A small GPT that predicts the next byte."""
+"""A small GPT that predicts the next byte, and text to train it on."""
+
+from collections.abc import Iterable, Iterator
+from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 BYTE_VALUES = 256
+CONTEXT, BATCH = 64, 8
+TEXT = "\n".join(topics.values()).encode()  # Python's help on the language, which needs no download
+
+
+def batches(text: bytes, steps: Iterable[int]) -> Iterator[Tensor]:
+    """Random windows of the text, for each step."""
+    windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
+    return (windows[torch.randint(len(windows), (BATCH,))].long() for _ in steps)
 
 
 class Block(nn.Module):

@@ -4,16 +4,14 @@ import argparse
 import copy
 import statistics
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
-from gpt import GPT
+from gpt import CONTEXT, GPT, TEXT, batches
 from matplotlib.figure import Figure
 from tqdm import trange
 
 import fusestep
 
-CONTEXT, BATCH = 64, 8
 SMOOTHING = 50  # iterations that a reported loss is averaged over
 RUNS = {
     "float32": (torch.float32, None),
@@ -25,15 +23,12 @@ RUNS = {
 
 def train(steps: int, lr: float) -> dict[str, list[float]]:
     """Each run's losses, from the same weights and on the same batches."""
-    text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
-    windows = text.unfold(0, CONTEXT + 1, 1)
     torch.manual_seed(0)
     start, runs = GPT(CONTEXT).bfloat16(), {}
     for name, (dtype, precision) in RUNS.items():
         model = copy.deepcopy(start).to(dtype)
         runs[name] = model, fusestep.optim.AdamW(model.parameters(), lr, precision=precision), []
-    for _ in trange(steps):
-        batch = windows[torch.randint(len(windows), (BATCH,))].long()
+    for batch in batches(TEXT, trange(steps)):
         for model, optimizer, losses in runs.values():
             loss = model(batch)
             with fusestep.step_in_backward(optimizer):

@@ -5,16 +5,14 @@ import copy
 import statistics
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
-from gpt import GPT
+from gpt import CONTEXT, GPT, TEXT, batches
 from matplotlib.figure import Figure
 from tqdm import trange
 
 import fusestep
 
-CONTEXT, BATCH = 64, 8
 OPTIONS = {"lr": 1e-3, "betas": (0.9, 0.95), "weight_decay": 0.1}
 MAX_GRAD_NORM = 1.0
 SMOOTHING = 50  # iterations that a reported loss is averaged over
@@ -84,14 +82,13 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", default="out/demo.png", help="default: %(default)s")
     args = parser.parse_args()
     try:
-        raw = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
+        raw = args.text.read_bytes() if args.text else TEXT
     except OSError as error:
         parser.error(f"--text: cannot read {args.text}: {error.strerror}")
     if len(raw) <= CONTEXT:
         parser.error(f"--text: {args.text} has {len(raw)} bytes, and training needs more than {CONTEXT}")
     if args.steps < 1:
         parser.error("--steps must be at least 1")
-    windows = torch.frombuffer(bytearray(raw), dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
 
     torch.manual_seed(0)
     model = GPT(CONTEXT)
@@ -101,8 +98,7 @@ def main() -> None:
     }
     print(f"{sum(p.numel() for p in model.parameters()):,} weights, {len(raw):,} bytes of text")
     progress = trange(args.steps)
-    for _ in progress:
-        batch = windows[torch.randint(len(windows), (BATCH,))].long()
+    for batch in batches(raw, progress):
         for trainer in trainers.values():  # in turns, so that a noisy machine slows both alike
             trainer.iterate(batch)
         progress.set_postfix({name: f"{t.recent_loss():.3f}" for name, t in trainers.items()}, refresh=False)

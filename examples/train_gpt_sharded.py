@@ -2,15 +2,14 @@
 
 import argparse
 import os
-from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from gpt import GPT
+from gpt import CONTEXT, GPT, TEXT, batches
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from tqdm import trange
-from train_gpt import BATCH, CONTEXT, Trainer, report
+from train_gpt import Trainer, report
 
 
 def main() -> None:
@@ -31,13 +30,10 @@ def main() -> None:
             fully_shard(module, mesh=mesh)
         trainers.append(Trainer(model, args.steps, with_fusestep))
 
-    text = torch.frombuffer(bytearray("\n".join(topics.values()).encode()), dtype=torch.uint8)
-    windows = text.unfold(0, CONTEXT + 1, 1)
     torch.manual_seed(dist.get_rank())  # each rank has batches of its own
-    for _ in trange(args.steps, disable=dist.get_rank() > 0):
-        batch = windows[torch.randint(len(windows), (BATCH,))].to(device, torch.long)
+    for batch in batches(TEXT, trange(args.steps, disable=dist.get_rank() > 0)):
         for trainer in trainers:
-            trainer.iterate(batch)
+            trainer.iterate(batch.to(device))
     if dist.get_rank() == 0:
         report(*trainers)
     dist.destroy_process_group()

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from llvmlite import ir
-from support import CASES, parameters, snapshot
+from support import CASES, parameters, snapshot, with_grad
 
+import fusestep
 from fusestep._backends import cpu
 from fusestep._backends.cpu import jit
 from fusestep._backends.cpu.emitter import F64, I32, Emitter
@@ -126,3 +127,21 @@ in_child(lambda: (step(), in_child(step)))
 
 def test_a_forked_worker_may_be_the_first_to_import_fusestep():
     subprocess.run([sys.executable, "-c", LATE_IMPORT], check=True)
+
+
+@pytest.mark.parametrize("size", [2**17, 2**23])
+def test_every_thread_flushes_denormals_if_the_caller_does(size, threads, ran):
+    def moved():
+        param = with_grad(torch.full((size,), 1e-37))
+        fusestep.optim.SGD([param], lr=1e-3).step()
+        return param.detach().view(torch.int32).count_nonzero()
+
+    threads(2)
+    assert moved() == size  # which starts the threads, so that they do not inherit the flag
+    assert torch.set_flush_denormal(True)
+    try:
+        assert moved() == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert (torch.full((size,), 1e-37) * 1e-3).view(torch.int32).count_nonzero() == size  # they are as they were
+    assert ran == {"kernel": 2}

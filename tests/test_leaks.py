@@ -2,10 +2,13 @@
 
 import gc
 import sys
+import weakref
 
 import pytest
 import torch
 from support import ADAGRAD, parameters
+
+from fusestep import optim
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse", "skipped", "refused"])
@@ -34,3 +37,16 @@ def test_counts_stay_flat_over_100_000_steps(kind):
     (references, *totals), (later_references, *later_totals) = counts_after(100), counts_after(100_000)
     assert later_references == references
     assert later_totals == pytest.approx(totals, abs=1000)  # one leak a step would add 100,000
+
+
+def test_a_class_that_has_stepped_takes_its_rule_with_it():
+    def define_and_step():
+        class Halving(optim.Base):
+            update_rule = staticmethod(lambda param, grad, state: param / 2)
+
+        Halving(parameters(3)).step()
+        return weakref.ref(Halving.update_rule)
+
+    rule = define_and_step()
+    gc.collect()
+    assert rule() is None

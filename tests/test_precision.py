@@ -373,3 +373,21 @@ def test_int16_is_no_dtype_for_anything_else():
         optimizer.step()
     with pytest.raises(RuntimeError, match=r"has dtype torch\.int16"):
         fusestep.get_total_norm([state["remainder"]])
+
+
+@pytest.mark.parametrize("value", ["ful", False])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda optimizer: optimizer.step(),
+        lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+        lambda optimizer: fusestep.step_in_backward(optimizer).__enter__(),
+        fusestep.explain,
+    ],
+)
+def test_a_bad_precision_that_is_assigned_later_is_named(value, use):
+    optimizer = ADAMW.ours(parameters(3))
+    optimizer.step()
+    optimizer.precision = value
+    with pytest.raises(ValueError, match="precision must be None"):
+        use(optimizer)

@@ -1,6 +1,9 @@
 """The ways by which a usual step saves time. Each must give what the long way gives."""
 
 import ctypes
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +19,11 @@ from fusestep._torch_internals import shortcuts
 
 @pytest.fixture
 def stop_shortcuts():
-    yield lambda: _host._connect(takes_shortcuts=False)
+    def stop():
+        with mock.patch.object(_torch_internals, "find_shortcuts", lambda: None):
+            _host._connect()
+
+    yield stop
     _host._connect()
 
 
@@ -40,6 +47,17 @@ def guarded():
 
 def test_they_are_found():
     assert _torch_internals.find_shortcuts() is not None
+
+
+def test_they_are_found_by_an_import_under_a_fake_mode():
+    code = """
+import warnings, torch._subclasses
+with torch._subclasses.FakeTensorMode(), warnings.catch_warnings():
+    warnings.simplefilter("error")
+    import fusestep
+    assert fusestep._torch_internals.find_shortcuts()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_they_are_left_alone_if_a_field_is_not_found(monkeypatch):
@@ -114,6 +132,20 @@ def test_a_property_that_replaces_grad_is_heeded(owner, monkeypatch, ran):
     param.grad = torch.ones(3)
     monkeypatch.setattr(owner, "grad", property(lambda _: other), raising=False)
     fusestep.optim.SGD([param], lr=1).step()
+    assert param.tolist() == [-2] * 3
+    assert ran == {"kernel": 1}
+
+
+def test_a_function_mode_that_replaces_grad_is_heeded(ran):
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return 2 * result if function == torch.Tensor.grad.__get__ else result
+
+    param = with_grad(torch.ones(3))
+    optimizer = fusestep.optim.SGD([param], lr=1)
+    with Doubling():
+        optimizer.step()
     assert param.tolist() == [-2] * 3
     assert ran == {"kernel": 1}
 

@@ -23,6 +23,7 @@ from fusestep import _host, _torch_internals
         "_C._functorch.is_functorch_wrapped_tensor",
         "_C._get_dispatch_mode",
         "_C._increment_version",
+        "_C._is_torch_function_mode_enabled",
         "_C._storage_Use_Count",
         "_C.DispatchKeySet.raw_repr",
         "_subclasses.fake_tensor.is_fake",

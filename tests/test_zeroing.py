@@ -1,5 +1,6 @@
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from support import FLOATS, parameters, with_grad
@@ -77,3 +78,11 @@ def test_something_that_is_no_tensor_is_refused():
     with pytest.raises(TypeError, match=r"parameter 1 must be a tensor, but is .*Linear"):
         fusestep.zero_grad([*params, torch.nn.Linear(1, 1)])
     assert params[0].grad is not None
+
+
+def test_a_groups_parameters_may_be_any_iterable():
+    params = parameters(3, 4)
+    optimizer = fusestep.optim.SGD(params)
+    optimizer.param_groups[0]["params"] = np.fromiter(params, object)
+    optimizer.zero_grad()
+    assert [param.grad for param in params] == [None, None]

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+LARGEST_FLOAT16 = torch.finfo(torch.float16).max
+
 
 def working_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     """float32, unless one of the dtypes holds float64 numbers."""

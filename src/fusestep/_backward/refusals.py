@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fusestep._host import Path
-from fusestep._step.collecting import check_storage, settings_of
+from fusestep._routing.shards import is_distributed
+from fusestep._step.collecting import checked_settings
 from fusestep._torch_internals import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
 from fusestep.optim._base import Base
 
@@ -37,14 +38,13 @@ def check_optimizer(optimizer: Base) -> None:
         _refuse("max_grad_norm needs the norm of all gradients before the first update")
     if optimizer._extras["nonfinite"] != "propagate":
         _refuse(f"nonfinite={optimizer._extras['nonfinite']!r} needs to see all gradients before the first update")
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         _refuse("a process group is running, and DDP or FSDP would have yet to average the gradients")
     if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
-    check_storage(optimizer._extras["precision"], optimizer.param_groups)
-    for index, group in enumerate(optimizer.param_groups):
-        if settings_of(optimizer._rule, group, index).path is Path.DIFFERENTIABLE:
-            _refuse("with differentiable=True, a step must be recorded outside backward()")
+    settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._extras["precision"])
+    if any(path is Path.DIFFERENTIABLE for _, _, path in settings):
+        _refuse("with differentiable=True, a step must be recorded outside backward()")
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from fusestep._expressions.tracing import Tracer
 
 _SUPPORTED = (
-    "+ - * /, comparisons, & | ~, torch.where, sqrt, rsqrt, square, reciprocal, abs, sign, minimum, maximum, clamp "
-    "and lerp; and, on scalars, **, exp and log"
+    "+ - * /, comparisons, & | ~, torch.where, sqrt, rsqrt, square, reciprocal, abs, sign, minimum, maximum, clamp, "
+    "addcmul, addcdiv and lerp; and, on scalars, **, exp and log"
 )
 
 

@@ -28,6 +28,7 @@ __all__ = [
     "Table",
     "gather",
     "gather_groups",
+    "norm_dtype",
     "real_dtypes",
 ]
 
@@ -112,22 +113,27 @@ HAS_FLOAT64 = _formats_of(torch.float64, torch.complex128)
 HAS_COMPLEX = _formats_of(torch.complex32, torch.complex64, torch.complex128)
 
 
+def norm_dtype(formats: int) -> torch.dtype:
+    """In which a user gets the norm of a column with these formats."""
+    return torch.float64 if formats & HAS_FLOAT64 else torch.float32
+
+
 def real_dtypes(formats: int, count: int) -> tuple[torch.dtype, ...]:
     """Unpacks a row's formats into the dtypes of its real numbers."""
     return tuple(FORMATS[formats >> 4 * column & 15].to_real() for column in range(count))
 
 
-def _connect(takes_shortcuts: bool = True) -> None:
+def _connect() -> None:
     library = _torch_internals.library()
     addresses = [ctypes.cast(getattr(library, name), ctypes.c_void_p).value for name in _FUNCTIONS]
     formats = bytearray(b"\xff" * 64)
     for index, dtype in FORMATS.items():
         formats[_torch_internals.dtype_code(dtype)] = index
     layout = _torch_internals.tensor_layout()
-    shortcuts = (takes_shortcuts and _torch_internals.find_shortcuts()) or ()
+    shortcuts = _torch_internals.find_shortcuts() or ()
     functions, places, others = (struct.pack(f"{len(words)}P", *words) for words in (addresses, layout, shortcuts))
-    getter, doubts_threads = _torch_internals.GRAD_GETTER, not make_forks_safe(library)
-    connect(functions, bytes(formats), PLAIN_TYPES, getter, places, others, doubts_threads, devices.EMULATED)
+    access, doubts_threads = _torch_internals.GRAD_ACCESS, not make_forks_safe(library)
+    connect(functions, bytes(formats), PLAIN_TYPES, access, places, others, doubts_threads, devices.EMULATED)
 
 
 try:

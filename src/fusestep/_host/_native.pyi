@@ -10,7 +10,7 @@ def connect(
     functions: bytes,
     formats: bytes,
     types: tuple[type, type],
-    grad_getter: object,
+    grad_access: tuple[object, Callable[[], bool]],
     layout: bytes,
     shortcuts: bytes,
     doubts_threads: bool,

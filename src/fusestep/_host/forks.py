@@ -5,14 +5,12 @@ Kernels use threads on lists of tensors that are each too small for PyTorch to, 
 
 import ctypes
 import os
-from functools import cache
 from pathlib import Path
 
 _OMP_PAUSE_SOFT = 1
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 
-@cache
 def make_forks_safe(library: ctypes.CDLL) -> bool:
     """Has later forks end the threads first; the next loop starts new ones. Returns False if it may be too late."""
     if _is_forked():

@@ -28,7 +28,7 @@ static struct {
 #define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
 
 static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
-static PyObject *grad_getter;
+static PyObject *grad_getter, *has_function_mode;
 static int has_shortcuts, emulates_gpu;
 static signed char format_of[DTYPES];  // -1 where there is none
 
@@ -37,10 +37,10 @@ static bool unpack(PyObject *bytes, void *target, Py_ssize_t size) {
 }
 
 PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *functions, *formats, *tensor, *parameter, *getter, *places, *shortcuts;
+    PyObject *functions, *formats, *tensor, *parameter, *getter, *has_mode, *places, *shortcuts;
     int doubts_threads;
-    if (!PyArg_ParseTuple(args, "SS(OO)OSSpp", &functions, &formats, &tensor, &parameter, &getter, &places, &shortcuts,
-                          &doubts_threads, &emulates_gpu))
+    if (!PyArg_ParseTuple(args, "SS(OO)(OO)SSpp", &functions, &formats, &tensor, &parameter, &getter, &has_mode,
+                          &places, &shortcuts, &doubts_threads, &emulates_gpu))
         return NULL;
     has_shortcuts = PyBytes_Size(shortcuts) > 0;
     if (!unpack(functions, &torch, sizeof torch) || !unpack(formats, format_of, sizeof format_of) ||
@@ -50,6 +50,7 @@ PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     tensor_type = Py_NewRef(tensor);
     parameter_type = Py_NewRef(parameter);
     grad_getter = Py_NewRef(getter);
+    has_function_mode = Py_NewRef(has_mode);
     Py_RETURN_NONE;
 }
 
@@ -98,16 +99,19 @@ void prefetch_gradients(PyObject **params, int count) {
         if (implementations[i]) PREFETCH(FIELD(char *, implementations[i], shortcut.python_object));
 }
 
-// Other code may have put a property of its own on the classes.
+// Takes over the reference to `found`. NULL, from an error, is not `expected`.
+static bool is(PyObject *found, PyObject *expected) {
+    bool is_same = found == expected;
+    if (!found) PyErr_Clear();
+    Py_XDECREF(found);
+    return is_same;
+}
+
+// Other code may have put a property of its own on the classes, or be watching through a TorchFunctionMode.
 bool has_usual_getter(void) {
-    bool is_usual = has_shortcuts;
-    for (int i = 0; is_usual && i < 2; i++) {
-        PyObject *getter = PyObject_GetAttr(i ? tensor_type : parameter_type, grad_name);
-        if (!getter) PyErr_Clear();
-        is_usual = getter == grad_getter;
-        Py_XDECREF(getter);
-    }
-    return is_usual;
+    return has_shortcuts && is(PyObject_GetAttr(tensor_type, grad_name), grad_getter) &&
+           is(PyObject_GetAttr(parameter_type, grad_name), grad_getter) &&
+           is(PyObject_CallNoArgs(has_function_mode), Py_False);
 }
 
 // `param.grad`. A gradient that Python has not seen yet has no object, and only the getter can make one.

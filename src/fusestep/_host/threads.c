@@ -8,6 +8,23 @@
 #define FETCH_ADD(address, value) __atomic_fetch_add(address, value, __ATOMIC_RELAXED)
 #endif
 
+// The thread's floating-point mode, where `torch.set_flush_denormal` keeps its flag.
+#if defined(__x86_64__) || defined(_M_X64)
+#include <xmmintrin.h>
+static uint64_t float_mode(void) { return _mm_getcsr() & ~_MM_EXCEPT_MASK; }
+static void set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+static uint64_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+static uint64_t float_mode(void) { return 0; }
+static void set_float_mode(uint64_t Py_UNUSED(mode)) {}
+#endif
+
 enum {
     GRAIN = 32768,    // elements that make a second thread worth waking, as in PyTorch
     PIECE = 1 << 17,  // elements that a thread takes at once
@@ -21,6 +38,21 @@ void connect_threads(ParallelFor function, bool doubts) {
     doubts_threads = doubts;
 }
 
+typedef struct {
+    Task task;
+    void *context;
+    uint64_t float_mode;
+} Call;
+
+// Or an element's result would depend on which thread it falls to.
+static void run_in_callers_mode(int64_t begin, int64_t end, void *context) {
+    const Call *call = context;
+    uint64_t own = float_mode();
+    if (own != call->float_mode) set_float_mode(call->float_mode);
+    call->task(begin, end, call->context);
+    if (own != call->float_mode) set_float_mode(own);
+}
+
 // Runs `task` over [0, total) on PyTorch's threads, without the GIL if it is long. Returns -1 on an error.
 // Only `elements` repay a second thread, not the number of rows. `largest` is the size of the largest tensor, by
 // which PyTorch itself would decide to use threads.
@@ -31,8 +63,9 @@ int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, vo
         return 0;
     }
     int failed;
+    Call call = {task, context, float_mode()};
     Py_BEGIN_ALLOW_THREADS
-    failed = torch_parallel_for(0, total, grain, task, context);
+    failed = torch_parallel_for(0, total, grain, run_in_callers_mode, &call);
     Py_END_ALLOW_THREADS
     if (failed) PyErr_SetString(PyExc_RuntimeError, "PyTorch could not run a kernel on its threads");
     return failed ? -1 : 0;

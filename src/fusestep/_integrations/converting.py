@@ -10,14 +10,15 @@ import torch
 from torch.optim import Optimizer
 
 from fusestep import optim
-from fusestep._integrations.foreign import is_instance
-from fusestep._step.collecting import check_storage, settings_of
+from fusestep._integrations.foreign import in_lightning, is_instance
+from fusestep._step.collecting import checked_settings
 from fusestep._step.decision import NOTHING_TO_TELL
 from fusestep._step.request import EXTRAS, check_extras
 from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep.optim._base import Base
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
+_ACCELERATES_WRAPPER = "accelerate.optimizer.AcceleratedOptimizer"
 
 COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
     getattr(torch.optim, name): ours
@@ -45,12 +46,10 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
     if clashes := EXTRAS.keys() & {name for owner in owners for name in vars(owner)}:
         raise ValueError(f"cannot convert: the optimizer has an attribute {min(clashes)}, which would change meaning")
     check_extras(chosen)
-    check_storage(chosen["precision"], inner.param_groups)
-    for index, group in enumerate(inner.param_groups):
-        settings_of(kind._rule, group, index)
+    checked_settings(kind._rule, inner.param_groups, chosen["precision"])
 
     become(inner, kind, chosen)
-    if is_instance(optimizer, "accelerate.optimizer.AcceleratedOptimizer"):
+    if is_instance(optimizer, _ACCELERATES_WRAPPER):
         optimizer.__setstate__({})  # under a scaler it keeps the bound `step`, and takes it anew here
     return optimizer
 
@@ -58,8 +57,7 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
 def innermost(optimizer: Any) -> Any:
     if is_instance(optimizer, "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer"):
         return optimizer.optim
-    lightning = [f"{name}.core.optimizer.LightningOptimizer" for name in ("lightning.pytorch", "pytorch_lightning")]
-    if is_instance(optimizer, "accelerate.optimizer.AcceleratedOptimizer", *lightning):
+    if is_instance(optimizer, _ACCELERATES_WRAPPER, *in_lightning("core.optimizer.LightningOptimizer")):
         return innermost(optimizer.optimizer)
     return optimizer
 
@@ -81,7 +79,7 @@ def _converted_class(optimizer: Any) -> type[Base]:
         return COUNTERPARTS.get(optimizer.original, kind)
     if isinstance(optimizer, Base):
         return kind
-    theirs = next((base for base in kind.__mro__ if base in COUNTERPARTS), None)
+    theirs = _pytorchs_base(kind)
     if theirs is None or has_own_step(kind, theirs):
         raise TypeError(
             f"cannot convert {kind.__name__}: it has its own step, which fusestep has no kernel for. If it wraps "
@@ -93,6 +91,11 @@ def _converted_class(optimizer: Any) -> type[Base]:
             "PyTorch's. Convert it before that code gets it"
         )
     return COUNTERPARTS[theirs] if kind is theirs else disguised(kind, COUNTERPARTS[theirs])
+
+
+def _pytorchs_base(kind: type) -> Any:
+    """The nearest that has a counterpart, or None."""
+    return next((base for base in kind.__mro__ if base in COUNTERPARTS), None)
 
 
 class Disguised:
@@ -134,5 +137,4 @@ disguised: Callable[..., type[Base]] = cache(_disguised)
 
 
 def _blank(original: type[Optimizer]) -> Base:
-    ours = next(COUNTERPARTS[base] for base in original.__mro__ if base in COUNTERPARTS)
-    return object.__new__(disguised(original, ours))
+    return object.__new__(disguised(original, COUNTERPARTS[_pytorchs_base(original)]))

@@ -15,6 +15,11 @@ def is_instance(value: object, *paths: str) -> bool:
     return False
 
 
+def in_lightning(path: str) -> list[str]:
+    """It is published under two names."""
+    return [f"{package}.{path}" for package in ("lightning.pytorch", "pytorch_lightning")]
+
+
 def is_stock(owner: object, name: str, *packages: str) -> bool:
     """Whether a method is the framework's, or ours in its place, and not the user's."""
     method = getattr(owner, name)

@@ -8,11 +8,11 @@ from typing import Any
 from torch.optim import Optimizer
 
 from fusestep._integrations.converting import convert
-from fusestep._integrations.foreign import is_stock, wrap
+from fusestep._integrations.foreign import in_lightning, is_stock, wrap
 from fusestep._torch_internals import has_step_hooks
 from fusestep.optim._base import Base
 
-_PACKAGES = "lightning.", "pytorch_lightning."
+_PACKAGES = in_lightning("")
 _limited: weakref.WeakSet[Base] = weakref.WeakSet()  # the optimizers whose `max_grad_norm` is Lightning's
 
 

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 import torch
 
 from fusestep._integrations import hugging_face, lightning
-from fusestep._integrations.foreign import is_instance
-from fusestep._step.request import check_extras
+from fusestep._integrations.foreign import in_lightning, is_instance
+from fusestep._step.request import EXTRAS, check_extras
 
 _Owner = TypeVar("_Owner")
 
@@ -21,15 +21,14 @@ def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = N
         nonfinite: as for fusestep's optimizers.
         precision: likewise.
     """
-    check_extras({"nonfinite": nonfinite, "precision": precision})
-    extras = ({} if nonfinite == "propagate" else {"nonfinite": nonfinite}) | (
-        {"precision": precision} if precision else {}
-    )
+    given = {"nonfinite": nonfinite, "precision": precision}
+    check_extras(given)
+    extras = {name: value for name, value in given.items() if value != EXTRAS[name]}
     if is_instance(owner, "transformers.trainer.Trainer"):
         hugging_face.take_over_trainer(owner, extras)
     elif is_instance(owner, "accelerate.accelerator.Accelerator"):
         hugging_face.take_over_accelerator(owner, extras)
-    elif is_instance(owner, "lightning.pytorch.LightningModule", "pytorch_lightning.LightningModule"):
+    elif is_instance(owner, *in_lightning("LightningModule")):
         lightning.take_over(owner, extras)
     else:
         raise TypeError(

@@ -10,15 +10,14 @@ from torch import Tensor
 from fusestep._backends import cpu, gpu
 from fusestep._backends.operations import norm as operations
 from fusestep._backends.operations.tensors import as_real, coalesced, dense_of
-from fusestep._backends.precision import widest_dtype, working_dtype
+from fusestep._backends.precision import LARGEST_FLOAT16, widest_dtype, working_dtype
 from fusestep._expressions import Tracer
-from fusestep._host import HAS_COMPLEX, HAS_FLOAT64, Batch, Number, Path, Table, devices
+from fusestep._host import HAS_COMPLEX, Batch, Number, Path, Table, devices, norm_dtype
 from fusestep._routing.kernels import survey
 from fusestep._routing.route import is_on_host, suits_foreach
 from fusestep._torch_internals import stored_values
 
 _CPU = torch.device("cpu")
-_LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 _tracer = Tracer()
 READ = _tracer.graph([_tracer.column()], {})
@@ -39,7 +38,7 @@ class Norm(NamedTuple):
             return rounded
         if isinstance(value, Tensor):
             return value.to(dtype)
-        if value > _LARGEST_FLOAT16 and value > torch.finfo(dtype).max:  # PyTorch would refuse to round it
+        if value > LARGEST_FLOAT16 and value > torch.finfo(dtype).max:  # PyTorch would refuse to round it
             value = math.inf
         return torch.scalar_tensor(value, dtype=dtype, device=device)
 
@@ -62,7 +61,7 @@ def kernel_norm(table: Table, column: int, order: float) -> Norm | None:
     formats = table.formats(column)
     if table.leftovers or not _suits_kernels(formats, order):
         return None
-    dtype = torch.float64 if formats & HAS_FLOAT64 else torch.float32
+    dtype = norm_dtype(formats)
     if table.devices <= devices.HOST:
         value = cpu.norm(table, column, order)
         return None if value is None else Norm(value, dtype)

@@ -22,7 +22,7 @@ _LIKE_PARAMETER = PerElement()
 def params_of(groups: Groups) -> list[Tensor]:
     params: list[Tensor] = []
     for group in groups:
-        params += group["params"]
+        params.extend(group["params"])
     return params
 
 

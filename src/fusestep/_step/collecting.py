@@ -1,7 +1,6 @@
 """Turns an optimizer's groups into batches. A batch's origin is its variant, and the index of its group."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +12,7 @@ from fusestep._step.checks import Groups, name_at, name_of
 from fusestep._step.options import packed
 from fusestep._step.request import PLAIN, Request
 from fusestep._step.rule import Rule, Settings
-from fusestep._step.storage import AS_IN_PYTORCH, Precision, Storage, check_precision, storage_fault, storage_of
+from fusestep._step.storage import AS_IN_PYTORCH, Precision, Storage, storage_fault, storage_of
 from fusestep._step.upkeep import States
 from fusestep._step.variant import Mode
 
@@ -37,9 +36,8 @@ def collect(
     Without a precision or a choice, neighbouring groups may share a batch, which then has `row_numbers`.
     """
     if precision is None and chosen is None:
-        return gather_groups(groups, states, _reader(rule, mode))
+        return gather_groups(groups, states, rule.readers.get(mode) or _new_reader(rule, mode))
 
-    check_precision(precision)  # it may have been assigned since
     batches: list[Batch] = []
     cursor = 0
     for index, params in enumerate([group["params"] for group in groups]) if chosen is None else chosen:
@@ -53,13 +51,12 @@ def collect(
     return batches
 
 
-@cache
-def _reader(rule: Rule, mode: int) -> Any:
+def _new_reader(rule: Rule, mode: int) -> Any:
     def learn(group: Mapping[str, Any], index: int) -> Any:
         variant, numbers, path = settings_of(rule, group, index)
         return (variant[mode], variant.state_keys, path, variant), numbers
 
-    return *packed(rule.options), {}, learn, Batch
+    return rule.readers.setdefault(mode, (*packed(rule.options), {}, learn, Batch))
 
 
 def apart(rule: Rule, groups: Groups, states: States, mode: int, batches: list[Batch]) -> list[Batch]:
@@ -76,9 +73,14 @@ def settings_of(rule: Rule, group: Mapping[str, Any], index: int) -> Settings:
         raise type(error)(f"in parameter group {index}, {error}") from None
 
 
+def checked_settings(rule: Rule, groups: Groups, precision: Precision) -> list[Settings]:
+    """Ahead of a step: raises for bad options too, and for parameters that could not be stored so."""
+    check_storage(precision, groups)
+    return [settings_of(rule, group, index) for index, group in enumerate(groups)]
+
+
 def check_storage(precision: Precision, groups: Groups) -> None:
-    """Ahead of a step, for the parameters that may get a gradient."""
-    for index, group in enumerate(groups if precision else ()):
+    for index, group in enumerate(groups if precision is not None else ()):
         for position, param in enumerate(group["params"]):
             if param.requires_grad and (fault := storage_fault(precision, param.dtype, group)):
                 raise ValueError(f"cannot step {name_at(position, groups, index)}: {fault}")

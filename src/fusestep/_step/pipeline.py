@@ -71,7 +71,7 @@ def _step_briefly(table: Table, request: Request) -> Outcome | None:
     norm = kernel_norm(table, GRAD_COLUMN, request.order) if request.only_measures else None
     if norm is None or not (factor := clip_factor(request.max_norm, norm.value)) >= TINY:
         return None  # a non-finite norm gives a factor of NaN or 0
-    update(table, (1.0, factor, 0.0))
+    update(table, (1.0, factor, 0.0))  # a Decision, less the cost of making one
     return Outcome(NO_EVIDENCE, norm)
 
 

@@ -47,6 +47,7 @@ class Rule:
         self.options = _options_of(function)
         _check_declaration(state, self.options)
         self._keys = keys_of(self.options)
+        self.readers: dict[int, Any] = {}  # for each mode, what C needs to read groups without `settings`
         self._settings: dict[tuple[Any, ...], Settings] = {}
         self._variants: dict[tuple[int, ...], Variant] = {}
 

@@ -116,13 +116,14 @@ def check_precision(precision: Any) -> None:
 
 
 def storage_of(precision: Precision, dtype: torch.dtype) -> Storage:
+    check_precision(precision)  # it may have been assigned since the constructor
     return STORAGES[precision].get(dtype, AS_IN_PYTORCH)
 
 
 def storage_fault(precision: Precision, dtype: torch.dtype, group: Mapping[str, Any]) -> str | None:
     if precision == "stochastic" and dtype is torch.float16:
         return "it is float16, whose range is too small for state: precision='stochastic' needs bfloat16; use 'full'"
-    if dtype in STORAGES[precision] and group.get("differentiable"):
+    if storage_of(precision, dtype) is not AS_IN_PYTORCH and group.get("differentiable"):
         return f"precision={precision!r} works on bits, which autograd cannot follow for differentiable=True"
     return None
 

@@ -23,7 +23,7 @@ from fusestep._torch_internals.optimizers import (
     scaler_record,
     unwrapped_step,
 )
-from fusestep._torch_internals.shortcuts import GRAD_GETTER, find_shortcuts
+from fusestep._torch_internals.shortcuts import GRAD_ACCESS, find_shortcuts
 from fusestep._torch_internals.tensors import (
     base_of,
     foreach_operation,
@@ -41,7 +41,7 @@ from fusestep._torch_internals.tensors import (
 )
 
 __all__ = [
-    "GRAD_GETTER",
+    "GRAD_ACCESS",
     "base_of",
     "dtype_code",
     "find_shortcuts",

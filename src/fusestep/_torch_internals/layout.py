@@ -2,8 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,6 @@ import torch
 from fusestep._torch_internals.tensors import increment_versions
 
 
-@cache
 def library() -> ctypes.CDLL:
     """A handle that finds PyTorch's stable C functions."""
     return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
@@ -38,11 +37,18 @@ class TensorLayout(NamedTuple):
     visible_keys: int  # of all tensors whose address and extent mean something
 
 
+@contextmanager
+def making_plain_tensors() -> Iterator[None]:
+    """Whatever modes the import happens under."""
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+@making_plain_tensors()
 def tensor_layout() -> TensorLayout:
     """Finds the offsets by looking for known values in sample tensors. Raises LookupError if it cannot."""
-    with torch.inference_mode(False):
-        plain = torch.empty(2, dtype=torch.complex64, device="cpu")
-        samples = [plain, plain.conj(), plain.conj().imag, torch.nn.Parameter(plain)]
+    plain = torch.empty(2, dtype=torch.complex64, device="cpu")
+    samples = [plain, plain.conj(), plain.conj().imag, torch.nn.Parameter(plain)]
     keys = [_raw(torch._C._dispatch_keys(sample)) for sample in samples]
     if len(set(keys[:3])) != 3:
         raise LookupError("dispatch keys do not show lazy conjugation and negation")
@@ -64,9 +70,8 @@ def tensor_layout() -> TensorLayout:
 
 def _version_offsets() -> tuple[int, int]:
     """The counter is the one thing that a tensor shares with its `detach()`, and not with its `data`."""
-    with torch.inference_mode(False):
-        tensor = torch.empty(2, device="cpu")
-        views = tensor, tensor.detach(), tensor.detach(), tensor.data, tensor.data
+    tensor = torch.empty(2, device="cpu")
+    views = tensor, tensor.detach(), tensor.detach(), tensor.data, tensor.data
     words = [(ctypes.c_uint64 * 16).from_address(view._cdata) for view in views]
     places = [at for at, (a, b, c, d, e) in enumerate(zip(*words, strict=True)) if a == b == c and len({a, d, e}) == 3]
     if len(places) != 1:

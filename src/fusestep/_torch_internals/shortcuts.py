@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep._torch_internals.layout import dtype_code, offset_of, word_at
+from fusestep._torch_internals.layout import dtype_code, making_plain_tensors, offset_of, word_at
 
-GRAD_GETTER = vars(torch._C.TensorBase)["grad"]
+GRAD_ACCESS = vars(torch._C.TensorBase)["grad"], torch._C._is_torch_function_mode_enabled
+"""PyTorch's own getter, and whether a mode would intercept it now."""
+
 _INLINE_DIMS = 5
 
 
@@ -45,7 +47,7 @@ class Shortcuts(NamedTuple):
 
 def find_shortcuts() -> Shortcuts | None:
     try:
-        with torch.inference_mode(False):
+        with making_plain_tensors():
             return Shortcuts(**_shape_fields(), **_gradient_fields(), **_storage_fields())
     except (AttributeError, LookupError, RuntimeError):
         return None

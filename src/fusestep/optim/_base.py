@@ -90,8 +90,7 @@ class Base(Optimizer):
             if isinstance(slot.first, str) and slot.first not in arguments:
                 raise ValueError(f"the state {key!r} is to start at {slot.first!r}, which is not a hyperparameter")
         self._construct(arguments, lambda params, **defaults: Optimizer.__init__(self, params, defaults))
-        for index, group in enumerate(self.param_groups):
-            collecting.settings_of(self._rule, group, index)
+        collecting.checked_settings(self._rule, self.param_groups, self.precision)
         if arguments["fused"]:
             leave_overflows_to(self)
 

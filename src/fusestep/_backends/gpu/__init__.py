@@ -10,7 +10,7 @@ from fusestep._backends.gpu import jit, map_kernel, norm_kernel
 from fusestep._backends.gpu.table import BLOCK, KINDS, upload
 from fusestep._backends.precision import working_dtype
 from fusestep._expressions import Graph, Tracer
-from fusestep._host import HAS_FLOAT64, Batch, Number, Path, Table, devices, real_dtypes
+from fusestep._host import Batch, Number, Path, Table, devices, norm_dtype, real_dtypes
 from fusestep._torch_internals import untransformed
 
 
@@ -68,7 +68,7 @@ def norm(table: Table, gpu: int, column: int, order: float) -> Measurement:
     with jit.selected(device):
         words, rows, blocks = table.pack_column(gpu, BLOCK, column)
         parts = torch.empty(2 * blocks, dtype=torch.float64, device=device)
-        dtypes = torch.float64, torch.float64, torch.float64 if formats & HAS_FLOAT64 else torch.float32
+        dtypes = torch.float64, torch.float64, norm_dtype(formats)
         result = Measurement(*(torch.empty((), dtype=dtype, device=device) for dtype in dtypes))
         arguments = upload(words, device), rows, len(words) // 8 // rows, blocks, parts
         jit.run([jit.Launch(first, blocks, arguments), jit.Launch(second, 1, (parts, blocks, *result))], device)

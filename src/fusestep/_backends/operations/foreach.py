@@ -12,7 +12,7 @@ from fusestep._backends.operations.interpreter import on_tensors, scalar_stage
 from fusestep._backends.operations.lowering import ONE_BY_ONE, Program, lower
 from fusestep._backends.operations.tensors import Columns, alike, as_real, buckets, store
 from fusestep._backends.operations.words import Words, outline
-from fusestep._backends.precision import working_dtype
+from fusestep._backends.precision import LARGEST_FLOAT16, working_dtype
 from fusestep._expressions import Graph, bits
 from fusestep._host import Number
 from fusestep._torch_internals import foreach_operation
@@ -55,8 +55,7 @@ def run(graph: Graph, numbers: Sequence[Number], columns: Columns, *, lists: boo
 
 def _exceed_float16(graph: Graph, scalars: list[Any]) -> bool:
     """PyTorch refuses an `alpha` that the tensors' dtype cannot hold."""
-    largest = torch.finfo(torch.float16).max
-    return any(isinstance(scalars[index], float) and abs(scalars[index]) > largest for index in graph.bridge)
+    return any(isinstance(scalars[index], float) and abs(scalars[index]) > LARGEST_FLOAT16 for index in graph.bridge)
 
 
 def _execute(program: Program, values: dict[int, Any], columns: Columns, words: list[Words], lists: bool) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from fusestep._expressions import Graph, bits
 
-# These take a number or a tensor, and exist in place.
+# Unlike `maximum`, a clamp takes a number or a tensor, and exists in place.
 _RENAMED = {"maximum": "clamp_min", "minimum": "clamp_max", "detach": "clone"}
 # No multi-tensor operation does these. They take any mix of operands, and make a new tensor.
 ONE_BY_ONE = ("where", "lt", "le", "eq", "ne", *bits.OPERATIONS)

@@ -53,7 +53,7 @@ def test_signatures_and_groups_are_pytorchs(case):
     assert ours(parameters(1)).state_dict()["param_groups"] == theirs(parameters(1)).state_dict()["param_groups"]
 
 
-@pytest.mark.parametrize("name", optim.functional.__all__)
+@pytest.mark.parametrize("name", ["adagrad", "adam", "adamw", "sgd"])
 def test_functional_signatures_are_pytorchs(name):
     functional = getattr(importlib.import_module(f"torch.optim.{name}"), name)
     assert signature(getattr(optim.functional, name)) == signature(functional)

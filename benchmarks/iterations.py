@@ -1,6 +1,7 @@
 """Tables about all of training, in which gradients are fresh from `backward()`."""
 
 import argparse
+import copy
 import re
 import subprocess
 import sys
@@ -21,6 +22,11 @@ from benchmarks.workloads import NAMES, among
 from examples.gpt import GPT
 
 Task = tuple[nn.Module, Callable[[], Tensor]]  # a model, and its loss on a batch
+SIDES = {
+    "ours": (fusestep.optim, {"max_grad_norm": 1.0}),
+    "default": (torch.optim, {}),
+    "fused": (torch.optim, {"fused": True}),
+}
 
 
 def mlp() -> Task:
@@ -58,16 +64,37 @@ def embedding() -> Task:
     return model, lambda: model(torch.randint(250_000, (256, 16))).square().mean()
 
 
+def words() -> Task:
+    """A word's frequency is the inverse of its rank, as in text."""
+    model = nn.Sequential(nn.EmbeddingBag(50_000, 64), nn.Linear(64, 1))
+    return model, lambda: model((50_000 ** torch.rand(32, 16)).long() - 1).square().mean()
+
+
 def iteration(args: argparse.Namespace) -> Rows:
     """Forward, backward, clip, AdamW and zero, against PyTorch's defaults and its fused=True."""
     yield ["model", "fusestep", "default", "fused"]
     for task in (mlp, gpt, lora, embedding):
-        calls = {"ours": _iteration(task, fusestep.optim, max_grad_norm=1.0)}
-        calls |= {"default": _iteration(task, torch.optim), "fused": _iteration(task, torch.optim, fused=True)}
+        calls = {label: _iteration(task, optim, **options)[1] for label, (optim, options) in SIDES.items()}
         yield [task.__name__, *against_ours(calls, args.seconds * 2)]
 
 
-def _iteration(task: Callable[[], Task], optim: Any, **options: Any) -> Call:
+def late(args: argparse.Namespace) -> Rows:
+    """The same iterations on an embedding with rare rows, early in training and once their state has decayed."""
+    yield ["after steps", "denormal", "fusestep", "default", "fused"]
+    sides = {label: _iteration(words, optim, **options) for label, (optim, options) in SIDES.items()}
+    for steps in (10, 3000):
+        ours, train = _iteration(words, fusestep.optim, **SIDES["ours"][1])
+        for _ in range(steps):
+            train()
+        means = ours.state[params_of(ours)[0]]["exp_avg"].abs()
+        share = ((means > 0) & (means < torch.finfo().tiny)).float().mean()
+        for opt, _ in sides.values():
+            opt.load_state_dict(opt.state_dict() | {"state": copy.deepcopy(ours.state_dict()["state"])})
+        calls = {label: call for label, (_, call) in sides.items()}
+        yield [f"{steps:,}", f"{share:.0%}", *against_ours(calls, args.seconds)]
+
+
+def _iteration(task: Callable[[], Task], optim: Any, **options: Any) -> tuple[torch.optim.Optimizer, Call]:
     torch.manual_seed(0)
     model, loss = task()
     params = [param for param in model.parameters() if param.requires_grad]
@@ -77,7 +104,7 @@ def _iteration(task: Callable[[], Task], optim: Any, **options: Any) -> Call:
         loss().backward()
         _finish(opt, params)
 
-    return call
+    return opt, call
 
 
 def _clip_and_step(opt: torch.optim.Optimizer, params: list[Tensor]) -> None:
@@ -95,8 +122,9 @@ def after_backward(args: argparse.Namespace) -> Rows:
     """Clip, AdamW and zero on gradients that are fresh from backward(), which is not timed."""
     yield ["workload", "fusestep", "default", "fused"]
     for workload in among(args, *NAMES):
-        sides = (fusestep.optim, {"max_grad_norm": 1.0}), (torch.optim, {}), (torch.optim, {"fused": True})
-        optimizers = [optimizer(optim, "AdamW", workload, args.dtype, lr=LR, **options) for optim, options in sides]
+        optimizers = [
+            optimizer(optim, "AdamW", workload, args.dtype, lr=LR, **options) for optim, options in SIDES.values()
+        ]
         for opt in optimizers:
             if not is_right(opt, partial(_clip_and_step, opt, params_of(opt)), "AdamW", clips=True):
                 raise AssertionError(f"{opt} is wrong on {workload}")

@@ -6,7 +6,8 @@ from benchmarks import gpu, gradients, iterations, low_memory, others, processes
 
 _USUAL = (
     *(steps.step, steps.clip_step, steps.scaled_step, steps.bfloat16, steps.one_thread, steps.limit),
-    *(gradients.clip, gradients.zero, gradients.sparse, iterations.iteration, iterations.after_backward),
+    *(gradients.clip, gradients.zero, gradients.sparse),
+    *(iterations.iteration, iterations.late, iterations.after_backward),
     *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
     *(others.operations, others.memory, processes.first, processes.scaling, processes.leaks),
     *((gpu.gpu_step, gpu.gpu_clip) if torch.cuda.is_available() else ()),

@@ -11,6 +11,7 @@ import torch
 
 import fusestep
 from fusestep import optim
+from fusestep._backends import cpu
 from fusestep._host import devices
 
 DEVICE = torch.get_default_device().type
@@ -128,6 +129,11 @@ def randomise_grads(params):
     for param in params:
         param.grad = torch.randn_like(param)
     return params
+
+
+def forget_kernels():
+    cpu._map_kernel.cache_clear()
+    cpu._norm_kernel.cache_clear()
 
 
 def started_scaler(kind=fusestep.GradScaler, scale=1024.0):

@@ -6,10 +6,9 @@ import re
 import pytest
 import torch
 from llvmlite import binding as llvm
-from support import ADAMW, CASES, FLOATS, every_float, parameters, snapshot
+from support import ADAMW, CASES, FLOATS, every_float, forget_kernels, parameters, snapshot
 
 import fusestep
-from fusestep._backends import cpu
 from fusestep._backends.cpu import jit, map_kernel, norm_kernel
 
 X86 = "x86_64-unknown-linux-gnu"
@@ -19,11 +18,6 @@ TARGETS = {
     "AVX-512": jit.Target(X86, "x86-64-v4", ("+avx512f", "+avx512bw", "+avx512dq", "+avx512vl", "+f16c")),
     "NEON": jit.Target("aarch64-unknown-linux-gnu", "generic", ("+neon",)),
 }
-
-
-def forget_kernels():
-    cpu._map_kernel.cache_clear()
-    cpu._norm_kernel.cache_clear()
 
 
 def results():

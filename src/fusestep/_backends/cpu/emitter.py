@@ -93,7 +93,7 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
             wins = self.fcmp_ordered(">" if op == "maximum" else "<", x, y)
             return self.select(self.or_(wins, self.is_nan(x)), x, y)
         if op == "lerp":
-            return self._lerp(*args)
+            return self.lerp(*args, multiply=self.fmul)
         if op == "where":
             flag, x, y = args
             return self.select(self.fcmp_unordered("!=", flag, constant(flag, 0.0)), x, y)
@@ -104,11 +104,23 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
     def is_nan(self, value: Any) -> Any:
         return self.fcmp_unordered("!=", value, value)
 
-    def _lerp(self, start: Any, end: Any, weight: Any) -> Any:
+    def lerp(self, start: Any, end: Any, weight: Any, *, multiply: Callable[[Any, Any], Any]) -> Any:
         # Going from the nearer end makes weights of 0 and 1 exact.
         near_start = self.fcmp_ordered("<", self.intrinsic("fabs", weight), constant(weight, 0.5))
         share = self.select(near_start, weight, self.fsub(weight, constant(weight, 1.0)))
-        return self.fadd(self.select(near_start, start, end), self.fmul(share, self.fsub(end, start)))
+        return self.fadd(self.select(near_start, start, end), multiply(share, self.fsub(end, start)))
+
+    def either(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        """Unlike `select`, computes only the side that is chosen."""
+        incoming = []
+        with self.if_else(condition) as branches:
+            for branch, compute in zip(branches, (if_true, if_false), strict=True):
+                with branch:
+                    incoming.append((compute(), self.block))
+        chosen = self.phi(incoming[0][0].type)
+        for value, block in incoming:
+            chosen.add_incoming(value, block)
+        return chosen
 
     def loop(
         self, begin: Any, end: Any, stride: int, body: Callable[[Any, Any], Any], carried: Any = None

@@ -30,6 +30,11 @@ class Target(NamedTuple):
     def converts_float16(self) -> bool:
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def stalls_on_denormals(self) -> bool:
+        """Intel's cores take some 50 times as long to multiply them. AMD's Zen loses less than a detour would cost."""
+        return self.triple.startswith("x86_64") and not self.cpu.startswith("znver")
+
     def machine(self) -> Any:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()

@@ -1,12 +1,13 @@
 """Lowers a graph to the two functions that launch.c calls: its scalar stage and its element stage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from llvmlite import ir
 
+from fusestep._backends.cpu import denormals
 from fusestep._backends.cpu.emitter import F64, I64, POINTER, Emitter
 from fusestep._backends.cpu.jit import Target
 from fusestep._backends.cpu.storage import STORED, Stream
@@ -58,16 +59,27 @@ def _element_stage(module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype
         index: e.convert(e.item(results, F64, slot), STORED[working])
         for slot, index in enumerate(graph.bridge, graph.width - graph.elements)
     }
+    loaded = {index: node.place for index, node in enumerate(graph.nodes) if node.per_element and node.op == "column"}
+    decaying = denormals.may_decay(graph, dtypes) if target.stalls_on_denormals and working is torch.float32 else []
 
-    def body(lanes: int, values: dict[int, Any], at: Any, _: None) -> None:
+    def body(lanes: int, splats: dict[int, Any], at: Any, _: None) -> None:
+        inputs = {index: streams[column].load(at, lanes, STORED[working]) for index, column in loaded.items()}
+        watched = [inputs[index] for index, column in loaded.items() if column in decaying]
+        if not watched:
+            return compute_and_store(e.apply, splats | inputs, at, lanes)
+        with e.if_else(denormals.any_tiny(e, watched), likely=False) as (detour, usual):
+            with detour:
+                compute_and_store(denormals.Detour(e, inputs.values()).apply, splats | inputs, at, lanes)
+            with usual:
+                compute_and_store(e.apply, splats | inputs, at, lanes)
+
+    def compute_and_store(apply: Callable[..., Any], values: dict[int, Any], at: Any, lanes: int) -> None:
         for index, node in enumerate(graph.nodes):
-            if node.per_element and node.op == "column":
-                values[index] = streams[node.place].load(at, lanes, STORED[working])
-            elif node.op in bits.OPERATIONS:
+            if node.op in bits.OPERATIONS:
                 words = Words(e, at, lanes, STORED[working], target)
                 values[index] = bits.OPERATIONS[node.op](words, node.place, *(values[arg] for arg in node.args))
-            elif node.per_element:
-                values[index] = e.apply(node.op, *(values[arg] for arg in node.args))
+            elif node.per_element and index not in loaded:
+                values[index] = apply(node.op, *(values[arg] for arg in node.args))
         for column, index in graph.element_outputs:
             streams[column].store(at, values[index], is_bfloat16=graph.nodes[index].op in bits.GIVE_BFLOAT16)
 

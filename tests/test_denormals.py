@@ -1,0 +1,103 @@
+"""The detour around denormal numbers is taken where state has decayed, and changes no bit."""
+
+import math
+
+import pytest
+import torch
+from support import ADAMW, every_optimizer, forget_kernels, parameters, params_of, snapshot
+
+import fusestep
+from fusestep._backends.cpu import denormals, jit
+
+
+@pytest.fixture
+def detour(monkeypatch):
+    """Turns the detour on or off, whatever this processor is."""
+
+    def turn(on):
+        monkeypatch.setattr(jit.Target, "stalls_on_denormals", on)
+        forget_kernels()
+
+    yield turn
+    forget_kernels()
+
+
+@pytest.fixture(params=[False, True], ids=["kept", "flushed"])
+def flushing(request):
+    yield lambda: torch.set_flush_denormal(request.param)
+    torch.set_flush_denormal(False)
+
+
+def any_size(count, exponents=(-152, 30)):
+    """Magnitudes spread evenly over the exponents, with some zeros."""
+    return (torch.randn(count).double() * 2.0 ** torch.randint(*exponents, (count,)).double()).float()
+
+
+@fusestep.foreach
+def arithmetic(first, x, y, product, quotient, root, mixed):
+    return first, x, y, x * y, x / y, abs(x).sqrt(), x.lerp(y, 0.3)
+
+
+def test_each_operation_rounds_as_in_float32(detour, flushing, ran):
+    torch.manual_seed(0)
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, 2.0**-149, 2.0**-126, 1 - 2.0**-24, 0.5, 1.5, 3e38])
+    xs, ys = torch.cartesian_prod(special, special).T
+    x, y = torch.cat([xs, any_size(2**20 + 3, (-152, -100))]), torch.cat([ys, any_size(2**20 + 3, (-30, 30))])
+    flushing()
+    results = []
+    for on in (False, True):
+        detour(on)
+        found = torch.zeros(5, len(x))
+        arithmetic([found[0]], [x], [y], *([row] for row in found[1:]))
+        results.append(found.where(~found.isnan(), math.nan).view(torch.int32))
+    assert torch.equal(*results)
+    assert ran == {"kernel": 2}
+
+
+def decayed(case, options):
+    """An optimizer whose weights, gradients and state have every size, down to zero."""
+    torch.manual_seed(0)
+    dtypes = [torch.bfloat16] if options else [torch.float32, torch.bfloat16]
+    optimizer = case.ours([param for dtype in dtypes for param in parameters(7, 2003, dtype=dtype)], **options)
+    optimizer.step()
+    for param in params_of(optimizer):
+        state = [value for value in optimizer.state[param].values() if value.dim() and value.is_floating_point()]
+        for tensor in (param.data, param.grad, *state):
+            tensor.mul_(any_size(len(tensor), (-170, 0)).abs())
+    return optimizer
+
+
+@every_optimizer
+@pytest.mark.parametrize("options", [{}, {"precision": "full", "max_grad_norm": 0.1}], ids=["plain", "full"])
+def test_steps_have_the_same_bits(case, options, detour, ran):
+    results = []
+    for on in (False, True):
+        detour(on)
+        optimizer = decayed(case, options)
+        optimizer.step()
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
+    assert set(ran) <= {"kernel", "kernel norm"}
+
+
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize("place", [0, 31, 34], ids=["first lane", "last lane", "tail"])
+def test_only_tiny_state_takes_the_detour(key, place, detour, monkeypatch):
+    monkeypatch.setattr(denormals.Detour, "_widened", lambda self, op, x, *_: self.emitter.fdiv(x, x.type(None)))
+    detour(True)
+    for value, is_taken in {0.0: False, 1e-30: False, 1.0: False, 1e-35: True, 1e-45: True}.items():
+        (param,) = parameters(35)
+        optimizer = ADAMW.ours([param])
+        optimizer.step()
+        optimizer.state[param][key][place] = value
+        optimizer.step()
+        assert (not optimizer.state[param][key][place].isfinite()) == is_taken
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "stalls"),
+    [("x86_64", "icelake-server", True), ("x86_64", "znver5", False), ("aarch64", "neoverse-v2", False)],
+)
+def test_which_processors_get_it(triple, cpu, stalls):
+    assert jit.Target(f"{triple}-unknown-linux-gnu", cpu, ()).stalls_on_denormals == stalls

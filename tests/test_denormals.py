@@ -1,4 +1,4 @@
-"""The detour around denormal numbers is taken where state has decayed, and changes no bit."""
+"""The detour around denormal numbers is taken where they are, and changes no bit."""
 
 import math
 
@@ -81,18 +81,42 @@ def test_steps_have_the_same_bits(case, options, detour, ran):
     assert set(ran) <= {"kernel", "kernel norm"}
 
 
-@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
-@pytest.mark.parametrize("place", [0, 31, 34], ids=["first lane", "last lane", "tail"])
-def test_only_tiny_state_takes_the_detour(key, place, detour, monkeypatch):
-    monkeypatch.setattr(denormals.Detour, "_widened", lambda self, op, x, *_: self.emitter.fdiv(x, x.type(None)))
+@pytest.fixture
+def marking(detour, monkeypatch):
+    """Spoils whatever takes the detour, so that it shows."""
+    monkeypatch.setattr(denormals._Detour, "_widened", lambda self, op, x, *_: self.emitter.fdiv(x, x.type(None)))
     detour(True)
-    for value, is_taken in {0.0: False, 1e-30: False, 1.0: False, 1e-35: True, 1e-45: True}.items():
-        (param,) = parameters(35)
-        optimizer = ADAMW.ours([param])
-        optimizer.step()
-        optimizer.state[param][key][place] = value
-        optimizer.step()
-        assert (not optimizer.state[param][key][place].isfinite()) == is_taken
+
+
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize(
+    ("value", "is_taken"), [(0.0, False), (1.0, False), (2.0**-126, False), (2.0**-127, True), (2.0**-149, True)]
+)
+def test_only_denormals_take_the_detour(key, value, is_taken, marking):
+    (param,) = parameters(1024)
+    optimizer = ADAMW.ours([param])
+    optimizer.step()
+    optimizer.state[param][key][15::32] = value
+    optimizer.step()
+    spoiled = ~optimizer.state[param][key].isfinite().view(-1, 16).all(1)
+    assert spoiled.tolist() == [is_taken, False] * 32
+
+
+@pytest.mark.parametrize("column", [0, 100, 255])
+def test_a_dead_column_of_a_matrix_is_soon_found(column, marking):
+    average = torch.ones(64, 256)
+    average[:, column] = 1e-44
+    fusestep.ema_update_([average], [torch.zeros(64, 256)], 0.1)
+    assert not average[17:, column].isfinite().any()
+
+
+def test_every_length_is_covered_once(detour):
+    detour(True)
+    rows = torch.zeros(600, 640)
+    rows[::2] = 2.0**-140
+    expected = rows + torch.ones_like(rows).tril(-1)
+    fusestep.foreach(lambda x: x * x + x + 1)([row[:length] for length, row in enumerate(rows)])
+    assert torch.equal(rows, expected)
 
 
 @pytest.mark.parametrize(

@@ -4,44 +4,74 @@ State whose gradient stays zero decays into denormals, and rounding keeps it the
 which has enough digits that a product, quotient or root, rounded back, has the very bits that float32 would give.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from llvmlite import ir
 
-from fusestep._backends.cpu.emitter import F32, F64, I32, Emitter, constant, like
+from fusestep._backends.cpu.emitter import F32, F64, I32, I64, Emitter, constant, like
 from fusestep._expressions import Graph
 
+Inputs = dict[int, Any]  # the vectors that a graph's columns hold at one place
+
 _STALLING = {"mul", "div", "sqrt", "lerp"}
-_WITH_DENORMALS = (torch.float32, torch.bfloat16)  # float16's are normal in float32
-_TINY = (127 - 106) << 23  # the bits of 2**-106, a millionth of which is denormal
+_SMALLEST_NORMAL = 1 << 23  # as bits
+_SAMPLED = 17  # one vector in so many; a prime, so that samples fall on every column of a matrix
 
 
-def may_decay(graph: Graph, dtypes: Sequence[torch.dtype]) -> list[int]:
-    """The columns to watch. Each costs a few instructions, so the first output, usually a weight, is left out."""
-    written = sorted(column for column, _ in graph.element_outputs)
-    return [column for column in written[1:] if dtypes[column] in _WITH_DENORMALS]
+def may_meet(graph: Graph, dtypes: Sequence[torch.dtype]) -> bool:
+    """Whether a kernel in float32 could stall. The denormals of float16 are normal there."""
+    has_denormals = torch.float32 in dtypes or torch.bfloat16 in dtypes
+    return has_denormals and any(node.per_element and node.op in _STALLING for node in graph.nodes)
 
 
-def any_tiny(e: Emitter, values: Sequence[Any]) -> Any:
-    """Whether some lane of these float32 values is denormal, or nearly."""
-    words = [e.bitcast(value, like(value, I32)) for value in values]
+def loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Inputs], body: Callable[..., None]) -> Any:
+    """Emits `body(at, inputs, apply)` for each whole vector of float32, and returns the next index.
+
+    Looking at every vector would slow healthy tensors, so that begins only once a sample has shown a denormal.
+    """
+    done = e.append_basic_block()
+
+    def usual(at: Any, next_sample: Any) -> Any:
+        inputs, is_sample = load(at), e.icmp_signed("==", at, next_sample)
+        with e.if_then(is_sample, likely=False), e.if_then(_any_denormal(e, inputs.values()), likely=False):
+            e.loop(at, end, lanes, wary)
+            e.branch(done)
+        body(at, inputs, e.apply)
+        return e.select(is_sample, e.add(at, I64(_SAMPLED * lanes)), next_sample)
+
+    def wary(at: Any, _: None) -> None:
+        inputs = load(at)
+        with e.if_else(_any_denormal(e, inputs.values())) as (found, none):
+            with found:
+                body(at, inputs, _Detour(e, inputs.values()).apply)
+            with none:
+                body(at, inputs, e.apply)
+
+    e.loop(begin, end, lanes, usual, begin)
+    e.branch(done)
+    e.position_at_end(done)
+    return e.sub(end, e.urem(e.sub(end, begin), I64(lanes)))
+
+
+def _any_denormal(e: Emitter, vectors: Iterable[Any]) -> Any:
+    words = [e.bitcast(vector, like(vector, I32)) for vector in vectors]
     one = constant(words[0], 1)
     sizes = (e.sub(e.shl(word, one), one) for word in words)  # the sign drops out, and zero becomes the largest
     smallest = reduce(lambda x, y: e.select(e.icmp_unsigned("<", x, y), x, y), sizes)
-    lanes = e.icmp_unsigned("<", smallest, constant(one, 2 * _TINY - 1))
-    mask = e.bitcast(lanes, ir.IntType(getattr(lanes.type, "count", 1)))
+    lanes = e.icmp_unsigned("<", smallest, constant(one, 2 * _SMALLEST_NORMAL - 1))
+    mask = e.bitcast(lanes, ir.IntType(lanes.type.count))
     return e.icmp_unsigned("!=", mask, mask.type(0))
 
 
-class Detour:
-    """Emits float32 operations, in float64 where they depend on an input that proves tiny."""
+class _Detour:
+    """Emits float32 operations, in float64 where they depend on an input that holds a denormal."""
 
     def __init__(self, emitter: Emitter, inputs: Iterable[Any]) -> None:
         self.emitter = emitter
-        self.is_suspect = {value: any_tiny(emitter, [value]) for value in inputs}
+        self.is_suspect = {vector: _any_denormal(emitter, [vector]) for vector in inputs}
 
     def apply(self, op: str, *args: Any) -> Any:
         e = self.emitter

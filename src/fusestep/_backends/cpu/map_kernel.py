@@ -60,31 +60,30 @@ def _element_stage(module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype
         for slot, index in enumerate(graph.bridge, graph.width - graph.elements)
     }
     loaded = {index: node.place for index, node in enumerate(graph.nodes) if node.per_element and node.op == "column"}
-    decaying = denormals.may_decay(graph, dtypes) if target.stalls_on_denormals and working is torch.float32 else []
 
-    def body(lanes: int, splats: dict[int, Any], at: Any, _: None) -> None:
-        inputs = {index: streams[column].load(at, lanes, STORED[working]) for index, column in loaded.items()}
-        watched = [inputs[index] for index, column in loaded.items() if column in decaying]
-        if not watched:
-            return compute_and_store(e.apply, splats | inputs, at, lanes)
-        with e.if_else(denormals.any_tiny(e, watched), likely=False) as (detour, usual):
-            with detour:
-                compute_and_store(denormals.Detour(e, inputs.values()).apply, splats | inputs, at, lanes)
-            with usual:
-                compute_and_store(e.apply, splats | inputs, at, lanes)
+    def load(lanes: int, at: Any) -> dict[int, Any]:
+        return {index: streams[column].load(at, lanes, STORED[working]) for index, column in loaded.items()}
 
-    def compute_and_store(apply: Callable[..., Any], values: dict[int, Any], at: Any, lanes: int) -> None:
+    def body(lanes: int, splats: dict[int, Any], at: Any, inputs: dict[int, Any], apply: Callable[..., Any]) -> None:
+        values = splats | inputs
         for index, node in enumerate(graph.nodes):
             if node.op in bits.OPERATIONS:
                 words = Words(e, at, lanes, STORED[working], target)
                 values[index] = bits.OPERATIONS[node.op](words, node.place, *(values[arg] for arg in node.args))
-            elif node.per_element and index not in loaded:
+            elif node.per_element and index not in inputs:
                 values[index] = apply(node.op, *(values[arg] for arg in node.args))
         for column, index in graph.element_outputs:
             streams[column].store(at, values[index], is_bfloat16=graph.nodes[index].op in bits.GIVE_BFLOAT16)
 
+    may_stall = target.stalls_on_denormals and working is torch.float32 and denormals.may_meet(graph, dtypes)
+
     # One body serves whole vectors and the tail, so an element's result does not depend on its place.
     for lanes in (VECTOR_BYTES // working.itemsize, 1):
         splats = {index: e.splat(scalar, lanes) for index, scalar in scalars.items()}
-        position, _ = e.loop(position, end, lanes, partial(body, lanes, splats))
+        loop = denormals.loop if may_stall and lanes > 1 else _loop
+        position = loop(e, position, end, lanes, partial(load, lanes), partial(body, lanes, splats))
     e.ret_void()
+
+
+def _loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Any], body: Callable[..., None]) -> Any:
+    return e.loop(begin, end, lanes, lambda at, _: body(at, load(at), e.apply))[0]

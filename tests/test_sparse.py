@@ -5,7 +5,7 @@ from support import ADAGRAD, ADAM, CASES, PATHS, Trio, bits, every_path, paramet
 import fusestep
 from fusestep import optim
 from fusestep._host import Batch, Path
-from fusestep._routing import survey
+from fusestep._routing import sparse, survey
 
 ROWS = 12
 TAKE_SPARSE = [c for c in CASES if c.name == "SGD" or (c.name == "Adagrad" and "weight_decay" not in c.options)]
@@ -103,6 +103,20 @@ def test_rows_that_repeat_get_the_same_bits_on_any_threads_and_nothing_else_is_t
         results.append(bits(base))
     assert results[0] == results[1]
     assert ran == {"kernel": 6}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_plain_sgd_adds_rows_as_they_come(is_tied, monkeypatch, ran):
+    monkeypatch.delattr(sparse, "coalesced")
+    first = torch.zeros(4, 3)
+    tables = [first, first.detach() if is_tied else first.clone()]
+    rows = torch.tensor([[2, 9, 0, 9, 2]])[:, ::2]
+    for table in tables:
+        table.grad = torch.sparse_coo_tensor(rows, torch.ones(3, 3), (4, 3), check_invariants=False)
+    optim.SGD([{"params": [table], "lr": lr} for table, lr in zip(tables, (1, 4), strict=True)]).step()
+    expected = [[-5, 0, -10, 0]] * 2 if is_tied else [[-1, 0, -2, 0], [-4, 0, -8, 0]]
+    assert [table[:, 0].tolist() for table in tables] == expected
+    assert ran == {"kernel": 2}
 
 
 def test_clipping_a_gradient_far_too_large_to_make_dense():

@@ -37,9 +37,9 @@ def ignores_zeros(graph: Graph, sparse: tuple[int, ...]) -> bool:
 
 
 @cache
-def adds_linearly(graph: Graph, sparse: tuple[int, ...]) -> bool:
-    """Whether all that the graph does to elements is to add a multiple of the one `sparse` column to the first."""
-    if len(sparse) != 1 or [place for place, _ in graph.element_outputs] != [0]:
+def adds_linearly(graph: Graph, column: int) -> bool:
+    """Whether all that the graph does to elements is to add a multiple of `column` to the first."""
+    if [place for place, _ in graph.element_outputs] != [0]:
         return False
     result = graph.nodes[graph.element_outputs[0][1]]
     if result.op not in ("add", "sub"):
@@ -50,7 +50,7 @@ def adds_linearly(graph: Graph, sparse: tuple[int, ...]) -> bool:
         if len(factors) != 1:
             return False
         (term,) = factors
-    return (start.op, start.place, term.op, term.place) == ("column", 0, "column", *sparse)
+    return (start.op, start.place, term.op, term.place) == ("column", 0, "column", column)
 
 
 def guard_of(graph: Graph) -> int | None:

@@ -3,6 +3,11 @@
 
 enum { AHEAD = 4, LINES_AHEAD = 4 };
 
+// A matrix of one row will do, since taking that row out would cost PyTorch longer than many slices take.
+static bool is_vector(PyObject *pick, View *view) {
+    return !inspect_indices(pick, view) && view->dim > 0 && view->sizes[view->dim - 1] == view->count;
+}
+
 // `picks` has an entry for each per-element column: a vector of indices into its first dimension, or None for all.
 int read_picks(Slices *slices, PyObject *picks, const Batch *batch) {
     if (batch->length != 1 || PyList_Size(picks) != batch->elements) {
@@ -10,9 +15,8 @@ int read_picks(Slices *slices, PyObject *picks, const Batch *batch) {
         return -1;
     }
     View view;
-    bool is_vector = !inspect_indices(PyList_GetItem(picks, 0), &view) && view.dim == 1;
     slices->picks = picks;
-    slices->count = is_vector ? view.count : 0;
+    slices->count = is_vector(PyList_GetItem(picks, 0), &view) ? view.count : 0;
     slices->columns = batch->elements;
     return (slices->offsets = allocate(slices->count * slices->columns, sizeof(int64_t))) ? 0 : -1;
 }
@@ -28,11 +32,12 @@ int narrow_to_slice(Slices *slices, int column, View *view) {
     PyObject *pick = PyList_GetItem(slices->picks, column);
     View indices;
     if (pick == Py_None ? size != slices->count || column == 0
-                        : inspect_indices(pick, &indices) || indices.dim != 1 || indices.count != slices->count)
+                        : !is_vector(pick, &indices) || indices.count != slices->count)
         return MISMATCH;
     for (int64_t k = 0; k < slices->count; k++) {
         int64_t index = k;
-        if (pick != Py_None) memcpy(&index, indices.data + k * indices.strides[0] * sizeof index, sizeof index);
+        if (pick != Py_None)
+            memcpy(&index, indices.data + k * indices.strides[indices.dim - 1] * sizeof index, sizeof index);
         if (index < 0 || index >= size) return MISMATCH;
         slices->offsets[k * slices->columns + column] = index * stride * item_size(view->format);
     }

@@ -55,13 +55,15 @@ def run(table: Table, shared: tuple[Number, ...] = ()) -> None:
     if table.is_all_on_host:
         return cpu.run(table, shared)
     run_kernels(table, shared)
-    if table.leftovers:
-        has_one_row = len(table.leftovers) == 1
-        for index, leftovers in groupby(table.leftovers, itemgetter(0)):
-            graph, numbers, columns, path, _, row_numbers = table.batches[index]
-            assert row_numbers is None, "only kernels can give each row its own numbers"
+    for index, leftovers in groupby(table.leftovers, itemgetter(0)):
+        graph, numbers, columns, path, _, row_numbers = batch = table.batches[index]
+        assert row_numbers is None, "only kernels can give each row its own numbers"
+        rest = list(leftovers)
+        if path is Path.KERNEL:
+            rest = [leftover for leftover in rest if not _adds_sparse_rows(batch, leftover, shared)]
+        if rest:
             with torch.set_grad_enabled(path is Path.DIFFERENTIABLE):
-                _run_leftovers(Batch(graph, shared + numbers, columns, path), leftovers, has_one_row)
+                _run_leftovers(Batch(graph, shared + numbers, columns, path), rest, len(table.leftovers) == 1)
 
 
 def run_kernels(table: Table, shared: tuple[Number, ...] = ()) -> None:
@@ -77,6 +79,13 @@ def prepare(table: Table, shared: tuple[Number, ...]) -> None:
     """Loads a table's GPU kernels ahead of their use, as a driver may refuse to while a CUDA graph is captured."""
     for number in devices.gpus_in(table.devices):
         gpu.prepare(table, number, shared)
+
+
+def _adds_sparse_rows(batch: Batch, leftover: tuple[int, int, int], shared: tuple[Number, ...]) -> bool:
+    """Tried first, since finding a route takes as long as adding a few hundred rows."""
+    _, position, obstacles = leftover
+    is_candidate = obstacles & (Obstacle.OPAQUE | Obstacle.OVERLAP) == Obstacle.OPAQUE
+    return is_candidate and sparse.add_rows(batch, position, shared)
 
 
 def _run_leftovers(batch: Batch, leftovers: Iterable[tuple[int, int, int]], has_one_row: bool) -> None:

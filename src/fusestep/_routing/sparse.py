@@ -8,11 +8,28 @@ from torch import Tensor
 from fusestep._backends import cpu
 from fusestep._backends.operations.tensors import coalesced, dense_of
 from fusestep._expressions.properties import adds_linearly, ignores_zeros
-from fusestep._host import Batch, Path
+from fusestep._host import Batch, Number, Path
 from fusestep._routing.kernels import survey
 from fusestep._torch_internals import stored_indices, stored_values
 
 RunDense = Callable[[list[Tensor]], None]
+
+_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def add_rows(batch: Batch, index: int, shared: tuple[Number, ...]) -> bool:
+    """Runs a kernel if all that the graph does is add a multiple of a sparse second column. Or returns False.
+
+    A sum can take repeated indices as they come, unless each term would be rounded to 16 bits.
+    """
+    if not adds_linearly(batch.graph, 1):
+        return False
+    total, term, *others = batch.row(index)
+    if not (term.is_sparse and term.sparse_dim() == 1 and total.is_cpu and total.dtype in _WIDE):
+        return False
+    picks: list[Tensor | None] = [stored_indices(term)] * batch.graph.elements
+    picks[1] = None
+    return _run_slices(batch, [total, stored_values(term), *others], picks, shared)
 
 
 def run(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
@@ -25,11 +42,6 @@ def run(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
         _run_everywhere(batch, row, run_dense)
         return
     wants_kernel = batch.path is Path.KERNEL and depth == 1 and 0 not in sparse and row[0].is_cpu
-    # A sum can take repeated indices as they come, unless each term would be rounded to 16 bits.
-    if wants_kernel and row[0].dtype.to_real().itemsize > 2 and adds_linearly(graph, places):
-        (place,) = places
-        if _run_kernel(batch, row, stored_indices(row[place]), {place: (stored_values(row[place]), None)}):
-            return
     indices, entries = _on_common_indices(sparse, graph.written)
     if not (wants_kernel and _run_kernel(batch, row, indices, entries)):
         _run_gathered(batch, row, indices, entries, run_dense)
@@ -42,12 +54,16 @@ Entries = dict[int, tuple[Tensor, Tensor | None]]
 def _run_kernel(batch: Batch, row: Sequence[Tensor], indices: Tensor, entries: Entries) -> bool:
     """In place, with no copy of the dense tensors' rows. Returns False if a kernel cannot take them."""
     tensors = list(row)
-    picks: list[Tensor | None] = [indices[0]] * batch.graph.elements
+    picks: list[Tensor | None] = [indices] * batch.graph.elements
     for place, (values, pick) in entries.items():
         tensors[place], picks[place] = values, pick
-    table = survey([batch.with_row(tensors)], picks)
+    return _run_slices(batch, tensors, picks, ())
+
+
+def _run_slices(batch: Batch, row: list[Tensor], picks: list[Tensor | None], shared: tuple[Number, ...]) -> bool:
+    table = survey([batch.with_row(row)], picks)
     if table.kernel_rows:
-        cpu.run(table, ())
+        cpu.run(table, shared)
     return bool(table.kernel_rows)
 
 

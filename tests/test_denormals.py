@@ -28,14 +28,14 @@ def flushing(request):
     torch.set_flush_denormal(False)
 
 
-def any_size(count, exponents=(-152, 30)):
+def any_size(count, exponents):
     """Magnitudes spread evenly over the exponents, with some zeros."""
     return (torch.randn(count).double() * 2.0 ** torch.randint(*exponents, (count,)).double()).float()
 
 
 @fusestep.foreach
-def arithmetic(first, x, y, product, quotient, root, mixed):
-    return first, x, y, x * y, x / y, abs(x).sqrt(), x.lerp(y, 0.3)
+def arithmetic(product, quotient, root, mixed, x, y):
+    return x * y, x / y, abs(x).sqrt(), x.lerp(y, 0.3)
 
 
 def test_each_operation_rounds_as_in_float32(detour, flushing, ran):
@@ -47,8 +47,8 @@ def test_each_operation_rounds_as_in_float32(detour, flushing, ran):
     results = []
     for on in (False, True):
         detour(on)
-        found = torch.zeros(5, len(x))
-        arithmetic([found[0]], [x], [y], *([row] for row in found[1:]))
+        found = torch.zeros(4, len(x))
+        arithmetic(*([row] for row in found), [x], [y])
         results.append(found.where(~found.isnan(), math.nan).view(torch.int32))
     assert torch.equal(*results)
     assert ran == {"kernel": 2}

@@ -24,12 +24,10 @@ def add_rows(batch: Batch, index: int, shared: tuple[Number, ...]) -> bool:
     """
     if not adds_linearly(batch.graph, 1):
         return False
-    total, term, *others = batch.row(index)
+    total, term, *_ = row = batch.row(index)
     if not (term.is_sparse and term.sparse_dim() == 1 and total.is_cpu and total.dtype in _WIDE):
         return False
-    picks: list[Tensor | None] = [stored_indices(term)] * batch.graph.elements
-    picks[1] = None
-    return _run_slices(batch, [total, stored_values(term), *others], picks, shared)
+    return _run_kernel(batch, row, stored_indices(term), {1: (stored_values(term), None)}, shared)
 
 
 def run(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
@@ -51,17 +49,15 @@ def run(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
 Entries = dict[int, tuple[Tensor, Tensor | None]]
 
 
-def _run_kernel(batch: Batch, row: Sequence[Tensor], indices: Tensor, entries: Entries) -> bool:
+def _run_kernel(
+    batch: Batch, row: Sequence[Tensor], indices: Tensor, entries: Entries, shared: tuple[Number, ...] = ()
+) -> bool:
     """In place, with no copy of the dense tensors' rows. Returns False if a kernel cannot take them."""
     tensors = list(row)
     picks: list[Tensor | None] = [indices] * batch.graph.elements
     for place, (values, pick) in entries.items():
         tensors[place], picks[place] = values, pick
-    return _run_slices(batch, tensors, picks, ())
-
-
-def _run_slices(batch: Batch, row: list[Tensor], picks: list[Tensor | None], shared: tuple[Number, ...]) -> bool:
-    table = survey([batch.with_row(row)], picks)
+    table = survey([batch.with_row(tensors)], picks)
     if table.kernel_rows:
         cpu.run(table, shared)
     return bool(table.kernel_rows)

@@ -32,7 +32,7 @@ class Target(NamedTuple):
 
     @property
     def stalls_on_denormals(self) -> bool:
-        """Intel's cores take some 50 times as long to multiply them. AMD's Zen loses less than a detour would cost."""
+        """Intel's cores take some 50 times as long to multiply them. On Zen 5 a step takes only a third longer."""
         return self.triple.startswith("x86_64") and not self.cpu.startswith("znver")
 
     def machine(self) -> Any:

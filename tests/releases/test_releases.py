@@ -1,0 +1,77 @@
+"""The two promises: a release's names keep working, and what it saved continues bit for bit."""
+
+import gzip
+import io
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from record import public_signatures, train
+from support import bits
+
+import fusestep
+
+FOLDER = Path(__file__).parent
+SAVED = {
+    path.name.removesuffix(".pt.gz"): torch.load(io.BytesIO(gzip.decompress(path.read_bytes())), weights_only=True)
+    for path in sorted(FOLDER.glob("*.pt.gz"))
+}
+every_run = pytest.mark.parametrize(
+    "run", [pytest.param(run, id=f"{v}-{key}") for v, saved in SAVED.items() for key, run in saved["runs"].items()]
+)
+
+
+def breaks(old, new):
+    """Why a call that suited the old parameters could fail, or mean something else, with the new ones."""
+    new = {name: (position, kind, default) for position, (name, kind, default) in enumerate(new)}
+    for position, (name, kind, default) in enumerate(old):
+        if name not in new:
+            yield f"{name} is gone"
+            continue
+        new_position, new_kind, new_default = new.pop(name)
+        if new_kind not in (kind, "POSITIONAL_OR_KEYWORD") or (kind != "KEYWORD_ONLY" and new_position != position):
+            yield f"{name} is passed differently"
+        if default not in (None, new_default):
+            yield f"{name} has another default"
+    yield from (f"{name} is required" for name, (_, kind, default) in new.items() if not (default or "VAR" in kind))
+
+
+@pytest.mark.parametrize("version", SAVED)
+def test_public_signatures_still_hold(version):
+    released, now = json.loads((FOLDER / f"{version}.json").read_text("utf-8")), public_signatures()
+    assert not released.keys() - now.keys()
+    assert not [(name, why) for name, old in released.items() if old for why in breaks(old, now[name])]
+
+
+def test_a_broken_signature_is_noticed():
+    a, b = ["a", "POSITIONAL_OR_KEYWORD", None], ["b", "POSITIONAL_OR_KEYWORD", "1"]
+    for new in ([a], [b, a], [a, [*b[:2], "2"]], [a, ["b", "KEYWORD_ONLY", "1"]], [a, b, ["c", "KEYWORD_ONLY", None]]):
+        assert list(breaks([a, b], new))
+    assert not list(breaks([a, b], [a, b, ["c", "KEYWORD_ONLY", "None"]]))
+
+
+@every_run
+def test_a_checkpoint_continues(run, ran):
+    params = [weight.clone().requires_grad_() for weight in run["start"]]
+    optimizer = getattr(fusestep.optim, run["name"])(params, **run["options"], **run["extras"])
+    optimizer.load_state_dict(run["checkpoint"])
+    assert list(map(bits, train(optimizer, run["gradients"]))) == list(map(bits, run["end"]))
+    assert ran["kernel"] == 6
+
+
+@every_run
+def test_a_pickle_continues(run, ran):
+    optimizer = pickle.loads(run["pickle"])
+    if not run["extras"]:  # made under patch(), it loads as PyTorch's
+        fusestep.convert(optimizer)
+    assert {name: getattr(optimizer, name) for name in run["extras"]} == run["extras"]
+    assert list(map(bits, train(optimizer, run["gradients"]))) == list(map(bits, run["end"]))
+    assert ran["kernel"] == 6
+
+
+@pytest.mark.parametrize("version", SAVED)
+def test_a_pickled_scaler_loads(version):
+    scaler = pickle.loads(SAVED[version]["scaler"])
+    assert (type(scaler), scaler.get_scale()) == (fusestep.GradScaler, 512)

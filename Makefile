@@ -4,25 +4,31 @@ VENVS ?= build/venvs
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-# Runs a pytest command in several processes, and fails if any does.
-in_shards = seq 0 $$(($(1) - 1)) | OMP_WAIT_POLICY=passive xargs -P $(1) -I{} $(2) -q -p no:cacheprovider --shard {}/$(1)
+WORKERS ?= auto
+GPU_WORKERS ?= 8
+# Workers that wait must not spin on the cores that the others need.
+PYTEST := env OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
 INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
-GPU_SHARDS ?= 8
-GPU_TESTS = tests/gpu $(shell grep -l '^pytestmark = pytest.mark.gpu' tests/*.py)
+GPU_TESTS = tests/backends/triton $(shell grep -rl --include='test_*.py' 'pytest.mark.gpu' tests)
 
-.PHONY: test test-interpreted gpu-check docs demo bench soak sanitize test-versions wheel-check clean
+.PHONY: check lint test test-interpreted gpu-check docs demo bench soak sanitize test-versions wheel-check clean
 
-test: $(INSTALLED)
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(if $(ARGS),$(BIN)/pytest $(ARGS),$(call in_shards,2,$(BIN)/pytest))
+
+check: lint
+	$(PYTEST) -m core
+
+test: lint
+	$(PYTEST) $(ARGS)
 	test -n '$(ARGS)' -o "$$(uname)" != Linux || $(MAKE) test-interpreted
 
 test-interpreted: $(INSTALLED)
-	$(call in_shards,2,$(INTERPRETED) $(BIN)/pytest $(GPU_TESTS) $(ARGS))
+	$(INTERPRETED) $(PYTEST) $(GPU_TESTS) $(ARGS)
 
-# Uses $(PYTHON) as it is, and no network. Most of its time is Triton's compiling, which the shards share.
+# Uses $(PYTHON) as it is, and no network. Most of its time is Triton's compiling, which the workers share.
 gpu-check: SHELL := bash
 gpu-check: OUT ?= out
 gpu-check:
@@ -31,7 +37,7 @@ gpu-check:
 	export PYTHONPATH=$(CURDIR)/src PYTHONUNBUFFERED=1; set -o pipefail; { \
 	    $(PYTHON) -c 'import torch, triton; print(torch.cuda.get_device_name(), "with Triton", triton.__version__)' || exit; \
 	    $(PYTHON) -m benchmarks --tables gpu_step gpu_clip; timed=$$?; \
-	    $(call in_shards,$(GPU_SHARDS),$(PYTHON) -m pytest --gpu --tb=short $(GPU_TESTS)) && test $$timed = 0; \
+	    $(PYTHON) -m pytest -q -n $(GPU_WORKERS) --gpu --tb=short $(GPU_TESTS) && test $$timed = 0; \
 	} 2>&1 | tee $(OUT)/gpu-check.md
 
 docs: $(INSTALLED)
@@ -44,17 +50,17 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(INSTALLED)
-	SOAK_EXAMPLES=$${SOAK_EXAMPLES:-5000} SOAK_SEED=$${SOAK_SEED:-$$(date +%s)} $(BIN)/pytest tests/test_stateful.py -s
+	SOAK_EXAMPLES=$${SOAK_EXAMPLES:-5000} SOAK_SEED=$${SOAK_SEED:-$$(date +%s)} $(BIN)/pytest tests/runtime/test_stateful.py -s
 
-# Linux and GCC. Python keeps memory until exit by design, so leaks are left to tests/test_leaks.py.
+# Linux and GCC. Python keeps memory until exit by design, so leaks are left to tests/native/test_leaks.py.
 sanitize: $(INSTALLED)
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r src/fusestep build/sanitize/
 	gcc -std=c11 -O1 -g -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all \
 	    -DPy_LIMITED_API=0x030A0000 -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
-	    src/fusestep/_host/*.c -o build/sanitize/fusestep/_host/_native.abi3.so
+	    src/fusestep/_native/csrc/*.c -o build/sanitize/fusestep/_native/_C.abi3.so
 	export PYTHONPATH=$(CURDIR)/build/sanitize PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" && \
-	$(BIN)/python -c 'from fusestep._host import _native; assert "sanitize" in _native.__file__' && \
+	$(BIN)/python -c 'from fusestep._native import _C; assert "sanitize" in _C.__file__' && \
 	$(BIN)/pytest --capture=sys $(ARGS)
 
 # The oldest PyTorch that is supported, and the newest. Each may download several GB.
@@ -73,9 +79,9 @@ wheel-check: $(INSTALLED)
 	bash .ci/check-wheel $(BIN)/python
 
 clean:
-	rm -rf $(VENV) build dist out src/*.egg-info src/fusestep/_host/*.so
+	rm -rf $(VENV) build dist out src/*.egg-info src/fusestep/_native/*.so
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard src/fusestep/_host/*.[ch])
+$(INSTALLED): pyproject.toml setup.py $(wildcard src/fusestep/_native/csrc/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'

@@ -6,9 +6,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 native = Extension(
-    "fusestep._host._native",
-    sources=sorted(glob("src/fusestep/_host/*.c")),
-    depends=["src/fusestep/_host/host.h"],
+    "fusestep._native._C",
+    sources=sorted(glob("src/fusestep/_native/csrc/*.c")),
+    depends=["src/fusestep/_native/csrc/host.h"],
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-std=c11", "-fvisibility=hidden", "-fno-plt"],

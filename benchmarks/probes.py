@@ -14,7 +14,7 @@ import torch
 from benchmarks.contenders import clipper, parameters, stepper
 from benchmarks.measuring import Call, median_seconds
 from fusestep import clip_grad_norm_, optim
-from fusestep._backends.gpu import jit
+from fusestep._backends.triton import jit
 
 
 def in_new_process(probe: str, *args: object, **environment: str) -> list[str]:

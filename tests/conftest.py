@@ -6,17 +6,17 @@ from collections import Counter
 import pytest
 import torch
 
-from fusestep._backends import cpu, gpu
-from fusestep._backends.operations import foreach, interpreter, norm
-from fusestep._host import Path, devices
-from fusestep._routing import has_gpu_kernels
+from fusestep._backends import llvm as cpu
+from fusestep._backends import triton as gpu
+from fusestep._backends.aten import foreach, interpreter, norm
+from fusestep._native import Path, devices
+from fusestep._runtime import has_gpu_kernels
 
-COSTLY = {"compiled": 0, "on": 1}
+COSTLY_FIXTURES = {"compiled", "on"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="make every tensor on the GPU")
-    parser.addoption("--shard", default="0/1", help="I/N: run every Nth test, from the Ith")
 
 
 def is_gpu_run(config):
@@ -29,11 +29,12 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if collection_path.name == "gpu" and not is_gpu_run(config):
+    if collection_path.name == "triton" and not is_gpu_run(config):
         return True
     return None
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     def is_for_gpu(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
@@ -42,15 +43,14 @@ def pytest_collection_modifyitems(config, items):
             or given.get("foreach") is False
             or False in given.get("flags", {}).values()
         )
-        is_marked = item.path.parent.name == "gpu" or item.get_closest_marker("gpu")
+        is_marked = item.path.parent.name == "triton" or item.get_closest_marker("gpu")
         lacks_hardware = item.get_closest_marker("hardware") and not config.getoption("--gpu")
         return is_marked and not (is_off_kernels or lacks_hardware or item.get_closest_marker("cpu"))
 
-    shard, shards = map(int, config.getoption("--shard").split("/"))
-    chosen = [item for item in items if not is_gpu_run(config) or is_for_gpu(item)]
-    # Tests that share a costly fixture stay in one shard.
-    places = [next((COSTLY[name] for name in item.fixturenames if name in COSTLY), i) for i, item in enumerate(chosen)]
-    items[:] = [item for item, place in zip(chosen, places, strict=True) if place % shards == shard]
+    items[:] = [item for item in items if not is_gpu_run(config) or is_for_gpu(item)]
+    for item in items:  # tests that share a costly fixture stay in one process
+        for name in COSTLY_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 @pytest.fixture(autouse=True)

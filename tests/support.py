@@ -11,8 +11,8 @@ import torch
 
 import fusestep
 from fusestep import optim
-from fusestep._backends import cpu
-from fusestep._host import devices
+from fusestep._backends import llvm as cpu
+from fusestep._native import devices
 
 DEVICE = torch.get_default_device().type
 ON_GPU = DEVICE == "cuda" or devices.EMULATED

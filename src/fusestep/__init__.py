@@ -1,17 +1,23 @@
 """Everything that PyTorch training does after `backward()`, on compiled multi-tensor kernels."""
 
+import sys
+
 from fusestep import optim
-from fusestep._averaging import ema_update_
-from fusestep._backward import step_in_backward
-from fusestep._clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
-from fusestep._explain import explain
-from fusestep._foreach import foreach
 from fusestep._integrations import convert, patch, take_over
-from fusestep._scaler import GradScaler
+from fusestep._integrations.backward import step_in_backward
+from fusestep._integrations.explain import explain
+from fusestep._integrations.scaler import GradScaler
+from fusestep._ops.averaging import ema_update_
+from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from fusestep._ops.foreach import foreach
+from fusestep._ops.zeroing import zero_grad
 from fusestep._version import VERSION
-from fusestep._zeroing import zero_grad
 
 __version__ = VERSION
+
+# Pickles name the public module, so that private files stay free to move. Those of 0.1 name a private one.
+GradScaler.__module__ = __name__
+sys.modules[f"{__name__}._scaler"] = sys.modules[__name__]
 
 __all__ = [
     "GradScaler",

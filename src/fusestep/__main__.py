@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import fusestep
-from fusestep._backends.cpu import jit
+from fusestep._backends.llvm import jit
 from fusestep._integrations import running
 
 STEPS = 30

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from fusestep import optim
 from fusestep._integrations.foreign import in_lightning, is_instance
-from fusestep._step.collecting import checked_settings
-from fusestep._step.decision import NOTHING_TO_TELL
-from fusestep._step.request import EXTRAS, check_extras
+from fusestep._runtime.collecting import checked_settings
+from fusestep._runtime.decision import NOTHING_TO_TELL
+from fusestep._runtime.request import EXTRAS, check_extras
 from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep.optim._base import Base
 

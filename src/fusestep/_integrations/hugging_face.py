@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 from fusestep._integrations.converting import convert, innermost
 from fusestep._integrations.foreign import is_stock, wrap
-from fusestep._routing.shards import any_sharded
-from fusestep._step.checks import params_of
-from fusestep._step.decision import OVERFLOWED
-from fusestep._step.gradients import as_list
+from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
+from fusestep._ops.gradients import as_list
+from fusestep._runtime.checks import params_of
+from fusestep._runtime.decision import OVERFLOWED
+from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._torch_internals import has_step_hooks
 from fusestep.optim._base import Base
 

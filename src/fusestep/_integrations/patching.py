@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from fusestep import _clipping
 from fusestep._integrations.converting import COUNTERPARTS, become, disguised
-from fusestep._step.request import EXTRAS
+from fusestep._ops import clipping
+from fusestep._runtime.request import EXTRAS
 
 _FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
 
@@ -48,7 +48,7 @@ def patch() -> Patch:
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in _FUNCTIONS:
                 if hasattr(module, name):
-                    _replace(module, name, getattr(_clipping, name))
+                    _replace(module, name, getattr(clipping, name))
     _handles.append(Patch())
     return _handles[-1]
 

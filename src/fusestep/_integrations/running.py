@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from fusestep._integrations.patching import patch
-from fusestep._step import updating
+from fusestep._runtime import updating
 
 
 def run(script: str, arguments: list[str], is_module: bool) -> None:

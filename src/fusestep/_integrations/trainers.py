@@ -6,7 +6,7 @@ import torch
 
 from fusestep._integrations import hugging_face, lightning
 from fusestep._integrations.foreign import in_lightning, is_instance
-from fusestep._step.request import EXTRAS, check_extras
+from fusestep._runtime.request import EXTRAS, check_extras
 
 _Owner = TypeVar("_Owner")
 

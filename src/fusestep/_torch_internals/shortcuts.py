@@ -21,7 +21,7 @@ _INLINE_DIMS = 5
 
 
 class Shortcuts(NamedTuple):
-    """Offsets in bytes, and two values. Mirrored in _host/tensor.c."""
+    """Offsets in bytes, and two values. Mirrored in _native/tensor.c."""
 
     # In a tensor's C++ object:
     dim: int

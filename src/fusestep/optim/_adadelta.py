@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._step.request import Nonfinite
-from fusestep._step.storage import Precision
+from fusestep._runtime.request import Nonfinite
+from fusestep._runtime.storage import Precision
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value, Weight
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._step.request import Nonfinite
-from fusestep._step.storage import Precision, storage_of
-from fusestep._step.upkeep import new_state, positions_in
+from fusestep._runtime.request import Nonfinite
+from fusestep._runtime.storage import Precision, storage_of
+from fusestep._runtime.upkeep import new_state, positions_in
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 

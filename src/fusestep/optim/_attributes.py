@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from fusestep._step.request import EXTRAS
+from fusestep._runtime.request import EXTRAS
 
 _T = TypeVar("_T")
 

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fusestep import _zeroing
-from fusestep._step import checkpoints, collecting, pipeline, provisional
-from fusestep._step.checks import params_of
-from fusestep._step.decision import NOTHING_TO_TELL, Outcome
-from fusestep._step.early import EarlyStep
-from fusestep._step.request import EXTRAS, Nonfinite, check_extras, read_request
-from fusestep._step.rule import Rule
-from fusestep._step.state import Slot
-from fusestep._step.storage import Precision
+from fusestep._ops import zeroing
+from fusestep._runtime import checkpoints, collecting, pipeline, provisional
+from fusestep._runtime.checks import params_of
+from fusestep._runtime.decision import NOTHING_TO_TELL, Outcome
+from fusestep._runtime.early import EarlyStep
+from fusestep._runtime.request import EXTRAS, Nonfinite, check_extras, read_request
+from fusestep._runtime.rule import Rule
+from fusestep._runtime.state import Slot
+from fusestep._runtime.storage import Precision
 from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
 from fusestep.optim import _constructor
 from fusestep.optim._attributes import Computed, Extra
@@ -196,9 +196,9 @@ class Base(Optimizer):
         params = params_of(self.param_groups)
         if is_profiling():
             with torch.profiler.record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):
-                _zeroing.reset(params, set_to_none)
+                zeroing.reset(params, set_to_none)
         else:
-            _zeroing.reset(params, set_to_none)
+            zeroing.reset(params, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """PyTorch's, with step counts where it would keep them, and without state that has not started."""

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
 from typing import Any
 
-from fusestep._step.request import EXTRAS
-from fusestep._step.rule import Rule
+from fusestep._runtime.request import EXTRAS
+from fusestep._runtime.rule import Rule
 
 PATH_OPTIONS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusestep._host import Batch
-from fusestep._step import collecting, pipeline
-from fusestep._step.request import read_request
-from fusestep._step.rule import Rule
-from fusestep._step.upkeep import States
+from fusestep._native import Batch
+from fusestep._runtime import collecting, pipeline
+from fusestep._runtime.request import read_request
+from fusestep._runtime.rule import Rule
+from fusestep._runtime.upkeep import States
 from fusestep._torch_internals import uncompiled
 from fusestep.optim._adagrad import Adagrad
 from fusestep.optim._adam import Adam

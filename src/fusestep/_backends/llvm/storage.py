@@ -1,0 +1,113 @@
+"""Loads and stores for each dtype. 16-bit values are widened exactly and rounded to nearest, ties to even."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from fusestep._backends.llvm.emitter import F32, F64, I8, I16, I32, Emitter, constant, like, vector
+from fusestep._backends.llvm.jit import Target
+
+STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16, torch.int16: I16}
+
+_CACHE_LINE = 64
+_PREFETCH_DISTANCE = 2048  # bytes; the processor's own prefetcher starts afresh on each page
+
+
+class Stream:
+    """A tensor's memory. Its address may have any alignment."""
+
+    def __init__(self, emitter: Emitter, base: Any, dtype: torch.dtype, target: Target) -> None:
+        self.emitter = emitter
+        self.base = base
+        self.stored = STORED[dtype]
+        self.itemsize = dtype.itemsize
+        conversions = {
+            torch.bfloat16: (_from_bfloat16, _to_bfloat16),
+            torch.float16: float16_conversions(target),
+            torch.int16: (_from_int16, _to_int16),
+        }
+        self.widen, self.narrow = conversions.get(dtype, (None, None))
+
+    def load(self, index: Any, lanes: int, element: Any) -> Any:
+        e = self.emitter
+        address = e.at(self.base, self.stored, index)
+        for line in range(0, lanes * self.itemsize if lanes > 1 else 0, _CACHE_LINE):
+            e.prefetch(e.at(address, I8, _PREFETCH_DISTANCE + line))
+        raw = e.load(address, typ=vector(self.stored, lanes), align=1)
+        return e.convert(self.widen(e, raw) if self.widen else raw, element)
+
+    def store(self, index: Any, value: Any, is_bfloat16: bool) -> None:
+        e = self.emitter
+        narrow = _top_half if is_bfloat16 and self.narrow is _to_bfloat16 else self.narrow
+        raw = narrow(e, e.convert(value, F32)) if narrow else e.convert(value, self.stored)
+        e.store(raw, e.at(self.base, self.stored, index), align=1)
+
+
+def float16_conversions(target: Target) -> tuple[Any, Any]:
+    """Without the instructions, LLVM would call helpers that the process may not have."""
+    return (_from_float16, _to_float16) if target.converts_float16 else (_from_float16_bits, _to_float16_bits)
+
+
+def _from_int16(e: Emitter, raw: Any) -> Any:
+    return e.sitofp(raw, like(raw, F32))
+
+
+def _to_int16(e: Emitter, value: Any) -> Any:
+    return e.trunc(e.fptosi(value, like(value, I32)), like(value, I16))
+
+
+def _top_half(e: Emitter, value: Any) -> Any:
+    bits = e.bitcast(value, like(value, I32))
+    return e.trunc(e.lshr(bits, constant(bits, 16)), like(value, I16))
+
+
+def _from_bfloat16(e: Emitter, raw: Any) -> Any:
+    bits = e.zext(raw, like(raw, I32))
+    return e.bitcast(e.shl(bits, constant(bits, 16)), like(raw, F32))
+
+
+def _to_bfloat16(e: Emitter, value: Any) -> Any:
+    bits = e.bitcast(value, like(value, I32))
+    rounded = e.select(e.is_nan(value), constant(bits, 0x7FC0), _shift_rounding(e, bits, 16))
+    return e.trunc(rounded, like(value, I16))
+
+
+def _from_float16(e: Emitter, raw: Any) -> Any:
+    return e.fpext(e.bitcast(raw, like(raw, ir.HalfType())), like(raw, F32))
+
+
+def _to_float16(e: Emitter, value: Any) -> Any:
+    return e.bitcast(e.fptrunc(value, like(value, ir.HalfType())), like(value, I16))
+
+
+_EXPONENT_GAP = (127 - 15) << 23  # between the two formats' biases, in float32's exponent field
+
+
+def _from_float16_bits(e: Emitter, raw: Any) -> Any:
+    bits, floats = e.zext(raw, like(raw, I32)), like(raw, F32)
+    magnitude = e.and_(bits, constant(bits, 0x7FFF))
+    is_special = e.icmp_unsigned(">=", magnitude, constant(bits, 0x7C00))
+    gap = e.select(is_special, constant(bits, 2 * _EXPONENT_GAP), constant(bits, _EXPONENT_GAP))
+    normal = e.add(e.shl(magnitude, constant(bits, 13)), gap)
+    units = e.sitofp(magnitude, floats)
+    subnormal = e.bitcast(e.fmul(units, constant(units, 2.0**-24)), bits.type)
+    unsigned = e.select(e.icmp_unsigned("<", magnitude, constant(bits, 0x0400)), subnormal, normal)
+    return e.bitcast(e.or_(unsigned, e.shl(e.xor(bits, magnitude), constant(bits, 16))), floats)
+
+
+def _to_float16_bits(e: Emitter, value: Any) -> Any:
+    size = e.intrinsic("fabs", value)
+    bits, magnitude = (e.bitcast(x, like(value, I32)) for x in (value, size))
+    result = _shift_rounding(e, e.sub(magnitude, constant(bits, _EXPONENT_GAP)), 13)
+    # float32 counts in steps of 2**-24 above 0.5, as float16 does among its subnormals.
+    subnormal = e.and_(e.bitcast(e.fadd(size, constant(size, 0.5)), bits.type), constant(bits, 0x7FF))
+    result = e.select(e.fcmp_ordered("<", size, constant(size, 2.0**-14)), subnormal, result)
+    result = e.select(e.fcmp_ordered(">=", size, constant(size, 2.0**16)), constant(bits, 0x7C00), result)
+    result = e.select(e.is_nan(value), constant(bits, 0x7E00), result)
+    return e.trunc(e.or_(result, e.lshr(e.xor(bits, magnitude), constant(bits, 16))), like(value, I16))
+
+
+def _shift_rounding(e: Emitter, bits: Any, shift: int) -> Any:
+    odd = e.and_(e.lshr(bits, constant(bits, shift)), constant(bits, 1))
+    return e.lshr(e.add(e.add(bits, odd), constant(bits, (1 << shift - 1) - 1)), constant(bits, shift))

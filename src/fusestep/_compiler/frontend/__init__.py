@@ -1,0 +1,1 @@
+"""Traces a Python function into a graph."""

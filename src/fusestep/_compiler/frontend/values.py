@@ -1,0 +1,209 @@
+"""What a rule computes with: stand-ins for tensors, whose operators record a graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from fusestep._compiler.frontend.tracer import Tracer
+
+_SUPPORTED = (
+    "+ - * /, comparisons, & | ~, torch.where, sqrt, rsqrt, square, reciprocal, abs, sign, minimum, maximum, clamp, "
+    "addcmul, addcdiv and lerp; and, on scalars, **, exp and log"
+)
+
+
+def _operator(op: str, swapped: bool = False) -> Callable[[Value, Value | float], Value]:
+    def method(self: Value, other: Value | float) -> Value:
+        return self.tracer.apply(op, other, self) if swapped else self.tracer.apply(op, self, other)
+
+    return method
+
+
+def _function(op: str) -> Callable[[Value], Value]:
+    return lambda self: self.tracer.apply(op, self)
+
+
+def _comparison(op: str, compare: Callable[[int, int], bool], swapped: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Value | float) -> Value:
+        node = _operator(op, swapped)(self, other).node
+        is_known = self._sign is not None and not isinstance(other, Value) and other == 0
+        return Value(self.tracer, node, compare(self._sign or 0, 0) if is_known else None)
+
+    return method
+
+
+def _augmented(method: Callable[[Value, Value | float], Value]) -> Callable[[Value, Value | float], Value]:
+    def augmented(self: Value, other: Value | float) -> Value:
+        self.is_stale = True
+        return method(self, other)
+
+    return augmented
+
+
+def _refused(name: str) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> NoReturn:
+        raise TypeError(_unsupported(name))
+
+    return method
+
+
+def sign_of(number: Any) -> int:
+    """A tensor that the host does not read counts as positive."""
+    return (number > 0) - (number < 0) if isinstance(number, float | int) else 1
+
+
+class Value:
+    """A scalar, or one element of a tensor, while a rule is traced. Methods follow `torch.Tensor`'s.
+
+    A comparison gives 1 or 0.
+    """
+
+    __array_priority__ = 1  # or a NumPy scalar on the left would wrap this in an array
+
+    def __init__(self, tracer: Tracer, node: int, sign: int | None = None) -> None:
+        """With `sign`, a Python `if` can compare the value with zero."""
+        self.tracer = tracer
+        self.node = node
+        self.is_stale = False  # a tensor would have changed under a `+=` that only rebound another name for this
+        self._sign = sign
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __lt__, __gt__ = _comparison("lt", operator.lt), _comparison("lt", operator.gt, swapped=True)
+    __le__, __ge__ = _comparison("le", operator.le), _comparison("le", operator.ge, swapped=True)
+    __eq__, __ne__ = _comparison("eq", operator.eq), _comparison("ne", operator.ne)  # type: ignore[assignment]
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (__add__, __sub__, __mul__, __truediv__))
+    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = _refused("Division with a remainder")
+    __xor__, __matmul__, __getitem__ = _refused("^"), _refused("@"), _refused("Indexing")
+    __rpow__ = _operator("pow", swapped=True)
+    maximum, minimum = _operator("maximum"), _operator("minimum")
+    __neg__, __abs__ = _function("neg"), _function("abs")
+    sqrt, sign, exp, log, detach = map(_function, ("sqrt", "sign", "exp", "log", "detach"))
+
+    def __and__(self, other: Value | bool) -> Value:
+        return (self != 0) * (other != 0)
+
+    def __or__(self, other: Value | bool) -> Value:
+        return (self != 0).maximum(other != 0)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> Value:
+        return self == 0
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __pow__(self, exponent: Value | float) -> Value:
+        if self.tracer.nodes[self.node].per_element and not isinstance(exponent, Value) and exponent in _POWERS:
+            return _POWERS[exponent](self)
+        return self.tracer.apply("pow", self, exponent)
+
+    abs, neg, pow = __abs__, __neg__, __pow__
+    mul, div, max, min = __mul__, __truediv__, maximum, minimum
+    lt, le, gt, ge, eq, ne = __lt__, __le__, __gt__, __ge__, __eq__, __ne__
+
+    def add(self, other: Value | float, *, alpha: Value | float | None = None) -> Value:
+        return self + (other if alpha is None else alpha * other)
+
+    def sub(self, other: Value | float, *, alpha: Value | float | None = None) -> Value:
+        return self - (other if alpha is None else alpha * other)
+
+    def addcmul(self, tensor1: Value, tensor2: Value, *, value: Value | float = 1) -> Value:
+        return self + value * tensor1 * tensor2
+
+    def addcdiv(self, tensor1: Value, tensor2: Value, *, value: Value | float = 1) -> Value:
+        return self + value * tensor1 / tensor2
+
+    def clone(self) -> Value:
+        return Value(self.tracer, self.node, self._sign)
+
+    def square(self) -> Value:
+        return self * self
+
+    def reciprocal(self) -> Value:
+        return 1 / self
+
+    def rsqrt(self) -> Value:
+        return 1 / self.sqrt()
+
+    def clamp(self, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+        if min is None and max is None:
+            raise TypeError("clamp needs a min or a max")
+        raised = self if min is None else self.maximum(min)
+        return raised if max is None else raised.minimum(max)
+
+    clip, clamp_min, clamp_max = clamp, maximum, minimum
+
+    def lerp(self, end: Value | float, weight: Value | float) -> Value:
+        return self.tracer.apply("lerp", self, end, weight)
+
+    def where(self, condition: Value | bool, other: Value | float) -> Value:
+        return self.tracer.apply("where", condition, self, other)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Value:
+        """`torch.sqrt(x)` is `x.sqrt()`."""
+        kwargs, name = dict(kwargs or {}), function.__name__
+        known = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, Value)), None)
+        if known is None or not (name in vars(cls) or name in _FILLS):
+            raise TypeError(_unsupported(f"torch.{name}"))
+        operands = [*args]
+        place = 1 if name == "where" else 0
+        first = known.tracer.value(operands.pop(place) if len(operands) > place else kwargs.pop("input"))
+        if name in _FILLS:
+            return first.tracer.value(_FILLS[name](*operands, **kwargs))
+        return getattr(first, name)(*operands, **kwargs)  # type: ignore[no-any-return]
+
+    def __bool__(self) -> bool:
+        if self._sign is None:
+            raise TypeError(
+                "a Python `if`, `and`, `or`, `min` or `max` cannot look at this value, which is known only at run "
+                "time. Write `torch.where(condition, a, b)`, `&`, `|`, `a.minimum(b)` or `a.maximum(b)`. An `if` can "
+                "ask only for a flag, or compare a hyperparameter with zero: `if weight_decay > 0:`"
+            )
+        return bool(self._sign)
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(
+            "this value is known only at run time, so it cannot become a Python number. In place of `math.sqrt(x)`, "
+            "`math.exp(x)` or `math.log(x)`, write `x.sqrt()`, `x.exp()` or `x.log()`"
+        )
+
+    __index__ = __float__
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise AttributeError(_unsupported(f".{name}"))
+
+
+_POWERS: dict[float, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: Value.square,
+    3: lambda x: x * x * x,
+    0.5: Value.sqrt,
+    -0.5: Value.rsqrt,
+    -1: Value.reciprocal,
+    -2: lambda x: 1 / (x * x),
+}
+_FILLS: dict[str, Callable[..., Any]] = {
+    "zeros_like": lambda: 0.0,
+    "ones_like": lambda: 1.0,
+    "full_like": lambda fill_value: fill_value,
+}
+
+
+def _unsupported(name: str) -> str:
+    if name.rpartition(".")[2] in ("float", "double", "to", "type_as", "dtype"):
+        return f"leave out {name}: all values have one float dtype, and a comparison gives 1 or 0 as it is"
+    if name.endswith("_") and not name.endswith("__"):
+        return f"{name} works in place, but a rule computes new values: for `x.mul_(y)`, write `x = x * y`"
+    return f"{name} is not supported. A rule sees one element of each tensor at a time, and may use {_SUPPORTED}"

@@ -1,0 +1,1 @@
+"""The typed graph that the compiler works on, and that back ends receive."""

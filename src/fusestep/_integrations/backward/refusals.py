@@ -1,0 +1,74 @@
+"""What a step inside `backward()` cannot do right. All of these are found before anything is written."""
+
+import gc
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fusestep._native import Path
+from fusestep._runtime.collecting import checked_settings
+from fusestep._runtime.distributed.shards import is_distributed
+from fusestep._torch_internals import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
+from fusestep.optim._base import Base
+
+_claimed: set[int] = set()  # the parameters of open blocks
+_own_factors: weakref.WeakKeyDictionary[Base, set[float]] = weakref.WeakKeyDictionary()  # known to be no scale
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise RuntimeError(f"step_in_backward cannot be used: {reason}")
+
+
+def claim(params: list[Tensor]) -> None:
+    if not _claimed.isdisjoint(map(id, params)):
+        _refuse("some of these parameters are in such a block already, which will free their gradients")
+    _claimed.update(map(id, params))
+
+
+def release(params: list[Tensor]) -> None:
+    _claimed.difference_update(map(id, params))
+
+
+def check_optimizer(optimizer: Base) -> None:
+    if optimizer._extras["max_grad_norm"] is not None:
+        _refuse("max_grad_norm needs the norm of all gradients before the first update")
+    if optimizer._extras["nonfinite"] != "propagate":
+        _refuse(f"nonfinite={optimizer._extras['nonfinite']!r} needs to see all gradients before the first update")
+    if is_distributed():
+        _refuse("a process group is running, and DDP or FSDP would have yet to average the gradients")
+    if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
+        _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
+    settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._extras["precision"])
+    if any(path is Path.DIFFERENTIABLE for _, _, path in settings):
+        _refuse("with differentiable=True, a step must be recorded outside backward()")
+
+
+def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:
+    if options.get("create_graph"):
+        _refuse("create_graph=True keeps gradients that depend on the old weights")
+    for loss in losses if isinstance(losses, tuple | list) else [losses]:
+        for factor in scalar_factors(loss) if isinstance(loss, Tensor) else ():
+            if _is_loss_scale(factor.item(), _own_factors.setdefault(optimizer, set())):
+                _refuse("the loss was scaled by a GradScaler, which needs to see all gradients before the first update")
+
+
+def _is_loss_scale(factor: float, known: set[float]) -> bool:
+    """A scale bears no mark, so a scaler that has it must be looked for.
+
+    That takes a walk over all objects. It is made for an optimizer's first factor, and then only for each new power of
+    two: a user's own factor may change at every step, and a scale is nearly always one.
+    """
+    is_power = math.frexp(factor)[0] == 0.5
+    if factor in known or (known and not is_power):
+        return False
+    if is_power and factor >= 1024 and gc.get_freeze_count():  # a frozen scaler cannot be found
+        return True
+    scalers = [found for found in gc.get_objects() if issubclass(type(found), torch.amp.GradScaler)]
+    if any(scaler.is_enabled() and loss_scale(scaler) == factor for scaler in scalers):
+        return True
+    known.add(factor)
+    return False

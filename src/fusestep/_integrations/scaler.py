@@ -1,0 +1,106 @@
+"""Loss scaling without a pass of its own over the gradients."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+from torch.optim import Optimizer
+
+from fusestep._native import Path
+from fusestep._ops.gradients import gradients_of
+from fusestep._runtime import TensorList, has_gpu_kernels
+from fusestep._runtime.checks import params_of
+from fusestep._runtime.decision import NOTHING_TO_TELL, OVERFLOWED, Outcome
+from fusestep._runtime.distributed import shards
+from fusestep._runtime.evidence import Evidence
+from fusestep._runtime.numbers import read_scalar
+from fusestep._runtime.request import FIND_INF
+from fusestep._runtime.route import is_on_host
+from fusestep._torch_internals import (
+    has_step_hooks,
+    is_called_on_overflow,
+    loss_scale,
+    scaler_record,
+    uncompiled,
+    unwrapped_step,
+)
+from fusestep.optim._base import Base
+
+
+class GradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler`, with the same arguments, methods, `state_dict` and sequence of scales.
+
+    With one of fusestep's optimizers, the step finds infinities while it measures the gradients, and unscales them
+    while it updates. Any other optimizer is handled as PyTorch's scaler handles it.
+    """
+
+    @uncompiled
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divides the gradients by the scale. For sharded ones, all ranks learn whether any has an overflow."""
+        params = self._scaled_shards(optimizer)
+        if not params or (scale := loss_scale(self)) is None:
+            super().unscale_(optimizer)
+            return
+        grads = gradients_of(params, TensorList.SCALE, Path.KERNEL)
+        overflowed = Outcome(Evidence(probe=grads.total_norm(math.inf).probe)).skipped()
+        grads.rewrite(read_scalar("the scale", scale.double().reciprocal()))
+        _record(self, optimizer, OptState.UNSCALED, overflowed, scale)
+
+    def _scaled_shards(self, optimizer: Optimizer) -> list[Tensor]:
+        """The parameters, if some are sharded and their gradients have yet to be unscaled."""
+        if not (self.is_enabled() and shards.is_distributed()):
+            return []
+        params = params_of(optimizer.param_groups)
+        return (
+            params if shards.any_sharded(params) and scaler_record(self, optimizer)["stage"] is OptState.READY else []
+        )
+
+    @uncompiled
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Steps the optimizer on unscaled gradients, or changes nothing if one of them is NaN or infinite."""
+        if not (self.is_enabled() and isinstance(optimizer, Base)):
+            if self._scaled_shards(optimizer):  # for a fused optimizer, PyTorch would look for overflows by itself
+                self.unscale_(optimizer)
+            return super().step(optimizer, *args, **kwargs)
+        scale, record = loss_scale(self), scaler_record(self, optimizer)
+        if scale is None or record["stage"] is OptState.STEPPED or "closure" in kwargs:
+            return super().step(optimizer, *args, **kwargs)  # for its error
+
+        # With `fused=True`, PyTorch too calls the step on scaled gradients, and on an overflow.
+        is_fused = is_called_on_overflow(optimizer)
+        is_watched = not is_fused and _is_watched(optimizer, has_closure=any(args))
+        if record["stage"] is OptState.READY and is_watched:
+            self.unscale_(optimizer)
+        if record["stage"] is OptState.READY:
+            scaling = {"grad_scale": scale * getattr(optimizer, "grad_scale", 1), "found_inf": FIND_INF}
+        else:
+            found_inf = sum(flag.to(scale.device) for flag in record["found_inf_per_device"].values())
+            may_wait = is_watched or not (is_fused or has_gpu_kernels(scale))
+            if may_wait and found_inf:
+                optimizer._outcome = OVERFLOWED
+                record["stage"] = OptState.STEPPED
+                return None
+            scaling = {"found_inf": found_inf}
+
+        optimizer._outcome = NOTHING_TO_TELL  # in case a wrapper does not pass the call on
+        vars(optimizer).update(scaling)
+        try:
+            result = optimizer.step(*args, **kwargs)
+        finally:
+            for name in scaling:
+                delattr(optimizer, name)
+        _record(self, optimizer, OptState.STEPPED, optimizer.step_skipped, scale)
+        return result
+
+
+def _record(scaler: GradScaler, optimizer: Optimizer, stage: OptState, flag: Tensor, scale: Tensor) -> None:
+    # A copy from the host would wait for the device.
+    found_inf = torch.full_like(scale, float(flag)) if is_on_host(flag) else flag.to(scale.device, torch.float32)
+    scaler_record(scaler, optimizer).update(stage=stage, found_inf_per_device={scale.device: found_inf})
+
+
+def _is_watched(optimizer: Base, has_closure: bool) -> bool:
+    """Whether other code runs around the step. It expects unscaled gradients, and no call on an overflow."""
+    return has_closure or has_step_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step

@@ -1,0 +1,120 @@
+"""A moving average of a model's weights."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fusestep import _runtime
+from fusestep._compiler import Value
+from fusestep._native import PLAIN_TYPES, Number, Obstacle, Path
+from fusestep._ops.foreach import Operation, listed
+from fusestep._runtime.checks import element_fault, write_fault
+from fusestep._runtime.distributed.shards import any_sharded
+from fusestep._runtime.numbers import read_scalar
+from fusestep._torch_internals import uncompiled
+
+Model = Module | Iterable[Tensor]
+
+
+def _toward(average: Value, model: Value, weight: Value) -> Value:
+    # Arithmetic would turn a mask's -inf into NaN, and keep a NaN that is to be overwritten.
+    return model.where((average == model) | (weight == 1), average.lerp(model, weight))
+
+
+_TOWARD = Operation(_toward)
+
+
+@uncompiled
+def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
+    """Moves a copy of a model toward the model, in place: `average += weight * (model - average)`.
+
+    Args:
+        average: a module, or its tensors. They may have another dtype or device than the model's.
+        model: a module, or its tensors in the same order. A module's buffers count too. Those of integers are copied.
+        weight: the model's share, from 0 to 1: one minus the decay, or a target network's tau.
+    """
+    share = _read_weight(weight)
+    averages, sources = _tensors_of("average", average), _tensors_of("model", model)
+    names = list(averages) if isinstance(averages, dict) else []
+    if isinstance(sources, dict):  # pruning, say, changes the order of a module's parameters
+        sources = [sources[name] for name in (names if sources.keys() == set(names) else sources)]
+    if isinstance(averages, dict):
+        averages = list(averages.values())
+    if len(averages) != len(sources):
+        raise ValueError(f"average has {len(averages)} tensors, but model has {len(sources)}")
+    table = _TOWARD.survey(averages, sources, share)
+    others: dict[object, tuple[Tensor, Tensor]] = {}
+    for _, position, obstacles in table.leftovers:
+        pair = averages[position], sources[position]
+        if fault := _fault(*pair, obstacles):
+            name = repr(names[position]) if names else f"tensor {position}"
+            raise RuntimeError(f"cannot average {name}: {fault}")
+        others.setdefault(_memory_of(pair[0]) if obstacles & Obstacle.OVERLAP else position, pair)
+    _runtime.run_kernels(table)
+    if others:
+        _update_others(others.values(), share)
+
+
+@torch.no_grad()
+def _update_others(pairs: Iterable[tuple[Tensor, Tensor]], share: Number) -> None:
+    averages, sources = [], []
+    for average, source in pairs:
+        if not _is_inexact(average):
+            average.copy_(source)
+        elif average.device != source.device:  # one at a time, so that there is no second copy of the model
+            _runtime.run(_TOWARD.survey([average], [source.to(average.device)], share))
+        elif _memory_of(average) != _memory_of(source) or average.stride() != source.stride():
+            averages.append(average)
+            sources.append(source)
+    if averages:
+        _runtime.run(_TOWARD.survey(averages, sources, share))
+
+
+def _read_weight(weight: float | Tensor) -> Number:
+    if isinstance(weight, Tensor) and not weight.is_floating_point():
+        raise TypeError(
+            f"weight must be a real number, but is a tensor of {weight.dtype}. For an AveragedModel, write "
+            "`multi_avg_fn=lambda average, model, count: ema_update_(average, model, 0.001)`"
+        )
+    share = read_scalar("weight", weight)
+    if isinstance(share, float) and not 0 <= share <= 1:
+        raise ValueError(f"weight must be from 0 to 1, but is {share}")
+    return share
+
+
+def _tensors_of(name: str, model: Model) -> dict[str, Tensor] | list[Tensor]:
+    if isinstance(model, Module):
+        return dict(model.named_parameters()) | dict(model.named_buffers())
+    if not isinstance(model, Iterable):
+        raise TypeError(f"{name} must be a module or a list of tensors, but is {torch.typename(model)}")
+    return [model] if isinstance(model, Tensor) else listed(name, model)
+
+
+def _fault(average: Tensor, source: Tensor, obstacles: int) -> str | None:
+    for role, tensor in (("the average's", average), ("the model's", source)):
+        if not isinstance(tensor, Tensor):
+            return f"{role} must be a tensor, but is {type(tensor).__name__}"
+        if _is_inexact(tensor) and (fault := element_fault(tensor, tensor, obstacles)):
+            return f"{role} {fault}"
+    if any_sharded([average]) != any_sharded([source]):
+        return "the average's and the model's must both be DTensors, or neither"
+    if average.shape != source.shape:
+        return f"the average's has shape {tuple(average.shape)}, but the model's has {tuple(source.shape)}"
+    if (average.is_floating_point(), average.is_complex()) != (source.is_floating_point(), source.is_complex()):
+        return f"the average's is {average.dtype}, but the model's is {source.dtype}"
+    if source.is_meta and not average.is_meta:
+        return "the model's is on meta, and has no values"
+    return (fault := write_fault(average, Path.KERNEL)) and f"the average's {fault}"
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _memory_of(tensor: Tensor) -> object:
+    """Equal for the several names that a tied weight has in a `state_dict`, and for its transpose."""
+    if type(tensor) not in PLAIN_TYPES or tensor.layout is not torch.strided or tensor.is_meta:
+        return "object", id(tensor)
+    return tensor.data_ptr(), tensor.dtype, *sorted(zip(tensor.stride(), tensor.shape, strict=True))

@@ -1,0 +1,42 @@
+"""Freeing or zeroing gradients."""
+
+from operator import attrgetter
+
+from torch import Tensor
+from torch.nn import Module
+
+from fusestep._native import Path
+from fusestep._ops.gradients import Tensors, as_list, gradients_of, require_tensors
+from fusestep._runtime import TensorList
+from fusestep._runtime.tensor_list import ShardedList
+from fusestep._torch_internals import base_of, uncompiled
+
+_requires_grad = attrgetter("requires_grad")
+
+
+@uncompiled
+def zero_grad(module_or_params: Module | Tensors, set_to_none: bool = True) -> None:
+    """Resets the gradients of a module, a tensor or an iterable of tensors.
+
+    Args:
+        module_or_params: whose gradients to reset.
+        set_to_none: True frees them at once. False keeps their memory, cuts them from any graph and fills
+            them with zeros, in one threaded call.
+    """
+    params = as_list(module_or_params.parameters() if isinstance(module_or_params, Module) else module_or_params)
+    require_tensors(params)
+    reset(params, set_to_none)
+
+
+def reset(params: list[Tensor], set_to_none: bool) -> None:
+    if set_to_none:
+        for param in params:
+            param.grad = None
+        return
+    grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
+    if isinstance(grads, ShardedList) or any(map(_requires_grad, grads.tensors)):
+        for param in params:
+            if (grad := param.grad) is not None and grad.requires_grad:
+                param.grad = grad.detach_() if base_of(grad) is grad and type(grad) is Tensor else grad.detach()
+        grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
+    grads.zero()

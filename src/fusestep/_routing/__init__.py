@@ -1,7 +1,0 @@
-"""Sends each tensor to the back end that can take it."""
-
-from fusestep._routing.kernels import has_gpu_kernels, survey
-from fusestep._routing.route import prepare, route_of, run, run_kernels
-from fusestep._routing.tensor_list import TensorList
-
-__all__ = ["TensorList", "has_gpu_kernels", "prepare", "route_of", "run", "run_kernels", "survey"]

@@ -1,0 +1,98 @@
+"""Makes saved state PyTorch's, and loaded state the optimizer's own.
+
+PyTorch's loader shares tensors with the checkpoint, keeps its layout, rounds scalars to the parameter's dtype, and
+takes time quadratic in the number of parameters. So it is left to run the hooks and to match the groups.
+"""
+
+import copy
+from collections import deque
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fusestep._runtime import provisional
+from fusestep._runtime.checks import Groups, name_at
+from fusestep._runtime.options import PATH_KEYS
+from fusestep._runtime.rule import Rule
+from fusestep._runtime.state import Scalar
+from fusestep._runtime.storage import WEIGHT_KEYS, Precision, storage_of
+
+
+def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
+    """The first hook after saving. With counts on a GPU, PyTorch's default path would wait for each at each step."""
+    if provisional.pending:
+        checkpoint["state"] = provisional.started_only(checkpoint["state"])
+    states = checkpoint["state"]
+    scalars = [key for key, slot in rule.state.items() if isinstance(slot, Scalar)]
+    for group in checkpoint["param_groups"]:
+        for owner in () if group.get("capturable") or group.get("fused") else group["params"]:
+            for key in scalars:
+                value = states.get(owner, {}).get(key)
+                if isinstance(value, Tensor) and value.is_cuda:
+                    states[owner] = states[owner] | {key: value.cpu()}
+
+
+class _Owner(NamedTuple):
+    """Stands for a parameter, under a key that PyTorch's loader does not know and so passes through."""
+
+    identity: int
+
+
+def keyed_by_parameter(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The last hook before loading."""
+    owners: dict[Any, _Owner] = {}
+    for saved, present in zip(checkpoint["param_groups"], optimizer.param_groups, strict=False):  # it checks the sizes
+        owners.update(zip(saved["params"], (_Owner(id(param)) for param in present["params"]), strict=False))
+    return checkpoint | {"state": {owners.get(key, key): state for key, state in checkpoint["state"].items()}}
+
+
+@torch.inference_mode(False)
+def adopt(
+    rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups, precision: Precision
+) -> None:
+    """Prepares the groups and states that are about to replace an optimizer's, or refuses them."""
+    # An older checkpoint may lack these. One that lacks others is of another optimizer, and will not step.
+    optional = {slot.first for slot in rule.state.values()}
+    optional |= {option.name for option in rule.options if option.default is not Parameter.empty}
+    for index, (group, present) in enumerate(zip(groups, present_groups, strict=True)):
+        for key in PATH_KEYS:
+            group.pop(key, None)
+        group.update({key: present[key] for key in PATH_KEYS if key in present})
+        group.update({key: present[key] for key in present if key in optional and key not in group})
+        with torch.set_grad_enabled(bool(group.get("differentiable"))):
+            for position, param in enumerate(group["params"]):
+                if (loaded := states.pop(_Owner(id(param)), None)) is None:
+                    continue
+                own = states[param] = {}
+                slots = storage_of(precision, param.dtype).all_slots(rule.state)
+                for key, value in loaded.items():
+                    slot = slots.get(key)
+                    if slot is None and key in WEIGHT_KEYS:
+                        raise ValueError(
+                            f"the loaded state {key!r} of {name_at(position, groups, index)} holds a part of a "
+                            f"{WEIGHT_KEYS[key]} weight, which precision={precision!r} on {param.dtype} would lose. "
+                            f"Load it with precision='full' into {WEIGHT_KEYS[key]} weights, or first delete that key"
+                        )
+                    if isinstance(slot, Scalar) and isinstance(value, int | float):
+                        own[key] = Scalar(value).start(param, None, group)
+                    elif slot is None or not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(param):
+                        own[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
+                    elif fault := slot.fault(value, param):
+                        raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")
+                    else:
+                        own[key] = slot.adopt(value, param, group)
+
+
+def _moved(value: Any, param: Tensor) -> Any:
+    """A copy of state that no rule declares. Floats with dimensions follow the parameter's dtype, as in PyTorch."""
+    if isinstance(value, Tensor):
+        is_alike = value.is_floating_point() and param.is_floating_point() and value.dim() > 0
+        return value.to(param.device, param.dtype if is_alike else value.dtype, copy=True)
+    if isinstance(value, dict):
+        return {key: _moved(item, param) for key, item in value.items()}
+    if isinstance(value, deque):
+        return deque((_moved(item, param) for item in value), value.maxlen)
+    return type(value)(_moved(item, param) for item in value) if type(value) in (list, tuple, set) else value

@@ -1,0 +1,1 @@
+"""What a step does differently when tensors are spread over ranks."""

@@ -1,0 +1,113 @@
+"""One norm for all ranks, with one small all-reduce for each process group.
+
+Which ranks talk is settled by parameters alone, so that one with no gradients takes part like any other.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep._backends.aten.norm import scaled_norm
+from fusestep._backends.precision import widest_dtype
+from fusestep._native import Number, Path
+from fusestep._runtime.distributed.shards import Layout, layouts_of, placement_fault
+from fusestep._runtime.norms import Norm, any_norm, probe_of
+from fusestep._runtime.route import is_on_host
+from fusestep._torch_internals import sharding_placements
+
+Measure = Callable[[float], Norm]  # takes an order
+
+
+class Partition(NamedTuple):
+    """The ranks among which an optimizer's parameters are dealt out whole."""
+
+    group: Any
+    device: torch.device
+
+
+class Ranks:
+    """The ranks that hold parts of some tensors."""
+
+    def __init__(self, tensors: Sequence[Tensor], partition: Partition | None = None) -> None:
+        self.tensors, self.partition = tensors, partition
+        self.layouts = layouts = layouts_of(tensors)
+        is_uniform = not layouts or layouts.count(layouts[0]) == len(layouts)
+        self.kinds: list[Layout] = (layouts[:1] or [None]) if is_uniform else list(dict.fromkeys(layouts))
+
+    def placement_fault(self, may_be_partial: bool = False) -> tuple[int, str] | None:
+        """The position of a tensor whose placement is unknown, and the fault."""
+        faults = ((kind, placement_fault(kind, may_be_partial)) for kind in self.kinds)
+        return next(((self.layouts.index(kind), fault) for kind, fault in faults if fault), None)
+
+    def norm(
+        self, pairs: Callable[[], tuple[list[Tensor], list[Tensor]]], whole: Measure, order: float, path: Path
+    ) -> Norm:
+        """The norm of some local tensors together with the other ranks'.
+
+        `whole` measures them all. `pairs` gives some of this object's tensors, and the local tensor for each.
+        """
+        if not order > 0:
+            raise ValueError(f"norm_type must be positive for tensors that are spread over ranks, but is {order}")
+        measures = [whole]
+        if len(self.kinds) > 1:
+            parts: dict[Layout, list[Tensor]] = {kind: [] for kind in self.kinds}
+            owners, local = pairs()
+            for layout, tensor in zip(layouts_of(owners), local, strict=True):
+                parts[layout].append(tensor)
+            measures = [partial(any_norm, part, path=path) for part in parts.values()]
+        norms = [measure(order) for measure in measures]
+        probes = [probe_of(norm, order, measure) for norm, measure in zip(norms, measures, strict=True)]
+
+        values = [norm.value for norm in norms] + probes
+        table = self._share(values, order)
+        value, probe = scaled_norm(table[: len(norms)], order), table[len(norms) :].amax()
+        dtype = torch.float64 if any(norm.dtype is torch.float64 for norm in norms) else torch.float32
+        device = self.tensors[0].device if self.tensors else table.device
+        value, probe = (x.to(widest_dtype(device)).to(device) for x in (value, probe))
+        return (
+            Norm(value.item(), dtype, device, probe.item()) if is_on_host(value) else Norm(value, dtype, device, probe)
+        )
+
+    def _share(self, values: list[Number], order: float) -> Tensor:
+        """Takes a norm and then a probe for each kind, from this rank's to all ranks'."""
+        groups = self._groups()
+        device = next((device for device, _ in groups.values()), self.tensors[0].device if self.tensors else "cpu")
+        mine = torch.stack([_tensor(value, torch.device(device)) for value in values])
+        for group in list(groups):
+            device, is_split = groups.pop(group)
+            # Each rank fills a row of its own, so the sum is exact, and all ranks go on from the same bits.
+            rows = torch.zeros(group.size(), len(values), dtype=mine.dtype, device=device)
+            rows[group.rank()] = mine
+            torch.distributed.all_reduce(rows, group=group)
+            merged = rows.amax(0)  # replicas agree, unless one has no gradient or a bad one
+            for place in range(len(self.kinds)):
+                if is_split.get(place):
+                    merged[place] = scaled_norm(rows[:, place], order)
+                elif place not in is_split and any(later.get(place) for _, later in groups.values()):
+                    merged[place] = mine[place]  # it is still in parts, which this group need not line up with
+            mine = merged
+        return mine
+
+    def _groups(self) -> dict[Any, tuple[torch.device, dict[int, bool]]]:
+        """For each group: its device, and for each kind that spans it, whether the ranks hold different parts.
+
+        Smaller meshes come first, so that their norms are whole before they reach the ranks outside them.
+        """
+        groups: dict[Any, tuple[torch.device, dict[int, bool]]] = {}
+        meshes = [(place, *kind) for place, kind in enumerate(self.kinds) if kind]
+        for place, mesh, placements in sorted(meshes, key=lambda entry: entry[1].size()):
+            if mesh.get_coordinate() is not None:
+                for dim, placement in enumerate(placements):
+                    _, is_split = groups.setdefault(mesh.get_group(dim), (torch.device(mesh.device_type), {}))
+                    is_split[place] = type(placement) in sharding_placements()
+        if self.partition:
+            groups[self.partition.group] = self.partition.device, dict.fromkeys(range(len(self.kinds)), True)
+        return {group: entry for group, entry in groups.items() if group.size() > 1}
+
+
+def _tensor(value: Number, device: torch.device) -> Tensor:
+    dtype = widest_dtype(device)
+    return value.to(device, dtype) if isinstance(value, Tensor) else torch.full((), value, dtype=dtype, device=device)

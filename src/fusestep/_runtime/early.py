@@ -1,0 +1,57 @@
+"""What an optimizer remembers of a step inside `backward()`, until the loop reaches `step()` or `zero_grad()`."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from fusestep._runtime.checks import Groups, name_among
+from fusestep._runtime.request import PLAIN, Request
+from fusestep._runtime.rule import Rule
+
+Freed = list[tuple[Tensor, torch.dtype, int]]  # parameters, and their gradients' dtypes and sparse dimensions
+
+
+class EarlyStep:
+    def __init__(self, rule: Rule, groups: Groups, freed: Freed) -> None:
+        self.rule, self.groups, self.freed = rule, groups, freed
+        self.numbers = self._numbers()
+        _unconfirmed.add(self)
+
+    def _numbers(self) -> list[list[float]]:
+        return [[x for x in self.rule.settings(group).numbers if isinstance(x, float)] for group in self.groups]
+
+    def confirm(self, request: Request) -> None:
+        """Raises if the `step()` that follows the block was meant to do something else than the block did."""
+        if self not in _unconfirmed:
+            return
+        _unconfirmed.discard(self)
+        again = next((param for param, _, _ in self.freed if param.grad is not None), None)
+        if again is not None:
+            name = name_among(again, self.groups)
+            fault = f"{name} has a second gradient. If that is for a new step, call zero_grad() before its backward()"
+        elif request is not PLAIN:
+            fault = "it could not unscale, clip or skip, as this call asks"
+        elif self._numbers() != self.numbers:
+            fault = "the hyperparameters have changed since. Set them before the block, or after step()"
+        else:
+            return
+        raise RuntimeError(f"step_in_backward has taken this step already, and {fault}")
+
+    def restore_gradients(self) -> None:
+        """As zeros. A parameter that goes unused is stepped if it has those, and not if it has None."""
+        for param, dtype, sparse_dim in self.freed:
+            if param.grad is None:
+                zeros = torch.zeros_like(param, dtype=dtype)
+                param.grad = zeros.to_sparse(sparse_dim) if sparse_dim else zeros
+
+
+_unconfirmed: weakref.WeakSet[EarlyStep] = weakref.WeakSet()
+
+
+def require_not_freed(params: list[Tensor]) -> None:
+    """Clipping would quietly do nothing, long after the unclipped gradients were applied."""
+    for step in _unconfirmed:
+        freed = {id(param) for param, _, _ in step.freed}
+        if not freed.isdisjoint(map(id, params)) and all(param.grad is None for param, _, _ in step.freed):
+            raise RuntimeError("step_in_backward has applied and freed these gradients, so they cannot be clipped")

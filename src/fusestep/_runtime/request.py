@@ -1,0 +1,102 @@
+"""What is asked of a step beyond its rule: clipping, a check for infinities, and a scaler's attributes."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Final, Literal, NamedTuple, get_args
+
+from torch import Tensor
+
+from fusestep._native import Number
+from fusestep._runtime.norms import Norm
+from fusestep._runtime.numbers import read_norm, read_number, read_order, read_scalar
+from fusestep._runtime.storage import check_precision
+from fusestep._runtime.variant import Mode
+
+Nonfinite = Literal["propagate", "skip", "raise"]
+_POLICIES = get_args(Nonfinite)
+
+EXTRAS: Final = {"max_grad_norm": None, "norm_type": 2.0, "nonfinite": "propagate", "precision": None}
+"""The arguments that every optimizer has beyond PyTorch's, and their defaults."""
+
+FIND_INF: Final = object()
+"""In place of `found_inf`: the step is to look for infinities itself, and to skip if there are any."""
+
+_IMMUTABLE = (float, type(None), int)
+
+
+class Request(NamedTuple):
+    max_norm: float = math.inf
+    order: float = 2.0
+    nonfinite: Nonfinite = "propagate"
+    measures: bool = False
+    given_norm: Norm | None = None
+    scale: Number = 1.0
+    found_inf: Number = 0.0
+    finds_inf: bool = False
+    mode: int = 0
+    only_measures: bool = False  # the norm is its own, and there is no scaler
+
+
+PLAIN = Request()
+
+
+def check_extras(extras: Mapping[str, Any]) -> None:
+    """Those that are left out count as their defaults."""
+    chosen: dict[str, Any] = {**EXTRAS, **extras}
+    read_request(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
+    check_precision(chosen["precision"])
+
+
+def read_request(
+    max_grad_norm: Any = None,
+    norm_type: Any = 2.0,
+    nonfinite: Any = "propagate",
+    grad_norm: Any = None,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> Request:
+    """Checks the arguments, which are named as the user knows them."""
+    is_usual = grad_norm is grad_scale is found_inf is None and type(nonfinite) is str
+    if is_usual and type(max_grad_norm) in _IMMUTABLE and type(norm_type) in _IMMUTABLE:
+        return _remembered_request(max_grad_norm, norm_type, nonfinite)
+    return _request(max_grad_norm, norm_type, nonfinite, grad_norm, grad_scale, found_inf)
+
+
+def _request(
+    max_grad_norm: Any,
+    norm_type: Any,
+    nonfinite: Any,
+    grad_norm: Any = None,
+    grad_scale: Any = None,
+    found_inf: Any = None,
+) -> Request:
+    order = read_order(norm_type)
+    if nonfinite not in _POLICIES:
+        raise ValueError(f"nonfinite must be 'propagate', 'skip' or 'raise', but is {nonfinite!r}")
+    max_norm, mode, given_norm = math.inf, 0, None
+    scale: Number = 1.0
+    if max_grad_norm is not None:
+        max_norm = read_number("max_grad_norm", max_grad_norm)
+        if not max_norm > 0:
+            raise ValueError(f"max_grad_norm must be positive, but is {max_grad_norm!r}: None turns clipping off")
+        mode = Mode.CLIP if max_norm < math.inf else 0
+    if grad_norm is not None:
+        given_norm = read_norm("grad_norm", grad_norm)
+        if isinstance(given_norm.value, Tensor):  # the step's outcome is read later, when the caller may have reused it
+            given_norm = given_norm._replace(value=given_norm.value.clone())
+    if grad_scale is not None:
+        scale = read_scalar("grad_scale", grad_scale)
+        mode |= Mode.UNSCALE | Mode.STORE_UNSCALED
+    finds_inf = found_inf is FIND_INF
+    if finds_inf or (found_inf is not None and given_norm):  # under a scaler, an overflow is routine
+        nonfinite = "skip"
+    found = 0.0 if found_inf is None or finds_inf else read_scalar("found_inf", found_inf)
+    measures = max_grad_norm is not None or nonfinite != "propagate"
+    if not (measures or given_norm or mode) and isinstance(found, float) and not found:
+        return PLAIN
+    only_measures = grad_norm is grad_scale is found_inf is None
+    return Request(max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, mode, only_measures)
+
+
+_remembered_request = lru_cache(_request)

@@ -1,1 +1,0 @@
-"""The one pipeline that every optimizer's step goes through, and the declaration that drives it."""

@@ -1,0 +1,108 @@
+"""The GPU kernels as Triton compiles them for real chips, which needs neither a GPU nor a driver."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
+FAMILIES = {"fusestep_scalars", "fusestep_elements", "fusestep_norm_parts", "fusestep_norm_total"}
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only")
+
+
+def python(*arguments, **environment):
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"} | environment
+    command = [sys.executable, "-W", "error:::fusestep", *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def output_of(process):
+    output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """For each target, the name of each kernel and the path of its files, less their suffix."""
+    script, cache = Path(__file__).with_name("compile_ahead.py"), str(tmp_path_factory.mktemp("triton"))
+    runs = {target: python(script, target, FUSESTEP_BACKEND="triton", TRITON_CACHE_DIR=cache) for target in TARGETS}
+    return {
+        target: [(name, Path(folder, name)) for name, folder in json.loads(output_of(run))]
+        for target, run in runs.items()
+    }
+
+
+def loops(ptx):
+    """The text of each innermost loop."""
+    jumps = re.finditer(r"bra(?:\.uni)?\s+(\$\w+);", ptx)
+    bodies = [ptx[start : jump.end()] for jump in jumps if (start := ptx.index(f"\n{jump[1]}:")) < jump.start()]
+    return [body for body in bodies if not any(other != body and other in body for other in bodies)]
+
+
+def access_widths(text):
+    accesses = re.findall(r"\b(?:ld|st)\.global(?:\.\w+)*?(?:\.v(\d))?\.[bfsu](\d+)\s", text)
+    return {int(lanes or 1) * int(size) for lanes, size in accesses}
+
+
+@pytest.mark.parametrize("target", TARGETS[:3])
+def test_nvidia_code(target, compiled):
+    import triton
+
+    assert {name for name, _ in compiled[target]} == FAMILIES
+    for name, stem in compiled[target]:
+        ptx = stem.with_suffix(".ptx").read_text()
+        assert f".target {target}" in ptx
+        if name in ("fusestep_elements", "fusestep_norm_parts"):
+            assert ".local" not in ptx, stem
+            widths = [access_widths(body) for body in loops(ptx)]
+            assert {128} in widths, stem
+            assert any(found and max(found) <= 64 for found in widths), stem  # and a loop for unaligned tensors
+        if name == "fusestep_elements":
+            assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", ptx), stem
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.check_output([tool, "-res-usage", stem.with_suffix(".cubin")], text=True)
+        assert re.search(r"STACK:0 .*LOCAL:0", usage), (stem, usage)  # no register was spilled
+
+
+def test_amd_code(compiled):
+    assert {name for name, _ in compiled["gfx942"]} == FAMILIES
+    for name, stem in compiled["gfx942"]:
+        assembly = stem.with_suffix(".amdgcn").read_text()
+        assert re.search(r"\.private_segment_fixed_size: 0\b", assembly), stem
+        if name in ("fusestep_elements", "fusestep_norm_parts"):
+            assert re.search("(global|buffer)_(load|store)_dwordx4", assembly), stem
+
+
+STEP = """
+import torch, fusestep
+param = torch.zeros(3)
+param.grad = torch.ones(3)
+optimizer = fusestep.optim.Adam([param], lr=0.5, max_grad_norm=1, nonfinite="skip")
+print(fusestep.explain(optimizer))
+optimizer.step()
+torch.testing.assert_close(param, torch.full((3,), -0.5))
+"""
+
+
+def test_without_triton_a_gpu_takes_operations():
+    run = python("-c", f"import sys; sys.modules['triton'] = None\n{STEP}", FUSESTEP_BACKEND="triton")
+    assert re.search("foreach +it is on cpu, and Triton is not installed", output_of(run))
+
+
+def test_where_triton_cannot_run_a_gpu_takes_operations_and_warns():
+    breaks = "import triton, warnings; warnings.simplefilter('always'); triton.runtime.driver.set_active(object())"
+    output, errors = python("-c", breaks + STEP, FUSESTEP_BACKEND="triton").communicate()
+    assert re.search("foreach +it is on cpu, and Triton fails there", output)
+    assert errors.count("fusestep will use PyTorch operations on cpu") == 1
+    assert "Traceback" not in errors
+
+
+def test_an_unknown_back_end_is_an_error():
+    assert "FUSESTEP_BACKEND must be" in python("-c", "import fusestep", FUSESTEP_BACKEND="cuda").communicate()[1]

@@ -1,0 +1,356 @@
+"""`step_in_backward`: the same bits as an ordinary step, or a refusal."""
+
+import contextlib
+import copy
+import weakref
+
+import pytest
+import torch
+from support import ADAMW, DEVICE, PATHS, SGD, bits, every_optimizer, every_path, parameters, snapshot
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusestep
+from fusestep import step_in_backward
+from fusestep._integrations.backward import buckets
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(buckets, "CPU_BYTES", 200)
+    monkeypatch.setattr(buckets, "DEVICE_BYTES", 200)
+
+
+class Network(nn.Module):
+    """Has tied weights, a frozen one, one that is never used and one that is used at times."""
+
+    def __init__(self, checkpoints=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last, self.never, self.sometimes = (nn.Linear(8, 8) for _ in range(4))
+        self.middle = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        self.last.weight = self.first.weight
+        self.first.bias.requires_grad_(False)
+        self.checkpoints = checkpoints
+
+    def forward(self, x, everything=True):
+        x = x.to(self.first.weight.dtype)
+        for layer in (self.first, self.middle, *[self.sometimes] * everything, self.middle, self.last):
+            x = checkpoint(layer, x, use_reentrant=False) if self.checkpoints else layer(x)
+        return x.square().mean()
+
+    def groups(self):
+        params = list(self.parameters())
+        return [{"params": params[::2]}, {"params": params[1::2], "lr": 0.03}]
+
+
+def trained(make, in_backward, model, keeps_calls=True):
+    optimizer = make(model.groups())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for step in range(3):
+        if step == 1:
+            model(torch.randn(4, 8)).backward()  # `sometimes` gets its only gradient here
+        loss = model(torch.randn(4, 8), everything=step == 0)
+        if in_backward:
+            with step_in_backward(optimizer):
+                loss.backward()
+            assert all(param.grad is None and type(param) is nn.Parameter for param in model.parameters())
+        else:
+            loss.backward()
+        if keeps_calls:
+            optimizer.step()
+            optimizer.zero_grad()
+        scheduler.step()
+    return snapshot(optimizer)
+
+
+@every_optimizer
+@every_path
+def test_the_same_bits_as_an_ordinary_step(case, path, ran):
+    def make(groups):
+        return case.ours(groups, **PATHS[path])
+
+    assert trained(make, True, Network()) == trained(make, False, Network())
+    assert ran == {path: 2 * (10 + 10 + 8)}
+
+
+@pytest.mark.parametrize("precision", [None, "full", "stochastic"])
+@pytest.mark.parametrize("keeps_calls", [False, True])
+@pytest.mark.filterwarnings("error:Detected call of `lr_scheduler")
+def test_with_checkpointing_and_any_precision(precision, keeps_calls):
+    def make(groups):
+        return ADAMW.ours(groups, precision=precision)
+
+    ours = trained(make, True, Network(checkpoints=True).bfloat16(), keeps_calls)
+    assert ours == trained(make, False, Network().bfloat16())
+
+
+def test_at_most_a_bucket_and_one_gradient_exist_at_once(monkeypatch):
+    params, grads, held, steps = parameters(*[4] * 100, 300, *[4] * 30), [], [], []
+    fusestep.zero_grad(params)
+
+    def look(param):
+        grads.append(weakref.ref(param.grad))
+        held.append(sum(grad().nbytes for grad in grads if grad() is not None))
+
+    for param in params:
+        param.register_post_accumulate_grad_hook(look)
+    step = buckets.pipeline.step
+    monkeypatch.setattr(buckets.pipeline, "step", lambda *args: steps.append(1) or step(*args))
+    with step_in_backward(SGD.ours(params)):
+        sum((param * param).sum() for param in params).backward()
+    assert len(held) == len(params)
+    assert max(held) <= 200 + 1200
+    assert len(steps) < 15
+
+
+def test_other_ways_to_call_it():
+    first, second, other = params = [torch.zeros(60, requires_grad=True) for _ in range(3)]
+    one, two = (fusestep.optim.SGD([param], lr=1) for param in (first, second))
+    with step_in_backward(one), step_in_backward(two):
+        torch.autograd.grad(first.sum(), first)
+        torch.autograd.backward([(first + other).sum() * torch.tensor(2.0)])
+        second.sum().backward()
+        one.zero_grad()
+    assert [param[0].item() for param in params] == [-2, -1, 0]
+    assert other.grad[0] == 2
+    first.sum().backward()  # nothing lingers
+    assert (first[0], first.grad[0]) == (-2, 1)
+
+
+def test_a_sparse_gradient():
+    results = []
+    for context in (step_in_backward, lambda optimizer: torch.enable_grad()):
+        torch.manual_seed(0)
+        table = nn.Embedding(50, 4, sparse=True)
+        optimizer = fusestep.optim.Adagrad(table.parameters())
+        with context(optimizer):
+            table(torch.tensor([1, 7, 1])).square().sum().backward()
+        optimizer.step()
+        results.append(bits(table.weight))
+    assert results[0] == results[1]
+
+
+class Wrapped(fusestep.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def hooked(optimizer):
+    optimizer.register_step_pre_hook(lambda *_: None)
+    return optimizer
+
+
+def scaled(kind):
+    scaler = kind(DEVICE)
+    return lambda loss: (scaler.scale(loss) / 4).backward()
+
+
+def scaled_in_a_list(loss):
+    scaler = torch.amp.GradScaler(DEVICE, 1000.0)
+    torch.autograd.backward(scaler.scale([loss]))
+
+
+@pytest.mark.parametrize(
+    ("make", "backward", "message"),
+    [
+        (lambda params: SGD.ours(params, max_grad_norm=1.0), None, "max_grad_norm needs the norm of all"),
+        (lambda params: SGD.ours(params, nonfinite="skip"), None, "nonfinite='skip' needs to see all"),
+        (lambda params: SGD.ours(params, nonfinite="raise"), None, "nonfinite='raise' needs to see all"),
+        (lambda params: SGD.ours(params, differentiable=True), None, "differentiable"),
+        (lambda params: SGD.ours([{"params": params, "momentum": -1}]), None, "momentum must be"),
+        (lambda params: hooked(SGD.ours(params)), None, "a pre-hook"),
+        (Wrapped, None, "a subclass"),
+        (torch.optim.SGD, None, "must be one of fusestep's"),
+        (SGD.ours, lambda loss: loss.backward(create_graph=True), "create_graph"),
+        (SGD.ours, scaled(torch.amp.GradScaler), "scaled by a GradScaler"),
+        (SGD.ours, scaled(fusestep.GradScaler), "scaled by a GradScaler"),
+        (SGD.ours, scaled_in_a_list, "scaled by a GradScaler"),
+    ],
+)
+def test_refusals_change_nothing(make, backward, message):
+    model = Network()
+    optimizer = make(list(model.parameters()))
+    before, loss = snapshot(optimizer), model(torch.randn(4, 8))
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message), step_in_backward(optimizer):
+        (backward or torch.Tensor.backward)(loss)
+    assert snapshot(optimizer) == before
+
+
+def test_a_loss_that_was_scaled_before_the_block_is_refused_and_an_idle_scaler_is_not():
+    (param,), scaler = parameters(3), torch.amp.GradScaler(DEVICE)
+    optimizer = SGD.ours([param])
+    with step_in_backward(optimizer):
+        (param.sum() * torch.tensor(0.3)).backward()
+    loss = scaler.scale(param.sum())
+    with pytest.raises(RuntimeError, match="GradScaler"), step_in_backward(optimizer):
+        loss.backward()
+    with step_in_backward(optimizer):
+        torch.amp.GradScaler(DEVICE, enabled=False).scale(param.sum()).backward()
+    assert param.grad is None
+
+
+@pytest.mark.cpu
+def test_ddp_is_refused(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        with pytest.raises(RuntimeError, match="yet to average"), step_in_backward(SGD.ours(model.parameters())):
+            model(torch.ones(2)).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_parameter_is_in_one_block_at_a_time():
+    params = parameters(1)
+    with step_in_backward(SGD.ours(params)), pytest.raises(RuntimeError, match="already"):
+        step_in_backward(ADAMW.ours(params)).__enter__()
+
+
+@pytest.mark.parametrize("size", [1, 100], ids=["waiting", "updated"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_second_gradient_is_refused(size, reentrant):
+    param, x = (torch.ones(size, requires_grad=True) for _ in range(2))
+    with pytest.raises(RuntimeError, match=r"parameter 0.*use_reentrant"), step_in_backward(SGD.ours([param])):
+        if reentrant:
+            checkpoint(
+                lambda x: x + param, checkpoint(lambda x: x + param, x, use_reentrant=True), use_reentrant=True
+            ).sum().backward()
+        else:
+            for loss in [param.sum(), param.sum()]:
+                loss.backward()
+    assert type(param) is torch.Tensor
+
+
+@pytest.mark.parametrize("stop", [torch.detach, lambda weight: weight.data], ids=["detach", "data"])
+def test_a_weight_that_is_recomputed_with_after_its_update_is_an_error(stop):
+    early, tied = (nn.Parameter(torch.ones(100)) for _ in range(2))
+    hidden = checkpoint(lambda x: (x * stop(tied)).sin(), early, use_reentrant=False)
+    with (
+        pytest.raises(RuntimeError, match="updated parameter 1, and backward"),
+        step_in_backward(SGD.ours([early, tied])),
+    ):
+        (hidden * tied).sum().backward()
+    assert early.eq(1).all()
+
+
+def both_ways(run):
+    """`run(block)` gives the same tensors with an ordinary step."""
+    results = []
+    for block in (step_in_backward, lambda optimizer: contextlib.nullcontext()):
+        torch.manual_seed(0)
+        results.append(list(map(bits, run(block))))
+    assert results[0] == results[1]
+
+
+def test_a_weight_that_waits_takes_the_sum_of_its_gradients():
+    def run(block):
+        param = nn.Parameter(torch.randn(200)[:100])
+        optimizer = ADAMW.ours([param])
+        other = param.detach()
+        with block(optimizer):
+            param.square().sum().backward()
+            param.sin().sum().backward()
+        optimizer.step()
+        return other, optimizer.state[param]["exp_avg"]
+
+    both_ways(run)
+
+
+@pytest.mark.parametrize("alias", ["data", "detach", "closure", "chunks", "listed twice"])
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_weight_that_another_tensor_shares_waits(alias):
+    def run(block):
+        early, late = (nn.Parameter(x if alias == "chunks" else x.clone()) for x in torch.randn(200).chunk(2))
+        optimizer = ADAMW.ours([early, late, *[late] * (alias == "listed twice")])
+        other = {"data": lambda: late.data, "detach": late.detach, "closure": late.detach}.get(alias, lambda: early)()
+        hidden = checkpoint(lambda: (early * other).sin(), use_reentrant=False) if alias == "closure" else early * other
+        with block(optimizer):
+            (hidden * late).sum().backward()
+        optimizer.step()
+        return early, late
+
+    both_ways(run)
+
+
+def test_zeroed_gradients_keep_an_unused_parameter_moving():
+    def run(block):
+        model = Network()
+        optimizer = ADAMW.ours([*model.parameters(), *nn.LazyLinear(1).parameters()])
+        for step in range(3):
+            with block(optimizer):
+                model(torch.randn(4, 8), everything=step == 0).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+        return model.parameters()
+
+    both_ways(run)
+
+
+@pytest.mark.cpu
+def test_inside_a_compiled_function():
+    def run(block):
+        model = Network()
+        optimizer = ADAMW.ours(model.parameters())
+
+        @torch.compile(backend="eager")
+        def iterate(x):
+            loss = model(x)
+            with block(optimizer):
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for _ in range(2):
+            iterate(torch.randn(4, 8))
+        return model.parameters()
+
+    both_ways(run)
+
+
+@pytest.mark.parametrize(
+    ("between", "message"),
+    [
+        (lambda optimizer, param: param.sum().backward(), "parameter 0 has a second gradient"),
+        (lambda optimizer, param: optimizer.param_groups[0].update(lr=7), "hyperparameters have changed"),
+        (lambda optimizer, param: setattr(optimizer, "grad_scale", torch.ones(())), "could not unscale"),
+    ],
+)
+def test_a_step_afterwards_that_was_meant_to_differ_is_an_error(between, message):
+    (param,) = parameters(3)
+    with step_in_backward(optimizer := SGD.ours([param])):
+        param.sum().backward()
+    between(optimizer, param)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=message):
+        optimizer.step()
+    assert snapshot(optimizer) == before
+
+
+def test_recomputation_may_ask_an_updated_weight_for_its_dtype_and_shape():
+    early, late = (nn.Parameter(torch.ones(100)) for _ in range(2))
+    twins = copy.deepcopy([early, late])
+    for params, context in (([early, late], step_in_backward), (twins, lambda _: torch.enable_grad())):
+        optimizer, last = SGD.ours(params), params[1]
+        hidden = checkpoint(
+            lambda x, w=last: x.to(w.device, w.dtype).type_as(w).add(w.new_zeros(1)).sin() * w.size(0),
+            params[0],
+            use_reentrant=False,
+        )
+        with context(optimizer):
+            (hidden * last).sum().backward()
+        optimizer.step()
+    assert list(map(bits, twins)) == [bits(early), bits(late)]
+
+
+@pytest.mark.parametrize("clip", [fusestep.clip_grad_norm_, fusestep.clip_grad_value_])
+def test_clipping_afterwards_is_an_error(clip):
+    params = parameters(3)
+    with step_in_backward(optimizer := SGD.ours(params)):
+        params[0].sum().backward()
+    with pytest.raises(RuntimeError, match="step_in_backward has applied"):
+        clip(params, 1.0)
+    optimizer.zero_grad()
+    clip(params, 1.0)

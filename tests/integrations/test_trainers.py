@@ -1,0 +1,318 @@
+"""transformers, accelerate, Lightning and Stable-Baselines3, as the real packages."""
+
+import copy
+import math
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import accelerate
+import lightning
+import pytest
+import torch
+import transformers
+from support import bits
+from torch import nn
+
+import fusestep
+from fusestep import optim
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+
+
+def trainer_in(folder, dtype=torch.float32, callbacks=(), **options):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (32, 8)).tolist()]
+    usual = {"max_steps": 4, "learning_rate": 0.01, "weight_decay": 0.3, "adam_epsilon": 1e-4, "save_strategy": "no"}
+    quiet = {"logging_steps": 1, "report_to": "none", "use_cpu": True, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(folder, per_device_train_batch_size=2, **usual | quiet | options)
+    model = transformers.GPT2LMHeadModel(config).to(dtype)
+    return transformers.Trainer(model, arguments, train_dataset=rows, callbacks=list(callbacks))
+
+
+def logged(trainer):
+    return [[entry[key] for key in ("loss", "grad_norm", "learning_rate")] for entry in trainer.state.log_history[:-1]]
+
+
+TENSORS = 16
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_grad_norm": 0.0},
+        {"max_grad_norm": 0.2, "gradient_accumulation_steps": 2, "optim": "adamw_torch", "warmup_steps": 2},
+        {"optim": "rmsprop", "learning_rate": 1e-4},
+    ],
+    ids=str,
+)
+def test_the_trainer_trains_and_logs_as_it_would(options, tmp_path, monkeypatch, ran):
+    theirs = trainer_in(tmp_path, **options)
+    theirs.train()
+    monkeypatch.delattr(torch, "_foreach_norm")
+    ours = fusestep.take_over(fusestep.take_over(trainer_in(tmp_path, **options)))
+    ours.train()
+    assert ran == {"kernel": 4 * TENSORS, "kernel norm": 4 * TENSORS}  # measured once, and clipped in the step
+    torch.testing.assert_close(logged(ours), logged(theirs), rtol=1e-4, atol=0)
+    assert ours.optimizer.state_dict()["param_groups"] == theirs.optimizer.state_dict()["param_groups"]
+    if options.get("optim") != "rmsprop":  # its tiny eps blows up the rounding errors of gradients that should be zero
+        torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+    assert f"{TENSORS} of {TENSORS} parameters take kernels" in fusestep.explain(ours.optimizer)
+
+
+def test_a_callback_before_the_step_still_sees_clipped_gradients(tmp_path, ran):
+    norms = []
+
+    class Watching(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            norms.append(torch.cat([param.grad.flatten() for param in model.parameters()]).norm().item())
+
+    trainer = fusestep.take_over(trainer_in(tmp_path, callbacks=[Watching()], max_grad_norm=0.1))
+    trainer.train()
+    assert norms == pytest.approx([0.1] * 4, rel=1e-4)
+    assert min(norm for _, norm, _ in logged(trainer)) > 0.2
+    assert ran == {"kernel": 8 * TENSORS, "kernel norm": 4 * TENSORS}
+
+
+def test_a_layer_that_thaws_outside_the_optimizer_counts_in_the_norm(tmp_path):
+    class Thawing(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model.requires_grad_(True)
+
+    logs = []
+    for wrap in (fusestep.take_over, lambda trainer: trainer):
+        trainer = wrap(trainer_in(tmp_path, callbacks=[Thawing()], max_grad_norm=0.1))
+        trainer.model.lm_head.requires_grad_(False)
+        trainer.train()
+        logs.append(logged(trainer))
+    torch.testing.assert_close(*logs, rtol=1e-4, atol=0)
+
+
+def test_a_run_after_a_step_that_raised_clips_from_its_first_step(tmp_path):
+    trainer = fusestep.take_over(trainer_in(tmp_path, max_steps=1, max_grad_norm=0.1), nonfinite="raise")
+    with (
+        trainer.model.lm_head.weight.register_hook(lambda grad: grad / 0),
+        pytest.raises(RuntimeError, match="non-finite"),
+    ):
+        trainer.train()
+    trainer.optimizer, trainer.lr_scheduler = torch.optim.SGD(trainer.model.parameters(), lr=1), None
+    before = nn.utils.parameters_to_vector(trainer.model.parameters())
+    trainer.train()
+    assert (nn.utils.parameters_to_vector(trainer.model.parameters()) - before).norm().item() == pytest.approx(
+        0.1, rel=1e-4
+    )
+
+
+def test_methods_set_on_the_object_are_kept_and_an_accelerator_still_pickles():
+    module = Regression(torch.optim.Adam)
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters())
+    assert type(fusestep.take_over(module).configure_optimizers()) is optim.SGD
+    accelerator = accelerate.Accelerator(cpu=True)
+    accelerator.clip_grad_value_ = print
+    twin = pickle.loads(pickle.dumps(fusestep.take_over(accelerator)))
+    assert twin.clip_grad_value_ is print
+    assert type(twin.prepare(torch.optim.SGD(module.parameters())).optimizer) is optim.SGD
+
+
+def test_an_optimizer_of_part_of_the_model_clips_by_all_of_it(tmp_path):
+    trainers = []
+    for wrap in (fusestep.take_over, lambda trainer: trainer):
+        trainers.append(trainer := trainer_in(tmp_path, max_grad_norm=0.1))
+        trainer.optimizer = torch.optim.SGD(list(trainer.model.parameters())[:5], lr=1)
+        wrap(trainer).train()
+    assert isinstance(trainers[0].optimizer.optimizer, optim.SGD)
+    torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers))
+
+
+@pytest.mark.parametrize(("dtype", "precision"), [(torch.float32, None), (torch.bfloat16, "full")], ids=str)
+def test_the_trainer_resumes(dtype, precision, tmp_path):
+    def make():
+        return fusestep.take_over(trainer_in(tmp_path, dtype, save_strategy="steps", save_steps=2), precision=precision)
+
+    unbroken, resumed = make(), make()
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+    assert list(map(bits, resumed.model.parameters())) == list(map(bits, unbroken.model.parameters()))
+    if precision is None:
+        stock = trainer_in(tmp_path)
+        stock.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+        torch.testing.assert_close(stock.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_what_cannot_be_taken_over(tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match="cannot convert Adafactor"):
+        fusestep.take_over(trainer_in(tmp_path, optim="adafactor")).train()
+    with pytest.raises(TypeError, match=r"use fusestep\.convert"):
+        fusestep.take_over(torch.optim.SGD([torch.ones(1)]))
+    accelerator = accelerate.Accelerator(cpu=True)
+    monkeypatch.setattr(accelerator.state, "distributed_type", accelerate.DistributedType.DEEPSPEED)
+    with pytest.raises(RuntimeError, match="cannot take over under DEEPSPEED"):
+        fusestep.take_over(accelerator)
+
+
+def with_scaler(accelerator):
+    """As `mixed_precision="fp16"` leaves it on a GPU."""
+    accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
+    accelerator.state._mixed_precision = "fp16"
+
+
+@pytest.mark.parametrize("when", ["before prepare", "after prepare"])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_accelerate(when, scaled, ran):
+    results = []
+    for takes_over in (False, True):
+        torch.manual_seed(0)
+        accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), nn.Linear(4, 2)
+        if scaled:
+            with_scaler(accelerator)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        if takes_over and when == "before prepare":
+            fusestep.take_over(accelerator)
+        optimizer, scheduler = accelerator.prepare(optimizer, scheduler)
+        if takes_over and when == "after prepare":
+            fusestep.take_over(accelerator)
+        seen = []
+        for step in range(6):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(torch.randn(4)).square().sum() * (math.inf if scaled and step == 2 else 1))
+                if accelerator.sync_gradients:
+                    seen += [accelerator.clip_grad_norm_(model.parameters(), 0.1).nan_to_num(-1, -1)]
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+                seen += [torch.tensor(optimizer.step_was_skipped)]
+        results.append([list(model.parameters()), seen, scheduler.get_last_lr()])
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    torch.testing.assert_close(*results)
+    assert ran == {"kernel norm": 6, "kernel": 6 + (4 if scaled else 6)}
+
+
+@pytest.mark.parametrize("kind", ["adamw_torch", "adamw_torch_fused"])
+def test_the_trainer_under_a_scaler_that_overflows(kind, tmp_path):
+    trainers = []
+    for wrap in (lambda trainer: trainer, fusestep.take_over):
+        trainer = wrap(trainer_in(tmp_path, optim=kind, max_grad_norm=0.2))
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        factors = iter([1, math.inf, 1, 1])
+        trainer.model.lm_head.weight.register_hook(lambda grad, factors=factors: grad * next(factors))
+        trainer.accelerator.unscale_gradients = lambda t=trainer: t.accelerator.scaler.unscale_(t.optimizer.optimizer)
+        trainer.train()
+        assert [math.isfinite(norm) for _, norm, _ in logged(trainer)] == [True, False, True, True]
+        trainers.append(trainer)
+    torch.testing.assert_close(*(trainer.model.state_dict() for trainer in trainers))
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.kind = nn.Linear(4, 2), kind
+
+    def training_step(self, batch):
+        return self.layer(batch).float().square().mean()
+
+    def configure_optimizers(self):
+        optimizer = self.kind(self.parameters(), lr=0.1, eps=0.01)
+        return {"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)}
+
+
+def fit(module, precision="32", **options):
+    if precision == "16":
+        plugin = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**17))
+        options["plugins"] = [plugin]
+    else:
+        options["precision"] = precision
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet, **options)
+    trainer.fit(module, torch.utils.data.DataLoader(torch.linspace(-2, 3, 32).view(8, 4), batch_size=2))
+    return module
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16"])
+@pytest.mark.parametrize("algorithm", [None, "norm", "value"])
+@pytest.mark.parametrize("way", ["as it is", "taken over"])
+def test_lightning(precision, algorithm, way, ran):
+    options = {"gradient_clip_val": 0.05, "gradient_clip_algorithm": algorithm}
+    theirs = fit(Regression(torch.optim.AdamW), precision, **options)
+    module = Regression(optim.AdamW) if way == "as it is" else fusestep.take_over(Regression(torch.optim.AdamW))
+    ours = fit(pickle.loads(pickle.dumps(module)), precision, **options)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    steps = int(next(iter(theirs.optimizers().state.values()))["step"])
+    assert (steps < 8) == (precision == "16")  # the first steps overflow
+    in_the_step = way == "taken over" and algorithm != "value"
+    assert ran == {"kernel": 2 * steps} | ({"kernel norm": 2 * steps} if in_the_step else {})
+
+
+def test_lightning_clips_in_place_for_a_hook_and_not_at_all_once_told_so():
+    module, norms = Regression(None), []
+    optimizer = torch.optim.SGD(module.parameters())
+    module.configure_optimizers = lambda: optimizer
+    fit(fusestep.take_over(module), gradient_clip_val=0.01)
+    assert optimizer.grad_norm > 0.01
+    fit(module)
+    assert optimizer.grad_norm is None
+    optimizer.register_step_post_hook(
+        lambda *_: norms.append(fusestep.get_total_norm(p.grad for p in module.parameters()))
+    )
+    fit(module, gradient_clip_val=0.01)
+    assert norms == pytest.approx([0.01] * 8, rel=1e-4)
+
+
+def test_lightnings_wrapper_passes_extras_on_and_own_clipping_stays():
+    class Own(Regression):
+        def on_train_start(self):
+            self.optimizers().max_grad_norm = math.inf
+
+        def configure_gradient_clipping(self, optimizer, **_):
+            self.layer.weight.grad.zero_()
+            self.layer.bias.grad.fill_(1)
+
+    module = fit(copy.deepcopy(fusestep.take_over(Own(torch.optim.Adam))), gradient_clip_val=0.05)
+    assert module.optimizers().optimizer.grad_norm == pytest.approx(2**0.5)
+
+
+def test_the_manuals_recipes_run(tmp_path, ran):
+    from stable_baselines3 import PPO
+
+    names = {"torch": torch, "fusestep": fusestep, "PPO": PPO, "Accelerator": accelerate.Accelerator}
+    names |= {"model": nn.Linear(1, 1), "trainer": trainer_in(tmp_path), "module": Regression(torch.optim.Adam)}
+    exec("\n".join(re.findall("```python\n(.*?)```", (ROOT / "docs/trainers.md").read_text("utf-8"), re.DOTALL)), names)
+    for optimizer in (names["opt"], names["agent"].policy.optimizer, fit(names["module"]).optimizers()):
+        assert isinstance(optimizer, optim.Base)
+    assert set(ran) == {"kernel", "kernel norm"}
+
+
+def example(*args):
+    result = subprocess.run([sys.executable, *map(str, args)], cwd=ROOT, capture_output=True, encoding="utf-8")
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_ppo_learns_under_patch_with_its_own_eps():
+    output = example("examples/train_ppo.py", "--rollouts", 4)
+    for reward, eps in re.findall(r"^(?:stock|fusestep) +(\S+) +(\S+)", output, re.MULTILINE):
+        assert float(reward) > 40  # random actions give 22
+        assert eps == "1e-05"
+    assert "Adam: 12 of 12 parameters take kernels" in output
+
+
+def test_distilgpt2_has_the_stock_runs_losses():
+    output = example("examples/finetune_distilgpt2.py", "--steps", 3, "--text", "README.md")
+    assert float(re.search(r"largest difference in loss: (\S+)", output)[1]) < 1e-3
+
+
+def test_importing_fusestep_imports_no_framework():
+    frameworks = {"transformers", "accelerate", "lightning", "pytorch_lightning", "stable_baselines3"}
+    example("-c", f"import sys, fusestep; assert not {frameworks} & sys.modules.keys()")

@@ -1,0 +1,147 @@
+"""Threads and worker processes."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from llvmlite import ir
+from support import CASES, parameters, snapshot, with_grad
+
+import fusestep
+from fusestep._backends import llvm as cpu
+from fusestep._backends.llvm import jit
+from fusestep._backends.llvm.emitter import F64, I32, Emitter
+from fusestep._native import Batch, Path
+from fusestep._runtime import survey
+from fusestep._runtime.norms import READ
+
+
+def test_threads_that_compile_and_step_at_once_get_the_bits_of_one_after_the_other():
+    def optimizers():
+        torch.manual_seed(0)
+        return [case.ours(parameters(70_000, *[9] * 50), max_grad_norm=1.0) for case in CASES[3::4]]
+
+    def train(optimizer, wait=lambda: None):
+        wait()
+        for _ in range(50):
+            optimizer.step()
+        return snapshot(optimizer)
+
+    expected = list(map(train, optimizers()))
+    cpu._map_kernel.cache_clear()
+    barrier = threading.Barrier(len(expected))
+    with ThreadPoolExecutor(len(expected)) as pool:
+        assert list(pool.map(lambda optimizer: train(optimizer, barrier.wait), optimizers())) == expected
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(("size", "holds_the_gil"), [(100, True), (1_000_000, False)])
+def test_long_kernels_release_the_gil(count, size, holds_the_gil, threads):
+    threads(count)
+    module = ir.Module()
+    e = Emitter(module, "ask", F64, [])
+    e.ret(e.sitofp(e.call(ir.Function(module, ir.FunctionType(I32, []), "PyGILState_Check"), []), F64))
+    (ask,) = jit.load(module, "ask")
+    table = survey([Batch(READ, (), [[torch.empty(size)]], Path.KERNEL)])
+    assert bool(table.reduce(lambda _: ask, 0, 2.0)) == holds_the_gil
+
+
+WORKERS = """
+import sys, torch
+from fusestep import optim
+
+def make(count):
+    # No tensor is large enough for PyTorch to use threads, but together they are.
+    params = [torch.zeros(1000) for _ in range(count)]
+    return params, optim.Adagrad(params, lr=1, eps=0)
+
+def step(params, optimizer):
+    for param in params:
+        param.grad = torch.ones(1000)
+    optimizer.step()
+
+class Stepping(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        params, optimizer = make(100)
+        step(params, optimizer)
+        return params[-1][-1]
+
+if __name__ == "__main__":
+    torch.set_num_threads(3)
+    context = torch.multiprocessing.get_context(sys.argv[1])
+    params, optimizer = make(40)
+    for param in params:
+        param.share_memory_()
+    optimizer.share_memory()
+    step(params, optimizer)
+    for _ in range(2):
+        worker = context.Process(target=step, args=(params, optimizer), daemon=True)
+        worker.start()
+        worker.join(120)
+        assert worker.exitcode == 0, worker.exitcode
+    step(params, optimizer)
+    assert torch.get_num_threads() == 3
+    expected = -sum(count**-0.5 for count in (1, 2, 3, 4))
+    assert all(torch.allclose(param, torch.tensor(expected)) for param in params)
+    loader = torch.utils.data.DataLoader(Stepping(), num_workers=1, multiprocessing_context=context, timeout=120)
+    assert [batch.item() for batch in loader] == [-1, -1]
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_hogwild_and_data_loader_workers(method, tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    subprocess.run([sys.executable, tmp_path / "workers.py", method], check=True)
+
+
+LATE_IMPORT = """
+import os, signal, torch
+
+def in_child(work):
+    pid = os.fork()
+    if not pid:
+        signal.alarm(60)
+        work()
+        os._exit(0)
+    assert os.waitpid(pid, 0)[1] == 0
+
+def step():
+    from fusestep import optim
+    params = [torch.zeros(1000) for _ in range(100)]
+    for param in params:
+        param.grad = torch.ones(1000)
+    optim.SGD(params, lr=1).step()
+    assert params[-1][-1] == -1
+
+torch.set_num_threads(2)
+torch.ones(2000, 2000).sum()
+in_child(lambda: (step(), in_child(step)))
+"""
+
+
+def test_a_forked_worker_may_be_the_first_to_import_fusestep():
+    subprocess.run([sys.executable, "-c", LATE_IMPORT], check=True)
+
+
+@pytest.mark.parametrize("size", [2**17, 2**23])
+def test_every_thread_flushes_denormals_if_the_caller_does(size, threads, ran):
+    def moved():
+        param = with_grad(torch.full((size,), 1e-37))
+        fusestep.optim.SGD([param], lr=1e-3).step()
+        return param.detach().view(torch.int32).count_nonzero()
+
+    threads(2)
+    assert moved() == size  # which starts the threads, so that they do not inherit the flag
+    assert torch.set_flush_denormal(True)
+    try:
+        assert moved() == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert (torch.full((size,), 1e-37) * 1e-3).view(torch.int32).count_nonzero() == size  # they are as they were
+    assert ran == {"kernel": 2}

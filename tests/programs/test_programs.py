@@ -1,0 +1,131 @@
+"""The commands that a user runs."""
+
+import copy
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusestep
+from fusestep import __main__ as self_check
+from fusestep import optim
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *map(str, args)], cwd=ROOT, capture_output=True, encoding="utf-8")
+
+
+def test_self_check():
+    result = python("-m", "fusestep")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall("agrees .* 6 of 6 parameters take kernels", result.stdout)) == 4
+
+
+def test_self_check_fails_on_a_wrong_optimizer(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["fusestep"])
+    monkeypatch.setattr(optim, "SGD", lambda params, lr, momentum: torch.optim.SGD(params, lr, momentum * 0.99))
+    assert self_check.main() == 1
+    assert re.search("SGD +DIFFERS", capsys.readouterr().out)
+
+
+def test_without_access_to_tensors_it_warns_and_uses_operations():
+    code = """
+import sys, torch
+del torch._C.DispatchKeySet.raw_repr
+from fusestep.__main__ import main
+sys.exit(main())
+"""
+    result = python("-c", code)
+    assert result.returncode == 0, result.stderr
+    assert "will use PyTorch operations" in result.stderr
+    assert len(re.findall("agrees .* 0 of 6 parameters take kernels", result.stdout)) == 4
+
+
+def test_the_demo_learns_alike_with_both(tmp_path):
+    plot = tmp_path / "plot.png"
+    result = python("examples/train_gpt.py", "--steps", 20, "--text", ROOT / "examples/gpt.py", "--plot", plot)
+    assert result.returncode == 0, result.stderr
+    theirs, ours = map(float, re.search(r"^loss +(\S+) +(\S+)", result.stdout, re.MULTILINE).groups())
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours < 4.5  # guessing gives 5.5
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_sharded_demo_learns_alike_with_both():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port
+    result = python(*torchrun, "examples/train_gpt_sharded.py", "--steps", 10)
+    assert result.returncode == 0, result.stderr
+    theirs, ours = map(float, re.search(r"^loss +(\S+) +(\S+)", result.stdout, re.MULTILINE).groups())
+    assert ours == pytest.approx(theirs, abs=1e-3)
+    assert ours < 5
+
+
+def test_in_bfloat16_only_a_precision_keeps_up(tmp_path):
+    result = python("examples/train_16_bit.py", "--steps", 12, "--plot", tmp_path / "plot.png")
+    assert result.returncode == 0, result.stderr
+    single, plain, full, stochastic = map(float, re.findall(r"\d\.\d{4}$", result.stdout, re.MULTILINE))
+    assert max(abs(full - single), abs(stochastic - single)) < (plain - single) / 2
+
+
+def examples(page):
+    return re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def test_the_readmes_example_runs(ran):
+    names = {"model": torch.nn.Linear(8, 2)}
+    exec(examples("README.md")[0], names)
+    names["model"](torch.ones(8)).sum().backward()
+    names["opt"].step()
+    assert ran == {"kernel": 2, "kernel norm": 2}
+
+
+def test_the_tutorial_runs(ran):
+    exec("\n".join(examples("docs/tutorial.md")), {})
+    assert ran == {"kernel": 200 * 4 + 10 + 2, "kernel norm": 200 * 4}
+
+
+def test_the_examples_of_operations_run(ran):
+    names = {"fusestep": fusestep, "optim": optim, "copy": copy, "model": torch.nn.Linear(8, 2)}
+    exec("\n".join(examples("docs/rules.md")), names)
+    names["averaged"].update_parameters(names["model"])
+    assert ran == {"kernel": 6}
+
+
+def test_the_examples_of_less_memory_run(ran):
+    names = {"fusestep": fusestep, "model": torch.nn.Linear(8, 2), "batch": torch.ones(8, dtype=torch.bfloat16)}
+    exec("\n".join(examples("docs/memory.md")), names)
+    assert ran == {"kernel": 2}
+
+
+def test_the_manuals_loops_before_and_after_agree():
+    results = []
+    for code in examples("docs/clipping.md"):
+        torch.manual_seed(0)
+        names = {
+            "torch": torch,
+            "fusestep": fusestep,
+            "model": torch.nn.Linear(8, 2),
+            "batches": 5 * torch.randn(12, 4, 8),
+        }
+        start = names["model"].weight.clone()
+        exec(code, names)
+        assert names["norm"] > 1
+        assert not torch.equal(names["model"].weight, start)
+        results.append([names["norm"], *names["model"].parameters()])
+    before, after, _ = results
+    torch.testing.assert_close(after, before)
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: fusestep\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE))
+    ours = {f"optim.{name}" for name in optim.__all__ if getattr(optim, name) is not getattr(torch.optim, name, None)}
+    assert listed == set(fusestep.__all__) - {"optim"} | ours

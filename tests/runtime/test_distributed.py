@@ -1,0 +1,526 @@
+"""Each function without `test_` runs on every rank, beside PyTorch's optimizer on the whole model and batch."""
+
+import copy
+import math
+import re
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from ranks import World
+from support import ADAGRAD, ADAMW, NADAM, SGD, TYPICAL, bits, randomise_grads, started_scaler
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import fusestep
+from fusestep import optim
+from fusestep._backends import llvm as cpu
+from fusestep._backends.aten import foreach, interpreter
+
+MANUAL = Path(__file__).parents[2] / "docs/distributed.md"
+LIMIT = 0.05  # low enough that every step clips
+SCALERS = {"torch": torch.amp.GradScaler, "fusestep": fusestep.GradScaler}
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory):
+    """`on(size, function, *args)`"""
+    worlds = {size: World(size, tmp_path_factory) for size in (1, 2, 4)}
+    yield lambda size, *call: worlds[size].run(*call)
+    for world in worlds.values():
+        world.stop()
+
+
+@cache
+def mesh_of(**shape):
+    torch.set_num_threads(1)
+    return init_device_mesh("cpu", tuple(shape.values()), mesh_dim_names=tuple(shape))
+
+
+def network():
+    """Five rows split unevenly, and the last layer's one row leaves all ranks but the first an empty shard."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 5), nn.LayerNorm(5), nn.Linear(5, 1)).double()
+
+
+def spread(engine, model):
+    """Returns the model, and the mesh over which the batch is split."""
+    line = mesh_of(dp=dist.get_world_size())
+    if engine.startswith("ddp"):
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=engine == "ddp views"), line
+    if engine == "fsdp":
+        return fully_shard(model, mesh=line), line
+    if engine == "hybrid":
+        return fully_shard(model, mesh=mesh_of(replicas=2, shards=2)), line
+    grid = mesh_of(dp=2, tp=2)
+    parallelize_module(model, grid["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    if engine == "fsdp over tp":  # the last layers are on the smaller mesh
+        return fully_shard(model, mesh=grid["dp"]), grid["dp"]
+    return model, None  # "tp": the last layers stay plain
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def loss_of(model, step, mesh=None):
+    batch = torch.randn(8, 3, generator=torch.Generator().manual_seed(step), dtype=torch.float64)
+    share = batch if mesh is None else batch.chunk(mesh.size())[mesh.get_local_rank()]
+    return model(share.to(next(model.parameters()).dtype)).square().mean()
+
+
+def step_whole(model, optimizer, step, order=2):
+    optimizer.zero_grad()
+    loss_of(model, step).backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), LIMIT, order)
+    assert norm > LIMIT
+    optimizer.step()
+    return norm
+
+
+def assert_same_weights(model, reference, **tolerance):
+    found, expected = ([whole(param) for param in side.parameters()] for side in (model, reference))
+    torch.testing.assert_close(found, expected, **tolerance or {"rtol": 1e-9, "atol": 1e-10})
+
+
+@contextmanager
+def counting():
+    """Rows on kernels, calls to operations, and all-reduces."""
+    counts = Counter()
+
+    def watch(module, name, label, amount=lambda *_, **__: 1):
+        original = getattr(module, name)
+
+        def watched(*args, **kwargs):
+            counts[label] += amount(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return mock.patch.object(module, name, watched)
+
+    with (
+        watch(cpu, "run", "kernel", lambda table, _: table.kernel_rows),
+        watch(foreach, "run", "operations"),
+        watch(interpreter, "run", "operations"),
+        watch(dist, "all_reduce", "all-reduce"),
+    ):
+        yield counts
+
+
+ENGINES = {"ddp": (2, 0), "ddp views": (2, 0), "fsdp": (2, 1), "hybrid": (4, 2), "tp": (4, 1), "fsdp over tp": (4, 2)}
+
+
+def trains(engine, case, clipping, order=2):
+    reference, (model, mesh) = network(), spread(engine, network())
+    peer = case.theirs(reference.parameters())
+    optimizer = case.ours(model.parameters(), max_grad_norm=LIMIT if clipping != "function" else None, norm_type=order)
+    for step in range(3):
+        expected = step_whole(reference, peer, step, order)
+        optimizer.zero_grad(set_to_none=step != 1)
+        loss_of(model, step, mesh).backward()
+        with counting() as counts:
+            if clipping == "function":
+                norm = fusestep.clip_grad_norm_(model.parameters(), LIMIT, order)
+                assert isinstance(norm, DTensor) == (not engine.startswith("ddp"))
+            given = (
+                fusestep.get_total_norm([p.grad for p in model.parameters()], order) if clipping == "given" else None
+            )
+            optimizer.step(grad_norm=given)
+        torch.testing.assert_close(
+            whole(norm) if clipping == "function" else optimizer.grad_norm, expected, rtol=1e-6, atol=0
+        )
+        assert counts == +Counter({"kernel": 16 if clipping == "function" else 8, "all-reduce": ENGINES[engine][1]})
+    assert_same_weights(model, reference, **{"rtol": 1e-6, "atol": 1e-7} if case.name in ("NAdam", "ASGD") else {})
+    assert "8 of 8 parameters take kernels" in fusestep.explain(optimizer)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("clipping", ["in the step", "function", "given"])
+def test_engines(on, engine, clipping):
+    on(ENGINES[engine][0], trains, engine, ADAMW, clipping)
+
+
+@pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
+def test_every_optimizer_under_fsdp(on, case):
+    on(2, trains, "fsdp", case, "in the step")
+
+
+@pytest.mark.parametrize("order", [1, 3, math.inf])
+def test_orders(on, order):
+    on(4, trains, "fsdp over tp", SGD, "in the step", order)
+
+
+def scattered(scale=1.0):
+    """Parameters on three meshes and on none, with every kind of gradient. Returns them and their plain twins."""
+    torch.manual_seed(0)
+    grid, line = mesh_of(dp=2, tp=2), mesh_of(dp=4)
+    layouts = [
+        (grid, [Shard(0), Shard(1)]),
+        (grid, [Replicate(), Shard(0)]),
+        (line, [Shard(0)]),
+        (grid["tp"], [Replicate()]),
+        (grid["tp"], [Shard(1)]),
+    ]
+    twins = [nn.Parameter(torch.randn(3, 5, dtype=torch.float64)) for _ in range(len(layouts) + 1)]
+    params = [
+        nn.Parameter(distribute_tensor(t.detach().clone(), *layout)) for t, layout in zip(twins, layouts, strict=False)
+    ]
+    params.append(copy.deepcopy(twins[-1]))
+    for index, (param, twin) in enumerate(zip(params, twins, strict=True)):
+        twin.grad = torch.randn_like(twin)
+        grad = twin.grad * scale
+        if index in (3, 4):
+            param.grad = DTensor.from_local(grad * (3 if grid["tp"].get_local_rank() else -2), grid["tp"], [Partial()])
+        else:
+            param.grad = distribute_tensor(grad, *layouts[index]) if index < len(layouts) else grad
+    return params, twins
+
+
+def several_meshes(way):
+    params, twins = scattered(1024 if "scaler" in way else 1)
+    if way == "value":
+        fusestep.clip_grad_value_(params, 0.5)
+        nn.utils.clip_grad_value_(twins, 0.5)
+    else:
+        expected = nn.utils.get_total_norm([twin.grad for twin in twins])
+        found = whole(fusestep.get_total_norm([param.grad for param in params]))
+        torch.testing.assert_close(found, expected * (1024 if "scaler" in way else 1))
+        unclipped = [twin.grad.clone() for twin in twins]
+        nn.utils.clip_grad_norm_(twins, LIMIT)
+    optimizer = SGD.ours(params, max_grad_norm=None if way in ("function", "value") else LIMIT)
+    if way == "function":
+        fusestep.clip_grad_norm_(params, LIMIT).mul_(2)  # callers change it in place
+    if "scaler" in way:
+        scaler = fusestep.GradScaler("cpu", 1024.0)
+        scaler.scale(torch.ones(()))
+        if way == "scaler, unscaled":
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        torch.testing.assert_close([whole(param.grad) for param in params], unclipped)
+    else:
+        optimizer.step()
+    SGD.theirs(twins).step()
+    torch.testing.assert_close(list(map(whole, params)), list(map(whole, twins)), rtol=1e-12, atol=1e-12)
+    fusestep.zero_grad(params, set_to_none=False)
+    assert not any(whole(param.grad).any() for param in params)
+
+
+@pytest.mark.parametrize("way", ["step", "function", "value", "scaler", "scaler, unscaled"])
+def test_several_meshes_with_partial_and_plain_gradients(on, way):
+    on(4, several_meshes, way)
+
+
+def one_bad_rank(place, way):
+    params, _ = scattered()
+    params = params[:3] + params[5:] if way == "raise" else params
+    for param in params:
+        if isinstance(param, DTensor):
+            param.grad = param.grad.redistribute(placements=param.placements)
+    if dist.get_rank() == 1:
+        grad = params[place].grad
+        (grad.to_local() if isinstance(grad, DTensor) else grad)[0, 0] = math.inf
+    if dist.get_rank() == 2:
+        fusestep.zero_grad(params)
+    optimizer, before = (
+        SGD.ours(params, nonfinite=way if way in ("skip", "raise") else "propagate"),
+        list(map(bits, map(whole, params))),
+    )
+    if way == "raise":
+        with pytest.raises(RuntimeError, match="holds an infinity" if dist.get_rank() == 1 else "on another rank"):
+            optimizer.step()
+    elif way == "skip":
+        optimizer.step()
+    else:
+        scaler = fusestep.GradScaler("cpu", 8.0)
+        scaler.scale(torch.ones(()))
+        if way == "unscale":
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == 4
+    assert way == "raise" or optimizer.step_skipped
+    assert not optimizer.state
+    assert list(map(bits, map(whole, params))) == before
+
+
+@pytest.mark.parametrize("place", [0, 1, 3, -1], ids=["sharded", "half replicated", "replicated", "plain"])
+@pytest.mark.parametrize("way", ["skip", "raise", "scaler", "unscale"])
+def test_one_ranks_infinity_stops_all_though_one_has_no_gradients(on, place, way):
+    on(4, one_bad_rank, place, way)
+
+
+def unequal_meshes():
+    grid = mesh_of(dp=2, tp=2)
+    layouts = [(grid, [Shard(0), Shard(0)]), (grid["tp"], [Shard(0)]), (DeviceMesh("cpu", [0, 3]), [Shard(0)])]
+    params = [nn.Parameter(distribute_tensor(torch.zeros(4), *layout)) for layout in layouts]
+    for param, value in zip(params, (1.0, 2.0, 2.0), strict=True):
+        param.grad = distribute_tensor(torch.full((4,), value), param.device_mesh, param.placements)
+    if dist.get_rank() == 3:  # its replica is on rank 1
+        params[1].grad = None
+    optimizer = SGD.ours(params, max_grad_norm=1)
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(6)
+
+
+def test_ranks_outside_a_mesh_get_its_norm(on):
+    on(4, unequal_meshes)
+
+
+def pytorchs_fused_optimizer():
+    grid = mesh_of(dp=2, tp=2)
+    params = [nn.Parameter(distribute_tensor(torch.zeros(4), grid[name], [Shard(0)])) for name in ("dp", "tp")]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    params[1].grad.to_local().fill_(math.inf if dist.get_rank() == 1 else 1)
+    scaler = started_scaler()
+    scaler.step(torch.optim.AdamW([{"params": [param]} for param in params], fused=True))
+    scaler.update()
+    assert scaler.get_scale() == 512
+    assert not any(param.to_local().any() for param in params)
+
+
+def test_our_scaler_makes_pytorchs_optimizer_skip_on_all_ranks(on):
+    on(4, pytorchs_fused_optimizer)
+
+
+def scaled(kind, fused, engine):
+    reference, (model, mesh) = network().float(), spread(engine, network().float())
+    peer, scaler = ADAMW.theirs(reference.parameters()), SCALERS[kind]("cpu", 1024.0)
+    optimizer = ADAMW.ours(model.parameters(), max_grad_norm=LIMIT, fused=fused)
+    for step in range(3):
+        optimizer.zero_grad()
+        scaler.scale(loss_of(model, step, mesh)).backward()
+        if step == 1 and dist.get_rank() == 1:
+            model[0].weight.grad.to_local()[0, 0] = math.inf
+        scaler.step(optimizer)
+        scaler.update()
+        if step != 1:
+            torch.testing.assert_close(optimizer.grad_norm, step_whole(reference, peer, step))
+    assert scaler.get_scale() == 512
+    assert_same_weights(model, reference, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", SCALERS)
+@pytest.mark.parametrize("fused", [None, True])
+def test_scalers(on, kind, fused):
+    on(2, scaled, kind, fused, "fsdp")
+
+
+def stored(precision):
+    model, mesh = spread("hybrid", network().bfloat16())
+    single = [whole(param).float() for param in model.parameters()]
+    optimizer, reference = ADAMW.ours(model.parameters(), lr=1e-3, precision=precision), ADAMW.ours(single, lr=1e-3)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss_of(model, step, mesh).backward()
+        for param, twin in zip(model.parameters(), single, strict=True):
+            twin.grad = whole(param.grad).float()
+        with counting() as counts:
+            optimizer.step()
+        reference.step()
+        assert counts == {"kernel": 8}
+    for param, twin in zip(model.parameters(), single, strict=True):
+        replicas = [None] * 4
+        dist.all_gather_object(replicas, bits(whole(param)))
+        assert replicas == replicas[:1] * 4
+        torch.testing.assert_close(whole(param).float(), twin, rtol=3 * 2**-7, atol=1e-4)
+        if precision == "full":
+            remainder = whole(optimizer.state[param]["remainder"].int())
+            assert bits(whole(param).float().view(torch.int32) + remainder) == bits(twin)
+
+
+@pytest.mark.parametrize("precision", ["full", "stochastic"])
+def test_precision(on, precision):
+    on(4, stored, precision)
+
+
+def others():
+    line = mesh_of(dp=2)
+    param = nn.Parameter(distribute_tensor(torch.ones(4), line, [Shard(0)]))
+    loss = (param * param).sum()
+    param.grad = torch.ones_like(param)
+    optimizer = optim.Adam([param], max_grad_norm=1)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+    average = torch.zeros_like(param)
+    with counting() as counts:
+        fusestep.ema_update_([average], [param], 0.5)
+    assert torch.equal(whole(average), whole(param) / 2)
+    assert counts == {"kernel": 1}
+
+    with pytest.raises(RuntimeError, match="must both be DTensors"):
+        fusestep.ema_update_([torch.zeros(4)], [param], 0.5)
+    version = average._version
+    fusestep.foreach(lambda x, y: (None, x + y))([param], [average])
+    assert average._version > version
+    param.grad = param * 2
+    fusestep.zero_grad([param], set_to_none=False)
+    assert not (param.grad.requires_grad or whole(param.grad).any())
+    with pytest.raises(RuntimeError, match="it is a DTensor, whose step autograd cannot follow"):
+        optim.SGD([param], differentiable=True).step()
+
+    class Unknown(Replicate):
+        pass
+
+    before, (state,) = bits(whole(param)), optimizer.state.values()
+    with (
+        mock.patch.dict(state, exp_avg=torch.zeros(4)),
+        pytest.raises(RuntimeError, match="'exp_avg' is a plain tensor"),
+    ):
+        optimizer.step()
+    optimizer.norm_type = 0
+    with pytest.raises(ValueError, match="norm_type must be positive"):
+        optimizer.step()
+    assert bits(whole(param)) == before
+    for placement in (Partial(), Unknown()):
+        odd = nn.Parameter(DTensor.from_local(torch.ones(2), line, [placement]))
+        for call in (optim.SGD([param, odd]).step, lambda odd=odd: fusestep.clip_grad_norm_([param, odd], 1)):
+            with pytest.raises(RuntimeError, match=r"parameter 1.* has the placement"):
+                call()
+
+
+def test_versions_averages_and_refusals(on):
+    on(2, others)
+
+
+def zero(case, count, way):
+    """With one parameter, the second rank has none."""
+    reference, model = network(), network()
+    for side in (reference, model):
+        for param in list(side.parameters())[count:]:
+            param.requires_grad_(False)
+    model, mesh = spread("ddp", model)
+    peer = case.theirs(list(reference.parameters())[:count])
+    params = list(model.parameters())[:count]
+    extras = {"max_grad_norm": LIMIT / 100, "nonfinite": "skip"}
+    optimizer = ZeroRedundancyOptimizer(params, getattr(optim, case.name), **case.options, **extras)
+    for step in range(4):
+        optimizer.zero_grad()
+        loss_of(model, step, mesh).backward()
+        if step == 1:
+            params[0].grad[0, 0] = math.nan
+        with counting() as counts:
+            optimizer.step(**{"grad_norm": fusestep.get_total_norm([p.grad for p in params])} if way == "given" else {})
+        assert optimizer.optim.step_skipped == (step == 1)
+        assert counts["all-reduce"] == (way != "given")
+        if step != 1:
+            peer.zero_grad()
+            loss_of(reference, step).backward()
+            torch.testing.assert_close(
+                optimizer.optim.grad_norm,
+                nn.utils.clip_grad_norm_(reference.parameters(), LIMIT / 100),
+                check_dtype=False,
+            )
+            peer.step()
+    assert_same_weights(model, reference)
+    optimizer.consolidate_state_dict(0)
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(optimizer.state_dict()["state"], peer.state_dict()["state"])
+
+
+@pytest.mark.parametrize("case", [SGD, ADAGRAD, ADAMW], ids=lambda case: case.name)
+@pytest.mark.parametrize("count", [8, 1])
+@pytest.mark.parametrize("way", ["own", "given"])
+def test_zero_redundancy_optimizer(on, case, count, way):
+    on(2, zero, case, count, way)
+
+
+def pipeline():
+    stages = [network()[0], network()[2]]
+    for stage in stages:
+        randomise_grads(list(stage.parameters()))
+    own = copy.deepcopy(stages[dist.get_rank()])
+    for param, twin in zip(own.parameters(), stages[dist.get_rank()].parameters(), strict=True):
+        param.grad = twin.grad.clone()
+    (recipe,) = re.findall("```python\n(grads.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+    optimizer = SGD.ours(own.parameters(), max_grad_norm=LIMIT)
+    exec(
+        recipe,
+        {"fusestep": fusestep, "torch": torch, "stage": own, "opt": optimizer, "pipeline_group": None, "device": "cpu"},
+    )
+    model = nn.Sequential(*stages)
+    nn.utils.clip_grad_norm_(model.parameters(), LIMIT)
+    SGD.theirs(model.parameters()).step()
+    assert_same_weights(own, stages[dist.get_rank()])
+
+
+def recipes():
+    for code in re.findall("```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)[:2]:
+        shard = partial(fully_shard, mesh=mesh_of(dp=2))
+        names = {"fusestep": fusestep, "fully_shard": shard, "ZeroRedundancyOptimizer": ZeroRedundancyOptimizer}
+        names["model"], reference = network(), network()
+        exec(code, names)
+        for model in (names["model"], reference):
+            loss_of(model, 0).backward()
+        names["opt"].step()
+        found = getattr(names["opt"], "optim", names["opt"]).grad_norm
+        torch.testing.assert_close(found, nn.utils.clip_grad_norm_(reference.parameters(), 1))
+
+
+def test_the_manuals_recipes_for_fsdp_and_zero(on):
+    on(2, recipes)
+
+
+def test_the_manuals_recipe_for_pipeline_stages(on):
+    on(2, pipeline)
+
+
+def checkpointed(folder, case, library, precision, resumes):
+    """Takes steps 0 and 1 and saves, or loads and takes step 2. The gradients do not depend on ranks."""
+    dtype = torch.bfloat16 if precision else torch.float64
+    reference, (model, _) = network().to(dtype), spread("fsdp", network().to(dtype))
+    peer = case.ours(reference.parameters(), precision=precision) if precision else case.theirs(reference.parameters())
+    optimizer = (
+        case.ours(model.parameters(), precision=precision) if library == "fusestep" else case.theirs(model.parameters())
+    )
+    if resumes:
+        weights, state = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    for step in range(3 if resumes else 2):
+        torch.manual_seed(step)
+        for param, twin in zip(model.parameters(), reference.parameters(), strict=True):
+            twin.grad = torch.randn_like(twin)
+            param.grad = distribute_tensor(twin.grad, param.device_mesh, param.placements)
+        peer.step()
+        if step == 2 or not resumes:
+            optimizer.step()
+    if precision == "stochastic":  # its random bits go by an element's place in its shard
+        assert_same_weights(model, reference, rtol=2**-5, atol=2**-6)
+        key, first = "rounding_counter", next(iter(peer.state.values()))
+        assert next(iter(optimizer.state.values()))[key] == first[key]
+    else:
+        assert_same_weights(model, reference, **{"rtol": 0, "atol": 0} if precision else {"rtol": 1e-6, "atol": 1e-7})
+    if not resumes:
+        weights, state = get_state_dict(model, optimizer)
+        dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+
+
+@pytest.mark.parametrize(
+    ("case", "saver", "loader", "precision"),
+    [
+        *(
+            (case, *sides, None)
+            for case in (SGD, ADAMW, NADAM)
+            for sides in (("fusestep", "torch"), ("torch", "fusestep"))
+        ),
+        *((case, "fusestep", "fusestep", p) for case in (ADAGRAD, ADAMW) for p in (None, "full", "stochastic")),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_checkpoint_from_two_ranks_resumes_on_one_and_on_four(on, case, saver, loader, precision, tmp_path):
+    on(2, checkpointed, tmp_path, case, saver, precision, False)
+    for size in (1, 4):
+        on(size, checkpointed, tmp_path, case, loader, precision, True)

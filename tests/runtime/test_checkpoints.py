@@ -234,3 +234,72 @@ def test_setstate_resets_the_state():
     optimizer.__setstate__({"state": defaultdict(dict)})
     optimizer.step()
     assert [state["step"] for state in optimizer.state.values()] == [1]
+
+
+@pytest.mark.parametrize("count", [3, torch.tensor([3], dtype=torch.int32)], ids=["int", "capturable"])
+def test_a_checkpoint_with_the_step_in_the_group_continues(count, ran):
+    """As apex's FusedAdam saves it."""
+    params = parameters(5, 3)
+    source = torch.optim.AdamW(params, foreach=False)
+    for _ in range(3):
+        source.step()
+    checkpoint = saved(source)
+    for state in checkpoint["state"].values():
+        del state["step"]
+    kept = {key: checkpoint["param_groups"][0][key] for key in ("params", "lr", "betas", "eps", "weight_decay")}
+    checkpoint["param_groups"] = [kept | {"bias_correction": True, "step": count}]
+    target = assert_resumes(source, params, fusestep.optim.AdamW, checkpoint)
+    assert ran == {"kernel": 4}
+    assert "step" not in target.param_groups[0]
+    assert "step" not in checkpoint["state"][0]
+
+
+def test_a_users_own_step_in_a_group_is_kept():
+    optimizer = fusestep.optim.AdamW(parameters(2))
+    optimizer.step()
+    checkpoint = saved(optimizer)
+    checkpoint["param_groups"][0]["step"] = 70
+    optimizer.load_state_dict(checkpoint)
+    assert (optimizer.param_groups[0]["step"], saved(optimizer)["state"][0]["step"]) == (70, 1)
+
+
+@pytest.mark.parametrize("cause", ["no step", "a step that is no number", "a hook", "Ctrl-C"])
+def test_a_load_that_fails_leaves_the_optimizer_as_it_was(cause):
+    optimizer = fusestep.optim.AdamW(parameters(2, 3))
+    optimizer.step()
+    checkpoint = saved(optimizer)
+    checkpoint["param_groups"][0]["lr"] = 7
+    optimizer.step()
+    error = KeyboardInterrupt if cause == "Ctrl-C" else ValueError
+
+    def fail(_):
+        raise error
+
+    if cause == "no step":
+        del checkpoint["state"][1]["step"]
+    elif cause == "a step that is no number":
+        checkpoint["state"][1]["step"] = "many"
+    else:
+        optimizer.register_load_state_dict_post_hook(fail)
+    state, groups, before = optimizer.state, optimizer.param_groups, snapshot(optimizer)
+    with pytest.raises(error):
+        optimizer.load_state_dict(checkpoint)
+    assert optimizer.state is state and optimizer.param_groups is groups
+    assert (snapshot(optimizer), groups[0]["lr"]) == (before, 1e-3)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("precision", [None, "full", "stochastic"])
+def test_the_advice_works_for_a_checkpoint_that_pytorch_has_cast(precision, ran):
+    params = parameters(5, dtype=torch.bfloat16)
+    ours, theirs = fusestep.optim.AdamW(params, precision="full"), torch.optim.AdamW(params)
+    ours.step()
+    theirs.load_state_dict(ours.state_dict())
+    checkpoint, target = saved(theirs), fusestep.optim.AdamW(params, precision=precision)
+    with pytest.raises(ValueError, match="its bits are lost") as refusal:
+        target.load_state_dict(checkpoint)
+    assert "precision='full'" not in str(refusal.value)
+    exec(str(refusal.value).split("`")[1], {"checkpoint": checkpoint})
+    target.load_state_dict(checkpoint)
+    target.step()
+    assert (target.state[params[0]]["step"], ran) == (2, {"kernel": 2})

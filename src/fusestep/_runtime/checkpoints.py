@@ -6,6 +6,8 @@ takes time quadratic in the number of parameters. So it is left to run the hooks
 
 import copy
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any, NamedTuple
 
@@ -35,6 +37,19 @@ def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
                     states[owner] = states[owner] | {key: value.cpu()}
 
 
+@contextmanager
+def restoring_on_error(optimizer: Optimizer) -> Iterator[None]:
+    """Undoes a load that fails. Loading replaces `state` and `param_groups`, and writes into neither."""
+    before = dict(vars(optimizer))
+    try:
+        yield
+    except BaseException as error:
+        vars(optimizer).update(before)
+        if isinstance(error, KeyError) and error.args == ("step",):  # from PyTorch's classes
+            raise ValueError("the checkpoint has state with no 'step', in the state itself or in its group") from error
+        raise
+
+
 class _Owner(NamedTuple):
     """Stands for a parameter, under a key that PyTorch's loader does not know and so passes through."""
 
@@ -62,6 +77,8 @@ def adopt(
             group.pop(key, None)
         group.update({key: present[key] for key in PATH_KEYS if key in present})
         group.update({key: present[key] for key in present if key in optional and key not in group})
+        if "step" in rule.state and "step" in group:
+            _move_step_into_state(group, states, keep="step" in present)
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
             for position, param in enumerate(group["params"]):
                 if (loaded := states.pop(_Owner(id(param)), None)) is None:
@@ -70,12 +87,9 @@ def adopt(
                 slots = storage_of(precision, param.dtype).all_slots(rule.state)
                 for key, value in loaded.items():
                     slot = slots.get(key)
-                    if slot is None and key in WEIGHT_KEYS:
-                        raise ValueError(
-                            f"the loaded state {key!r} of {name_at(position, groups, index)} holds a part of a "
-                            f"{WEIGHT_KEYS[key]} weight, which precision={precision!r} on {param.dtype} would lose. "
-                            f"Load it with precision='full' into {WEIGHT_KEYS[key]} weights, or first delete that key"
-                        )
+                    is_weight_part = key in WEIGHT_KEYS and key not in rule.state
+                    if is_weight_part and (fault := _weight_part_error(key, value, slot is not None, precision, param)):
+                        raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")
                     if isinstance(slot, Scalar) and isinstance(value, int | float):
                         own[key] = Scalar(value).start(param, None, group)
                     elif slot is None or not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(param):
@@ -84,6 +98,32 @@ def adopt(
                         raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")
                     else:
                         own[key] = slot.adopt(value, param, group)
+
+
+def _move_step_into_state(group: dict[str, Any], states: dict[Any, Any], keep: bool) -> None:
+    """apex counts steps in the group. Left there, the count would go stale, unless it is the user's own to `keep`."""
+    owners = [_Owner(id(param)) for param in group["params"]]
+    uncounted = [owner for owner in owners if states.get(owner) and "step" not in states[owner]]
+    for owner in uncounted:
+        states[owner] = {"step": float(group["step"]), **states[owner]}
+    if uncounted and not keep:
+        del group["step"]
+
+
+def _weight_part_error(key: str, value: Any, is_used: bool, precision: Precision, param: Tensor) -> str | None:
+    """Returns why the part of a weight that `precision="full"` saved cannot be loaded, and what to do."""
+    remedy = f"delete that key: `for state in checkpoint['state'].values(): state.pop({key!r}, None)`"
+    if key == "remainder" and isinstance(value, Tensor) and value.dtype is not torch.int16:
+        return (
+            f"must be int16, but is {value.dtype}: an optimizer of PyTorch's casts it when loading, and its bits are "
+            f"lost. To go on from the bfloat16 weights, {remedy}"
+        )
+    if not is_used:
+        return (
+            f"holds a part of a {WEIGHT_KEYS[key]} weight, which precision={precision!r} on {param.dtype} would lose. "
+            f"Load it with precision='full' into {WEIGHT_KEYS[key]} weights, or first {remedy}"
+        )
+    return None
 
 
 def _moved(value: Any, param: Tensor) -> Any:

@@ -206,8 +206,14 @@ class Base(Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies a checkpoint of this optimizer, PyTorch's or ours. Keeps this one's choice of path and its extras."""
-        with self.register_load_state_dict_pre_hook(checkpoints.keyed_by_parameter):
+        """Copies a checkpoint of this optimizer, PyTorch's or ours. Keeps this one's choice of path and its extras.
+
+        If loading fails, the optimizer stays as it was.
+        """
+        with (
+            checkpoints.restoring_on_error(self),
+            self.register_load_state_dict_pre_hook(checkpoints.keyed_by_parameter),
+        ):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:

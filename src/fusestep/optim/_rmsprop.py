@@ -47,7 +47,7 @@ class RMSprop(Base, torch.optim.RMSprop):
         square = state["square_avg"] = alpha * state["square_avg"] + (1 - alpha) * grad * grad
         if centered:
             mean = state["grad_avg"] = state["grad_avg"].lerp(grad, 1 - alpha)
-            square = square - mean * mean
+            square = (square - mean * mean).clamp(min=0)  # rounding can take a small variance below zero
         direction = grad / (square.sqrt() + eps)
         if momentum:
             direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction

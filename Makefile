@@ -10,8 +10,10 @@ GPU_WORKERS ?= 8
 PYTEST := env OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
 INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
 GPU_TESTS = tests/backends/triton $(shell grep -rl --include='test_*.py' 'pytest.mark.gpu' tests)
+# The tests use only these packages' optimizers. timm's torchvision would have to match the version of torch.
+WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32
 
-.PHONY: check lint test test-interpreted gpu-check docs demo bench soak sanitize test-versions wheel-check clean
+.PHONY: check lint test test-interpreted test-deepspeed gpu-check docs demo bench soak sanitize test-versions wheel-check clean
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -27,6 +29,12 @@ test: lint
 
 test-interpreted: $(INSTALLED)
 	$(INTERPRETED) $(PYTEST) $(GPU_TESTS) $(ARGS)
+
+# DeepSpeed gets a folder of its own, since transformers and Lightning import it wherever they find it.
+test-deepspeed: $(INSTALLED)
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --upgrade --no-deps --no-build-isolation --target build/deepspeed \
+	    deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
+	PATH=$(CURDIR)/build/deepspeed/bin:$$PATH PYTHONPATH=$(CURDIR)/build/deepspeed $(BIN)/pytest -q tests/integrations/check_deepspeed.py
 
 # Uses $(PYTHON) as it is, and no network. Most of its time is Triton's compiling, which the workers share.
 gpu-check: SHELL := bash
@@ -72,6 +80,7 @@ test-torch-%:
 	test -x $(VENVS)/$*/bin/python || $(PYTHON) -m venv $(VENVS)/$*
 	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)
 	$(VENVS)/$*/bin/pip install --quiet '.[dev]'
+	$(VENVS)/$*/bin/pip install --quiet $(WITHOUT_DEPENDENCIES)
 	$(VENVS)/$*/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(VENVS)/$*/bin/pytest $(ARGS)
 
@@ -81,8 +90,9 @@ wheel-check: $(INSTALLED)
 clean:
 	rm -rf $(VENV) build dist out src/*.egg-info src/fusestep/_native/*.so
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard src/fusestep/_native/csrc/*.[ch])
+$(INSTALLED): Makefile pyproject.toml setup.py $(wildcard src/fusestep/_native/csrc/*.[ch])
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet $(WITHOUT_DEPENDENCIES)
 	touch $@

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections import defaultdict
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -140,6 +141,11 @@ def started_scaler(kind=fusestep.GradScaler, scale=1024.0):
     scaler = kind(DEVICE, scale)
     scaler.scale(torch.ones(()))
     return scaler
+
+
+def left_alone(warnings):
+    """What the recorded warnings say that fusestep has not sped up."""
+    return [found[1] for warning in warnings if (found := re.match("fusestep leaves (.*?) as", str(warning.message)))]
 
 
 def off_kernels(route):

@@ -1,6 +1,11 @@
 """Everything that PyTorch training does after `backward()`, on compiled multi-tensor kernels."""
 
+# ruff: noqa: E402
 import sys
+
+from fusestep._launcher import launch_if_asked
+
+launch_if_asked()  # before torch is imported
 
 from fusestep import optim
 from fusestep._integrations import convert, patch, take_over

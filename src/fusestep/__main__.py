@@ -1,7 +1,6 @@
 """With no command: shows what is installed, and a short training run beside PyTorch on each device."""
 
 import argparse
-import os
 import platform
 import statistics
 import sys
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import fusestep
+from fusestep import _launcher
 from fusestep._backends.llvm import jit
-from fusestep._integrations import running
 
 STEPS = 30
 # Of the distance that the weights moved. Rounding alone stays far below it; a wrong rule does not.
@@ -84,18 +83,12 @@ def _devices() -> list[torch.device]:
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["run"]:  # through a tool such as a profiler: Python's own `-m` does not get this far
+        _launcher.launch(sys.argv[2:], [])
     parser = argparse.ArgumentParser(prog="python -m fusestep", description=__doc__)
-    runner = parser.add_subparsers(dest="command").add_parser("run", help="run an unchanged script under patch()")
-    runner.add_argument("-m", dest="is_module", action="store_true", help="the script is a module's name")
-    runner.add_argument("script")
-    runner.add_argument("arguments", nargs=argparse.REMAINDER)
-    args = parser.parse_args()
-    if args.command is None:
-        return self_check()
-    if not (args.is_module or os.path.exists(args.script)):
-        runner.error(f"there is no file {args.script}")
-    running.run(args.script, sys.argv[sys.argv.index(args.script, 2) + 1 :], args.is_module)  # argparse drops a `--`
-    return 0
+    parser.add_subparsers().add_parser("run", help=_launcher.HELP)
+    parser.parse_args()
+    return self_check()
 
 
 def self_check() -> int:

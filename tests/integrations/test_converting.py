@@ -2,9 +2,7 @@
 
 import copy
 import inspect
-import os
 import pickle
-import re
 import subprocess
 import sys
 
@@ -114,8 +112,8 @@ def with_attribute(params):
 @pytest.mark.parametrize(
     ("make", "extras", "message"),
     [
-        (OwnStep, {}, "cannot convert OwnStep: it has its own step"),
-        (torch.optim.LBFGS, {}, "cannot convert LBFGS"),
+        (OwnStep, {}, "cannot convert test_converting.OwnStep: it has its own step"),
+        (torch.optim.LBFGS, {}, "cannot convert torch.optim.lbfgs.LBFGS"),
         (wrapped, {}, "other code has replaced its `step`"),
         (with_attribute, {}, "attribute max_grad_norm, which would change meaning"),
         (type("Limited", (torch.optim.SGD,), {"max_grad_norm": 5}), {}, "would change meaning"),
@@ -165,7 +163,7 @@ def test_under_patch_pytorchs_names_give_the_same_training_on_kernels(case, ran)
 
 
 def test_patches_nest_and_undo_whole():
-    owners = torch.nn.utils, torch.nn.utils.clip_grad, torch.optim.Adam, torch.optim.AdamW
+    owners = torch.nn.utils, torch.nn.utils.clip_grad, torch.nn.Module, *torch.optim.AdamW.__mro__
     torch.optim.AdamW(parameters(1))
     torch.optim.Adam(parameters(1))  # PyTorch adds its hooks to a class when it is first used
     before, outer = [dict(vars(owner)) for owner in owners], patch()
@@ -215,43 +213,6 @@ assert optimizer.state[param]["step"] == 2
 """
     result = python("-c", code, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize("as_module", [False, True])
-def test_an_unchanged_script_runs_and_is_told_what_took_kernels(as_module, tmp_path):
-    (tmp_path / "neighbour.py").write_text("CODE = 3")
-    (tmp_path / "train.py").write_text("""
-import sys, torch, neighbour
-params = [torch.ones(2, requires_grad=True), torch.ones(4)[::2].requires_grad_()]
-optimizer = torch.optim.Adam(params)
-for _ in range(5):
-    sum(params).sum().backward()
-    optimizer.step()
-print(__name__, sys.argv[1:])
-sys.exit(neighbour.CODE)
-""")
-    script = ["-m", "train"] if as_module else [tmp_path / "train.py"]
-    result = python("-m", "fusestep", "run", *script, "--help", "--", "-m", cwd=tmp_path if as_module else None)
-    assert (result.returncode, result.stdout) == (3, "__main__ ['--help', '--', '-m']\n")
-    assert result.stderr.endswith("fusestep: 5 of 5 steps and 5 of 10 tensor updates took kernels\n")
-
-
-def test_a_rank_that_the_script_starts_is_patched_too(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['OWN'] = str(os.getpid())")
-    (tmp_path / "train.py").write_text("""
-import os, subprocess, sys, torch
-assert os.path.isabs(__file__) and os.environ["OWN"] == str(os.getpid())
-print(torch.nn.utils.clip_grad_norm_.__module__, flush=True)
-if "LOCAL_RANK" not in os.environ:
-    subprocess.run([sys.executable, __file__], env=os.environ | {"LOCAL_RANK": "1"}, check=True)
-""")
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    result = python("-m", "fusestep", "run", "train.py", cwd=tmp_path, env=os.environ | {"PYTHONPATH": path})
-    assert result.stdout == "fusestep._ops.clipping\n" * 2, result.stderr
-
-
-def test_a_script_that_is_not_there():
-    assert re.search("error: there is no file nonesuch.py", python("-m", "fusestep", "run", "nonesuch.py").stderr)
 
 
 # The idioms of real training code. Learning rates of odd types are in test_interface.py.
@@ -304,29 +265,6 @@ def test_a_wrapper_that_shares_its_groups(ran):
         convert(outer)
 
 
-class Private(torch.optim.Optimizer):
-    """As Opacus is written: it borrows state and groups, changes gradients, and has its own `max_grad_norm`."""
-
-    def __init__(self, inner):
-        self.inner, self.max_grad_norm = inner, 1e-3
-        self.state, self.param_groups, self.defaults = inner.state, inner.param_groups, inner.defaults
-        inner.state, inner.param_groups = self.state, self.param_groups
-
-    def step(self):
-        for param in self.param_groups[0]["params"]:
-            param.grad = param.grad + 1
-        self.inner.step()
-
-
-def test_a_wrapper_with_another_max_grad_norm_that_changes_gradients(ran):
-    param = with_grad(torch.tensor([2048.0]))
-    outer = Private(torch.optim.SGD([param], lr=1))
-    convert(outer.inner)
-    started_scaler().step(outer)
-    assert (param.item(), ran) == (-3, {"kernel": 1})
-    assert "not one of fusestep's" in fusestep.explain(outer)
-
-
 def test_gradients_that_are_discarded_are_neither_measured_nor_applied():
     actor, critic = with_grad(torch.tensor([3.0])), with_grad(torch.tensor([4.0]))
     optimizer = ADAMW.ours([actor, critic], max_grad_norm=1)
@@ -342,6 +280,19 @@ def test_code_that_looks_classes_up_finds_them_under_patch():
         assert type(as_functional_optim(torch.optim.Adam, 0.1)).__name__ == "_FunctionalAdam"
     with pytest.raises(ValueError, match="does not have a functional counterpart"):
         as_functional_optim(optim.Adam, 0.1)
+
+
+@pytorchs_optimizers
+def test_under_patch_an_optimizers_type_is_found_among_pytorchs_classes(case):
+    theirs = getattr(torch.optim, case.name)
+    with patch():
+        kind = type(theirs(parameters(1)))
+    assert kind == theirs and theirs == kind and not kind != theirs  # noqa: SIM202
+    assert kind in [torch.optim.LBFGS, theirs] and {theirs: 1}[kind] == 1
+    assert kind not in [torch.optim.LBFGS, optim.Base, getattr(optim, case.name)]
+    assert (kind.__module__, kind.__qualname__) == (theirs.__module__, theirs.__qualname__)
+    assert pickle.loads(pickle.dumps(kind)) is theirs
+    assert type("Subclass", (kind,), {}) not in {kind, theirs}
 
 
 @pytest.mark.parametrize("engine", ["DeepSpeed", "FullyShardedDataParallel"])

@@ -13,20 +13,13 @@ import lightning
 import pytest
 import torch
 import transformers
-from support import bits
+from support import bits, left_alone
 from torch import nn
 
 import fusestep
 from fusestep import optim
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    accelerate.state.GradientState._reset_state()
 
 
 def trainer_in(folder, dtype=torch.float32, callbacks=(), **options):
@@ -150,15 +143,63 @@ def test_the_trainer_resumes(dtype, precision, tmp_path):
         torch.testing.assert_close(stock.model.state_dict(), unbroken.model.state_dict())
 
 
-def test_what_cannot_be_taken_over(tmp_path, monkeypatch):
-    with pytest.raises(TypeError, match="cannot convert Adafactor"):
-        fusestep.take_over(trainer_in(tmp_path, optim="adafactor")).train()
+def test_an_optimizer_without_kernels_is_left_and_clipping_is_still_taken(tmp_path, recwarn, ran):
+    logs = []
+    for wrap in (fusestep.take_over, lambda trainer: trainer):
+        trainer = wrap(trainer_in(tmp_path, max_grad_norm=0.1))
+        # The default eps would blow up the rounding errors of gradients that should be zero.
+        trainer.optimizer_cls_and_kwargs = (
+            transformers.Adafactor,
+            {"eps": (1e-8, 1e-3), "lr": 0.01, "relative_step": False},
+        )
+        trainer.train()
+        logs.append(logged(trainer))
+    assert left_alone(recwarn) == ["transformers.optimization.Adafactor"]
+    assert ran == {"kernel norm": 4 * TENSORS, "kernel": 4 * TENSORS}
+    torch.testing.assert_close(*logs, rtol=1e-4, atol=0)
+
+
+def test_lightning_too_leaves_such_an_optimizer_and_takes_its_clipping(recwarn, ran):
+    class Own(Regression):
+        def configure_optimizers(self):
+            return transformers.Adafactor(self.parameters())
+
+    theirs = fit(Own(None), gradient_clip_val=0.05)
+    ours = fit(fusestep.take_over(Own(None)), gradient_clip_val=0.05)
+    assert left_alone(recwarn) == ["transformers.optimization.Adafactor"]
+    assert ran == {"kernel norm": 16, "kernel": 16}
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_an_accelerator_converts_what_it_can_and_warns_once_of_the_rest(recwarn):
+    accelerator, params = fusestep.take_over(accelerate.Accelerator(cpu=True)), list(nn.Linear(2, 2).parameters())
+    given = torch.optim.LBFGS(params), torch.optim.SGD(params), torch.optim.LBFGS(params)
+    kinds = [type(prepared.optimizer) for prepared in accelerator.prepare(*given)]
+    assert kinds == [torch.optim.LBFGS, optim.SGD, torch.optim.LBFGS]
+    assert left_alone(recwarn) == ["torch.optim.lbfgs.LBFGS"]
+
+
+@pytest.mark.parametrize("extras", [{"precision": "full"}, {"nonfinite": "skip"}], ids=str)
+def test_what_would_be_ignored_is_refused(extras, tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match=r"cannot convert transformers\.optimization\.Adafactor"):
+        fusestep.take_over(trainer_in(tmp_path, optim="adafactor"), **extras).train()
     with pytest.raises(TypeError, match=r"use fusestep\.convert"):
         fusestep.take_over(torch.optim.SGD([torch.ones(1)]))
     accelerator = accelerate.Accelerator(cpu=True)
     monkeypatch.setattr(accelerator.state, "distributed_type", accelerate.DistributedType.DEEPSPEED)
-    with pytest.raises(RuntimeError, match="cannot take over under DEEPSPEED"):
-        fusestep.take_over(accelerator)
+    with pytest.raises(RuntimeError, match=f"cannot take over under DEEPSPEED with {min(extras)}="):
+        fusestep.take_over(accelerator, **extras)
+
+
+def test_an_engine_keeps_its_clipping_and_finds_the_optimizers_type(monkeypatch, recwarn):
+    """`make test-deepspeed` runs the engine itself."""
+    accelerator = accelerate.Accelerator(cpu=True)
+    monkeypatch.setattr(accelerator.state, "distributed_type", accelerate.DistributedType.DEEPSPEED)
+    accelerator.prepare = lambda optimizer: optimizer
+    optimizer = fusestep.take_over(accelerator).prepare(torch.optim.AdamW([torch.ones(1)]))
+    assert isinstance(optimizer, optim.AdamW) and type(optimizer) in [torch.optim.AdamW]
+    assert "clip_grad_norm_" not in vars(accelerator)
+    assert left_alone(recwarn) == ["clipping under DEEPSPEED"]
 
 
 def with_scaler(accelerator):

@@ -4,13 +4,15 @@ import copy
 import copyreg
 from collections.abc import Callable
 from functools import cache
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
 
 from fusestep import optim
-from fusestep._integrations.foreign import in_lightning, is_instance
+from fusestep._integrations.foreign import class_name, is_instance
+from fusestep._integrations.wrappers import ACCELERATES_WRAPPER, innermost
+from fusestep._runtime.checks import params_of
 from fusestep._runtime.collecting import checked_settings
 from fusestep._runtime.decision import NOTHING_TO_TELL
 from fusestep._runtime.request import EXTRAS, check_extras
@@ -18,7 +20,6 @@ from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrappe
 from fusestep.optim._base import Base
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
-_ACCELERATES_WRAPPER = "accelerate.optimizer.AcceleratedOptimizer"
 
 COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
     getattr(torch.optim, name): ours
@@ -40,26 +41,45 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
     if unknown := extras.keys() - EXTRAS.keys():
         raise TypeError(f"convert() takes {', '.join(EXTRAS)}, but got {min(unknown)}")
     inner = innermost(optimizer)
+    if not isinstance(inner, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(inner)}")
+    if reason := _step_reason(inner):
+        raise TypeError(
+            f"cannot convert {class_name(inner)}: {reason}. If it wraps another optimizer, convert that one, before "
+            "other code gets it. An element-wise update can be written on fusestep.optim.Base"
+        )
+    if reason := _attribute_reason(inner) or _layout_reason(inner):
+        raise ValueError(f"cannot convert {class_name(inner)}: {reason}")
     kind = _converted_class(inner)
     chosen: dict[str, Any] = (inner._extras if isinstance(inner, Base) else EXTRAS) | extras
-    owners = [inner, *(base for base in type(inner).__mro__ if not issubclass(base, Base))]
-    if clashes := EXTRAS.keys() & {name for owner in owners for name in vars(owner)}:
-        raise ValueError(f"cannot convert: the optimizer has an attribute {min(clashes)}, which would change meaning")
     check_extras(chosen)
     checked_settings(kind._rule, inner.param_groups, chosen["precision"])
 
     become(inner, kind, chosen)
-    if is_instance(optimizer, _ACCELERATES_WRAPPER):
+    if is_instance(optimizer, ACCELERATES_WRAPPER):
         optimizer.__setstate__({})  # under a scaler it keeps the bound `step`, and takes it anew here
     return optimizer
 
 
-def innermost(optimizer: Any) -> Any:
-    if is_instance(optimizer, "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer"):
-        return optimizer.optim
-    if is_instance(optimizer, _ACCELERATES_WRAPPER, *in_lightning("core.optimizer.LightningOptimizer")):
-        return innermost(optimizer.optimizer)
-    return optimizer
+def unsupported_reason(optimizer: Optimizer) -> str | None:
+    """Returns why `convert` would refuse this optimizer, or None."""
+    if reason := _step_reason(optimizer) or _attribute_reason(optimizer) or _layout_reason(optimizer):
+        return reason
+    try:
+        checked_settings(_converted_class(optimizer)._rule, optimizer.param_groups, None)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def has_extras(optimizer: Any) -> bool:
+    """Whether an optimizer is fusestep's, and not one made under `patch()`, whose `max_grad_norm` means nothing."""
+    return isinstance(optimizer, Base) and hasattr(type(optimizer), "max_grad_norm")
+
+
+def convert_in_disguise(optimizer: Optimizer) -> None:
+    """Converts an instance of one of PyTorch's own classes, so that its type still equals that class."""
+    become(optimizer, disguised(type(optimizer), COUNTERPARTS[type(optimizer)]), EXTRAS)
 
 
 def become(optimizer: Optimizer, kind: type[Base], extras: dict[str, Any]) -> None:
@@ -71,25 +91,40 @@ def become(optimizer: Optimizer, kind: type[Base], extras: dict[str, Any]) -> No
         renew_step_wrapper(optimizer)
 
 
-def _converted_class(optimizer: Any) -> type[Base]:
+def _step_reason(optimizer: Optimizer) -> str | None:
+    if isinstance(optimizer, Base):
+        return None
     kind = type(optimizer)
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
+    theirs = _pytorchs_base(kind)
+    if theirs is None or has_own_step(kind, theirs):
+        return "it has its own step, which fusestep has no kernel for"
+    if unwrapped_step(optimizer) is not kind.step:
+        return "other code has replaced its `step`, and would go on calling PyTorch's"
+    return None
+
+
+def _attribute_reason(optimizer: Optimizer) -> str | None:
+    owners = [optimizer, *(base for base in type(optimizer).__mro__ if not issubclass(base, Base))]
+    clashes = EXTRAS.keys() & {name for owner in owners for name in vars(owner)}
+    return f"it has an attribute {min(clashes)}, which would change meaning" if clashes else None
+
+
+def _layout_reason(optimizer: Optimizer) -> str | None:
+    for position, param in enumerate(params_of(optimizer.param_groups)):
+        if param.requires_grad and (param.is_nested or param.layout not in (torch.strided, torch.sparse_coo)):
+            return (
+                f"parameter {position} is {'nested' if param.is_nested else param.layout}, which fusestep cannot step"
+            )
+    return None
+
+
+def _converted_class(optimizer: Optimizer) -> type[Base]:
+    kind: Any = type(optimizer)
     if isinstance(optimizer, Disguised) and "original" in vars(kind):
         return COUNTERPARTS.get(optimizer.original, kind)
     if isinstance(optimizer, Base):
-        return kind
+        return type(optimizer)
     theirs = _pytorchs_base(kind)
-    if theirs is None or has_own_step(kind, theirs):
-        raise TypeError(
-            f"cannot convert {kind.__name__}: it has its own step, which fusestep has no kernel for. If it wraps "
-            "another optimizer, convert that one. An element-wise update can be written on fusestep.optim.Base"
-        )
-    if unwrapped_step(optimizer) is not kind.step:
-        raise TypeError(
-            f"cannot convert this {kind.__name__}: other code has replaced its `step`, and would go on calling "
-            "PyTorch's. Convert it before that code gets it"
-        )
     return COUNTERPARTS[theirs] if kind is theirs else disguised(kind, COUNTERPARTS[theirs])
 
 
@@ -119,6 +154,24 @@ class Disguised:
         return twin
 
 
+class _EqualToOriginal(type):
+    """The metaclass under `patch()`. It makes `type(optimizer)` a match for PyTorch's class in a list, set or dict."""
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get("original", cls) is other
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("original", cls))
+
+
+def _reduce_class(kind: type) -> Any:
+    """Pickles such a class as PyTorch's: copying a class gives the class itself. A subclass is pickled by name."""
+    return (copy.copy, (vars(kind)["original"],)) if "original" in vars(kind) else kind.__qualname__
+
+
+copyreg.pickle(_EqualToOriginal, _reduce_class)
+
+
 class _Absent:
     """Hides a base's attribute, until one is assigned to the object."""
 
@@ -127,9 +180,10 @@ class _Absent:
 
 
 def _disguised(original: type[Optimizer], ours: type[Base]) -> type[Base]:
-    members: dict[str, Any] = {"original": original, "step": ours.step}
+    members: dict[str, Any] = {"original": original, "step": ours.step, "__module__": original.__module__}
     if issubclass(ours, original):  # made by code that knows of no extras, and may keep its own under their names
-        return type(original.__name__, (Disguised, ours), members | dict.fromkeys(EXTRAS, _Absent()))
+        members |= dict.fromkeys(EXTRAS, _Absent())
+        return cast(type[Base], _EqualToOriginal(original.__name__, (Disguised, ours), members))
     return type(original.__name__, (Disguised, original, ours), members)
 
 
@@ -137,4 +191,5 @@ disguised: Callable[..., type[Base]] = cache(_disguised)
 
 
 def _blank(original: type[Optimizer]) -> Base:
+    """Pickles call this by name, so it must stay in this module."""
     return object.__new__(disguised(original, COUNTERPARTS[_pytorchs_base(original)]))

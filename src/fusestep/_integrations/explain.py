@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusestep._integrations.converting import innermost
+from fusestep._integrations.wrappers import innermost
 from fusestep._native import PLAIN_TYPES, Batch, Obstacle, Path, devices
 from fusestep._runtime import route_of, survey
 from fusestep._runtime.checks import name_at, row_fault

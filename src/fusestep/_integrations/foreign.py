@@ -15,6 +15,11 @@ def is_instance(value: object, *paths: str) -> bool:
     return False
 
 
+def class_name(value: object) -> str:
+    """Returns the name of a value's class with its module: many packages have an `AdamW`."""
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
 def in_lightning(path: str) -> list[str]:
     """It is published under two names."""
     return [f"{package}.{path}" for package in ("lightning.pytorch", "pytorch_lightning")]

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._integrations.converting import convert, innermost
+from fusestep._integrations.converting import has_extras
+from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
 from fusestep._integrations.foreign import is_stock, wrap
+from fusestep._integrations.wrappers import innermost
 from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 from fusestep._ops.gradients import as_list
 from fusestep._runtime.checks import params_of
@@ -22,21 +24,40 @@ _NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 
 
 def take_over_accelerator(accelerator: Any, extras: dict[str, Any]) -> None:
-    _take_over_clipping(accelerator)
+    engine = _engine_of(accelerator)
+    if engine:
+        leave_clipping_to(engine, extras)
     for optimizer in accelerator._optimizers:
-        convert(optimizer, **extras)
-    wrap(accelerator, "prepare_optimizer", _prepare, extras)
+        convert_if_supported(optimizer, extras, keep_type=bool(engine))
+    _take_over_clipping(accelerator)
+    if engine:  # which may never call `prepare_optimizer`
+        wrap(accelerator, "prepare", _prepare_for_engine)
+    else:
+        wrap(accelerator, "prepare_optimizer", _prepare, extras)
+
+
+def _engine_of(accelerator: Any) -> str | None:
+    """Returns the name of the engine that splits the gradients and clips them itself, if there is one."""
+    kind: str = accelerator.distributed_type.value
+    return None if kind == "NO" or kind.startswith("MULTI_") or accelerator.is_fsdp2 else kind
 
 
 def _prepare(prepare: Callable[..., Any], extras: dict[str, Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    return prepare(convert(optimizer, **extras), *args, **kwargs)
+    convert_if_supported(optimizer, extras)
+    return prepare(optimizer, *args, **kwargs)
+
+
+def _prepare_for_engine(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    for value in args:
+        if isinstance(value, torch.optim.Optimizer):
+            convert_if_supported(value, {}, keep_type=True)
+    return prepare(*args, **kwargs)
 
 
 def _take_over_clipping(accelerator: Any) -> None:
-    """In place, since the caller's loop may read or change the gradients before the step."""
-    engine = accelerator.distributed_type.value
-    if not (engine == "NO" or engine.startswith("MULTI_") or accelerator.is_fsdp2):
-        raise RuntimeError(f"cannot take over under {engine}, which splits the gradients and clips in its own way")
+    """Clips in place, since the caller's loop may read or change the gradients before the step."""
+    if _engine_of(accelerator):
+        return
     for name, function in (("clip_grad_norm_", _clip_norm), ("clip_grad_value_", _clip_value)):
         if is_stock(accelerator, name, "accelerate."):
             setattr(accelerator, name, partial(function, accelerator))
@@ -59,10 +80,13 @@ def _clip_value(accelerator: Any, parameters: Any, clip_value: float) -> None:
 def take_over_trainer(trainer: Any, extras: dict[str, Any]) -> None:
     from transformers import TrainerCallback
 
-    _take_over_clipping(trainer.accelerator)
-    if trainer.optimizer is not None:
-        convert(trainer.optimizer, **extras)
+    if engine := _engine_of(trainer.accelerator):
+        leave_clipping_to(engine, extras)
+    _convert_optimizer(trainer, extras)
     wrap(trainer, "create_optimizer", _create_optimizer, trainer, extras)
+    if engine:
+        return
+    _take_over_clipping(trainer.accelerator)
     for known in [found for found in trainer.callback_handler.callbacks if isinstance(found, _InTheStep)]:
         trainer.remove_callback(known)
     callback = type("Fusestep", (_InTheStep, TrainerCallback), {})(trainer, extras)
@@ -74,8 +98,13 @@ def take_over_trainer(trainer: Any, extras: dict[str, Any]) -> None:
 
 def _create_optimizer(create: Callable[..., Any], trainer: Any, extras: dict[str, Any], *args: Any, **kw: Any) -> Any:
     result = create(*args, **kw)
-    convert(trainer.optimizer, **extras)  # now, before a checkpoint is loaded into it
+    _convert_optimizer(trainer, extras)  # now, before a checkpoint is loaded into it
     return result
+
+
+def _convert_optimizer(trainer: Any, extras: dict[str, Any]) -> None:
+    if trainer.optimizer is not None:
+        convert_if_supported(trainer.optimizer, extras, keep_type=bool(_engine_of(trainer.accelerator)))
 
 
 class _InTheStep:
@@ -88,7 +117,7 @@ class _InTheStep:
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._release()  # after an interrupted step
         _take_over_clipping(self.trainer.accelerator)  # a search over hyperparameters makes new ones
-        convert(self.trainer.optimizer, **self.extras)
+        _convert_optimizer(self.trainer, self.extras)
 
     @staticmethod
     def promise(measure: Callable[..., Any], callback: "_InTheStep", *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +145,7 @@ class _InTheStep:
     def goes_unnoticed(self, optimizer: Any) -> bool:
         """Whether this step would have the same norm, and no other code would see its gradients unclipped."""
         trainer, callbacks = self.trainer, self.trainer.callback_handler.callbacks
-        if not (isinstance(optimizer, Base) and self in callbacks) or has_step_hooks(optimizer):
+        if not (has_extras(optimizer) and self in callbacks) or has_step_hooks(optimizer):
             return False
         events = "on_pre_optimizer_step", "on_optimizer_step"
         if not all(

@@ -7,28 +7,36 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import convert
-from fusestep._integrations.foreign import in_lightning, is_stock, wrap
-from fusestep._torch_internals import has_step_hooks
+from fusestep._integrations.converting import has_extras
+from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
+from fusestep._integrations.foreign import class_name, in_lightning, is_instance, is_stock, wrap
+from fusestep._ops.clipping import clip_grad_norm_
+from fusestep._torch_internals import has_step_hooks, is_called_on_overflow
 from fusestep.optim._base import Base
 
 _PACKAGES = in_lightning("")
+_ENGINES = [path for name in ("DeepSpeed", "FSDP", "XLA") for path in in_lightning(f"strategies.{name}Strategy")]
+# The plugins whose clipping is PyTorch's function. DeepSpeed's, for one, does nothing.
+_PLAIN_PLUGINS = in_lightning("plugins.precision.precision") + in_lightning("plugins.precision.amp")
 _limited: weakref.WeakSet[Base] = weakref.WeakSet()  # the optimizers whose `max_grad_norm` is Lightning's
 
 
 def take_over(module: Any, extras: dict[str, Any]) -> None:
-    wrap(module, "configure_optimizers", _configure_optimizers, extras)
+    wrap(module, "configure_optimizers", _configure_optimizers, extras, module)
     if is_stock(module, "configure_gradient_clipping", *_PACKAGES):
         module.configure_gradient_clipping = partial(_clip_in_the_step, module)
 
 
-def _configure_optimizers(configure: Callable[[], Any], extras: dict[str, Any]) -> Any:
+def _configure_optimizers(configure: Callable[[], Any], extras: dict[str, Any], module: Any = None) -> Any:
+    strategy = getattr(getattr(module, "_trainer", None), "strategy", None)  # `trainer` raises if there is none
+    if has_engine := is_instance(strategy, *_ENGINES):
+        leave_clipping_to(class_name(strategy), extras)
     configuration = configure()
     pending = [configuration]
     while pending:
         item = pending.pop()
         if isinstance(item, Optimizer):
-            convert(item, **extras)
+            convert_if_supported(item, extras, keep_type=has_engine)
         elif isinstance(item, Mapping | list | tuple):
             pending += item.values() if isinstance(item, Mapping) else item
     return configuration
@@ -41,17 +49,19 @@ def _clip_in_the_step(
     if optimizer in _limited:
         _limited.remove(optimizer)
         optimizer.max_grad_norm = None
-    if gradient_clip_val and (gradient_clip_algorithm or "norm") == "norm" and _goes_unnoticed(module, optimizer):
+    by_norm = (gradient_clip_val or 0) > 0 and (gradient_clip_algorithm or "norm") == "norm" and _clips_as_usual(module)
+    if by_norm and has_extras(optimizer) and optimizer.max_grad_norm is None and not has_step_hooks(optimizer):
         _limited.add(optimizer)
         optimizer.max_grad_norm = gradient_clip_val
+    elif by_norm and not is_called_on_overflow(optimizer):  # whose gradients may still be scaled
+        clip_grad_norm_(module.trainer.precision_plugin.main_params(optimizer), gradient_clip_val)
     else:
         module.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
 
-def _goes_unnoticed(module: Any, optimizer: Any) -> bool:
-    """Whether no code of the user's takes part in clipping, or sees the gradients after it."""
+def _clips_as_usual(module: Any) -> bool:
+    """Whether clipping by norm is a plain `clip_grad_norm_`, with no code of the user's or an engine's."""
     plugin = module.trainer.precision_plugin
-    methods = (module, "clip_gradients"), (plugin, "clip_gradients"), (plugin, "clip_grad_by_norm")
-    if not isinstance(optimizer, Base) or optimizer.max_grad_norm is not None or has_step_hooks(optimizer):
-        return False
-    return all(is_stock(owner, name, *_PACKAGES) for owner, name in methods)
+    return is_stock(module, "clip_gradients", *_PACKAGES) and all(
+        is_stock(plugin, name, *_PLAIN_PLUGINS) for name in ("clip_gradients", "clip_grad_by_norm")
+    )

@@ -5,15 +5,20 @@ convert what they have made.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import COUNTERPARTS, become, disguised
+from fusestep._integrations.converting import COUNTERPARTS, convert_in_disguise, unsupported_reason
+from fusestep._integrations.degrading import warn_left_alone
+from fusestep._integrations.foreign import class_name
+from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._ops import clipping
-from fusestep._runtime.request import EXTRAS
+from fusestep._torch_internals import AFTER_STEP, calling_after_step
+from fusestep.optim._base import Base
 
 _FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
 
@@ -38,10 +43,16 @@ class Patch:
 
 
 def patch() -> Patch:
-    """From now on, `torch.optim`'s classes make fusestep's optimizers, and `torch.nn.utils` clips with fusestep.
+    """From now on, `torch.optim`'s classes make fusestep's optimizers, and PyTorch clips and zeroes with fusestep.
 
+    An optimizer that fusestep cannot take is left as it is, and a warning at its first step says why.
     Call `undo()` on the result, or use it in a `with`. Optimizers that were made meanwhile stay fusestep's.
     """
+    return patch_with(warn_left_alone)
+
+
+def patch_with(on_other_step: Callable[[str, str], None]) -> Patch:
+    """Patches. Each step of an optimizer that is left as it is calls `on_other_step(class name, reason)`."""
     if not _handles:
         for theirs in COUNTERPARTS:
             _replace(theirs, "__init__", _converting(theirs))
@@ -49,6 +60,7 @@ def patch() -> Patch:
             for name in _FUNCTIONS:
                 if hasattr(module, name):
                     _replace(module, name, getattr(clipping, name))
+        _replace(Optimizer, AFTER_STEP, calling_after_step(_watcher(on_other_step)))
     _handles.append(Patch())
     return _handles[-1]
 
@@ -64,7 +76,31 @@ def _converting(theirs: type[Optimizer]) -> Callable[..., None]:
     @functools.wraps(construct)
     def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        if type(self) is theirs:  # a subclass has its own ideas
-            become(self, disguised(theirs, COUNTERPARTS[theirs]), EXTRAS)
+        if type(self) is theirs and not unsupported_reason(self):  # a subclass may rely on PyTorch's internals
+            convert_in_disguise(self)
 
     return __init__
+
+
+def _watcher(on_other_step: Callable[[str, str], None]) -> Callable[[Optimizer], None]:
+    """Optimizers are judged at their first step: while one is constructed, it cannot be told from a wrapper."""
+    reasons: dict[int, str | None] = {}
+
+    def watch(optimizer: Optimizer) -> None:
+        if isinstance(optimizer, Base):
+            return
+        if (key := id(optimizer)) not in reasons:
+            reasons[key] = _reason_for_leaving(optimizer)
+            weakref.finalize(optimizer, reasons.pop, key)
+        if reason := reasons[key]:
+            on_other_step(class_name(optimizer), reason)
+
+    return watch
+
+
+def _reason_for_leaving(optimizer: Optimizer) -> str | None:
+    """Returns None for a wrapper, since the optimizers inside it are judged by themselves."""
+    if stepping_optimizers(optimizer)[0] is not optimizer:
+        return None
+    origin = "was not constructed under the patch" if type(optimizer) in COUNTERPARTS else "is a subclass"
+    return unsupported_reason(optimizer) or f"it {origin}. Pass it to fusestep.convert"

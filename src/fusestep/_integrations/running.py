@@ -1,29 +1,22 @@
-"""Runs an unchanged script under `patch()`."""
+"""Patches a process for `python -m fusestep run`, and reports what took kernels."""
 
-import os
-import runpy
-import sys
-from pathlib import Path
+from collections import Counter
+from collections.abc import Callable
 
-from fusestep._integrations.patching import patch
+from fusestep._integrations.patching import patch_with
 from fusestep._runtime import updating
 
 
-def run(script: str, arguments: list[str], is_module: bool) -> None:
-    """Ends with a line on what took kernels, however the script ends."""
+def start() -> Callable[[bool], list[str]]:
+    """Patches for good. Returns a function that gives the report's lines, told whether this is the main process."""
     tally = updating.tally = updating.Tally()
-    sys.argv = [script, *arguments]
-    startup = str(Path(__file__).with_name("startup"))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-    patch()
-    try:
-        if is_module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            sys.path[0] = str(Path(script).resolve().parent)
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
-    finally:
-        sys.stdout.flush()
+    other_steps: Counter[tuple[str, str]] = Counter()
+    patch_with(lambda name, reason: other_steps.update([(name, reason)]))
+
+    def report(is_main: bool) -> list[str]:
         counts = f"{tally.kernel_steps:,} of {tally.steps:,} steps and {tally.kernel_tensors:,} of {tally.tensors:,}"
-        hint = "" if tally.steps else "; no optimizer that fusestep has was stepped in this process"
-        print(f"fusestep: {counts} tensor updates took kernels{hint}", file=sys.stderr)
+        lines = [f"{counts} tensor updates took kernels"] if tally.steps else []
+        lines += [f"{name} took no kernels in {steps:,} steps: {why}" for (name, why), steps in other_steps.items()]
+        return lines or ["no optimizer was stepped in this process"] * is_main
+
+    return report

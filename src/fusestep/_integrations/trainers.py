@@ -14,7 +14,8 @@ _Owner = TypeVar("_Owner")
 def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = None) -> _Owner:
     """Hands a framework's optimizers and its gradient clipping to fusestep, and returns `owner`.
 
-    The framework still chooses the optimizer, its groups and its hyperparameters, and the norm to clip to.
+    The framework still chooses the optimizer, its groups and its hyperparameters, and the norm to clip to. What
+    fusestep cannot take is left as it is, with one warning, unless `nonfinite` or `precision` would then be ignored.
 
     Args:
         owner: a Hugging Face `Trainer`, an `Accelerator`, or a `LightningModule`.

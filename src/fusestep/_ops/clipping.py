@@ -85,8 +85,8 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
 def _gradients(parameters: Tensors, graph: Graph, foreach: bool | None) -> TensorList:
     params = as_list(parameters)
     if not params and isinstance(parameters, Iterator):
-        message = "`parameters` is an empty generator, no gradient clipping will occur: was it already used up?"
-        warnings.warn(message, stacklevel=4)
+        # PyTorch's words, which users' filters match.
+        warnings.warn("`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=4)
     path, first = _path(foreach), params[0] if params else None
     if graph is TensorList.SCALE and path is Path.KERNEL and isinstance(first, Tensor) and has_gpu_kernels(first):
         graph = _CLIP

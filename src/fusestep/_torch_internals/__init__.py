@@ -9,6 +9,8 @@ from fusestep._torch_internals.modes import (
     without_subclass_handlers,
 )
 from fusestep._torch_internals.optimizers import (
+    AFTER_STEP,
+    calling_after_step,
     has_own_step,
     has_step_hooks,
     has_step_pre_hooks,
@@ -41,8 +43,10 @@ from fusestep._torch_internals.tensors import (
 )
 
 __all__ = [
+    "AFTER_STEP",
     "GRAD_ACCESS",
     "base_of",
+    "calling_after_step",
     "dtype_code",
     "find_shortcuts",
     "flattened",

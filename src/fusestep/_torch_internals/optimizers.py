@@ -62,6 +62,22 @@ def hooked_on_demand(step: _Step) -> _Step:
     return cast(_Step, wrapper)
 
 
+AFTER_STEP = "_optimizer_step_code"
+"""An empty method of `Optimizer` that PyTorch calls after each step. A global hook would slow fusestep's own steps."""
+
+
+def calling_after_step(function: Callable[[Optimizer], None]) -> Callable[[Optimizer], None]:
+    """Returns a replacement for that method which also calls `function`, except in a compiled graph."""
+    original = getattr(Optimizer, AFTER_STEP)
+
+    def after_step(self: Optimizer) -> None:
+        original(self)
+        if not is_dynamo_compiling():
+            function(self)
+
+    return after_step
+
+
 def unwrapped_step(optimizer: Optimizer) -> Any:
     """The function that `optimizer.step` calls, seen through a scheduler's wrapper, which only notes the call."""
     own = vars(optimizer).get("step", type(optimizer).step)

@@ -1,0 +1,18 @@
+import sys
+
+import pytest
+
+from fusestep._integrations import degrading
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet(monkeypatch):
+    monkeypatch.setattr(degrading, "_warned", set())
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()

@@ -1,0 +1,76 @@
+"""What `patch()` cannot speed up still runs, and is named once."""
+
+import pickle
+
+import pytest
+import torch
+from support import left_alone, parameters
+
+from fusestep import optim, patch
+
+
+class Preset(torch.optim.SGD):
+    pass
+
+
+class OwnStep(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+class Several(torch.optim.Optimizer):
+    """Steps other optimizers, which refer back to it."""
+
+    def __init__(self, params, optimizers):
+        super().__init__(params, {})
+        self.optimizers = optimizers
+        for optimizer in optimizers:
+            optimizer.owner = self
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
+def csr(params):
+    param = params[0].detach().to_sparse_csr().requires_grad_()
+    param.grad = params[0].grad.to_sparse_csr()
+    return torch.optim.SGD([param])
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "reason"),
+    [
+        (Preset, "test_degrading.Preset", "is a subclass"),
+        (OwnStep, "test_degrading.OwnStep", "its own step"),
+        (csr, "torch.optim.sgd.SGD", "parameter 0 is torch.sparse_csr"),
+        (lambda params: torch.optim.SGD([{"params": params, "momentum": -0.5}]), "torch.optim.sgd.SGD", "momentum"),
+        (lambda params: pickle.loads(pickle.dumps(torch.optim.SGD(params))), "torch.optim.sgd.SGD", "not constructed"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_an_optimizer_that_is_left_trains_as_it_would(make, name, reason, recwarn, ran):
+    results = []
+    for context in (patch, torch.enable_grad):
+        torch.manual_seed(0)
+        with context():
+            optimizer = make(parameters((3, 3)))
+            (param,) = optimizer.param_groups[0]["params"]
+            param.grad = torch.ones(3, 3) if param.grad is None else param.grad
+            optimizer.step()
+            optimizer.step()
+        assert not isinstance(optimizer, optim.Base)
+        results.append(param.detach().to_dense())
+    assert torch.equal(*results)
+    assert left_alone(recwarn) == [name]
+    assert any(reason in str(warning.message) for warning in recwarn)
+    assert not ran
+
+
+@pytest.mark.parametrize(("own", "names"), [(0, []), (1, ["test_degrading.Several"])])
+def test_a_wrapper_is_named_only_if_it_has_parameters_of_its_own(own, names, recwarn, ran):
+    first, second = parameters(2, 2)
+    with patch():
+        Several([first, second, *parameters(*[2] * own)], [torch.optim.SGD([first]), OwnStep([second])]).step()
+    assert left_alone(recwarn) == ["test_degrading.OwnStep", *names]
+    assert ran == {"kernel": 1}

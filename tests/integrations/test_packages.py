@@ -1,0 +1,102 @@
+"""Opacus and timm's optimizer factory, as the real packages."""
+
+import importlib
+import importlib.util
+import sys
+import types
+
+import accelerate
+import opacus
+import pytest
+import torch
+from support import left_alone
+from torch import nn
+
+import fusestep
+from fusestep import optim
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 2))
+
+
+def train_privately(kind, prepare=lambda optimizer: None):
+    model = network()
+    batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(12, 4)), batch_size=4)
+    model, optimizer, batches = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=kind(model.parameters(), lr=0.1, eps=0.01),
+        data_loader=batches,
+        noise_multiplier=0.5,
+        max_grad_norm=0.3,
+        poisson_sampling=False,
+    )
+    prepare(optimizer)
+    for (batch,) in batches:
+        model.zero_grad()
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    return list(model.parameters()), optimizer
+
+
+@pytest.mark.parametrize("way", ["import", "patch", "convert", "take_over"])
+def test_opacus_trains_as_it_would(way, recwarn, ran):
+    theirs, _ = train_privately(torch.optim.AdamW)
+    prepare = {
+        "convert": lambda optimizer: fusestep.convert(optimizer.original_optimizer),
+        "take_over": lambda optimizer: fusestep.take_over(accelerate.Accelerator(cpu=True)).prepare(optimizer),
+    }.get(way, lambda optimizer: None)
+    with fusestep.patch() if way == "patch" else torch.enable_grad():
+        ours, optimizer = train_privately(optim.AdamW if way == "import" else torch.optim.AdamW, prepare)
+    torch.testing.assert_close(ours, theirs)
+    assert ran == {"kernel": (3 + 2) * 6}  # the steps, and zeroing in place after the first two
+    assert optimizer.max_grad_norm == 0.3
+    assert not left_alone(recwarn)
+
+
+@pytest.fixture(scope="module")
+def timm_optim():
+    """timm's own `__init__` and its models import torchvision, which its optimizers do not need."""
+    package = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
+    models = types.ModuleType("timm.models")
+    models.group_parameters = None  # only for layer-wise decay
+    before = set(sys.modules)
+    sys.modules.update({"timm": package, "timm.models": models})
+    yield importlib.import_module("timm.optim")
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] == "timm":
+            del sys.modules[name]
+
+
+TAKEN = ["sgd", "momentum", "adam", "adamw", "nadam", "radamw", "adamax", "adadelta", "adagrad", "rmsprop"]
+LEFT = {"lamb": "timm.optim.lamb.Lamb", "lion": "timm.optim.lion.Lion", "lookahead_lars": "timm.optim.lars.Lars"}
+
+
+@pytest.mark.parametrize("name", [*TAKEN, "lookahead_adamw", *LEFT])
+def test_timms_factory_under_patch(name, timm_optim, recwarn, ran):
+    results = []
+    for context in (fusestep.patch, torch.enable_grad):
+        with context():
+            model = network()
+            optimizer = timm_optim.create_optimizer_v2(model, name, lr=0.01, weight_decay=0.1)
+            for _ in range(7):  # Lookahead moves at the sixth
+                for param in model.parameters():
+                    param.grad = torch.randn_like(param)
+                optimizer.step()
+        results.append([list(model.parameters()), optimizer.state_dict()["state"]])
+    torch.testing.assert_close(*results)
+    assert left_alone(recwarn) == ([LEFT[name]] if name in LEFT else [])
+    assert ran == ({} if name in LEFT else {"kernel": 7 * 6})
+
+
+def test_timms_factory_takes_fusesteps_classes_and_extras(timm_optim, ran):
+    model = network()
+    registry = timm_optim.OptimizerRegistry()
+    registry.register(timm_optim.OptimInfo("fusestep", optim.AdamW))
+    optimizer = registry.create_optimizer(model, "fusestep", weight_decay=0.1, max_grad_norm=1.0)
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    assert ran == {"kernel": 6, "kernel norm": 6}

@@ -1,0 +1,147 @@
+"""`python -m fusestep run script.py` beside `python script.py`. Scripts that need no torch start in milliseconds."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+RUN = ["-m", "fusestep", "run"]
+
+
+def python(folder, *args, path=None, **options):
+    entries = [path, *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)}
+    env.pop("OMP_NUM_THREADS", None)
+    return subprocess.run([sys.executable, *args], cwd=folder, env=env, capture_output=True, text=True, **options)
+
+
+def assert_as_python(folder, *args, options=(), **more):
+    """Returns the output and the report's lines."""
+    plain, ours = (python(folder, *options, *run, *args, **more) for run in ([], RUN))
+    report = r"(?m)^fusestep.*\n"
+    assert (ours.returncode, ours.stdout, re.sub(report, "", ours.stderr)) == (
+        plain.returncode,
+        plain.stdout,
+        plain.stderr,
+    )
+    return ours.stdout, [line.strip() for line in re.findall(report, ours.stderr)]
+
+
+SURROUNDINGS = """
+import sys
+print(__name__, __file__, __spec__ and __spec__.name, sorted(globals()), sys.argv, sys.path, sys.flags, sys.warnoptions)
+print(sys.stdout.write_through, sys._getframe().f_back is None, "torch" in sys.modules)
+"""
+SCRIPTS = {
+    "surroundings": SURROUNDINGS,
+    "exit code": "raise SystemExit(3)",
+    "traceback": "def fail(): raise KeyError(1)\nfail()",
+    "interrupt": "raise KeyboardInterrupt",
+    "pickle at exit": "import atexit, pickle\nclass Own: pass\natexit.register(lambda: print(pickle.dumps(Own())))",
+    "closed stdout": "import sys\nwith open('log', 'w') as sys.stdout: print(1)",
+    "closed stderr": "import sys\nsys.stderr.close()",
+    "redirected stderr": "import sys\nsys.stderr = sys.stdout",
+    "standard input": "print(input())",
+    "fork": "import os\nif os.fork(): os.wait()",
+    "late thread": "import threading\nthreading.Timer(0.05, lambda: print(__name__)).start()",
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_does_what_it_does_under_python(name, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPTS[name])
+    _, report = assert_as_python(tmp_path, "train.py", "--help", "--", "-m", input="typed")
+    assert report == ["fusestep: the script did not import torch"] * (name != "closed stderr")
+
+
+@pytest.mark.parametrize("script", [["-m", "folder.train"], ["folder"], ["./folder/train.py"]], ids=" ".join)
+@pytest.mark.parametrize("options", [[], ["-uO", "-W", "error"]], ids=" ".join)
+def test_other_ways_to_name_a_script_and_the_interpreters_options(script, options, tmp_path):
+    (tmp_path / "folder").mkdir()
+    for name in ("train.py", "__main__.py"):
+        (tmp_path / "folder" / name).write_text(SURROUNDINGS)
+    assert assert_as_python(tmp_path, *script, "run", options=options)[0].startswith("__main__")
+
+
+@pytest.mark.parametrize("spelling", [["-Om", "fusestep"], ["-Omfusestep"], ["-O", "-mfusestep"]], ids=" ".join)
+def test_options_that_are_joined_to_the_m(spelling, tmp_path):
+    (tmp_path / "train.py").write_text("print(__debug__)")
+    assert python(tmp_path, *spelling, "run", "train.py").stdout == "False\n"
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_the_script_and_its_child_get_the_environments_sitecustomize(has_own, tmp_path):
+    (tmp_path / "site").mkdir()
+    if has_own:
+        (tmp_path / "site/sitecustomize.py").write_text("")
+    (tmp_path / "train.py").write_text("""
+import subprocess, sys
+if len(sys.argv) == 1:
+    subprocess.run([sys.executable, __file__, "child"])
+import sitecustomize
+print(sitecustomize.__file__)
+""")
+    output, _ = assert_as_python(tmp_path, "train.py", path=tmp_path / "site")
+    assert output.count(str(tmp_path / "site")) == 2 * has_own
+
+
+def test_a_script_that_is_not_there(tmp_path):
+    result = python(tmp_path, *RUN, "nonesuch.py")
+    assert result.returncode == 2
+    assert "error: there is no file nonesuch.py" in result.stderr
+
+
+def test_a_process_that_cannot_be_patched_still_runs(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("")
+    (tmp_path / "train.py").write_text("import torch; print('done')")
+    output, (line,) = assert_as_python(tmp_path, "train.py")
+    assert output == "done\n"
+    assert line.startswith("fusestep: this process was not patched: ")
+
+
+TRAINING = """
+import os
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch
+
+class Signed(torch.optim.Optimizer):
+    def step(self):
+        pass
+
+def work(rank):
+    param = torch.ones(2, requires_grad=True)
+    param.sum().backward()
+    torch.optim.SGD([param]).step()
+
+if __name__ == "__main__":
+    print(torch.get_num_threads())
+    params = [torch.ones(2, requires_grad=True), torch.ones(4)[::2].requires_grad_(), torch.ones(2, requires_grad=True)]
+    optimizers = torch.optim.Adam(params[:2]), Signed(params[2:], {}), torch.optim.RMSprop(params[2:], foreach=False)
+    for _ in range(5):
+        sum(params).sum().backward()
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.multiprocessing.spawn(work)
+"""
+
+
+def test_training_is_patched_in_workers_too_and_the_report_names_what_was_not(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINING)
+    result = python(tmp_path, *RUN, "train.py")
+    assert (result.returncode, result.stdout) == (0, "1\n"), result.stderr
+    assert re.sub(r"process \d+", "process N", result.stderr).splitlines() == [
+        "fusestep (process N): 1 of 1 steps and 1 of 1 tensor updates took kernels",
+        "fusestep: 5 of 10 steps and 5 of 15 tensor updates took kernels",
+        "fusestep: __main__.Signed took no kernels in 5 steps: it has its own step, which fusestep has no kernel for",
+    ]
+
+
+def test_a_script_that_imports_fusestep_first(tmp_path):
+    (tmp_path / "train.py").write_text("import fusestep, torch; print(torch.nn.utils.clip_grad_norm_.__module__)")
+    result = python(tmp_path, *RUN, "train.py")
+    assert result.stdout.startswith("fusestep.")
+    assert result.stderr == "fusestep: no optimizer was stepped in this process\n"

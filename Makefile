@@ -18,6 +18,7 @@ WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 check: lint

@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 native = Extension(
     "fusestep._native._C",
     sources=sorted(glob("src/fusestep/_native/csrc/*.c")),
-    depends=["src/fusestep/_native/csrc/host.h"],
+    depends=glob("src/fusestep/_native/csrc/*.h"),
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
     extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-std=c11", "-fvisibility=hidden", "-fno-plt"],

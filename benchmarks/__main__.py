@@ -12,13 +12,13 @@ from benchmarks.contenders import OPTIMIZERS
 from benchmarks.publishing import Table, markdown, publish
 from benchmarks.steps import SLOW_PEERS
 from benchmarks.tables import TABLES, USUAL
-from benchmarks.workloads import NAMES
+from benchmarks.workloads import A_GROUP_EACH, WORKLOADS
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=USUAL)
-    parser.add_argument("--workloads", nargs="+", choices=NAMES, help="default: each table's own")
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, A_GROUP_EACH], help="default: each table's own")
     parser.add_argument("--optimizers", nargs="+", choices=list(OPTIMIZERS), default=list(OPTIMIZERS))
     parser.add_argument("--peers", nargs="+", choices=list(SLOW_PEERS), default=list(SLOW_PEERS), help="for slow_peers")
     parser.add_argument("--dtype", choices=["float32", "float64", "bfloat16", "float16"], default="float32")

@@ -121,7 +121,7 @@ def _finish(opt: torch.optim.Optimizer, params: list[Tensor]) -> None:
 def after_backward(args: argparse.Namespace) -> Rows:
     """Clip, AdamW and zero on gradients that are fresh from backward(), which is not timed."""
     yield ["workload", "fusestep", "default", "fused"]
-    for workload in among(args, *NAMES):
+    for workload in among(args, "policy", "narrow", *NAMES):
         optimizers = [
             optimizer(optim, "AdamW", workload, args.dtype, lr=LR, **options) for optim, options in SIDES.values()
         ]

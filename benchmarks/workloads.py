@@ -26,14 +26,14 @@ def resnet50() -> Shapes:
     return shapes + mlp(channels, 1000)
 
 
-def gpt2(width: int = 768, depth: int = 12) -> Shapes:
+def transformer_layers(width: int, depth: int) -> Shapes:
     def linear(inputs: int, outputs: int) -> Shapes:
         return [(inputs, outputs), (outputs,)]
 
     norm: Shapes = [(width,), (width,)]
     attention = norm + linear(width, 3 * width) + linear(width, width)
     feed_forward = norm + linear(width, 4 * width) + linear(4 * width, width)
-    return [(50257, width), (1024, width), *(attention + feed_forward) * depth, *norm]
+    return (attention + feed_forward) * depth
 
 
 WORKLOADS: dict[str, Shapes] = {
@@ -41,7 +41,9 @@ WORKLOADS: dict[str, Shapes] = {
     "1000x256": [(256,)] * 1000,
     "lora": [(8, 768), (768, 8)] * 144,
     "resnet50": resnet50(),
-    "gpt2": gpt2(),
+    "gpt2": [(50257, 768), (1024, 768), *transformer_layers(768, 12), (768,), (768,)],
+    "policy": mlp(17, 64, 64, 6),
+    "narrow": transformer_layers(32, 12),
 }
 
 A_GROUP_EACH = "1000x256-groups"  # each tensor in a group, with a rate of its own

@@ -1,18 +1,17 @@
 """The suite runs on the CPU by default. With `--gpu`, or under FUSESTEP_BACKEND=triton, the tests that are marked `gpu`
-run on the GPU back end instead, and so do those in gpu/."""
-
-from collections import Counter
+run on the GPU back end instead, and so do those in backends/triton/."""
 
 import pytest
 import torch
+from counting import Ran
 
-from fusestep._backends import llvm as cpu
-from fusestep._backends import triton as gpu
-from fusestep._backends.aten import foreach, interpreter, norm
 from fusestep._native import Path, devices
-from fusestep._runtime import has_gpu_kernels
+from fusestep._runtime.device_support import has_gpu_kernels
 
 COSTLY_FIXTURES = {"compiled", "on"}
+# `make check` runs the tests in these files and folders, and any others that are marked `core`.
+CORE = {"releases", "ops", "test_contract.py", "test_agreement.py", "test_ir.py", "test_rules.py", "test_bad_input.py"}
+CORE |= {"test_layouts.py", "test_checkpoints.py", "test_explain.py"}
 
 
 def pytest_addoption(parser):
@@ -48,8 +47,10 @@ def pytest_collection_modifyitems(config, items):
         return is_marked and not (is_off_kernels or lacks_hardware or item.get_closest_marker("cpu"))
 
     items[:] = [item for item in items if not is_gpu_run(config) or is_for_gpu(item)]
-    for item in items:  # tests that share a costly fixture stay in one process
-        for name in COSTLY_FIXTURES.intersection(item.fixturenames):
+    for item in items:
+        if CORE & {item.path.name, item.path.parent.name}:
+            item.add_marker(pytest.mark.core)
+        for name in COSTLY_FIXTURES.intersection(item.fixturenames):  # their tests stay in one process
             item.add_marker(pytest.mark.xdist_group(name))
 
 
@@ -67,27 +68,7 @@ def threads():
 
 
 @pytest.fixture
-def ran(monkeypatch, pytestconfig):
-    """Counts the rows that each back end really handled."""
-    counts = Counter()
-    on_cpu = "CPU kernel" if is_gpu_run(pytestconfig) else "kernel"
-    has_gpu_kernels(torch.empty(0))  # its trial is not the test's
-
-    def watch(module, name, count):
-        original = getattr(module, name)
-
-        def watched(*args, **kwargs):
-            result = original(*args, **kwargs)
-            counts.update(+Counter(count(result, *args, **kwargs)))
-            return result
-
-        monkeypatch.setattr(module, name, watched)
-
-    watch(cpu, "run", lambda _, table, shared: {on_cpu: table.kernel_rows})
-    watch(gpu, "run", lambda _, table, number, shared: {"kernel": table.kernel_rows})
-    watch(gpu, "norm", lambda _, table, number, column, order: {"kernel norm": table.kernel_rows})
-    watch(cpu, "norm", lambda total, table, *_: {f"{on_cpu} norm": 0 if total is None else table.kernel_rows})
-    watch(foreach, "run", lambda _, g, n, columns, lists, widen: {"foreach" if lists else "loop": len(columns[0])})
-    watch(interpreter, "run", lambda *_: {"interpreter": 1})
-    watch(norm, "norm", lambda *_, **__: {"operations norm": 1})
-    return counts
+def ran(pytestconfig):
+    """Counts the entries that each back end really handled."""
+    has_gpu_kernels(torch.empty(0))  # its probe is not the test's
+    return Ran("gpu" if is_gpu_run(pytestconfig) else "cpu")

@@ -13,7 +13,9 @@ import torch
 import fusestep
 from fusestep import optim
 from fusestep._backends import llvm as cpu
-from fusestep._native import devices
+from fusestep._compiler.ir import Operand, Role
+from fusestep._native import Path, devices
+from fusestep._runtime.planning import plan_lists, plan_step, signature_of
 
 DEVICE = torch.get_default_device().type
 ON_GPU = DEVICE == "cuda" or devices.EMULATED
@@ -59,8 +61,7 @@ class Case(NamedTuple):
         return kind(params, **copy.deepcopy(self.options) | (more or {"foreach": False}))
 
     def graph(self):
-        optimizer = self.ours(parameters(1))
-        return optimizer._rule.settings(optimizer.param_groups[0]).variant[0]
+        return graph_of(self.ours(parameters(1)))
 
     def __str__(self):
         return "-".join([self.name, *self.options])
@@ -130,6 +131,19 @@ def randomise_grads(params):
     for param in params:
         param.grad = torch.randn_like(param)
     return params
+
+
+def graph_of(optimizer):
+    (entry, *_) = plan_step(optimizer._rule, optimizer.param_groups, optimizer.state, optimizer.precision).entries()
+    return entry.graph
+
+
+def operands(count):
+    return [Operand(Role.TENSOR, f"x{index}") for index in range(count)]
+
+
+def plan_of(graph, lists, scalars=(), path=Path.KERNEL, **more):
+    return plan_lists(signature_of(graph), lists, scalars, path, **more)
 
 
 def forget_kernels():

@@ -5,12 +5,13 @@ import random
 
 import pytest
 import torch
-from support import ADAMW, CASES
+from support import ADAMW, CASES, operands, plan_of
 
-from fusestep import _runtime
 from fusestep._backends.aten.lowering import lower
-from fusestep._compiler import Tracer
-from fusestep._native import Batch, Path
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.ir import PARAM, Domain, Operand, Role
+from fusestep._native import Path
+from fusestep._runtime import execution
 
 pytestmark = pytest.mark.gpu
 
@@ -37,13 +38,13 @@ OPERATIONS = [
 
 
 def random_rule(seed, elements, scalars):
-    """New values for some of the per-element columns."""
+    """New values for some of the per-element operands."""
     choices = random.Random(seed)
     values = [*elements, *scalars]
     for _ in range(choices.randrange(8)):
         values.append(choices.choice(OPERATIONS)(choices.choice(values), choices.choice(values)))
     written = choices.sample(range(len(elements)), choices.randint(1, len(elements)))
-    return {column: choices.choice(values[-6:]) for column in written}
+    return {position: choices.choice(values[-6:]) for position in written}
 
 
 @pytest.mark.parametrize("path", Path, ids=lambda path: path.name)
@@ -51,19 +52,20 @@ def random_rule(seed, elements, scalars):
 def test_random_graphs(path, first, ran):
     for seed in range(first, first + 15):
         tracer = Tracer()
-        leaves = [tracer.column(), tracer.column(), tracer.column(), tracer.column(per_element=False)]
-        results = random_rule(seed, leaves[:3], [leaves[3], tracer.number(0)])
-        graph = tracer.graph(leaves, results | {3: leaves[3] + 1})
+        own = [*operands(3), Operand(Role.TENSOR, "count", Domain.TENSOR)]
+        leaves = list(map(tracer.load, own))
+        results = random_rule(seed, leaves[:3], [leaves[3], tracer.scalar("s")]) | {3: leaves[3] + 1}
+        graph = tracer.graph(own, ["s"], {own[position]: value for position, value in results.items()})
 
-        row = [*torch.randn(3, 19, dtype=torch.float64), torch.tensor(1.5, dtype=torch.float64)]
-        expected = [tensor.clone() for tensor in row]
-        before = [tensor.clone() for tensor in row]
-        for column, value in random_rule(seed, before[:3], [before[3], before[3].new_tensor(-0.7)]).items():
-            expected[column].copy_(value)
+        entry = [*torch.randn(3, 19, dtype=torch.float64), torch.tensor(1.5, dtype=torch.float64)]
+        expected = [tensor.clone() for tensor in entry]
+        before = [tensor.clone() for tensor in entry]
+        for position, value in random_rule(seed, before[:3], [before[3], before[3].new_tensor(-0.7)]).items():
+            expected[position].copy_(value)
         expected[3] += 1
 
-        _runtime.run(_runtime.survey([Batch(graph, (-0.7,), [[tensor] for tensor in row], path)]))
-        torch.testing.assert_close(row, expected, rtol=1e-11, atol=1e-12, msg=f"seed {seed}")
+        execution.run(plan_of(graph, [[tensor] for tensor in entry], (-0.7,), path))
+        torch.testing.assert_close(entry, expected, rtol=1e-11, atol=1e-12, msg=f"seed {seed}")
     assert ran == {"interpreter" if path is Path.DIFFERENTIABLE else path.name.lower(): 15}
 
 
@@ -81,4 +83,4 @@ def test_rules_lower_to_no_more_calls_and_temporaries_than_pytorch_makes(case, c
 )
 def test_what_a_rule_cannot_do_is_an_error(misuse, message):
     with pytest.raises(TypeError, match=message):
-        misuse(Tracer().column())
+        misuse(Tracer().load(PARAM))

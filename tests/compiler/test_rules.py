@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import LION, PATHS, bits, every_path, parameters, snapshot, started_scaler, with_grad
+from support import LION, PATHS, bits, every_path, graph_of, parameters, snapshot, started_scaler, with_grad
 
 from fusestep import optim
 from fusestep.optim.rules import Fraction, PerElement, Scalar
@@ -53,7 +53,7 @@ def test_it_trains_as_the_built_in_one_does_under_clipping_and_scaling(path, nes
 
 def test_a_users_rule_gets_the_very_kernel_of_the_same_rule_built_in():
     optimizer = declared(optim.Lion.update_rule, exp_avg=PerElement())(parameters(1), **LION.options)
-    assert optimizer._rule.settings(optimizer.param_groups[0]).variant[0] is LION.graph()
+    assert graph_of(optimizer) is LION.graph()
 
 
 def test_the_constructor_is_made_from_the_rule():

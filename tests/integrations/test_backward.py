@@ -97,8 +97,8 @@ def test_at_most_a_bucket_and_one_gradient_exist_at_once(monkeypatch):
 
     for param in params:
         param.register_post_accumulate_grad_hook(look)
-    step = buckets.pipeline.step
-    monkeypatch.setattr(buckets.pipeline, "step", lambda *args: steps.append(1) or step(*args))
+    step = buckets.step
+    monkeypatch.setattr(buckets, "step", lambda *args: steps.append(1) or step(*args))
     with step_in_backward(SGD.ours(params)):
         sum((param * param).sum() for param in params).backward()
     assert len(held) == len(params)

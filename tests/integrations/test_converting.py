@@ -75,18 +75,18 @@ class Preset(torch.optim.Adamax):
         return "preset"
 
 
-@pytest.mark.parametrize("extras", [{}, {"max_grad_norm": 2.0}], ids=str)
-def test_a_subclass_that_leaves_the_step_alone_stays_itself(extras, ran):
-    optimizer = convert(Preset(parameters(3)), **extras)
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 2.0}], ids=str)
+def test_a_subclass_that_leaves_the_step_alone_stays_itself(options, ran):
+    optimizer = convert(Preset(parameters(3)), **options)
     optimizer.step()
     assert (optimizer.describe(), ran["kernel"]) == ("preset", 1)
     for twin in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
         assert isinstance(twin, Preset)
-        assert getattr(twin, "max_grad_norm", None) == extras.get("max_grad_norm")
+        assert getattr(twin, "max_grad_norm", None) == options.get("max_grad_norm")
         assert snapshot(twin) == snapshot(optimizer)
 
 
-def test_converting_again_changes_only_the_extras_given():
+def test_converting_again_changes_only_the_options_given():
     optimizer = convert(ADAM.ours(parameters(3), max_grad_norm=2), nonfinite="skip")
     assert (optimizer.max_grad_norm, optimizer.nonfinite) == (2, "skip")
 
@@ -110,7 +110,7 @@ def with_attribute(params):
 
 
 @pytest.mark.parametrize(
-    ("make", "extras", "message"),
+    ("make", "options", "message"),
     [
         (OwnStep, {}, "cannot convert test_converting.OwnStep: it has its own step"),
         (torch.optim.LBFGS, {}, "cannot convert torch.optim.lbfgs.LBFGS"),
@@ -124,11 +124,11 @@ def with_attribute(params):
         (lambda params: torch.optim.SGD([{"params": params, "momentum": -1}]), {}, "group 0, momentum must be"),
     ],
 )
-def test_refusals_change_nothing(make, extras, message):
+def test_refusals_change_nothing(make, options, message):
     optimizer = make(parameters(3))
     before = type(optimizer), dict(getattr(optimizer, "__dict__", {}))
     with pytest.raises((TypeError, ValueError), match=message):
-        convert(optimizer, **extras)
+        convert(optimizer, **options)
     assert (type(optimizer), getattr(optimizer, "__dict__", {})) == before
 
 

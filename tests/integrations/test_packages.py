@@ -92,7 +92,7 @@ def test_timms_factory_under_patch(name, timm_optim, recwarn, ran):
     assert ran == ({} if name in LEFT else {"kernel": 7 * 6})
 
 
-def test_timms_factory_takes_fusesteps_classes_and_extras(timm_optim, ran):
+def test_timms_factory_takes_fusesteps_classes_and_options(timm_optim, ran):
     model = network()
     registry = timm_optim.OptimizerRegistry()
     registry.register(timm_optim.OptimInfo("fusestep", optim.AdamW))

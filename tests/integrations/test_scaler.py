@@ -63,10 +63,10 @@ def unscale_and_clip(scaler, optimizer, params):
 @either_scaler
 @pytest.mark.parametrize("flags", [*PATHS.values(), {"fused": True}], ids=str)
 @pytest.mark.parametrize("before_step", [None, unscale])
-@pytest.mark.parametrize("extras", [{}, {"max_grad_norm": 2.0}, {"max_grad_norm": 2.0, "nonfinite": "raise"}], ids=str)
-def test_training_and_scales_are_pytorchs(case, kind, flags, before_step, extras):
-    ours = train(kind, lambda params: case.ours(params, **flags, **extras), before_step)
-    theirs = train(torch.amp.GradScaler, case.theirs, unscale_and_clip if extras else None)
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 2.0}, {"max_grad_norm": 2.0, "nonfinite": "raise"}], ids=str)
+def test_training_and_scales_are_pytorchs(case, kind, flags, before_step, options):
+    ours = train(kind, lambda params: case.ours(params, **flags, **options), before_step)
+    theirs = train(torch.amp.GradScaler, case.theirs, unscale_and_clip if options else None)
     torch.testing.assert_close(ours[:2], theirs[:2], check_device=False)
     assert ours[2:] == theirs[2:]
 

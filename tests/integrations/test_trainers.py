@@ -179,16 +179,16 @@ def test_an_accelerator_converts_what_it_can_and_warns_once_of_the_rest(recwarn)
     assert left_alone(recwarn) == ["torch.optim.lbfgs.LBFGS"]
 
 
-@pytest.mark.parametrize("extras", [{"precision": "full"}, {"nonfinite": "skip"}], ids=str)
-def test_what_would_be_ignored_is_refused(extras, tmp_path, monkeypatch):
+@pytest.mark.parametrize("options", [{"precision": "full"}, {"nonfinite": "skip"}], ids=str)
+def test_what_would_be_ignored_is_refused(options, tmp_path, monkeypatch):
     with pytest.raises(TypeError, match=r"cannot convert transformers\.optimization\.Adafactor"):
-        fusestep.take_over(trainer_in(tmp_path, optim="adafactor"), **extras).train()
+        fusestep.take_over(trainer_in(tmp_path, optim="adafactor"), **options).train()
     with pytest.raises(TypeError, match=r"use fusestep\.convert"):
         fusestep.take_over(torch.optim.SGD([torch.ones(1)]))
     accelerator = accelerate.Accelerator(cpu=True)
     monkeypatch.setattr(accelerator.state, "distributed_type", accelerate.DistributedType.DEEPSPEED)
-    with pytest.raises(RuntimeError, match=f"cannot take over under DEEPSPEED with {min(extras)}="):
-        fusestep.take_over(accelerator, **extras)
+    with pytest.raises(RuntimeError, match=f"cannot take over under DEEPSPEED with {min(options)}="):
+        fusestep.take_over(accelerator, **options)
 
 
 def test_an_engine_keeps_its_clipping_and_finds_the_optimizers_type(monkeypatch, recwarn):
@@ -311,7 +311,7 @@ def test_lightning_clips_in_place_for_a_hook_and_not_at_all_once_told_so():
     assert norms == pytest.approx([0.01] * 8, rel=1e-4)
 
 
-def test_lightnings_wrapper_passes_extras_on_and_own_clipping_stays():
+def test_lightnings_wrapper_passes_options_on_and_own_clipping_stays():
     class Own(Regression):
         def on_train_start(self):
             self.optimizers().max_grad_norm = math.inf

@@ -134,8 +134,8 @@ def test_training_is_patched_in_workers_too_and_the_report_names_what_was_not(tm
     result = python(tmp_path, *RUN, "train.py")
     assert (result.returncode, result.stdout) == (0, "1\n"), result.stderr
     assert re.sub(r"process \d+", "process N", result.stderr).splitlines() == [
-        "fusestep (process N): 1 of 1 steps and 1 of 1 tensor updates took kernels",
-        "fusestep: 5 of 10 steps and 5 of 15 tensor updates took kernels",
+        "fusestep (process N): 1 of 1 tensor updates took kernels",
+        "fusestep: 20 of 30 tensor updates took kernels",
         "fusestep: __main__.Signed took no kernels in 5 steps: it has its own step, which fusestep has no kernel for",
     ]
 

@@ -8,14 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from llvmlite import ir
-from support import CASES, parameters, snapshot, with_grad
+from support import CASES, parameters, plan_of, snapshot, with_grad
 
 import fusestep
 from fusestep._backends import llvm as cpu
 from fusestep._backends.llvm import jit
 from fusestep._backends.llvm.emitter import F64, I32, Emitter
-from fusestep._native import Batch, Path
-from fusestep._runtime import survey
 from fusestep._runtime.norms import READ
 
 
@@ -44,9 +42,8 @@ def test_long_kernels_release_the_gil(count, size, holds_the_gil, threads):
     module = ir.Module()
     e = Emitter(module, "ask", F64, [])
     e.ret(e.sitofp(e.call(ir.Function(module, ir.FunctionType(I32, []), "PyGILState_Check"), []), F64))
-    (ask,) = jit.load(module, "ask")
-    table = survey([Batch(READ, (), [[torch.empty(size)]], Path.KERNEL)])
-    assert bool(table.reduce(lambda _: ask, 0, 2.0)) == holds_the_gil
+    library = jit.load(module, "ask")
+    assert bool(plan_of(READ, [[torch.empty(size)]]).reduce(lambda _: (library["ask"],), 2.0)) == holds_the_gil
 
 
 WORKERS = """

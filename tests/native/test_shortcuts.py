@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ADAMW, SGD, bits, parameters, snapshot, with_grad
+from support import ADAMW, parameters, plan_of, snapshot, with_grad
 
 import fusestep
 from fusestep import _native, _torch_internals
-from fusestep._native import Batch, Obstacle, Path
-from fusestep._runtime import TensorList, pipeline, survey
+from fusestep._native import Reason
+from fusestep._runtime.tensor_list import ZERO
 from fusestep._torch_internals import shortcuts
 
 
@@ -26,9 +26,8 @@ def stop_shortcuts():
     _native._connect()
 
 
-def obstacles_of(tensors):
-    table = survey([Batch(TensorList.ZERO, (), [tensors], Path.KERNEL)])
-    return {row: obstacles for _, row, obstacles in table.leftovers}
+def reasons_of(tensors):
+    return {entry.position: entry.reasons for entry in plan_of(ZERO, [tensors]).fallback()}
 
 
 def freed():
@@ -64,26 +63,26 @@ def test_they_are_left_alone_if_a_field_is_not_found(monkeypatch):
     assert _torch_internals.find_shortcuts() is None
 
 
-def test_reading_fields_and_asking_for_them_find_the_same_obstacles(stop_shortcuts):
+def test_reading_fields_and_asking_for_them_find_the_same_reasons(stop_shortcuts):
     cases = [
         (torch.ones(()), 0),
         (torch.ones(0, 3), 0),
         (torch.ones(9)[2:], 0),
         (torch.ones(2, 3, 1, 2, 3).permute(4, 0, 2, 1, 3), 0),
         (torch.ones([2] * 6), 0),
-        (torch.ones([2] * 6)[..., 1:], Obstacle.LAYOUT),
-        (torch.ones(4, 4)[:, :2], Obstacle.LAYOUT),
-        (torch.ones(1).expand(3), Obstacle.LAYOUT),
-        (torch.ones(3, dtype=torch.int32), Obstacle.OPAQUE),
-        (torch.ones(3, dtype=torch.complex64).conj(), Obstacle.INDIRECT),
+        (torch.ones([2] * 6)[..., 1:], Reason.LAYOUT),
+        (torch.ones(4, 4)[:, :2], Reason.LAYOUT),
+        (torch.ones(1).expand(3), Reason.LAYOUT),
+        (torch.ones(3, dtype=torch.int32), Reason.OPAQUE),
+        (torch.ones(3, dtype=torch.complex64).conj(), Reason.INDIRECT),
         (torch._lazy_clone(torch.ones(3)), 0),
-        (freed(), Obstacle.STORAGE),
-        (guarded(), Obstacle.OPAQUE),
+        (freed(), Reason.STORAGE),
+        (guarded(), Reason.OPAQUE),
     ]
-    tensors, expected = [tensor for tensor, _ in cases], {row: found for row, (_, found) in enumerate(cases) if found}
-    assert obstacles_of(tensors) == expected
+    tensors, expected = [tensor for tensor, _ in cases], {at: found for at, (_, found) in enumerate(cases) if found}
+    assert reasons_of(tensors) == expected
     stop_shortcuts()
-    assert obstacles_of(tensors) == expected
+    assert reasons_of(tensors) == expected
 
 
 def test_reading_fields_and_asking_for_them_train_alike(stop_shortcuts, ran):
@@ -119,10 +118,10 @@ ALIASES = {
 @pytest.mark.parametrize("others", [0, 5, 3000])
 def test_shared_memory_is_found_among_tensors_that_each_have_their_own(alias, others):
     tensors = [torch.ones(32) for _ in range(others + 1)]
-    assert obstacles_of(tensors) == {}
+    assert reasons_of(tensors) == {}
     shared = others // 2
-    found = obstacles_of([*tensors, ALIASES[alias](tensors[shared])])
-    assert found == {shared: Obstacle.OVERLAP, others + 1: Obstacle.OVERLAP}
+    found = reasons_of([*tensors, ALIASES[alias](tensors[shared])])
+    assert found == {shared: Reason.OVERLAP, others + 1: Reason.OVERLAP}
 
 
 @pytest.mark.parametrize("owner", [torch.Tensor, torch.nn.Parameter])
@@ -147,29 +146,6 @@ def test_a_function_mode_that_replaces_grad_is_heeded(ran):
         optimizer.step()
     assert param.tolist() == [-2] * 3
     assert ran == {"kernel": 1}
-
-
-@pytest.mark.parametrize("value", [0.0, 1e-3, 5.0, 3e38, torch.inf, torch.nan])
-@pytest.mark.parametrize("nonfinite", ["propagate", "skip"])
-@pytest.mark.parametrize(("limit", "order"), [(None, 2), (1.0, 2), (1e-3, 1), (torch.inf, 2), (1.0, torch.inf), (1, 0)])
-def test_a_brief_step_is_a_whole_one(value, nonfinite, limit, order, monkeypatch):
-    def train():
-        params = [with_grad(torch.zeros(size)) for size in (3, 40)]
-        optimizer = SGD.ours(params, max_grad_norm=limit, norm_type=order, nonfinite=nonfinite)
-        optimizer.step()
-        params[1].grad[5:8] = value
-        optimizer.step()
-        norm = optimizer.grad_norm
-        return snapshot(optimizer), norm is None or (norm.dtype, bits(norm)), optimizer.step_skipped.item()
-
-    outcomes, brief = [], pipeline._step_briefly
-    monkeypatch.setattr(pipeline, "_step_briefly", lambda *args: outcomes.append(brief(*args)) or outcomes[-1])
-    expected = train()
-    assert len(outcomes) == 1
-    if order and value <= 5:
-        assert outcomes[0]
-    monkeypatch.setattr(pipeline, "_step_briefly", lambda *_: None)
-    assert train() == expected
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])

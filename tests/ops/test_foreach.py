@@ -7,12 +7,12 @@ import operator
 import numpy as np
 import pytest
 import torch
-from support import bits, every_float
+from support import bits, every_float, operands, plan_of
 
 import fusestep
-from fusestep import _runtime
-from fusestep._compiler import Tracer
-from fusestep._native import Batch, Path
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._native import Path
+from fusestep._runtime import execution
 
 pytestmark = pytest.mark.gpu
 
@@ -48,14 +48,13 @@ EXACT = {
 def test_each_function_treats_nan_and_infinity_as_pytorch_does(name, path, stage, ran):
     x, y = torch.tensor(list(itertools.product(EDGES, EDGES)), dtype=torch.float64).T.contiguous()
     expected, result, tracer = EXACT[name](x, y), x.clone(), Tracer()
-    columns = [tracer.column(), tracer.column()]
-    numbers = [tracer.number(0), tracer.number(1)]
-    operands = {"elements": columns, "scalars": numbers, "mixed": [numbers[0], columns[1]]}[stage]
-    graph = tracer.graph(columns, {0: EXACT[name](*operands)})
+    lists, scalars = operands(2), ["a", "b"]
+    elements, numbers = list(map(tracer.load, lists)), list(map(tracer.scalar, scalars))
+    arguments = {"elements": elements, "scalars": numbers, "mixed": [numbers[0], elements[1]]}[stage]
+    graph = tracer.graph(lists, scalars, {lists[0]: EXACT[name](*arguments)})
     size = {"elements": len(x), "scalars": 1, "mixed": len(EDGES)}[stage]
-    pieces = zip(result.split(size), y.split(size), strict=True)
-    batches = [Batch(graph, (a[0].item(), b[0].item()), [[a], [b]], path) for a, b in pieces]
-    _runtime.run(_runtime.survey(batches))
+    for a, b in zip(result.split(size), y.split(size), strict=True):
+        execution.run(plan_of(graph, [[a], [b]], (a[0].item(), b[0].item()), path))
     torch.testing.assert_close(result, expected.double(), rtol=1e-15, atol=0, equal_nan=True)
     assert set(ran) == {"interpreter" if path is Path.DIFFERENTIABLE else path.name.lower()}
 

@@ -25,6 +25,7 @@ every_run = pytest.mark.parametrize(
 
 def breaks(old, new):
     """Why a call that suited the old parameters could fail, or mean something else, with the new ones."""
+    old, new = ([(kind if "VAR" in kind else name, kind, default) for name, kind, default in x] for x in (old, new))
     new = {name: (position, kind, default) for position, (name, kind, default) in enumerate(new)}
     for position, (name, kind, default) in enumerate(old):
         if name not in new:

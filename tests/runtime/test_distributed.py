@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from counting import Ran
 from ranks import World
 from support import ADAGRAD, ADAMW, NADAM, SGD, TYPICAL, bits, randomise_grads, started_scaler
 from torch import nn
@@ -25,8 +26,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fusestep
 from fusestep import optim
-from fusestep._backends import llvm as cpu
-from fusestep._backends.aten import foreach, interpreter
 
 MANUAL = Path(__file__).parents[2] / "docs/distributed.md"
 LIMIT = 0.05  # low enough that every step clips
@@ -96,25 +95,11 @@ def assert_same_weights(model, reference, **tolerance):
 
 @contextmanager
 def counting():
-    """Rows on kernels, calls to operations, and all-reduces."""
-    counts = Counter()
-
-    def watch(module, name, label, amount=lambda *_, **__: 1):
-        original = getattr(module, name)
-
-        def watched(*args, **kwargs):
-            counts[label] += amount(*args, **kwargs)
-            return original(*args, **kwargs)
-
-        return mock.patch.object(module, name, watched)
-
-    with (
-        watch(cpu, "run", "kernel", lambda table, _: table.kernel_rows),
-        watch(foreach, "run", "operations"),
-        watch(interpreter, "run", "operations"),
-        watch(dist, "all_reduce", "all-reduce"),
-    ):
+    """Gives a Counter, which after the block has the entries that each back end updated, and the all-reduces."""
+    counts, ran = Counter(), Ran()
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         yield counts
+    counts += {name: count for name, count in ran.items() if "norm" not in name} | {"all-reduce": all_reduce.call_count}
 
 
 ENGINES = {"ddp": (2, 0), "ddp views": (2, 0), "fsdp": (2, 1), "hybrid": (4, 2), "tp": (4, 1), "fsdp over tp": (4, 2)}

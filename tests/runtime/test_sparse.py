@@ -1,11 +1,10 @@
 import pytest
 import torch
-from support import ADAGRAD, ADAM, CASES, PATHS, Trio, bits, every_path, parameters, snapshot
+from support import ADAGRAD, ADAM, CASES, PATHS, Trio, bits, every_path, parameters, plan_of, snapshot
 
 import fusestep
 from fusestep import optim
-from fusestep._native import Batch, Path
-from fusestep._runtime import sparse, survey
+from fusestep._runtime import sparse
 
 ROWS = 12
 TAKE_SPARSE = [c for c in CASES if c.name == "SGD" or (c.name == "Adagrad" and "weight_decay" not in c.options)]
@@ -129,11 +128,9 @@ def test_clipping_a_gradient_far_too_large_to_make_dense():
 
 @pytest.mark.parametrize("row", [-1, ROWS])
 def test_a_kernel_never_follows_an_index_out_of_range(row):
-    table = survey(
-        [Batch(CASES[0].graph(), (), [[torch.ones(ROWS, 5)], [torch.ones(1, 5)]], Path.KERNEL)],
-        [torch.tensor([row]), None],
-    )
-    assert table.kernel_rows == 0
+    lists = [[torch.ones(ROWS, 5)], [torch.ones(1, 5)]]
+    assert plan_of(CASES[0].graph(), lists, indices=[torch.tensor([0]), None]).host_count == 1
+    assert plan_of(CASES[0].graph(), lists, indices=[torch.tensor([row]), None]).host_count == 0
 
 
 def test_a_sparse_buffer_turns_dense_with_its_gradient(ran):

@@ -27,7 +27,7 @@ from support import (
 
 import fusestep
 from fusestep import optim
-from fusestep._runtime import pipeline
+from fusestep._runtime import step
 
 pytestmark = pytest.mark.gpu
 
@@ -255,7 +255,7 @@ def test_a_given_norm_decides_the_skip(norm):
 @every_optimizer
 @every_path
 def test_the_update_reads_a_factor_and_a_skip_flag_that_stay_tensors(case, path, monkeypatch, ran):
-    monkeypatch.setattr(pipeline, "_can_defer", lambda table, evidence: evidence.hides_skip)
+    monkeypatch.setattr(step, "_device_can_skip", lambda plan, statistics: isinstance(statistics.probe, torch.Tensor))
     results = []
     for wrap in (float, lambda norm: torch.tensor(norm, dtype=torch.float64).as_subclass(OnDevice)):
         torch.manual_seed(0)
@@ -318,13 +318,13 @@ def test_differentiable_treats_the_factor_as_a_constant():
 
 
 @every_optimizer
-def test_the_extras_belong_to_the_optimizer(case):
-    extras = {"max_grad_norm": 2.0, "norm_type": 1.0, "nonfinite": "skip"}
-    optimizer, plain = case.ours(parameters(3), **extras), case.theirs(parameters(3), foreach=None)
+def test_the_options_belong_to_the_optimizer(case):
+    options = {"max_grad_norm": 2.0, "norm_type": 1.0, "nonfinite": "skip"}
+    optimizer, plain = case.ours(parameters(3), **options), case.theirs(parameters(3), foreach=None)
     assert optimizer.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
     optimizer.load_state_dict(plain.state_dict())
     for twin in (optimizer, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
-        assert {name: getattr(twin, name) for name in extras} == extras
+        assert {name: getattr(twin, name) for name in options} == options
 
 
 def test_an_extra_in_a_group_gets_one_warning_if_it_differs():
@@ -354,7 +354,7 @@ def test_an_extra_in_a_group_gets_one_warning_if_it_differs():
         ("nonfinite", "ignore", ValueError, "must be 'propagate', 'skip' or 'raise'"),
     ],
 )
-def test_bad_extras(name, value, error, message):
+def test_bad_options(name, value, error, message):
     params = parameters(3)
     with pytest.raises(error, match=f"{name} {message}"):
         SGD.ours(params, **{name: value})

@@ -36,7 +36,7 @@ def test_private_names_exist(name):
 
 
 def test_the_c_functions_exist():
-    assert [name for name in _native._FUNCTIONS if not hasattr(_torch_internals.library(), name)] == []
+    _native._connect()  # raises for one that is missing
 
 
 def test_the_fields_that_c_reads_are_found():

@@ -1,1 +1,1 @@
-"""Back ends map a graph over rows of tensors, and reduce tensors to a norm. They know no optimizer."""
+"""Back ends map a graph over a plan's entries, and reduce tensors to a norm. They know no optimizer."""

@@ -1,7 +1,1 @@
-"""The arithmetic that a rule may use, traced into a small graph."""
-
-from fusestep._compiler.frontend.tracer import Tracer
-from fusestep._compiler.frontend.values import Value, sign_of
-from fusestep._compiler.ir.graph import Graph, Node
-
-__all__ = ["Graph", "Node", "Tracer", "Value", "sign_of"]
+"""Turns a rule into graphs: `frontend` traces it, `passes` add what a step needs, and `ir` defines the result."""

@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from fusestep import optim
 from fusestep._integrations.foreign import class_name, is_instance
 from fusestep._integrations.wrappers import ACCELERATES_WRAPPER, innermost
-from fusestep._runtime.checks import params_of
-from fusestep._runtime.collecting import checked_settings
-from fusestep._runtime.decision import NOTHING_TO_TELL
-from fusestep._runtime.request import EXTRAS, check_extras
+from fusestep._runtime.groups import params_of
+from fusestep._runtime.measuring import NO_RESULT
+from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
+from fusestep._runtime.planning import checked_settings
 from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrapped_step
-from fusestep.optim._base import Base
+from fusestep.optim._base import OPTIONS_KEY, Base
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
@@ -28,7 +28,7 @@ COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
 }
 
 
-def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
+def convert(optimizer: _Optimizer, **options: Any) -> _Optimizer:
     """Makes a PyTorch optimizer one of fusestep's, in place and at any point of a run. Returns it.
 
     Its state, groups and hooks stay, and so do the schedulers and wrappers that hold it. The wrappers of accelerate and
@@ -36,10 +36,10 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
 
     Args:
         optimizer: of a class that fusestep has too, or of a subclass that leaves `step` alone.
-        extras: `max_grad_norm`, `norm_type`, `nonfinite` and `precision`. Those not given keep their values.
+        options: `max_grad_norm`, `norm_type`, `nonfinite` and `precision`. Those not given keep their values.
     """
-    if unknown := extras.keys() - EXTRAS.keys():
-        raise TypeError(f"convert() takes {', '.join(EXTRAS)}, but got {min(unknown)}")
+    if unknown := options.keys() - DEFAULT_OPTIONS.keys():
+        raise TypeError(f"convert() takes {', '.join(DEFAULT_OPTIONS)}, but got {min(unknown)}")
     inner = innermost(optimizer)
     if not isinstance(inner, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(inner)}")
@@ -51,8 +51,8 @@ def convert(optimizer: _Optimizer, **extras: Any) -> _Optimizer:
     if reason := _attribute_reason(inner) or _layout_reason(inner):
         raise ValueError(f"cannot convert {class_name(inner)}: {reason}")
     kind = _converted_class(inner)
-    chosen: dict[str, Any] = (inner._extras if isinstance(inner, Base) else EXTRAS) | extras
-    check_extras(chosen)
+    chosen: dict[str, Any] = (inner._step_options if isinstance(inner, Base) else DEFAULT_OPTIONS) | options
+    check_options(chosen)
     checked_settings(kind._rule, inner.param_groups, chosen["precision"])
 
     become(inner, kind, chosen)
@@ -72,21 +72,21 @@ def unsupported_reason(optimizer: Optimizer) -> str | None:
     return None
 
 
-def has_extras(optimizer: Any) -> bool:
+def has_step_options(optimizer: Any) -> bool:
     """Whether an optimizer is fusestep's, and not one made under `patch()`, whose `max_grad_norm` means nothing."""
     return isinstance(optimizer, Base) and hasattr(type(optimizer), "max_grad_norm")
 
 
 def convert_in_disguise(optimizer: Optimizer) -> None:
     """Converts an instance of one of PyTorch's own classes, so that its type still equals that class."""
-    become(optimizer, disguised(type(optimizer), COUNTERPARTS[type(optimizer)]), EXTRAS)
+    become(optimizer, disguised(type(optimizer), COUNTERPARTS[type(optimizer)]), DEFAULT_OPTIONS)
 
 
-def become(optimizer: Optimizer, kind: type[Base], extras: dict[str, Any]) -> None:
+def become(optimizer: Optimizer, kind: type[Base], options: dict[str, Any]) -> None:
     was_pytorchs = not isinstance(optimizer, Base)
     optimizer.__class__ = kind
-    vars(optimizer).setdefault("_outcome", NOTHING_TO_TELL)
-    vars(optimizer)["_extras"] = dict(extras)
+    vars(optimizer).setdefault("_step_result", NO_RESULT)
+    vars(optimizer)["_step_options"] = dict(options)
     if was_pytorchs:
         renew_step_wrapper(optimizer)
 
@@ -105,7 +105,7 @@ def _step_reason(optimizer: Optimizer) -> str | None:
 
 def _attribute_reason(optimizer: Optimizer) -> str | None:
     owners = [optimizer, *(base for base in type(optimizer).__mro__ if not issubclass(base, Base))]
-    clashes = EXTRAS.keys() & {name for owner in owners for name in vars(owner)}
+    clashes = DEFAULT_OPTIONS.keys() & {name for owner in owners for name in vars(owner)}
     return f"it has an attribute {min(clashes)}, which would change meaning" if clashes else None
 
 
@@ -137,15 +137,15 @@ class Disguised:
     """Goes first among the bases of a class that cannot be imported, and pickles as the one that it stands for."""
 
     original: ClassVar[type[Optimizer]]
-    _extras: dict[str, Any]
+    _step_options: dict[str, Any]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if "original" not in vars(type(self)):  # a subclass of a disguise
             return super().__reduce_ex__(protocol)
         state: Any = self.__getstate__()
-        if self._extras != EXTRAS:
+        if self._step_options != DEFAULT_OPTIONS:
             return _blank, (self.original,), state
-        del state["_extras"]  # so that it loads without fusestep
+        del state[OPTIONS_KEY]  # so that it loads without fusestep
         return copyreg._reconstructor, (self.original, object, None), state  # type: ignore[attr-defined] # noqa: SLF001
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -176,13 +176,13 @@ class _Absent:
     """Hides a base's attribute, until one is assigned to the object."""
 
     def __get__(self, instance: Any, owner: type) -> NoReturn:
-        raise AttributeError("an optimizer made under patch() has no extras: pass them to fusestep.convert")
+        raise AttributeError("an optimizer made under patch() has no step options: pass them to fusestep.convert")
 
 
 def _disguised(original: type[Optimizer], ours: type[Base]) -> type[Base]:
     members: dict[str, Any] = {"original": original, "step": ours.step, "__module__": original.__module__}
-    if issubclass(ours, original):  # made by code that knows of no extras, and may keep its own under their names
-        members |= dict.fromkeys(EXTRAS, _Absent())
+    if issubclass(ours, original):  # made by code that may use the step options' names for something else
+        members |= dict.fromkeys(DEFAULT_OPTIONS, _Absent())
         return cast(type[Base], _EqualToOriginal(original.__name__, (Disguised, ours), members))
     return type(original.__name__, (Disguised, original, ours), members)
 

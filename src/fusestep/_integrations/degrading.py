@@ -21,24 +21,24 @@ def warn_left_alone(subject: str, reason: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def leave_clipping_to(engine: str, extras: dict[str, Any]) -> None:
-    """Warns that an engine such as DeepSpeed keeps the clipping. Refuses extras, which need whole tensors."""
+def leave_clipping_to(engine: str, options: dict[str, Any]) -> None:
+    """Warns that an engine such as DeepSpeed keeps the clipping. Refuses step options, which need whole tensors."""
     reason = "it splits the gradients and clips in its own way"
-    if extras:
-        raise RuntimeError(f"cannot take over under {engine} with {min(extras)}=: {reason}")
+    if options:
+        raise RuntimeError(f"cannot take over under {engine} with {min(options)}=: {reason}")
     warn_left_alone(f"clipping under {engine}", reason)
 
 
-def convert_if_supported(optimizer: Any, extras: dict[str, Any], keep_type: bool = False) -> None:
+def convert_if_supported(optimizer: Any, options: dict[str, Any], keep_type: bool = False) -> None:
     """Converts an optimizer, or those inside a wrapper, and warns of each that cannot be.
 
     Args:
         optimizer: whatever a framework uses as one.
-        extras: what the user asked for. It must not be ignored, so with any the refusals of `convert` are raised.
+        options: what the user asked for. It must not be ignored, so with any the refusals of `convert` are raised.
         keep_type: convert as `patch()` does, for a framework that looks the optimizer's type up.
     """
-    if extras:
-        convert(optimizer, **extras)
+    if options:
+        convert(optimizer, **options)
         return
     for inner in stepping_optimizers(optimizer):
         if isinstance(inner, Base) and keep_type:

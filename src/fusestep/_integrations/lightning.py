@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import has_extras
+from fusestep._integrations.converting import has_step_options
 from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
 from fusestep._integrations.foreign import class_name, in_lightning, is_instance, is_stock, wrap
 from fusestep._ops.clipping import clip_grad_norm_
@@ -21,22 +21,22 @@ _PLAIN_PLUGINS = in_lightning("plugins.precision.precision") + in_lightning("plu
 _limited: weakref.WeakSet[Base] = weakref.WeakSet()  # the optimizers whose `max_grad_norm` is Lightning's
 
 
-def take_over(module: Any, extras: dict[str, Any]) -> None:
-    wrap(module, "configure_optimizers", _configure_optimizers, extras, module)
+def take_over(module: Any, options: dict[str, Any]) -> None:
+    wrap(module, "configure_optimizers", _configure_optimizers, options, module)
     if is_stock(module, "configure_gradient_clipping", *_PACKAGES):
         module.configure_gradient_clipping = partial(_clip_in_the_step, module)
 
 
-def _configure_optimizers(configure: Callable[[], Any], extras: dict[str, Any], module: Any = None) -> Any:
+def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any], module: Any = None) -> Any:
     strategy = getattr(getattr(module, "_trainer", None), "strategy", None)  # `trainer` raises if there is none
     if has_engine := is_instance(strategy, *_ENGINES):
-        leave_clipping_to(class_name(strategy), extras)
+        leave_clipping_to(class_name(strategy), options)
     configuration = configure()
     pending = [configuration]
     while pending:
         item = pending.pop()
         if isinstance(item, Optimizer):
-            convert_if_supported(item, extras, keep_type=has_engine)
+            convert_if_supported(item, options, keep_type=has_engine)
         elif isinstance(item, Mapping | list | tuple):
             pending += item.values() if isinstance(item, Mapping) else item
     return configuration
@@ -50,7 +50,7 @@ def _clip_in_the_step(
         _limited.remove(optimizer)
         optimizer.max_grad_norm = None
     by_norm = (gradient_clip_val or 0) > 0 and (gradient_clip_algorithm or "norm") == "norm" and _clips_as_usual(module)
-    if by_norm and has_extras(optimizer) and optimizer.max_grad_norm is None and not has_step_hooks(optimizer):
+    if by_norm and has_step_options(optimizer) and optimizer.max_grad_norm is None and not has_step_hooks(optimizer):
         _limited.add(optimizer)
         optimizer.max_grad_norm = gradient_clip_val
     elif by_norm and not is_called_on_overflow(optimizer):  # whose gradients may still be scaled

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
+from fusestep._compiler.passes.scaling import Statistics
 from fusestep._native import Path
 from fusestep._ops.gradients import gradients_of
-from fusestep._runtime import TensorList, has_gpu_kernels
-from fusestep._runtime.checks import params_of
-from fusestep._runtime.decision import NOTHING_TO_TELL, OVERFLOWED, Outcome
+from fusestep._runtime.arguments import read_scalar
+from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
 from fusestep._runtime.distributed import shards
-from fusestep._runtime.evidence import Evidence
-from fusestep._runtime.numbers import read_scalar
-from fusestep._runtime.request import FIND_INF
-from fusestep._runtime.route import is_on_host
+from fusestep._runtime.groups import params_of
+from fusestep._runtime.measuring import NO_RESULT, OVERFLOWED, StepResult
+from fusestep._runtime.options import FIND_INF
+from fusestep._runtime.tensor_list import SCALE
 from fusestep._torch_internals import (
     has_step_hooks,
     is_called_on_overflow,
@@ -43,8 +43,8 @@ class GradScaler(torch.amp.GradScaler):
         if not params or (scale := loss_scale(self)) is None:
             super().unscale_(optimizer)
             return
-        grads = gradients_of(params, TensorList.SCALE, Path.KERNEL)
-        overflowed = Outcome(Evidence(probe=grads.total_norm(math.inf).probe)).skipped()
+        grads = gradients_of(params, SCALE, Path.KERNEL)
+        overflowed = StepResult(Statistics(probe=grads.total_norm(math.inf).probe)).skipped()
         grads.rewrite(read_scalar("the scale", scale.double().reciprocal()))
         _record(self, optimizer, OptState.UNSCALED, overflowed, scale)
 
@@ -79,12 +79,12 @@ class GradScaler(torch.amp.GradScaler):
             found_inf = sum(flag.to(scale.device) for flag in record["found_inf_per_device"].values())
             may_wait = is_watched or not (is_fused or has_gpu_kernels(scale))
             if may_wait and found_inf:
-                optimizer._outcome = OVERFLOWED
+                optimizer._step_result = OVERFLOWED
                 record["stage"] = OptState.STEPPED
                 return None
             scaling = {"found_inf": found_inf}
 
-        optimizer._outcome = NOTHING_TO_TELL  # in case a wrapper does not pass the call on
+        optimizer._step_result = NO_RESULT  # in case a wrapper does not pass the call on
         vars(optimizer).update(scaling)
         try:
             result = optimizer.step(*args, **kwargs)

@@ -6,7 +6,7 @@ import torch
 
 from fusestep._integrations import hugging_face, lightning
 from fusestep._integrations.foreign import in_lightning, is_instance
-from fusestep._runtime.request import EXTRAS, check_extras
+from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
 
 _Owner = TypeVar("_Owner")
 
@@ -23,14 +23,14 @@ def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = N
         precision: likewise.
     """
     given = {"nonfinite": nonfinite, "precision": precision}
-    check_extras(given)
-    extras = {name: value for name, value in given.items() if value != EXTRAS[name]}
+    check_options(given)
+    options = {name: value for name, value in given.items() if value != DEFAULT_OPTIONS[name]}
     if is_instance(owner, "transformers.trainer.Trainer"):
-        hugging_face.take_over_trainer(owner, extras)
+        hugging_face.take_over_trainer(owner, options)
     elif is_instance(owner, "accelerate.accelerator.Accelerator"):
-        hugging_face.take_over_accelerator(owner, extras)
+        hugging_face.take_over_accelerator(owner, options)
     elif is_instance(owner, *in_lightning("LightningModule")):
-        lightning.take_over(owner, extras)
+        lightning.take_over(owner, options)
     else:
         raise TypeError(
             f"owner must be a transformers Trainer, an Accelerator or a LightningModule, but is "

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from fusestep._integrations.foreign import in_lightning, is_instance
-from fusestep._runtime.checks import params_of
+from fusestep._runtime.groups import params_of
 
 ACCELERATES_WRAPPER = "accelerate.optimizer.AcceleratedOptimizer"
 

@@ -1,71 +1,179 @@
-from collections.abc import Callable, Iterable, Mapping
+"""The C extension. The values of its constants, and what they mean, are in csrc/shared.h."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any
 
 from torch import Tensor
 
-from fusestep._compiler import Graph
-from fusestep._native import Batch
+from fusestep._compiler.ir import Graph
 
-def connect(
-    functions: bytes,
-    formats: bytes,
-    types: tuple[type, type],
-    grad_access: tuple[object, Callable[[], bool]],
-    layout: bytes,
-    shortcuts: bytes,
-    doubts_threads: bool,
-    emulates_gpu: bool,
-    /,
-) -> None: ...
-def gather(
-    params: Iterable[Tensor], keys: tuple[str, ...], state: Mapping[Tensor, Any] | None, cursor: int, /
-) -> tuple[list[list[Any]], int]:
-    """Columns for the parameters that have a gradient: parameters, gradients, then each key's state or None.
+DTYPE_CODES: dict[str, int]
 
-    `cursor` is a hint of where in `state` to look first. Pass 0, or what the call for the last group returned.
+class Reason:
+    MISSING: int
+    OPAQUE: int
+    INDIRECT: int
+    MISMATCH: int
+    LAYOUT: int
+    STORAGE: int
+    OVERLAP: int
+    DEVICE: int
+    UNSUPPORTED: int
+
+class Path(IntEnum):
+    KERNEL = ...
+    FOREACH = ...
+    LOOP = ...
+    DIFFERENTIABLE = ...
+
+class Word:
+    FIRST_BLOCK: int
+    COUNT: int
+    DTYPE: int
+    SCALARS: int
+    POINTERS: int
+
+class Limit:
+    MAX_OPERANDS: int
+    MAX_SCALARS: int
+
+class Signature:
+    """A graph's operands, in the form that C reads. An entry whose signature has an error takes no kernel."""
+
+    graph: Graph
+    specialization: Any
+
+    def __init__(
+        self,
+        graph: Graph,
+        specialization: Any,
+        error: str | None,
+        operands: tuple[tuple[str | None, bool, bool, int], ...],  # state key, is per element, is written, dtype or -1
+        gradient: int,  # the operand that norms measure
+        /,
+    ) -> None: ...
+
+class GroupReader:
+    """Reads one rule's hyperparameters from groups.
+
+    `read(group, index)` returns the group's scalars, its path, and a function from a parameter to its signature. It is
+    called only for a group whose values are not plain numbers in range, and once for each pattern of signs.
     """
 
-def gather_groups(
-    groups: Iterable[Mapping[str, Any]], state: Mapping[Tensor, Any], reader: tuple[Any, ...], /
-) -> list[Batch]:
-    """A batch for each run of groups that differ only in numbers. Its origin is their variant, and the first's index.
+    def __init__(
+        self,
+        scalars: tuple[tuple[str, bool, int, int, float, float], ...],  # key, is a flag, tuple length, index, range
+        path_keys: tuple[str, ...],
+        read: Callable[[Mapping[str, Any], int], tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature]]],
+        is_by_class: bool,  # whether signatures depend on a parameter's dtype and number of dimensions
+        /,
+    ) -> None: ...
+    def read(
+        self, group: Mapping[str, Any], index: int, /
+    ) -> tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature]]: ...
 
-    `reader` holds the options' keys followed by the path's, a kind for each option, a pair of float64 bounds for each
-    number, a dict to remember answers in, a function `learn`, and the class Batch. `learn(group, index)` gives the
-    group's graph, state keys, path and variant, and then its numbers. It is asked unless all options are plain and
-    there is an answer for their signs.
-    """
+class Entry:
+    """One parameter with its gradient and state, or one tensor from each list of an operation."""
 
-class Table:
-    """The checked pointers of some batches. They go stale: use a table at once, and drop it."""
+    position: int  # in the plan
+    graph: Graph
+    specialization: Any  # None for an operation on lists
+    error: str | None
+    param: Tensor  # or the first list's tensor. It stays as it was collected, whatever `revise` does to `tensors`
+    tensors: list[Any]  # one for each of the graph's operands; None where one is missing
+    scalars: tuple[Any, ...]
+    group: int  # its group's index. In a plan of gradients, the parameter's position
+    path: Path
+    reasons: int  # why no kernel takes it, as bits of `Reason`
+    signature: Signature
 
-    batches: list[Batch]
-    leftovers: list[tuple[int, int, int]]
-    """Batch, row and obstacles of each row that no kernel takes, in order."""
-    kernel_rows: int
-    """How many other rows there are."""
-    devices: int
-    """A bit for each device that they are on."""
-    is_all_on_host: bool
-    """Whether there are rows, and the host's kernels take them all."""
+class Plan:
+    """Checked entries, and which of them kernels take. It holds their memory, so use it at once and drop it."""
 
-    def __init__(self, batches: list[Batch], allowed_devices: int, picks: list[Tensor | None] | None, /) -> None: ...
-    def formats(self, column: int, /) -> int:
-        """A bit for each format that the kernels' rows have in a column."""
+    size: int
+    host_count: int  # the entries that the host's kernels take
+    fallback_count: int  # those that no kernel takes
+    devices: int  # a bit for each device on which kernels take some
+    measured_count: int  # the entries whose gradient a norm's kernel can read, whatever their state is like
+    measured_host_count: int
+    measured_devices: int
+    gradient_dtypes: int  # a bit for each dtype code among those gradients
+    has_written: bool
 
-    def map(self, kernel_for: Callable[[Graph, int], tuple[int, int, int]], shared: tuple[Any, ...], /) -> None:
-        """Runs each host row's kernel on `shared` followed by its batch's numbers. Bumps versions."""
+    def entries(self) -> list[Entry]: ...
+    def fallback(self) -> list[Entry]: ...
+    def unmeasured(self) -> list[Entry]: ...
+    def params_and_gradients(self) -> tuple[list[Tensor], list[Tensor]]: ...
+    def revise(self, changes: list[tuple[int, list[Any], Signature | None]], allowed_devices: int, /) -> None:
+        """Gives some entries other tensors, and maybe another signature, and checks the plan again.
 
-    def reduce(self, kernel_for: Callable[[int], int], column: int, order: float, /) -> float:
-        """Adds a kernel's results over the host's part of a column, or takes the largest if `order` is infinite."""
+        `...` stands for a tensor that will be made to suit. A plan that has one can be looked at, but not run.
+        """
+
+    def mark_written(self, device: int, /) -> None:
+        """Bumps autograd's versions of what kernels write on a device."""
+
+    def map(
+        self, kernel_for: Callable[[Graph, int, bytes], Any], passes: int, shared: tuple[Any, ...] | None, /
+    ) -> None:
+        """Runs the host's kernels, on `shared` followed by each entry's scalars. With None, only finds them.
+
+        `kernel_for(graph, passes, dtype codes)` returns a tuple that keeps the code alive, and that begins with the
+        addresses of the scalar stage and the element stage, and the scalar stage's number of results.
+        """
+
+    def reduce(self, kernel_for: Callable[[int], Any], order: float, /) -> float:
+        """Adds a kernel's results over the host's gradients, or takes the largest if `order` is infinite."""
 
     def pack(
         self, device: int, block: int, shared: tuple[Any, ...], locate: Callable[[Tensor], tuple[int, int]], /
-    ) -> tuple[list[tuple[Graph, int, tuple[bytes, int, int]]], bytes]:
-        """A GPU's rows for each graph and formats, and all of their numbers. Bumps versions.
+    ) -> tuple[list[tuple[Graph, bytes, tuple[bytes, int, int]]], bytes]:
+        """Returns a GPU's table for each graph and dtypes, and all of their scalars.
 
-        Rows come with their count, and their count of blocks. `locate` gives the two words of a number in a tensor.
+        A table comes with its numbers of entries and of blocks. `locate` gives the two words of a scalar in a tensor.
         """
 
-    def pack_column(self, device: int, block: int, column: int, /) -> tuple[bytes, int, int]:
-        """A GPU's rows, with only one column."""
+    def pack_gradients(self, device: int, block: int, /) -> tuple[bytes, int, int]:
+        """Returns a GPU's table of gradients."""
+
+def plan_groups(
+    reader: GroupReader,
+    groups: Iterable[Mapping[str, Any]],
+    state: Mapping[Tensor, Any],
+    allowed_devices: int,
+    writes_gradients: bool,
+    chosen: Mapping[int, Sequence[Tensor]] | None,  # in place of the groups' own parameters
+    includes_all: bool,  # or only the parameters that have a gradient
+    /,
+) -> Plan: ...
+def plan_gradients(
+    signature: Signature, params: Iterable[Tensor], scalars: tuple[Any, ...], path: Path, allowed_devices: int, /
+) -> Plan: ...
+def plan_lists(
+    signature: Signature,
+    lists: list[list[Any]],
+    scalars: tuple[Any, ...],
+    path: Path,
+    allowed_devices: int,
+    writes_gradients: bool,
+    indices: list[Tensor | None] | None,
+    /,
+) -> Plan: ...
+def free_gradients(params: Iterable[Tensor], /) -> None:
+    """Sets each `.grad` to None."""
+
+def connect(
+    *,
+    address_of: Callable[[str], int | None],
+    number_of_dtype: Callable[[str], int],
+    layout: Any,
+    shortcuts: Any,
+    plain_types: tuple[type, type],
+    grad_getter: object,
+    has_function_mode: Callable[[], bool],
+    release_storage: Callable[[int], None],
+    is_forked: bool,
+    emulates_gpu: bool,
+) -> None:
+    """Tells C where the running PyTorch has its functions and its tensors' fields."""

@@ -1,11 +1,11 @@
-"""The numbers by which a table knows devices: 0 is the host, and GPU i is i + 1."""
+"""The numbers by which a plan knows devices: 0 is the host, and GPU i is i + 1."""
 
 import os
 from functools import cache
 
 import torch
 
-HOST = 1  # as a bit of `Table.devices`
+HOST = 1  # as a bit of `Plan.devices`
 ALL = 2**64 - 1
 
 _backend = os.environ.get("FUSESTEP_BACKEND", "")
@@ -17,7 +17,7 @@ EMULATED = _backend == "triton"
 
 
 def number_of(tensor: torch.Tensor) -> int:
-    """Devices that have no kernels count as the host."""
+    """Returns the number of a tensor's device. Devices that have no kernels count as the host."""
     return tensor.get_device() + 1 + EMULATED if tensor.is_cuda or (EMULATED and tensor.is_cpu) else 0
 
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusestep import _runtime
-from fusestep._compiler import Value
-from fusestep._native import PLAIN_TYPES, Number, Obstacle, Path
+from fusestep._compiler.frontend.values import Value
+from fusestep._native import PLAIN_TYPES, Number, Path, Reason
 from fusestep._ops.foreach import Operation, listed
-from fusestep._runtime.checks import element_fault, write_fault
+from fusestep._runtime import execution
+from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed.shards import any_sharded
-from fusestep._runtime.numbers import read_scalar
+from fusestep._runtime.validation import element_error, write_error
 from fusestep._torch_internals import uncompiled
 
 Model = Module | Iterable[Tensor]
@@ -44,15 +44,16 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
         averages = list(averages.values())
     if len(averages) != len(sources):
         raise ValueError(f"average has {len(averages)} tensors, but model has {len(sources)}")
-    table = _TOWARD.survey(averages, sources, share)
+    plan = _TOWARD.plan(averages, sources, share)
     others: dict[object, tuple[Tensor, Tensor]] = {}
-    for _, position, obstacles in table.leftovers:
+    for entry in plan.fallback():
+        position, reasons = entry.position, entry.reasons
         pair = averages[position], sources[position]
-        if fault := _fault(*pair, obstacles):
+        if fault := _fault(*pair, reasons):
             name = repr(names[position]) if names else f"tensor {position}"
             raise RuntimeError(f"cannot average {name}: {fault}")
-        others.setdefault(_memory_of(pair[0]) if obstacles & Obstacle.OVERLAP else position, pair)
-    _runtime.run_kernels(table)
+        others.setdefault(_memory_of(pair[0]) if reasons & Reason.OVERLAP else position, pair)
+    execution.run_kernels(plan)
     if others:
         _update_others(others.values(), share)
 
@@ -64,12 +65,12 @@ def _update_others(pairs: Iterable[tuple[Tensor, Tensor]], share: Number) -> Non
         if not _is_inexact(average):
             average.copy_(source)
         elif average.device != source.device:  # one at a time, so that there is no second copy of the model
-            _runtime.run(_TOWARD.survey([average], [source.to(average.device)], share))
+            execution.run(_TOWARD.plan([average], [source.to(average.device)], share))
         elif _memory_of(average) != _memory_of(source) or average.stride() != source.stride():
             averages.append(average)
             sources.append(source)
     if averages:
-        _runtime.run(_TOWARD.survey(averages, sources, share))
+        execution.run(_TOWARD.plan(averages, sources, share))
 
 
 def _read_weight(weight: float | Tensor) -> Number:
@@ -92,11 +93,11 @@ def _tensors_of(name: str, model: Model) -> dict[str, Tensor] | list[Tensor]:
     return [model] if isinstance(model, Tensor) else listed(name, model)
 
 
-def _fault(average: Tensor, source: Tensor, obstacles: int) -> str | None:
+def _fault(average: Tensor, source: Tensor, reasons: int) -> str | None:
     for role, tensor in (("the average's", average), ("the model's", source)):
         if not isinstance(tensor, Tensor):
             return f"{role} must be a tensor, but is {type(tensor).__name__}"
-        if _is_inexact(tensor) and (fault := element_fault(tensor, tensor, obstacles)):
+        if _is_inexact(tensor) and (fault := element_error(tensor, tensor, reasons)):
             return f"{role} {fault}"
     if any_sharded([average]) != any_sharded([source]):
         return "the average's and the model's must both be DTensors, or neither"
@@ -106,7 +107,7 @@ def _fault(average: Tensor, source: Tensor, obstacles: int) -> str | None:
         return f"the average's is {average.dtype}, but the model's is {source.dtype}"
     if source.is_meta and not average.is_meta:
         return "the model's is on meta, and has no values"
-    return (fault := write_fault(average, Path.KERNEL)) and f"the average's {fault}"
+    return (fault := write_error(average, Path.KERNEL)) and f"the average's {fault}"
 
 
 def _is_inexact(tensor: Tensor) -> bool:

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fusestep._compiler import Graph, Value
+from fusestep._compiler.frontend.values import Value
+from fusestep._compiler.ir import Graph
+from fusestep._compiler.passes.scaling import TINY, clip_factor, multiply_in_two_parts
 from fusestep._native import Path
 from fusestep._ops.gradients import Tensors, as_list, gradients_of, readable
-from fusestep._runtime import TensorList, has_gpu_kernels
+from fusestep._runtime.arguments import read_norm, read_number, read_order
+from fusestep._runtime.device_support import has_gpu_kernels
 from fusestep._runtime.early import require_not_freed
-from fusestep._runtime.norms import Norm
-from fusestep._runtime.numbers import TINY, clip_factor, in_two_parts, is_tiny, read_norm, read_number, read_order
-from fusestep._runtime.tensor_list import trace_rewrite
+from fusestep._runtime.norms import Norm, gradient_norm
+from fusestep._runtime.tensor_list import CLAMP, SCALE, TensorList, trace_rewrite
 from fusestep._torch_internals import uncompiled
 
 
@@ -39,7 +41,7 @@ def clip_grad_norm_(
         The norm before clipping: float32, or float64 if a gradient is.
     """
     max_norm = _limit("max_norm", max_norm)
-    grads = _gradients(parameters, TensorList.SCALE, foreach)
+    grads = _gradients(parameters, SCALE, foreach)
     norm = _measure(grads, norm_type, error_if_nonfinite)
     _scale(grads, max_norm, norm)
     return grads.presented(norm.as_tensor())
@@ -67,17 +69,17 @@ def clip_grads_with_norm_(
     """Scales the gradients as `clip_grad_norm_` would if their norm were `total_norm`."""
     max_norm = _limit("max_norm", max_norm)
     norm = read_norm("total_norm", total_norm)
-    _scale(_gradients(parameters, TensorList.SCALE, foreach), max_norm, norm)
+    _scale(_gradients(parameters, SCALE, foreach), max_norm, norm)
 
 
 @uncompiled
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
     """Clamps every element of the gradients to `[-clip_value, clip_value]`, in place. NaN stays NaN."""
     clip_value = _limit("clip_value", clip_value)
-    grads = _gradients(parameters, TensorList.CLAMP, foreach)
+    grads = _gradients(parameters, CLAMP, foreach)
     if grads.has_complex:
         raise RuntimeError("complex gradients have no order, so they cannot be clamped: use clip_grad_norm_")
-    largest = grads.norm(math.inf).value if grads.is_on_host else math.inf
+    largest = gradient_norm(grads.plan, math.inf).value if grads.is_on_host else math.inf
     if not largest <= clip_value:
         grads.rewrite(clip_value)
 
@@ -88,21 +90,21 @@ def _gradients(parameters: Tensors, graph: Graph, foreach: bool | None) -> Tenso
         # PyTorch's words, which users' filters match.
         warnings.warn("`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=4)
     path, first = _path(foreach), params[0] if params else None
-    if graph is TensorList.SCALE and path is Path.KERNEL and isinstance(first, Tensor) and has_gpu_kernels(first):
+    if graph is SCALE and path is Path.KERNEL and isinstance(first, Tensor) and has_gpu_kernels(first):
         graph = _CLIP
     grads = gradients_of(params, graph, path)
-    if len(grads.tensors) < len(params):
+    if grads.plan.size < len(params):
         require_not_freed(params)
     return grads
 
 
 def _clipped(element: Value, max_norm: Value, norm: Value) -> Value:
     factor = clip_factor(max_norm, norm)
-    return element.where(factor == 1, in_two_parts(element, factor))
+    return element.where(factor == 1, multiply_in_two_parts(element, factor))
 
 
 # On a GPU the kernel itself works out the factor, and leaves at once if it is 1.
-_CLIP = trace_rewrite(_clipped, 2)
+_CLIP = trace_rewrite(_clipped, "max_norm", "norm")
 
 
 def _path(foreach: bool | None) -> Path:
@@ -136,7 +138,7 @@ def _scale(grads: TensorList, max_norm: float, norm: Norm) -> None:
         grads.rewrite(max_norm, norm.value)
         return
     factor = clip_factor(max_norm, norm.value)
-    if is_tiny(factor):
+    if isinstance(factor, float) and 0 < factor < TINY:
         grads.rewrite(TINY)
         factor /= TINY
     if isinstance(factor, Tensor) or factor != 1:

@@ -2,22 +2,27 @@
 
 import functools
 import inspect
-import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-from fusestep import _runtime
-from fusestep._compiler import Graph, Tracer, sign_of
-from fusestep._native import HAS_COMPLEX, MAX_COLUMNS, Batch, Number, Path, Table
-from fusestep._runtime.checks import element_fault, write_fault
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.frontend.values import sign_of
+from fusestep._compiler.ir import Graph, Op, Operand, Role
+from fusestep._native import HAS_COMPLEX, Number, Path, Plan
+from fusestep._runtime import execution
+from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed import shards
-from fusestep._runtime.numbers import read_scalar
-from fusestep._torch_internals import uncompiled
+from fusestep._runtime.planning import plan_lists, signature_of
+from fusestep._runtime.validation import element_error, write_error
+from fusestep._torch_internals import increment_versions, uncompiled
 
+_MAX_LISTS = 16
+_MANY_CONSTANTS = 8  # so many graphs from one piece of code, alike but for their constants, are worth a warning
 _LIST = object()
 _SIGNS = {sign: object() for sign in (-1, 0, 1)}  # with `_LIST`, the kinds of argument that are not constants
 
@@ -36,24 +41,25 @@ def foreach(function: Callable[..., Any]) -> Callable[..., None]:
     @functools.wraps(function)
     @uncompiled
     def apply(*args: Any, **kwargs: Any) -> None:
-        table = operation.survey(*args, **kwargs)
-        _validate(table)
-        _runtime.run(table)
+        plan = operation.plan(*args, **kwargs)
+        _validate(plan)
+        execution.run(plan)
 
     return apply
 
 
 class Operation:
-    """Has a graph for each pattern of arguments."""
+    """A function of elements, with a graph for each pattern of arguments."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._graphs: dict[tuple[Any, ...], tuple[Graph, list[str]]] = {}
+        self._graphs: dict[tuple[Any, ...], Graph] = {}
 
-    def survey(self, /, *args: Any, **kwargs: Any) -> Table:
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """Plans a call with these arguments."""
         kinds: list[Any] = []
-        columns: list[list[Tensor]] = []
-        numbers: list[Number] = []
+        lists: list[list[Tensor]] = []
+        scalars: list[Number] = []
         for key, value in self._in_order(args, kwargs):
             if value is None or isinstance(value, bool | str):
                 kinds.append((key, value))
@@ -62,25 +68,26 @@ class Operation:
                     raise ValueError(
                         f"{self._name(key)} must be a list of tensors or a scalar: for one, write [tensor]"
                     )
-                numbers.append(number := read_scalar(self._name(key), value))
+                scalars.append(number := read_scalar(self._name(key), value))
                 kinds.append((key, _SIGNS[sign_of(number)]))
             elif isinstance(value, Iterable):
-                columns.append(listed(self._name(key), value))
+                lists.append(listed(self._name(key), value))
                 kinds.append((key, _LIST))
-                if len(columns[-1]) != len(columns[0]):
-                    count, expected = len(columns[-1]), len(columns[0])
+                if len(lists[-1]) != len(lists[0]):
+                    count, expected = len(lists[-1]), len(lists[0])
                     raise ValueError(f"{self._name(key)} has {count} tensors, but the first list has {expected}")
             else:
                 raise TypeError(f"{self._name(key)} must be a list of tensors or a scalar, but is {value!r}")
         pattern = tuple(kinds)
         if pattern not in self._graphs:
             self._graphs[pattern] = self._trace(pattern)
-        graph, names = self._graphs[pattern]
-        batch = Batch(graph, tuple(numbers), columns, Path.KERNEL, names)
-        return _runtime.survey(_localised(batch) if shards.is_distributed() else [batch])
+        graph = self._graphs[pattern]
+        return plan_lists(
+            signature_of(graph), _localized(graph, lists) if shards.is_distributed() else lists, tuple(scalars)
+        )
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
-        """The order of keywords in a call must not decide which list is written."""
+        """Returns the arguments in their declared order, so that a call's order does not decide which is written."""
         declared = {name: kwargs[name] for name in self._names if name in kwargs}
         return [*enumerate(args), *(declared | kwargs).items()]
 
@@ -101,15 +108,14 @@ class Operation:
         is_named = key < len(self._names) and not any(name.startswith("*") for name in self._names[: key + 1])
         return self._names[key] if is_named else f"argument {key}"
 
-    def _trace(self, pattern: tuple[tuple[Any, Any], ...]) -> tuple[Graph, list[str]]:
-        """The graph, and the names of its lists."""
-        tracer, places = Tracer(), itertools.count()
-        signs = {kind: sign for sign, kind in _SIGNS.items()}
-        lists = {key: tracer.column() for key, kind in pattern if kind is _LIST}
-        values = dict(pattern) | lists
-        values |= {key: tracer.number(next(places), signs[kind]) for key, kind in pattern if kind in signs}
-        if not 0 < len(lists) <= MAX_COLUMNS:
-            raise TypeError(f"the operation needs 1 to {MAX_COLUMNS} lists of tensors, but got {len(lists)}")
+    def _trace(self, pattern: tuple[tuple[Any, Any], ...]) -> Graph:
+        tracer, signs = Tracer(), {kind: sign for sign, kind in _SIGNS.items()}
+        operands = {key: Operand(Role.TENSOR, self._name(key)) for key, kind in pattern if kind is _LIST}
+        lists = {key: tracer.load(operand) for key, operand in operands.items()}
+        scalars = {key: tracer.scalar(self._name(key), signs[kind]) for key, kind in pattern if kind in signs}
+        values = dict(pattern) | lists | scalars
+        if not 0 < len(lists) <= _MAX_LISTS:
+            raise TypeError(f"the operation needs 1 to {_MAX_LISTS} lists of tensors, but got {len(lists)}")
         given = set(map(self._name, values))
         for p in self._parameters:
             if p.name not in given and type(p.default) in (int, float) and p.kind is not p.POSITIONAL_ONLY:
@@ -120,25 +126,47 @@ class Operation:
         results = returned if isinstance(returned, tuple | list) else [returned]
         if len(results) > len(lists) or all(result is None for result in results):
             raise TypeError(f"the function must return a new value for the first list, or for up to {len(lists)}")
-        columns, names = list(lists.values()), list(map(self._name, lists))
-        changed = {place: x for place, x in enumerate(results) if x is not None and x is not columns[place]}
-        for place, column in enumerate(columns):
-            if column.is_stale and place not in changed:
-                raise TypeError(f"`+=` and the like make a new value and leave {names[place]} alone: return it too")
-        return tracer.graph(columns, changed), names
+        changed = {key: x for key, x in zip(lists, results, strict=False) if x is not None and x is not lists[key]}
+        for key, old in lists.items():
+            if old.is_stale and key not in changed:
+                raise TypeError(f"`+=` and the like make a new value and leave {self._name(key)} alone: return it too")
+        outputs = {operands[key]: value for key, value in changed.items()}
+        graph = tracer.graph(list(operands.values()), map(self._name, scalars), outputs)
+        _warn_of_captured_numbers(self._function, graph)
+        return graph
 
 
-def _localised(batch: Batch) -> list[Batch]:
-    """DTensors that are laid out alike go to the kernels. Otherwise their own operations sort it out."""
-    first, *others = map(shards.layouts_of, batch.columns) if shards.any_sharded(batch.columns[0]) else [[]]
-    if (
-        not first
-        or any(layouts != first for layouts in others)
-        or any(shards.placement_fault(x, False) for x in set(first))
-    ):
-        return [batch]
-    shards.note_writes([batch], len(batch.columns))
-    return shards.localised([batch])
+_constants_seen: weakref.WeakKeyDictionary[Any, set[tuple[str, ...]]] = weakref.WeakKeyDictionary()
+
+
+def _warn_of_captured_numbers(function: Callable[..., Any], graph: Graph) -> None:
+    """Warns once if the same code keeps being traced with new constants, each of which compiles another kernel."""
+    if (code := getattr(getattr(function, "func", function), "__code__", None)) is None:
+        return
+    seen = _constants_seen.setdefault(code, set())
+    if len(seen) < _MANY_CONSTANTS:
+        seen.add(tuple(node.label for node in graph.nodes if node.op is Op.CONSTANT))
+        if len(seen) == _MANY_CONSTANTS:
+            warnings.warn_explicit(
+                "fusestep.foreach compiles this function anew for each value of a number that it captures. Pass the "
+                "number as an argument: make `scale_ = foreach(lambda x, rate: x * rate)` once, and call "
+                "`scale_(tensors, rate)`",
+                UserWarning,
+                code.co_filename,
+                code.co_firstlineno,
+            )
+
+
+def _localized(graph: Graph, lists: list[list[Tensor]]) -> list[list[Tensor]]:
+    """Returns the local parts of DTensors that are all laid out alike. Others are left to their own operations."""
+    first, *others = map(shards.layouts_of, lists) if shards.any_sharded(lists[0]) else [[]]
+    if not first or any(layouts != first for layouts in others):
+        return lists
+    if any(shards.placement_error(layout, may_be_partial=False) for layout in set(first)):
+        return lists
+    for position in graph.written:  # autograd watches a DTensor's own version, not its local tensor's
+        increment_versions(lists[position])
+    return list(map(shards.locals_of, lists))
 
 
 def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -150,20 +178,17 @@ def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
     return result
 
 
-def _validate(table: Table) -> None:
-    (batch,) = table.batches
-    hindered = {position: obstacles for _, position, obstacles in table.leftovers}
-    has_complex = any(table.formats(column) & HAS_COMPLEX for column in range(len(batch.columns)))
-    for position in range(len(batch.columns[0])) if has_complex else hindered:
-        row = batch.row(position)
-        for column, name in enumerate(batch.origin):
-            if fault := _fault(row[column], row[0], hindered.get(position, 0), bool(batch.graph.written >> column & 1)):
-                raise RuntimeError(f"{name}[{position}] {fault}")
+def _validate(plan: Plan) -> None:
+    # Kernels take complex tensors, but then all of an entry's are complex, the first included.
+    for entry in plan.entries() if plan.gradient_dtypes & HAS_COMPLEX else plan.fallback():
+        for position, (operand, tensor) in enumerate(zip(entry.graph.operands, entry.tensors, strict=True)):
+            if error := _error(tensor, entry.tensors[0], entry.reasons, position in entry.graph.written):
+                raise RuntimeError(f"{operand.key}[{entry.position}] {error}")
 
 
-def _fault(tensor: Any, first: Tensor, obstacles: int, is_written: bool) -> str | None:
-    if fault := element_fault(tensor, first, obstacles, "the first list's"):
-        return fault
+def _error(tensor: Any, first: Tensor, reasons: int, is_written: bool) -> str | None:
+    if error := element_error(tensor, first, reasons, "the first list's"):
+        return error
     if tensor.is_complex():
         return "is complex, but the function works on real numbers: pass torch.view_as_real of it"
-    return write_fault(tensor, Path.KERNEL) if is_written else None
+    return write_error(tensor, Path.KERNEL) if is_written else None

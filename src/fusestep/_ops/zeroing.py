@@ -5,10 +5,9 @@ from operator import attrgetter
 from torch import Tensor
 from torch.nn import Module
 
-from fusestep._native import Path
+from fusestep._native import Path, free_gradients
 from fusestep._ops.gradients import Tensors, as_list, gradients_of, require_tensors
-from fusestep._runtime import TensorList
-from fusestep._runtime.tensor_list import ShardedList
+from fusestep._runtime.tensor_list import ZERO
 from fusestep._torch_internals import base_of, uncompiled
 
 _requires_grad = attrgetter("requires_grad")
@@ -30,13 +29,12 @@ def zero_grad(module_or_params: Module | Tensors, set_to_none: bool = True) -> N
 
 def reset(params: list[Tensor], set_to_none: bool) -> None:
     if set_to_none:
-        for param in params:
-            param.grad = None
+        free_gradients(params)
         return
-    grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
-    if isinstance(grads, ShardedList) or any(map(_requires_grad, grads.tensors)):
+    grads = gradients_of(params, ZERO, Path.KERNEL)
+    if grads.ranks or any(map(_requires_grad, grads.tensors)):
         for param in params:
             if (grad := param.grad) is not None and grad.requires_grad:
                 param.grad = grad.detach_() if base_of(grad) is grad and type(grad) is Tensor else grad.detach()
-        grads = gradients_of(params, TensorList.ZERO, Path.KERNEL)
+        grads = gradients_of(params, ZERO, Path.KERNEL)
     grads.zero()

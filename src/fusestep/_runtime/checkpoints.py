@@ -15,20 +15,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fusestep._runtime import provisional
-from fusestep._runtime.checks import Groups, name_at
-from fusestep._runtime.options import PATH_KEYS
-from fusestep._runtime.rule import Rule
-from fusestep._runtime.state import Scalar
-from fusestep._runtime.storage import WEIGHT_KEYS, Precision, storage_of
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.frontend.slots import Scalar
+from fusestep._compiler.passes.codecs import stored_slots
+from fusestep._compiler.passes.precision import WEIGHT_KEYS, Precision, codecs_of
+from fusestep._runtime import state as slot_state
+from fusestep._runtime.groups import PATH_KEYS, Groups, name_at
+from fusestep._runtime.validation import slot_error
 
 
 def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
     """The first hook after saving. With counts on a GPU, PyTorch's default path would wait for each at each step."""
-    if provisional.pending:
-        checkpoint["state"] = provisional.started_only(checkpoint["state"])
     states = checkpoint["state"]
-    scalars = [key for key, slot in rule.state.items() if isinstance(slot, Scalar)]
+    scalars = [key for key, slot in rule.slots.items() if isinstance(slot, Scalar)]
     for group in checkpoint["param_groups"]:
         for owner in () if group.get("capturable") or group.get("fused") else group["params"]:
             for key in scalars:
@@ -70,34 +69,34 @@ def adopt(
 ) -> None:
     """Prepares the groups and states that are about to replace an optimizer's, or refuses them."""
     # An older checkpoint may lack these. One that lacks others is of another optimizer, and will not step.
-    optional = {slot.first for slot in rule.state.values()}
-    optional |= {option.name for option in rule.options if option.default is not Parameter.empty}
+    optional = {slot.first for slot in rule.slots.values()}
+    optional |= {option.name for option in rule.hyperparameters if option.default is not Parameter.empty}
     for index, (group, present) in enumerate(zip(groups, present_groups, strict=True)):
         for key in PATH_KEYS:
             group.pop(key, None)
         group.update({key: present[key] for key in PATH_KEYS if key in present})
         group.update({key: present[key] for key in present if key in optional and key not in group})
-        if "step" in rule.state and "step" in group:
+        if "step" in rule.slots and "step" in group:
             _move_step_into_state(group, states, keep="step" in present)
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
             for position, param in enumerate(group["params"]):
                 if (loaded := states.pop(_Owner(id(param)), None)) is None:
                     continue
                 own = states[param] = {}
-                slots = storage_of(precision, param.dtype).all_slots(rule.state)
+                slots = stored_slots(rule.slots, codecs_of(precision, param.dtype))
                 for key, value in loaded.items():
                     slot = slots.get(key)
-                    is_weight_part = key in WEIGHT_KEYS and key not in rule.state
+                    is_weight_part = key in WEIGHT_KEYS and key not in rule.slots
                     if is_weight_part and (fault := _weight_part_error(key, value, slot is not None, precision, param)):
                         raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")
                     if isinstance(slot, Scalar) and isinstance(value, int | float):
-                        own[key] = Scalar(value).start(param, None, group)
+                        own[key] = slot_state.scalar_state(value, param, group)
                     elif slot is None or not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(param):
                         own[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
-                    elif fault := slot.fault(value, param):
+                    elif fault := slot_error(slot, value, param):
                         raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")
                     else:
-                        own[key] = slot.adopt(value, param, group)
+                        own[key] = slot_state.loaded(slot, value, param, group)
 
 
 def _move_step_into_state(group: dict[str, Any], states: dict[Any, Any], keep: bool) -> None:

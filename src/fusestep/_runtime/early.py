@@ -5,9 +5,10 @@ import weakref
 import torch
 from torch import Tensor
 
-from fusestep._runtime.checks import Groups, name_among
-from fusestep._runtime.request import PLAIN, Request
-from fusestep._runtime.rule import Rule
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._runtime.groups import Groups, name_among
+from fusestep._runtime.options import PLAIN, StepOptions
+from fusestep._runtime.planning import settings_of
 
 Freed = list[tuple[Tensor, torch.dtype, int]]  # parameters, and their gradients' dtypes and sparse dimensions
 
@@ -19,9 +20,9 @@ class EarlyStep:
         _unconfirmed.add(self)
 
     def _numbers(self) -> list[list[float]]:
-        return [[x for x in self.rule.settings(group).numbers if isinstance(x, float)] for group in self.groups]
+        return [[x for x in settings_of(self.rule, group)[0] if isinstance(x, float)] for group in self.groups]
 
-    def confirm(self, request: Request) -> None:
+    def confirm(self, options: StepOptions) -> None:
         """Raises if the `step()` that follows the block was meant to do something else than the block did."""
         if self not in _unconfirmed:
             return
@@ -30,7 +31,7 @@ class EarlyStep:
         if again is not None:
             name = name_among(again, self.groups)
             fault = f"{name} has a second gradient. If that is for a new step, call zero_grad() before its backward()"
-        elif request is not PLAIN:
+        elif options is not PLAIN:
             fault = "it could not unscale, clip or skip, as this call asks"
         elif self._numbers() != self.numbers:
             fault = "the hyperparameters have changed since. Set them before the block, or after step()"

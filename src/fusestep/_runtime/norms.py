@@ -1,7 +1,7 @@
 """Norms: one kernel pass for the tensors that allow it, PyTorch operations for the others."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -10,21 +10,22 @@ from torch import Tensor
 from fusestep._backends import llvm, triton
 from fusestep._backends.aten import norm as operations
 from fusestep._backends.aten.tensors import as_real, coalesced, dense_of
-from fusestep._backends.precision import LARGEST_FLOAT16, widest_dtype, working_dtype
-from fusestep._compiler import Tracer
-from fusestep._native import HAS_COMPLEX, Batch, Number, Path, Table, devices, norm_dtype
-from fusestep._runtime.kernels import survey
-from fusestep._runtime.route import is_on_host, suits_foreach
+from fusestep._backends.dtypes import LARGEST_FLOAT16, norm_dtype, widest_dtype, working_dtype
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.ir import Operand, Role
+from fusestep._native import HAS_COMPLEX, Entry, Number, Path, Plan, devices
+from fusestep._runtime.device_support import is_on_host, suits_foreach
+from fusestep._runtime.planning import plan_lists, signature_of
 from fusestep._torch_internals import stored_values
 
 _CPU = torch.device("cpu")
 
-_tracer = Tracer()
-READ = _tracer.graph([_tracer.column()], {})
+READ = Tracer().graph([Operand(Role.TENSOR)], (), {})
+"""The graph of a plan that is only measured."""
 
 
 class Norm(NamedTuple):
-    """`value` is a float where the host knows it, and otherwise a tensor. It has float64's range in both cases."""
+    """A norm. Its `value` is a float where the host knows it, and else a tensor. Both have float64's range."""
 
     value: Number
     dtype: torch.dtype = torch.float32  # for the user: float32, unless a tensor is wider
@@ -33,6 +34,7 @@ class Norm(NamedTuple):
     rounded: Tensor | None = None  # the value in `dtype`, likewise
 
     def as_tensor(self) -> Tensor:
+        """Returns it as the user gets it."""
         value, dtype, device, _, rounded = self
         if rounded is not None and rounded.dtype is dtype:
             return rounded
@@ -43,8 +45,44 @@ class Norm(NamedTuple):
         return torch.scalar_tensor(value, dtype=dtype, device=device)
 
 
+def gradient_norm(plan: Plan, order: float) -> Norm:
+    """Returns the norm of a plan's gradients. A parameter that is listed twice counts once."""
+    norm = _kernel_norm(plan, order)
+    if norm and plan.measured_count == plan.size:
+        return norm
+    entries = plan.unmeasured() if norm else plan.entries()
+    grads = [gradient_of(entry) for entry in each_once(entries)]
+    rest = norm_of(grads, order, shared_path(entries))
+    if not (norm and plan.measured_count):
+        return rest
+    return _joined([norm, rest], order, _first_device(plan))
+
+
+@torch.no_grad()
+def norm_of(tensors: list[Tensor], order: float, path: Path) -> Norm:
+    """Returns the norm of tensors of any kind, on any devices."""
+    if not tensors:
+        return Norm(0.0)
+    rest = [_magnitudes(tensor, order) for tensor in tensors]
+    plan = plan_lists(signature_of(READ), [rest], (), path)
+    awkward = [entry.position for entry in plan.fallback() if entry.reasons and is_on_host(entry.param)]
+    if awkward and path is Path.KERNEL:
+        for position in awkward:  # a dense copy's norm has a kernel's bits, whatever the thread count
+            rest[position] = rest[position].resolve_neg().contiguous()
+        plan = plan_lists(signature_of(READ), [rest], (), path)
+    dtype, device = working_dtype(tensor.dtype for tensor in tensors), tensors[0].device
+    norm = _kernel_norm(plan, order) if plan.measured_count else None
+    if norm and plan.measured_count == plan.size:
+        return norm._replace(dtype=dtype)
+    if norm:
+        rest = [entry.param for entry in plan.unmeasured()]
+    value = operations.norm(rest, order, device, multi_tensor=path is not Path.LOOP and all(map(suits_foreach, rest)))
+    others = Norm(value.item() if is_on_host(value) else value, dtype, device)
+    return _joined([norm, others], order, device) if norm else others
+
+
 def probe_of(norm: Norm, order: float, measure: Callable[[float], Norm]) -> Number:
-    """A number that is finite exactly if all elements are.
+    """Returns a number that is finite exactly if all elements are.
 
     The norm nearly always tells. Where finite elements could overflow it, their largest magnitude does.
     """
@@ -56,67 +94,59 @@ def probe_of(norm: Norm, order: float, measure: Callable[[float], Norm]) -> Numb
     return measure(math.inf).value
 
 
-def kernel_norm(table: Table, column: int, order: float) -> Norm | None:
-    """The norm of a column, if kernels alone can give it."""
-    formats = table.formats(column)
-    if table.leftovers or not _suits_kernels(formats, order):
+def shared_path(entries: Iterable[Entry]) -> Path:
+    """Returns the path for work on several entries' gradients at once: the fastest of theirs, hidden from autograd."""
+    return min([Path.LOOP, *(entry.path for entry in entries)])
+
+
+def gradient_of(entry: Entry) -> Tensor:
+    """Returns the tensor that norms measure: a step's gradient, or else the first."""
+    gradient: Tensor = entry.tensors[1 if entry.specialization else 0]
+    return gradient
+
+
+def each_once(entries: list[Entry]) -> Iterable[Entry]:
+    """Drops a parameter's repeats. A tensor that is repeated in a list stays."""
+    return {id(entry.param) if entry.specialization else entry.position: entry for entry in entries}.values()
+
+
+def _kernel_norm(plan: Plan, order: float) -> Norm | None:
+    """Returns the norm of the gradients that kernels can read, or None where kernels cannot give it."""
+    if not (order == 2 or (order > 0 and not plan.gradient_dtypes & HAS_COMPLEX)):
         return None
-    dtype = norm_dtype(formats)
-    if table.devices <= devices.HOST:
-        value = llvm.norm(table, column, order)
-        return None if value is None else Norm(value, dtype)
-    if table.devices.bit_count() == 1:
-        norm, probe, rounded = triton.norm(table, table.devices.bit_length() - 1, column, order)
-        return Norm(norm, dtype, norm.device, probe, rounded)
-    parts = _parts(table, column, order)
-    first = next(batch.columns[column][0] for batch in table.batches if batch.columns[column])
-    return None if parts is None else _combined(parts, order, dtype, first.device, lists=True)
-
-
-@torch.no_grad()
-def any_norm(tensors: list[Tensor], order: float, path: Path) -> Norm:
-    """The norm of tensors of any kind, on any devices."""
-    if not tensors:
-        return Norm(0.0)
-    rest = [_sizes(tensor, order) for tensor in tensors]
-    table = survey([Batch(READ, (), [rest], path)])
-    awkward = [row for _, row, obstacles in table.leftovers if obstacles and is_on_host(rest[row])]
-    if awkward and path is Path.KERNEL:
-        for row in awkward:  # a dense copy's norm has a kernel's bits, whatever the thread count
-            rest[row] = rest[row].resolve_neg().contiguous()
-        table = survey([Batch(READ, (), [rest], path)])
-    dtype, device = working_dtype(tensor.dtype for tensor in tensors), tensors[0].device
-    if not table.leftovers:
-        if norm := kernel_norm(table, 0, order):
-            return norm._replace(dtype=dtype)
-    elif parts := _parts(table, 0, order):
-        rest = [rest[row] for _, row, _ in table.leftovers] + parts
-    return _combined(rest, order, dtype, device, lists=path is not Path.LOOP and all(map(suits_foreach, rest)))
-
-
-def _suits_kernels(formats: int, order: float) -> bool:
-    return order > 0 and (order == 2 or not formats & HAS_COMPLEX)
-
-
-def _parts(table: Table, column: int, order: float) -> list[Tensor] | None:
-    """The norm of the kernels' rows on each device."""
-    if not _suits_kernels(table.formats(column), order):
-        return None
-    parts = [triton.norm(table, number, column, order).norm for number in devices.gpus_in(table.devices)]
-    if table.devices & devices.HOST:
-        if (value := llvm.norm(table, column, order)) is None:
+    dtype, parts = norm_dtype(plan.gradient_dtypes), []
+    if plan.measured_devices & devices.HOST or not plan.measured_devices:
+        if (value := llvm.norm(plan, order)) is None:
             return None
-        parts.append(torch.scalar_tensor(value, dtype=torch.float64, device=_CPU))
-    return parts
+        if plan.measured_devices <= devices.HOST:
+            return Norm(value, dtype)
+        parts.append(Norm(value, dtype))
+    for number in devices.gpus_in(plan.measured_devices):
+        on_gpu = triton.norm(plan, number, order)
+        parts.append(Norm(on_gpu.norm, dtype, on_gpu.norm.device, on_gpu.probe, on_gpu.rounded))
+    return parts[0] if len(parts) == 1 else _joined(parts, order, _first_device(plan))
 
 
-def _combined(tensors: list[Tensor], order: float, dtype: torch.dtype, device: torch.device, lists: bool) -> Norm:
-    value = operations.norm(tensors, order, device, lists=lists)
-    return Norm(value.item() if is_on_host(value) else value, dtype, device)
+def _first_device(plan: Plan) -> torch.device:
+    return plan.params_and_gradients()[0][0].device
 
 
-def _sizes(tensor: Tensor, order: float) -> Tensor:
-    """A real, strided tensor with the same norm."""
+def _joined(parts: list[Norm], order: float, device: torch.device) -> Norm:
+    """Returns the norm of a whole, from the norms of its parts."""
+    value = operations.scaled_norm(torch.stack([as_widest(part.value, device) for part in parts]), order)
+    return Norm(value.item() if is_on_host(value) else value, working_dtype(part.dtype for part in parts), device)
+
+
+def as_widest(value: Number, device: torch.device) -> Tensor:
+    """Returns a number as a 0-dim tensor on a device, in float64 if the device has that."""
+    dtype = widest_dtype(device)
+    return (
+        value.to(dtype).to(device) if isinstance(value, Tensor) else torch.full((), value, dtype=dtype, device=device)
+    )
+
+
+def _magnitudes(tensor: Tensor, order: float) -> Tensor:
+    """Returns a real, strided tensor with the same norm."""
     if tensor.layout is not torch.strided and order < 0:  # the only orders in which zeros count
         tensor = dense_of(tensor)
     elif tensor.layout is not torch.strided:

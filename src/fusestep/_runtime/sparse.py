@@ -1,91 +1,124 @@
 """Lets a dense rule serve sparse tensors, by running it only where they store entries."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fusestep._backends import llvm
-from fusestep._backends.aten.tensors import coalesced, dense_of
+from fusestep._backends.aten import interpreter
+from fusestep._backends.aten.lowering import lower
+from fusestep._backends.aten.tensors import coalesced, dense_of, outline
+from fusestep._compiler.ir import Domain, Graph
 from fusestep._compiler.ir.properties import adds_linearly, ignores_zeros
-from fusestep._native import Batch, Number, Path
-from fusestep._runtime.kernels import survey
+from fusestep._compiler.passes.scaling import with_passes
+from fusestep._native import Entry, Number, Path, Plan
+from fusestep._runtime.planning import plan_alone
 from fusestep._torch_internals import stored_indices, stored_values
 
-RunDense = Callable[[list[Tensor]], None]
+Write = Callable[[], None]
+Prepare = Callable[[Plan, int, tuple[Number, ...]], list[Write]]
+
+# By the position of each sparse operand: its values, and which of them belongs to each common index (None: in step).
+Stored = dict[int, tuple[Tensor, Tensor | None]]
 
 _WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
-def add_rows(batch: Batch, index: int, shared: tuple[Number, ...]) -> bool:
-    """Runs a kernel if all that the graph does is add a multiple of a sparse second column. Or returns False.
+def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare) -> list[Write]:
+    """Returns the calls that update an entry in which some tensors are sparse."""
+    graph, (first, *others) = with_passes(entry.graph, passes), entry.tensors
+    wants_kernel = entry.path is Path.KERNEL and first.is_cpu and not first.is_sparse
 
-    A sum can take repeated indices as they come, unless each term would be rounded to 16 bits.
-    """
-    if not adds_linearly(batch.graph, 1):
-        return False
-    total, term, *_ = row = batch.row(index)
-    if not (term.is_sparse and term.sparse_dim() == 1 and total.is_cpu and total.dtype in _WIDE):
-        return False
-    return _run_kernel(batch, row, stored_indices(term), {1: (stored_values(term), None)}, shared)
+    def on_kernel(indices: Tensor, stored: Stored) -> list[Write]:
+        """Works in place, with no copy of the dense tensors' rows. Returns nothing if a kernel cannot take them."""
+        pairs = [stored.get(position, (tensor, indices)) for position, tensor in enumerate(entry.tensors)]
+        plan = plan_alone(entry, [tensor for tensor, _ in pairs], [own for _, own in pairs])
+        llvm.prepare(plan, passes)
+        return [partial(llvm.run, plan, passes, shared)] if plan.host_count else []
 
+    def run_dense(tensors: list[Tensor], index: Callable[[], Tensor] | None = None) -> None:
+        if index and lower(graph).indices is not None:  # random bits go by an element's place in the whole tensor
+            return interpreter.run(graph, shared + entry.scalars, tensors, index())
+        for write in prepare_plan(plan_alone(entry, tensors), passes, shared):
+            write()
 
-def run(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
-    """Applies the batch's graph to a row in which some tensors are sparse."""
-    graph = batch.graph
-    sparse = {place: tensor for place, tensor in enumerate(row) if tensor.is_sparse}
+    # A sum can take repeated indices as they come, unless each term would be rounded to 16 bits.
+    is_a_sum = wants_kernel and adds_linearly(graph) and first.dtype in _WIDE and others[0].is_sparse
+    is_a_sum = is_a_sum and others[0].sparse_dim() == 1
+    if is_a_sum and (writes := on_kernel(stored_indices(others[0]), {1: (stored_values(others[0]), None)})):
+        return writes
+
+    sparse = {position: tensor for position, tensor in enumerate(entry.tensors) if tensor.is_sparse}
     depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
-    places = tuple(sparse)
-    if other_depths or not depth or batch.path is Path.DIFFERENTIABLE or not ignores_zeros(graph, places):
-        _run_everywhere(batch, row, run_dense)
-        return
-    wants_kernel = batch.path is Path.KERNEL and depth == 1 and 0 not in sparse and row[0].is_cpu
-    indices, entries = _on_common_indices(sparse, graph.written)
-    if not (wants_kernel and _run_kernel(batch, row, indices, entries)):
-        _run_gathered(batch, row, indices, entries, run_dense)
+    if other_depths or not depth or entry.path is Path.DIFFERENTIABLE or not _ignores_zeros(entry, sparse):
+        write = partial(_run_everywhere, graph, entry, run_dense)
+    else:
+        with torch.no_grad():
+            indices, stored = _on_common_indices(sparse, graph.written)
+        if wants_kernel and depth == 1 and (writes := on_kernel(indices, stored)):
+            return writes
+        write = partial(_run_gathered, graph, entry, indices, stored, run_dense)
+    # The dense copies are made one entry at a time, so their kernel is compiled for empty stand-ins.
+    prepare_plan(plan_alone(entry, _stand_ins(graph, entry.tensors)), passes, shared)
+    return [write]
 
 
-# For each sparse column: values, and which of them belongs to each common index (None if they are in step).
-Entries = dict[int, tuple[Tensor, Tensor | None]]
+def _ignores_zeros(entry: Entry, sparse: dict[int, Tensor]) -> bool:
+    """Returns whether the rule itself leaves zeros alone. Clipping and codecs then do so too."""
+    graph, specialization = entry.graph, entry.specialization
+    arithmetic = specialization.unencoded[graph is not specialization.graph] if specialization else graph
+    names = {graph.operands[position].name for position in sparse}
+    return ignores_zeros(arithmetic, frozenset(operand for operand in arithmetic.operands if operand.name in names))
 
 
-def _run_kernel(
-    batch: Batch, row: Sequence[Tensor], indices: Tensor, entries: Entries, shared: tuple[Number, ...] = ()
-) -> bool:
-    """In place, with no copy of the dense tensors' rows. Returns False if a kernel cannot take them."""
-    tensors = list(row)
-    picks: list[Tensor | None] = [indices] * batch.graph.elements
-    for place, (values, pick) in entries.items():
-        tensors[place], picks[place] = values, pick
-    table = survey([batch.with_row(tensors)], picks)
-    if table.kernel_rows:
-        llvm.run(table, shared)
-    return bool(table.kernel_rows)
+def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
+    def empty(like: Tensor) -> Tensor:
+        is_summed = like.is_sparse and not like.is_coalesced()
+        return torch.empty(
+            0, dtype=torch.promote_types(like.dtype, torch.float32) if is_summed else like.dtype, device=like.device
+        )
+
+    return [
+        x if operand.domain is Domain.TENSOR else empty(x) for operand, x in zip(graph.operands, tensors, strict=True)
+    ]
 
 
-def _run_gathered(batch: Batch, row: Sequence[Tensor], indices: Tensor, entries: Entries, run_dense: RunDense) -> None:
-    where, dense = tuple(indices), list(row)
-    for place in range(batch.graph.elements):
-        values, pick = entries.get(place, (row[place], where))
-        dense[place] = values if pick is None else values[pick]
-    run_dense(dense)
-    for place, _ in batch.graph.element_outputs:
-        if place not in entries:
-            row[place].index_put_(where, dense[place])
+@torch.no_grad()
+def _run_gathered(graph: Graph, entry: Entry, indices: Tensor, stored: Stored, run_dense: Callable[..., None]) -> None:
+    where, tensors, dense = tuple(indices), entry.tensors, list(entry.tensors)
+    for position in graph.operands_in(Domain.ELEMENT):
+        values, own = stored.get(position, (tensors[position], where))
+        dense[position] = values if own is None else values[own]
+    run_dense(dense, partial(_element_indices, tensors[0], indices))
+    for position, _ in graph.element_outputs:
+        if position not in stored:
+            tensors[position].index_put_(where, dense[position])
 
 
-def _run_everywhere(batch: Batch, row: Sequence[Tensor], run_dense: RunDense) -> None:
-    dense = [dense_of(tensor) if tensor.is_sparse else tensor for tensor in row]
-    run_dense(dense)
-    for place, _ in batch.graph.element_outputs:
-        if row[place].is_sparse:
-            row[place].copy_(dense[place].to(row[place].dtype).to_sparse(row[place].sparse_dim()))
+def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
+    """Returns the position in memory of each element of `whole[tuple(indices)]`."""
+    shape, depth = outline(whole), len(indices)
+    starts = (indices * indices.new_tensor(shape.stride()[:depth])[:, None]).sum(0)
+    for size, stride in zip(shape.shape[depth:], shape.stride()[depth:], strict=True):
+        starts = starts[..., None] + stride * torch.arange(size, device=indices.device)
+    return starts.int()
 
 
-def _on_common_indices(sparse: dict[int, Tensor], written: int) -> tuple[Tensor, Entries]:
-    """Every index that any tensor stores, once. Tensors that are written grow to store all of them."""
+def _run_everywhere(graph: Graph, entry: Entry, run_dense: Callable[..., None]) -> None:
+    with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
+        dense = [dense_of(tensor) if tensor.is_sparse else tensor for tensor in entry.tensors]
+        run_dense(dense)
+        for position, _ in graph.element_outputs:
+            if (tensor := entry.tensors[position]).is_sparse:
+                tensor.copy_(dense[position].to(tensor.dtype).to_sparse(tensor.sparse_dim()))
+
+
+def _on_common_indices(sparse: dict[int, Tensor], written: frozenset[int]) -> tuple[Tensor, Stored]:
+    """Returns every index that any tensor stores, once. Tensors that are written grow to store all of them."""
     parts = {place: coalesced(tensor) for place, tensor in sparse.items()}
-    grown = {place: tensor for place, tensor in sparse.items() if written >> place & 1}
+    grown = {place: tensor for place, tensor in sparse.items() if place in written}
     for place, tensor in grown.items():
         whole = parts[place]
         for other in parts.keys() - {place}:
@@ -96,17 +129,17 @@ def _on_common_indices(sparse: dict[int, Tensor], written: int) -> tuple[Tensor,
     for part in () if grown else others:
         common = _with_entries_at(common, stored_indices(part))
     indices = stored_indices(common)
-    entries: Entries = {}
+    stored: Stored = {}
     for place, part in (parts | grown).items():
         values, own = stored_values(part), stored_indices(part)
         if own.shape == indices.shape:
-            entries[place] = values, None
+            stored[place] = values, None
         else:  # what it does not store is read from an extra entry of zeros
-            pick = indices.new_full(indices.shape[1:], len(values))
+            chosen = indices.new_full(indices.shape[1:], len(values))
             found = torch.searchsorted(_flat(indices, part.shape), _flat(own, part.shape))
-            pick[found] = torch.arange(len(values), device=pick.device)
-            entries[place] = torch.cat([values, values.new_zeros(1, *values.shape[1:])]), pick
-    return indices, entries
+            chosen[found] = torch.arange(len(values), device=chosen.device)
+            stored[place] = torch.cat([values, values.new_zeros(1, *values.shape[1:])]), chosen
+    return indices, stored
 
 
 def _with_entries_at(tensor: Tensor, wanted: Tensor) -> Tensor:
@@ -129,7 +162,7 @@ def _with_entries_at(tensor: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _flat(indices: Tensor, shape: torch.Size) -> Tensor:
-    """One number for each index, in the same order."""
+    """Returns one number for each index, in the same order."""
     flat = indices[0]
     for dim in range(1, len(indices)):
         flat = flat * shape[dim] + indices[dim]

@@ -1,88 +1,187 @@
-"""The kinds of state that a rule may declare. Each knows how to start, check and adopt its tensors."""
+"""Makes the state that a step lacks, and migrates state that no longer suits its parameter."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep._backends.aten.tensors import as_real
-from fusestep._native import PLAIN_TYPES, Number
-from fusestep._runtime.options import FINITE, stays_on_device
+from fusestep._backends.aten.tensors import as_real, dense_of
+from fusestep._compiler.frontend.hyperparameters import FINITE
+from fusestep._compiler.frontend.slots import FROM_PARAM, Scalar, Slot, Typed
+from fusestep._compiler.passes.codecs import FROM_POSITION, first_count
+from fusestep._native import PLAIN_TYPES, Entry, Number, Path, Plan, Reason, Signature
+from fusestep._runtime.device_support import has_gpu_kernels
+from fusestep._runtime.distributed.shards import is_distributed, locals_of
+from fusestep._runtime.groups import Groups, params_of, read_in_range, stays_on_device
+from fusestep._runtime.planning import revise, step_signature
+from fusestep._torch_internals import base_of
+
+States = MutableMapping[Tensor, Any]
+Positions = Callable[[], Mapping[int, int]]  # gives each parameter's position in its optimizer, by its identity
+
+_MAY_MIGRATE = Reason.LAYOUT | Reason.OPAQUE | Reason.DEVICE
 
 
-@dataclass(frozen=True)
-class PerElement:
-    """A tensor like the parameter.
+@contextmanager
+def brought_up_to_date(plan: Plan, groups: Groups, states: States) -> Iterator[list[Entry]]:
+    """Puts new and migrated state into the plan and into `states`. Gives the entries that take their first step.
 
-    It starts at `first`: a number, or the name of a hyperparameter. With None, the rule sees None on a
-    parameter's first step and supplies the value itself, from the gradient: so it is as wide and as sparse as that.
+    If the block raises before the plan has written anything, `states` is put back as it was.
     """
+    made: dict[Tensor, dict[str, Tensor]] = {}
+    changes: list[tuple[int, list[Any], Signature | None]] = []
+    first_steps, positions = [], positions_in(groups)
+    for entry in plan.fallback():
+        if not (keys := keys_to_make(entry, states)):
+            continue
+        is_first = is_first_step(entry)
+        if entry.param not in made:  # one that is listed twice has one state
+            made[entry.param] = {key: _make(entry, key, groups[entry.group], states, positions) for key in keys}
+        tensors = with_state(entry, made[entry.param])
+        specialization = entry.specialization
+        first = step_signature(specialization.rule, specialization, specialization.first_graph) if is_first else None
+        changes.append((entry.position, locals_of(tensors) if is_distributed() else tensors, first))
+        first_steps += [entry] if is_first else []
+    if changes:
+        revise(plan, changes)
 
-    first: float | str | None = 0.0
-
-    def dtype_for(self, param: Tensor, grad_dtype: torch.dtype | None) -> torch.dtype:
-        return torch.promote_types(param.dtype, grad_dtype) if self.first is None and grad_dtype else param.dtype
-
-    def start(self, param: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> Tensor:
-        dtype = self.dtype_for(param, None if grad is None else grad.dtype)
-        if self.first is None and grad is not None and grad.is_sparse:
-            return torch.zeros_like(grad, dtype=dtype)
-        state = torch.zeros_like(param, dtype=dtype)
-        first = _first_value(self.first, group)
-        if isinstance(first, Tensor) or first:
-            as_real(state).fill_(first)
-        return state
-
-    def fault(self, tensor: Tensor, param: Tensor, role: str = "the parameter") -> str | None:
-        if tensor.shape != param.shape:
-            return f"has shape {tuple(tensor.shape)}, but {role} has {tuple(param.shape)}"
-        if tensor.is_complex() != param.is_complex():
-            return f"is {tensor.dtype}, but {role} is {param.dtype}"
-        return None
-
-    def adopt(self, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
-        """A copy of a loaded tensor, with the parameter's device, dtype and order of elements."""
-        dtype = self.dtype_for(param, (param.grad_dtype or tensor.dtype) if param.is_leaf else None)
-        if type(tensor) is not Tensor or type(param) not in PLAIN_TYPES or tensor.is_sparse or param.is_sparse:
-            return tensor.to(param.device, dtype, copy=True)
-        return torch.empty_like(param, dtype=dtype).copy_(tensor)
+    before = {param: dict(states[param]) for param in made if param in states}
+    try:
+        for param, tensors_made in made.items():
+            states.setdefault(param, {}).update(tensors_made)
+        yield first_steps
+    except BaseException:
+        for param in () if plan.has_written else made:
+            if param in before:
+                states[param].clear()
+                states[param].update(before[param])
+            else:
+                states.pop(param, None)
+        raise
 
 
-@dataclass(frozen=True)
-class Scalar:
-    """One number for the parameter, such as a step count. It is on the CPU unless a GPU has to read it.
+def keys_to_make(entry: Entry, states: States) -> list[str]:
+    """Returns the keys of a fallback entry's state that are missing, or that have to be copied to suit it."""
+    may_migrate = entry.reasons & _MAY_MIGRATE and entry.path is Path.KERNEL
+    if not (entry.reasons & Reason.MISSING or may_migrate):
+        return []
+    stored, slots = states.get(entry.param, {}), entry.specialization.slots
+    is_incomplete = any(tensor is None for tensor in entry.tensors[2:])
+    return [
+        key
+        for (key, slot), tensor in zip(slots.items(), entry.tensors[2:], strict=True)
+        if tensor is None
+        or (is_incomplete and isinstance(slot, Typed) and tensor.dtype is not slot.dtype)  # `precision` has changed
+        or (may_migrate and key in stored and _should_migrate(slot, stored[key], entry.param, entry.tensors[1]))
+    ]
 
-    `first` is as for `PerElement`.
-    """
 
-    first: float | str | None = 0.0
+def is_first_step(entry: Entry) -> bool:
+    """Returns whether all of the rule's own state is missing. What a new `precision` adds does not count."""
+    specialization = entry.specialization
+    state = zip(specialization.slots, entry.tensors[2:], strict=True)
+    return all(tensor is None for key, tensor in state if key in specialization.rule.slots)
 
-    def start(self, param: Tensor, grad: Tensor | None, group: Mapping[str, Any]) -> Tensor:
-        is_wide = torch.get_default_dtype() is torch.float64 and not group.get("fused")
-        dtype = torch.float64 if is_wide else torch.float32
-        return torch.empty((), dtype=dtype, device=self._device(param, group)).fill_(_first_value(self.first, group))
 
-    def fault(self, tensor: Tensor, param: Tensor) -> str | None:
-        if tensor.numel() != 1 or tensor.is_complex() or tensor.layout is not torch.strided:
-            return f"must be one real number, but is {tensor.dtype} of shape {tuple(tensor.shape)}"
-        return None
+def with_state(entry: Entry, new: Mapping[str, Any]) -> list[Any]:
+    """Returns an entry's tensors, with some of its state replaced."""
+    return [*entry.tensors[:2], *map(new.get, entry.specialization.slots, entry.tensors[2:])]
 
-    def adopt(self, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
+
+def positions_in(groups: Groups) -> Positions:
+    """Returns a function that numbers the parameters when it is first needed."""
+    return cache(partial(_positions, groups))
+
+
+def _positions(groups: Groups) -> dict[int, int]:
+    return {id(param): position for position, param in enumerate(params_of(groups))}
+
+
+@torch.inference_mode(False)  # or only a step in inference mode could write to it
+@torch.no_grad()
+def _make(entry: Entry, key: str, group: Mapping[str, Any], states: States, positions: Positions) -> Tensor:
+    param, slot = entry.param, entry.specialization.slots[key]
+    old: Tensor | None = states.get(param, {}).get(key)
+    if old is None:
+        return initial(slot, param, entry.tensors[1], group, positions)
+    if isinstance(slot, Scalar):
+        return old.to(param.device, non_blocking=True)
+    is_retyped = isinstance(slot, Typed) and any(tensor is None for tensor in entry.tensors)
+    dtype = slot.dtype if is_retyped else old.dtype
+    if _should_migrate(slot, old, param, entry.tensors[1]):
+        return torch.empty_like(param, dtype=dtype).copy_(dense_of(old))
+    return old.to(dtype)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def initial(slot: Slot, param: Tensor, grad: Tensor | None, group: Mapping[str, Any], positions: Positions) -> Tensor:
+    """Returns a slot's first tensor."""
+    first: Number = 0.0
+    is_copy = slot.first == FROM_PARAM and FROM_PARAM not in group
+    if slot.first == FROM_POSITION:
+        first = first_count(positions()[id(param)])
+    elif isinstance(slot.first, str) and not is_copy:
+        first = read_in_range(slot.first, FINITE, group.get(slot.first), group)
+        first = first.reshape(()) if isinstance(first, Tensor) else first
+    elif isinstance(slot.first, float | int):
+        first = slot.first
+    if isinstance(slot, Scalar):
+        return scalar_state(first, param, group)
+    dtype = _dtype_of(slot, param, None if grad is None else grad.dtype)
+    if slot.first is None and grad is not None and grad.is_sparse:
+        return torch.zeros_like(grad, dtype=dtype)
+    state = torch.zeros_like(param, dtype=dtype)
+    if is_copy:
+        state.copy_(param)
+    elif isinstance(first, Tensor) or first:
+        as_real(state).fill_(first)
+    return state
+
+
+def scalar_state(value: Number, param: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Returns a number as a `Scalar` slot holds it, in the dtype and on the device that PyTorch would choose."""
+    dtype = torch.float64 if torch.get_default_dtype() is torch.float64 and not group.get("fused") else torch.float32
+    return torch.empty((), dtype=dtype, device=_scalar_device(param, group)).fill_(value)
+
+
+def loaded(slot: Slot, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Returns a copy of a checkpoint's tensor, with the device, dtype and order of elements that suit the parameter."""
+    if isinstance(slot, Scalar):
         dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
-        return tensor.to(tensor.device if tensor.is_meta else self._device(param, group), dtype, copy=True)
-
-    @staticmethod
-    def _device(param: Tensor, group: Mapping[str, Any]) -> torch.device:
-        return param.device if stays_on_device(param, group) else torch.device("cpu")
-
-
-Slot = PerElement | Scalar
+        return tensor.to(tensor.device if tensor.is_meta else _scalar_device(param, group), dtype, copy=True)
+    dtype = _dtype_of(slot, param, (param.grad_dtype or tensor.dtype) if param.is_leaf else None)
+    if type(tensor) is not Tensor or type(param) not in PLAIN_TYPES or tensor.is_sparse or param.is_sparse:
+        return tensor.to(param.device, dtype, copy=True)
+    return torch.empty_like(param, dtype=dtype).copy_(tensor)
 
 
-def _first_value(first: float | str | None, group: Mapping[str, Any]) -> Number:
-    if not isinstance(first, str):
-        return first or 0.0
-    value = FINITE.read(first, group.get(first), group)
-    return value.reshape(()) if isinstance(value, Tensor) else value
+def _dtype_of(slot: Slot, param: Tensor, grad_dtype: torch.dtype | None) -> torch.dtype:
+    if isinstance(slot, Typed):
+        return slot.dtype
+    return torch.promote_types(param.dtype, grad_dtype) if slot.first is None and grad_dtype else param.dtype
+
+
+def _scalar_device(param: Tensor, group: Mapping[str, Any]) -> torch.device:
+    return param.device if stays_on_device(param, group) else torch.device("cpu")
+
+
+def _should_migrate(slot: Slot, state: Tensor, param: Tensor, grad: Any) -> bool:
+    """Returns whether a copy would bring state back to the kernels: it has another layout, or was left on the host."""
+    if isinstance(slot, Scalar):
+        return state.device != param.device and has_gpu_kernels(param) and _is_own(state)
+    if type(state) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES:
+        return False
+    if param.is_sparse or (isinstance(grad, Tensor) and grad.is_sparse):
+        return False
+    if state.is_sparse:
+        return True
+    return state.stride() != param.stride() == torch.empty_like(param, device="meta").stride() and _is_own(state)
+
+
+def _is_own(state: Tensor) -> bool:
+    """Returns False for state that other code holds on to: a view, or one in shared memory."""
+    return base_of(state) is state and not (state.is_cpu and state.is_shared())

@@ -6,107 +6,103 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten.tensors import coalesced
-from fusestep._compiler import Graph, Tracer, Value
-from fusestep._native import HAS_COMPLEX, Batch, Number, Obstacle, Path, devices
-from fusestep._runtime.distributed import shards
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.frontend.values import Value
+from fusestep._compiler.ir import Graph, Operand, Role
+from fusestep._native import HAS_COMPLEX, Number, Path, Plan, Reason, devices
+from fusestep._runtime import execution
+from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.distributed.ranks import Ranks
-from fusestep._runtime.kernels import survey
-from fusestep._runtime.norms import Norm, any_norm, kernel_norm
-from fusestep._runtime.route import is_on_host, run
+from fusestep._runtime.norms import Norm, gradient_norm
+from fusestep._runtime.planning import plan_lists, signature_of
 from fusestep._torch_internals import is_immutable_zero, stored_values
 
 
-def trace_rewrite(function: Callable[..., Value | float], numbers: int = 1) -> Graph:
-    """The graph that replaces an element with `function(element, *numbers)`."""
-    tracer = Tracer()
-    element = tracer.column()
-    return tracer.graph([element], {0: function(element, *map(tracer.number, range(numbers)))})
+def trace_rewrite(function: Callable[..., Value | float], *scalars: str) -> Graph:
+    """Returns the graph that replaces an element with `function(element, *scalars)`."""
+    tracer, operand = Tracer(), Operand(Role.TENSOR)
+    return tracer.graph([operand], scalars, {operand: function(tracer.load(operand), *map(tracer.scalar, scalars))})
+
+
+ZERO = trace_rewrite(lambda x: 0.0)
+SCALE = trace_rewrite(lambda x, factor: x * factor, "factor")
+CLAMP = trace_rewrite(lambda x, limit: x.clamp(-limit, limit), "limit")
 
 
 class TensorList:
-    """The tensors are checked once, for both a norm and the rewrite that the list was made for."""
+    """A plan of one operand. Its tensors are checked once, for both a norm and the rewrite that it was made for.
 
-    ZERO = trace_rewrite(lambda x: 0.0, 0)
-    SCALE = trace_rewrite(lambda x, factor: x * factor)
-    CLAMP = trace_rewrite(lambda x, limit: x.clamp(-limit, limit))
+    With `ranks`, the plan holds this rank's parts of some DTensors, and maybe plain tensors.
+    """
 
-    def __init__(self, tensors: list[Tensor], graph: Graph, path: Path) -> None:
-        self.tensors = tensors
-        self.graph = graph
-        self.path = path
-        self.table = survey([Batch(graph, (), [tensors], path)])
+    def __init__(self, plan: Plan, graph: Graph, path: Path, ranks: Ranks | None = None) -> None:
+        self.plan, self.graph, self.path, self.ranks = plan, graph, path, ranks
+
+    @staticmethod
+    def of(tensors: list[Tensor], graph: Graph, path: Path) -> "TensorList":
+        """Plans a graph over some tensors."""
+        return TensorList(plan_lists(signature_of(graph), [tensors], (), path), graph, path)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.plan.params_and_gradients()[1]
 
     @property
     def has_complex(self) -> bool:
-        return bool(self.table.formats(0) & HAS_COMPLEX) or any(t.is_complex() for t in self._leftovers())
+        others = self.plan.unmeasured()
+        return bool(self.plan.gradient_dtypes & HAS_COMPLEX) or any(entry.tensors[0].is_complex() for entry in others)
 
     @property
     def is_on_host(self) -> bool:
-        return self.table.devices <= devices.HOST and all(map(is_on_host, self._leftovers()))
-
-    def norm(self, order: float) -> Norm:
-        return kernel_norm(self.table, 0, order) or any_norm(self.tensors, order, self.path)
+        return self.plan.devices <= devices.HOST and all(is_on_host(entry.tensors[0]) for entry in self.plan.fallback())
 
     def total_norm(self, order: float) -> Norm:
-        """Of the tensors that these are this rank's parts of."""
-        return self.norm(order)
+        """Returns the norm of the tensors, together with their parts on other ranks."""
+        return self.ranks.gradient_norm(self.plan, order) if self.ranks else gradient_norm(self.plan, order)
 
     def presented(self, norm: Tensor) -> Tensor:
-        """As PyTorch would return it."""
-        return norm
+        """Returns a norm as PyTorch would: as a DTensor, if the tensors are."""
+        if not self.ranks:
+            return norm
+        mesh = next(kind[0] for kind in self.ranks.kinds if kind)
+        return torch.distributed.tensor.DTensor.from_local(norm, mesh, run_check=False)
 
-    def rewrite(self, *numbers: Number) -> None:
+    def rewrite(self, *scalars: Number) -> None:
         """Applies the graph once to each stored element, however many tensors or indices lead to it."""
-        if not self.table.leftovers or not any(obstacles for _, _, obstacles in self.table.leftovers):
-            run(self.table, numbers)
+        if not self.plan.fallback_count or not any(entry.reasons for entry in self.plan.fallback()):
+            execution.run(self.plan, 0, scalars)
             return
         with torch.no_grad():
             unique = {id(tensor): tensor for tensor in self.tensors if not is_immutable_zero(tensor)}.values()
-            stored = TensorList([self._stored(tensor) for tensor in unique], self.graph, self.path)
-            shared = [row for _, row, obstacles in stored.table.leftovers if obstacles & Obstacle.OVERLAP]
-            separate = stored.tensors.copy()
-            for row in shared:
-                separate[row] = separate[row].clone()
-            run(TensorList(separate, self.graph, self.path).table if shared else stored.table, numbers)
-            for row in shared:
-                stored.tensors[row].copy_(separate[row])
+            stored = [self._stored(tensor) for tensor in unique]
+            plan = TensorList.of(stored, self.graph, self.path).plan
+            copies = {
+                entry.position: entry.param.clone() for entry in plan.fallback() if entry.reasons & Reason.OVERLAP
+            }
+            if copies:
+                plan = TensorList.of(list(map(copies.get, range(len(stored)), stored)), self.graph, self.path).plan
+            execution.run(plan, 0, scalars)
+            for position, copy in copies.items():
+                stored[position].copy_(copy)
 
     def zero(self) -> None:
-        """A tensor whose memory is out of sight zeroes itself: a sparse one drops its entries, say."""
-        opaque = {row for _, row, obstacles in self.table.leftovers if obstacles & Obstacle.OPAQUE}
+        """Zeroes the tensors. One whose memory is out of sight zeroes itself: a sparse one drops its entries, say."""
+        opaque = {entry.position: entry.tensors[0] for entry in self.plan.fallback() if entry.reasons & Reason.OPAQUE}
         if not opaque:
             self.rewrite()
             return
-        others = [tensor for row, tensor in enumerate(self.tensors) if row not in opaque]
-        TensorList(others, self.graph, self.path).rewrite()
-        for row in opaque:
-            if not is_immutable_zero(self.tensors[row]):
-                self.tensors[row].zero_()
-
-    def _leftovers(self) -> list[Tensor]:
-        return [self.tensors[row] for _, row, _ in self.table.leftovers]
+        others = [tensor for position, tensor in enumerate(self.tensors) if position not in opaque]
+        TensorList.of(others, self.graph, self.path).rewrite()
+        for tensor in opaque.values():
+            if not is_immutable_zero(tensor):
+                tensor.zero_()
 
     def _stored(self, tensor: Tensor) -> Tensor:
-        """A view with each of the tensor's stored elements once."""
+        """Returns a view that has each of the tensor's stored elements once."""
         if tensor.layout is not torch.strided:
-            if self.graph is self.CLAMP and tensor.is_sparse:  # repeated indices must be added up first
+            if self.graph is CLAMP and tensor.is_sparse:  # repeated indices must be added up first
                 tensor.copy_(coalesced(tensor).to(tensor.dtype))
             tensor = stored_values(tensor)
         if 0 in tensor.stride():
             return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
         return tensor
-
-
-class ShardedList(TensorList):
-    """The local parts of some DTensors, and maybe plain tensors. Each has the layout of its owner."""
-
-    def __init__(self, tensors: list[Tensor], graph: Graph, path: Path, owners: list[Tensor], ranks: Ranks) -> None:
-        super().__init__(shards.locals_of(tensors), graph, path)
-        self.owners, self.ranks = owners, ranks
-
-    def total_norm(self, order: float) -> Norm:
-        return self.ranks.norm(lambda: (self.owners, self.tensors), self.norm, order, self.path)
-
-    def presented(self, norm: Tensor) -> Tensor:
-        mesh = next(kind[0] for kind in self.ranks.kinds if kind)
-        return torch.distributed.tensor.DTensor.from_local(norm, mesh, run_check=False)

@@ -1,6 +1,6 @@
 """Every use of PyTorch's private API."""
 
-from fusestep._torch_internals.layout import dtype_code, library, tensor_layout
+from fusestep._torch_internals.layout import dtype_code, library, release_storage, tensor_layout
 from fusestep._torch_internals.modes import (
     flattened,
     is_recording,
@@ -25,7 +25,7 @@ from fusestep._torch_internals.optimizers import (
     scaler_record,
     unwrapped_step,
 )
-from fusestep._torch_internals.shortcuts import GRAD_ACCESS, find_shortcuts
+from fusestep._torch_internals.shortcuts import GRAD_GETTER, find_shortcuts, has_function_mode
 from fusestep._torch_internals.tensors import (
     base_of,
     foreach_operation,
@@ -44,13 +44,14 @@ from fusestep._torch_internals.tensors import (
 
 __all__ = [
     "AFTER_STEP",
-    "GRAD_ACCESS",
+    "GRAD_GETTER",
     "base_of",
     "calling_after_step",
     "dtype_code",
     "find_shortcuts",
     "flattened",
     "foreach_operation",
+    "has_function_mode",
     "has_no_values",
     "has_own_step",
     "has_step_hooks",
@@ -69,6 +70,7 @@ __all__ = [
     "local_of",
     "loss_scale",
     "note_step_for_schedulers",
+    "release_storage",
     "renew_step_wrapper",
     "scalar_factors",
     "scaler_record",

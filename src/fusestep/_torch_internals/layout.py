@@ -12,26 +12,30 @@ from fusestep._torch_internals.tensors import increment_versions
 
 
 def library() -> ctypes.CDLL:
-    """A handle that finds PyTorch's stable C functions."""
+    """Returns a handle that finds PyTorch's stable C functions."""
     return ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
 
 
 def dtype_code(dtype: torch.dtype) -> int:
-    """The number by which those functions know a dtype."""
+    """Returns the number by which those functions know a dtype."""
     return int(getattr(library(), "aoti_torch_dtype_" + str(dtype).removeprefix("torch."))())
 
 
 class TensorLayout(NamedTuple):
-    """Where C finds a tensor's handle and its dispatch keys, and which keys it may meet.
+    """Where C finds the fields that it cannot do without, and which dispatch keys it may meet.
 
     The keys tell in one word whether memory holds the tensor's values as they are. Asking through Python
     costs more than the rest of a small tensor's step.
     """
 
-    handle_offset: int  # in the Python object
-    keys_offset: int  # in the C++ object that the handle points to
-    counter_offset: int  # there too: the pointer to its counter of versions
-    version_offset: int  # in that counter
+    # Offsets in bytes:
+    handle: int  # in the Python object
+    keys: int  # in the C++ object that the handle points to
+    storage: int  # there too
+    references: int  # in that storage: its counts of strong and weak references
+    counter: int  # in the C++ object: the pointer to its counter of versions
+    version: int  # in that counter
+    # Sets of dispatch keys:
     host_keys: int  # of plain CPU tensors
     gpu_keys: int  # of plain CUDA tensors, which ROCm's are too
     visible_keys: int  # of all tensors whose address and extent mean something
@@ -39,8 +43,13 @@ class TensorLayout(NamedTuple):
 
 @contextmanager
 def making_plain_tensors() -> Iterator[None]:
-    """Whatever modes the import happens under."""
-    with torch.inference_mode(False), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+    """Disables PyTorch's modes, so that the sample tensors are plain ones."""
+    with (
+        torch.inference_mode(False),
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+    ):
         yield
 
 
@@ -56,12 +65,14 @@ def tensor_layout() -> TensorLayout:
     gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     for name in ("AutogradCUDA", "AutocastCUDA", "ADInplaceOrView"):
         gpu = gpu.add(getattr(torch._C.DispatchKey, name))
-    counter_offset, version_offset = _version_offsets()
+    (counter, version), (storage, references) = _version_offsets(), _storage_offsets()
     return TensorLayout(
-        handle_offset=offset_of(implementations, [id(sample) for sample in samples], limit=48),
-        keys_offset=offset_of(keys, implementations, limit=192),
-        counter_offset=counter_offset,
-        version_offset=version_offset,
+        handle=offset_of(implementations, [id(sample) for sample in samples], limit=48),
+        keys=offset_of(keys, implementations, limit=192),
+        storage=storage,
+        references=references,
+        counter=counter,
+        version=version,
         host_keys=keys[0],
         gpu_keys=_raw(gpu),
         visible_keys=keys[0] | keys[1] | keys[2] | _raw(gpu),
@@ -69,7 +80,7 @@ def tensor_layout() -> TensorLayout:
 
 
 def _version_offsets() -> tuple[int, int]:
-    """The counter is the one thing that a tensor shares with its `detach()`, and not with its `data`."""
+    """Finds the version counter: the one thing that a tensor shares with its `detach()` and not with its `data`."""
     tensor = torch.empty(2, device="cpu")
     views = tensor, tensor.detach(), tensor.detach(), tensor.data, tensor.data
     words = [(ctypes.c_uint64 * 16).from_address(view._cdata) for view in views]
@@ -86,6 +97,30 @@ def _version_offsets() -> tuple[int, int]:
     return 8 * places[0], 4 * found[0]
 
 
+def _storage_offsets() -> tuple[int, int]:
+    """Finds a tensor's storage, and in that a word with one weak reference and a strong one for each tensor."""
+    seen, alone, shared = (torch.empty(size, device="cpu") for size in (2, 3, 4))
+    storage = offset_of([seen.untyped_storage()._cdata], [seen._cdata], limit=176)
+    views = shared[1:], shared[2:]
+    words = [1 << 32 | count for count in (1, 1 + len(views))]
+    references = offset_of(words, [word_at(tensor._cdata + storage) for tensor in (alone, shared)], limit=32)
+    carrier = _without_storage()
+    if word_at(carrier._cdata + storage):
+        raise LookupError("a sparse tensor has a storage")
+    return storage, references
+
+
+def _without_storage() -> torch.Tensor:
+    return torch.empty(0, layout=torch.sparse_coo, device="cpu")
+
+
+@making_plain_tensors()
+def release_storage(layout: TensorLayout, address: int) -> None:
+    """Drops a reference that C took on a storage, by handing it to a tensor that is about to be destroyed."""
+    carrier = _without_storage()
+    ctypes.c_uint64.from_address(carrier._cdata + layout.storage).value = address
+
+
 def _raw(keys: Any) -> int:
     return int(keys.raw_repr())
 
@@ -95,7 +130,7 @@ def word_at(address: int, kind: Any = ctypes.c_uint64) -> int:
 
 
 def offset_of(words: Sequence[int], objects: Sequence[int], limit: int, kind: Any = ctypes.c_uint64) -> int:
-    """The first offset at which each object holds its word."""
+    """Returns the first offset at which each object holds its word."""
     for offset in range(0, limit, ctypes.sizeof(kind)):
         if [word_at(address + offset, kind) for address in objects] == words:
             return offset

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from fusestep._torch_internals.layout import dtype_code, making_plain_tensors, offset_of, word_at
 
-GRAD_ACCESS = vars(torch._C.TensorBase)["grad"], torch._C._is_torch_function_mode_enabled
-"""PyTorch's own getter, and whether a mode would intercept it now."""
+GRAD_GETTER = vars(torch._C.TensorBase)["grad"]
+has_function_mode = torch._C._is_torch_function_mode_enabled  # which would intercept that getter
 
 _INLINE_DIMS = 5
 
 
 class Shortcuts(NamedTuple):
-    """Offsets in bytes, and two values. Mirrored in _native/tensor.c."""
+    """Offsets in bytes, and three values. C reads them by name."""
 
     # In a tensor's C++ object:
     dim: int
@@ -29,7 +29,6 @@ class Shortcuts(NamedTuple):
     strides: int
     storage_offset: int
     dtype: int
-    storage: int
     autograd: int
     python_object: int
     # In what autograd keeps for it:
@@ -37,12 +36,13 @@ class Shortcuts(NamedTuple):
     # In its storage:
     data: int
     capacity: int
-    block: int  # what the deleter is given
+    allocation: int  # what the deleter is given
     deleter: int
     is_guarded: int  # a flag: the data may not be used as it is, as for a copy on write
 
     inline_dims: int  # beyond so many, sizes and strides are elsewhere
-    allocators_deleter: int  # the address of the function that frees the CPU allocator's blocks
+    allocators_deleter: int  # the address of the function that frees what the CPU allocator made
+    undefined: int  # the address of the tensor that stands for no gradient
 
 
 def find_shortcuts() -> Shortcuts | None:
@@ -66,7 +66,6 @@ def _shape_fields() -> dict[str, int]:
         "strides": _in_tensors([sample.stride(0) for sample in samples], samples),
         "storage_offset": _in_tensors([int(sample.storage_offset()) for sample in samples], samples),
         "dtype": _in_tensors(list(map(dtype_code, dtypes)), samples, ctypes.c_uint16),
-        "storage": _in_tensors([sample.untyped_storage()._cdata for sample in samples], samples),
     }
     for name, expected in ("sizes", samples[-1].shape), ("strides", samples[-1].stride()):
         if tuple((ctypes.c_int64 * _INLINE_DIMS).from_address(samples[-1]._cdata + fields[name])) != expected:
@@ -86,11 +85,13 @@ def _gradient_fields() -> dict[str, int]:
     if len(made) != 1:
         raise LookupError("autograd")
     records = [word_at(param._cdata + made[0]) for param in params]
-    return {
-        "autograd": made[0],
-        "python_object": _in_tensors(list(map(id, grads)), grads),
-        "grad": offset_of([grad._cdata for grad in grads], records, limit=64),
-    }
+    grad = offset_of([grad._cdata for grad in grads], records, limit=64)
+    python_object = _in_tensors(list(map(id, grads)), grads)
+    params[0].grad = params[1].grad = None
+    undefined, other = (word_at(record + grad) for record in records)
+    if undefined != other:
+        raise LookupError("undefined")
+    return {"autograd": made[0], "python_object": python_object, "grad": grad, "undefined": undefined}
 
 
 def _storage_fields() -> dict[str, int]:
@@ -99,8 +100,8 @@ def _storage_fields() -> dict[str, int]:
     pointers = [storage.data_ptr() for storage in plain]
     data = offset_of(pointers, addresses, limit=64)
     capacity = offset_of([storage.nbytes() for storage in plain], addresses, limit=80)
-    block = data + 8 + offset_of(pointers, [address + data + 8 for address in addresses], limit=16)
-    deleter = data + 16 if block == data + 8 else data + 8
+    allocation = data + 8 + offset_of(pointers, [address + data + 8 for address in addresses], limit=16)
+    deleter = data + 16 if allocation == data + 8 else data + 8
 
     lazy, forbidden = torch._lazy_clone(torch.empty(2, device="cpu")), torch.empty(2, device="cpu")
     torch._C._set_throw_on_mutable_data_ptr(forbidden)
@@ -114,8 +115,8 @@ def _storage_fields() -> dict[str, int]:
     deleters = {word_at(address + deleter) for address in addresses}
     if len(deleters) != 1 or word_at(guarded[0] + deleter) in deleters:
         raise LookupError("deleter")
-    fields = {"data": data, "capacity": capacity, "block": block, "deleter": deleter, "is_guarded": is_guarded}
-    return fields | {"allocators_deleter": deleters.pop()}
+    fields = {"data": data, "capacity": capacity, "allocation": allocation, "deleter": deleter}
+    return fields | {"is_guarded": is_guarded, "allocators_deleter": deleters.pop()}
 
 
 def _in_tensors(values: Sequence[int], tensors: Sequence[Tensor], kind: Any = ctypes.c_uint64) -> int:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value, Weight
 
@@ -13,11 +13,11 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State,
 class Adadelta(Base, torch.optim.Adadelta):
     """Scales the gradient by the ratio of past steps' size to past gradients' size.
 
-    Its state and arguments are `torch.optim.Adadelta`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.Adadelta`'s, plus the step options of `Base`.
     """
 
     state_slots = {"step": Scalar(), "square_avg": PerElement(), "acc_delta": PerElement()}
-    _sparse_refusal = refusing_sparse("Adadelta does not support sparse gradients")
+    _sparse_error = refusing_sparse("Adadelta does not support sparse gradients")
 
     @staticmethod
     def update_rule(

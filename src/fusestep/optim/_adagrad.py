@@ -1,16 +1,16 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision, storage_of
-from fusestep._runtime.upkeep import new_state, positions_in
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
+from fusestep._runtime.planning import settings_of
+from fusestep._runtime.state import initial, positions_in
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 
@@ -18,7 +18,7 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State,
 class Adagrad(Base, torch.optim.Adagrad):
     """Divides each element's step by the root of its summed squared gradients.
 
-    Its state and arguments are `torch.optim.Adagrad`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.Adagrad`'s, plus the step options of `Base`.
     """
 
     state_slots = {"step": Scalar(), "sum": PerElement("initial_accumulator_value")}
@@ -45,7 +45,7 @@ class Adagrad(Base, torch.optim.Adagrad):
         return param - rate * grad / (state["sum"].sqrt() + eps)
 
     @staticmethod
-    def _sparse_refusal(group: Mapping[str, Any]) -> str | None:
+    def _sparse_error(group: Mapping[str, Any]) -> str | None:
         return "weight_decay option is not compatible with sparse gradients" if group["weight_decay"] else None
 
     def __init__(
@@ -68,9 +68,9 @@ class Adagrad(Base, torch.optim.Adagrad):
     ) -> None:
         self._construct(locals())
         # PyTorch has made the state already, but without regard to a group's own initial value, or to `precision`.
-        positions = cache(lambda: positions_in(self.param_groups))
-        any_variant = self._rule.settings(self.defaults).variant
+        positions = positions_in(self.param_groups)
+        _, _, signature_for = settings_of(self._rule, self.defaults, precision)
         for group in self.param_groups:
             for param in group["params"]:
-                variant = any_variant.stored_in(storage_of(precision, param.dtype))
-                self.state[param] = new_state(variant, {}, param, None, group, positions)
+                slots = signature_for(param).specialization.slots
+                self.state[param] = {key: initial(slot, param, None, group, positions) for key, slot in slots.items()}

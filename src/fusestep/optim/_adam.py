@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._moments import advance_moments, decayed
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
@@ -14,7 +14,7 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class Adam(Base, torch.optim.Adam):
     """Steps along the gradient's running mean, divided by its running root mean square.
 
-    Its state and arguments are `torch.optim.Adam`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.Adam`'s, plus the step options of `Base`.
     """
 
     state_slots = {
@@ -23,7 +23,7 @@ class Adam(Base, torch.optim.Adam):
         "exp_avg_sq": PerElement(),
         "max_exp_avg_sq": PerElement(),
     }
-    _sparse_refusal = refusing_sparse("Adam does not support sparse gradients, please consider SparseAdam instead")
+    _sparse_error = refusing_sparse("Adam does not support sparse gradients, please consider SparseAdam instead")
 
     @staticmethod
     def update_rule(
@@ -43,13 +43,13 @@ class Adam(Base, torch.optim.Adam):
         if maximize:
             grad = -grad
         param, grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
-        step, mean, square = advance_moments(state, grad, beta1, beta2)
+        step, exp_avg, exp_avg_sq = advance_moments(state, grad, beta1, beta2)
         if amsgrad:
-            square = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(square)
+            exp_avg_sq = state["max_exp_avg_sq"] = state["max_exp_avg_sq"].maximum(exp_avg_sq)
 
         rate = lr / (1 - beta1**step)
-        spread = square.sqrt() * (1 - beta2**step) ** -0.5
-        return param - rate * mean / (spread + eps)
+        denom = exp_avg_sq.sqrt() * (1 - beta2**step) ** -0.5
+        return param - rate * exp_avg / (denom + eps)
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Adam(Base, torch.optim.Adam):
 class AdamW(Adam, torch.optim.AdamW):
     """Adam that decays the weights themselves.
 
-    Its state and arguments are `torch.optim.AdamW`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.AdamW`'s, plus the step options of `Base`.
     """
 
     def __init__(

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
 
@@ -13,11 +13,11 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class Adamax(Base, torch.optim.Adamax):
     """Adam with a decaying maximum in place of the root mean square.
 
-    Its state and arguments are `torch.optim.Adamax`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.Adamax`'s, plus the step options of `Base`.
     """
 
     state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_inf": PerElement()}
-    _sparse_refusal = refusing_sparse("Adamax does not support sparse gradients")
+    _sparse_error = refusing_sparse("Adamax does not support sparse gradients")
 
     @staticmethod
     def update_rule(
@@ -38,9 +38,9 @@ class Adamax(Base, torch.optim.Adamax):
             grad = grad + weight_decay * param
 
         step = state["step"] = state["step"] + 1
-        mean = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
+        exp_avg = state["exp_avg"] = state["exp_avg"].lerp(grad, 1 - beta1)
         largest = state["exp_inf"] = (beta2 * state["exp_inf"]).maximum(grad.abs() + eps)
-        return param - lr / (1 - beta1**step) * mean / largest
+        return param - lr / (1 - beta1**step) * exp_avg / largest
 
     def __init__(
         self,

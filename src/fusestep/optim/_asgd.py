@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, State, Value
 
@@ -13,11 +13,11 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, 
 class ASGD(Base, torch.optim.ASGD):
     """SGD at a decaying rate, which keeps in `ax` the mean of the weights since step `t0`.
 
-    Its state and arguments are `torch.optim.ASGD`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.ASGD`'s, plus the step options of `Base`.
     """
 
     state_slots = {"step": Scalar(), "eta": Scalar("lr"), "mu": Scalar(1.0), "ax": PerElement()}
-    _sparse_refusal = refusing_sparse("ASGD does not support sparse gradients")
+    _sparse_error = refusing_sparse("ASGD does not support sparse gradients")
 
     @staticmethod
     def update_rule(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from fusestep._runtime.request import EXTRAS
+from fusestep._runtime.options import DEFAULT_OPTIONS
 
 _T = TypeVar("_T")
 
@@ -18,16 +18,16 @@ class Computed(Generic[_T]):
         return self if instance is None else self.getter(instance)  # type: ignore[return-value]
 
 
-class Extra(Generic[_T]):
-    """An attribute that is kept in `_extras`, where an assignment through a forwarding wrapper reaches it too."""
+class Option(Generic[_T]):
+    """An attribute that is kept in `_step_options`, where an assignment through a forwarding wrapper reaches it too."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def __get__(self, instance: Any, owner: type) -> _T:
-        return self if instance is None else instance._extras[self.name]  # type: ignore[return-value]
+        return self if instance is None else instance._step_options[self.name]  # type: ignore[return-value]
 
     def __set__(self, instance: Any, value: _T) -> None:
-        if not hasattr(instance, "_extras"):  # a subclass's constructor, before this class's
-            instance._extras = dict(EXTRAS)
-        instance._extras[self.name] = value
+        if not hasattr(instance, "_step_options"):  # a subclass's constructor, before this class's
+            instance._step_options = dict(DEFAULT_OPTIONS)
+        instance._step_options[self.name] = value

@@ -4,27 +4,45 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
 from typing import Any
 
-from fusestep._runtime.request import EXTRAS
-from fusestep._runtime.rule import Rule
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.passes.precision import RESERVED_KEYS
+from fusestep._native import Limit
+from fusestep._runtime.options import DEFAULT_OPTIONS
+
+_MAX_SLOTS, _MAX_SCALARS = 10, Limit.MAX_SCALARS - 8  # codecs and passes add some of their own
 
 PATH_OPTIONS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
+def check_declaration(rule: Rule) -> None:
+    """Raises for a rule that uses a reserved name, or more state or hyperparameters than a kernel takes."""
+    if taken := RESERVED_KEYS & rule.slots.keys():
+        raise ValueError(f"a state slot cannot be called {min(taken)}: `precision` uses that key")
+    if reserved := {"self", "params", "defaults", *PATH_OPTIONS, *DEFAULT_OPTIONS} & {
+        own.name for own in rule.hyperparameters
+    }:
+        raise ValueError(
+            f"a hyperparameter cannot be called {min(reserved)}: every optimizer has an argument of that name"
+        )
+    if len(rule.slots) > _MAX_SLOTS or len(rule.scalars) > _MAX_SCALARS:
+        raise ValueError(f"a rule can have at most {_MAX_SLOTS} state slots and {_MAX_SCALARS} hyperparameters")
+
+
 def signature_of(rule: Rule) -> Signature:
-    """`params`, the rule's hyperparameters, then the choice of path and the extras."""
+    """Returns the signature: `params`, the rule's hyperparameters, then the choice of path and the step options."""
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
-    for option in rule.options:
+    for option in rule.hyperparameters:
         last = parameters[-1]
         is_out_of_order = option.default is Parameter.empty and last.default is not Parameter.empty
         is_keyword = option.is_flag or is_out_of_order or last.kind is Parameter.KEYWORD_ONLY
         kind = Parameter.KEYWORD_ONLY if is_keyword else Parameter.POSITIONAL_OR_KEYWORD
         parameters.append(Parameter(option.name, kind, default=option.default))
-    common = {**PATH_OPTIONS, **EXTRAS}
+    common = {**PATH_OPTIONS, **DEFAULT_OPTIONS}
     return Signature(parameters + [Parameter(name, Parameter.KEYWORD_ONLY, default=common[name]) for name in common])
 
 
 def arguments_of(rule: Rule, title: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All arguments by name. Hyperparameters may also come as PyTorch's `defaults`, which may hold other keys too."""
+    """Returns all arguments by name. Hyperparameters may also come as PyTorch's `defaults`, among other keys."""
     signature, defaults = signature_of(rule), {}
     if len(args) == 2 and isinstance(args[1], Mapping):
         defaults, args = dict(args[1]), args[:1]
@@ -40,7 +58,7 @@ def arguments_of(rule: Rule, title: str, args: tuple[Any, ...], kwargs: dict[str
 
 
 def showing(signature: Signature, constructor: Callable[..., None]) -> Callable[..., None]:
-    """The same constructor, for code that inspects one to see whether it takes `fused`, say."""
+    """Returns the constructor with a signature, for code that inspects one to see whether it takes `fused`, say."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         constructor(self, *args, **kwargs)

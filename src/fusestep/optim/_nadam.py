@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._moments import advance_moments, decayed
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
@@ -14,11 +14,11 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class NAdam(Base, torch.optim.NAdam):
     """Adam with Nesterov momentum, which warms up on a schedule.
 
-    Its state and arguments are `torch.optim.NAdam`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.NAdam`'s, plus the step options of `Base`.
     """
 
     state_slots = {"step": Scalar(), "mu_product": Scalar(1.0), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}
-    _sparse_refusal = refusing_sparse("NAdam does not support sparse gradients")
+    _sparse_error = refusing_sparse("NAdam does not support sparse gradients")
 
     @staticmethod
     def update_rule(
@@ -38,13 +38,13 @@ class NAdam(Base, torch.optim.NAdam):
         if maximize:
             grad = -grad
         param, grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
-        step, mean, square = advance_moments(state, grad, beta1, beta2)
+        step, exp_avg, exp_avg_sq = advance_moments(state, grad, beta1, beta2)
         mu, next_mu = (beta1 * (1 - 0.5 * 0.96 ** (t * momentum_decay)) for t in (step, step + 1))
         product = state["mu_product"] = state["mu_product"] * mu
 
-        spread = square.sqrt() * (1 - beta2**step) ** -0.5
-        ahead = (1 - mu) / (1 - product) * grad + next_mu / (1 - product * next_mu) * mean
-        return param - lr * ahead / (spread + eps)
+        denom = exp_avg_sq.sqrt() * (1 - beta2**step) ** -0.5
+        ahead = (1 - mu) / (1 - product) * grad + next_mu / (1 - product * next_mu) * exp_avg
+        return param - lr * ahead / (denom + eps)
 
     def __init__(
         self,

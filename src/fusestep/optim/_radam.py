@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._moments import advance_moments, decayed
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
@@ -14,11 +14,11 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class RAdam(Base, torch.optim.RAdam):
     """Takes momentum steps until the variance can be estimated, and then damped Adam steps.
 
-    Its state and arguments are `torch.optim.RAdam`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.RAdam`'s, plus the step options of `Base`.
     """
 
     state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}
-    _sparse_refusal = refusing_sparse("RAdam does not support sparse gradients")
+    _sparse_error = refusing_sparse("RAdam does not support sparse gradients")
 
     @staticmethod
     def update_rule(
@@ -37,7 +37,7 @@ class RAdam(Base, torch.optim.RAdam):
         if maximize:
             grad = -grad
         param, grad = decayed(param, grad, lr, weight_decay, decoupled_weight_decay)
-        step, mean, square = advance_moments(state, grad, beta1, beta2)
+        step, exp_avg, exp_avg_sq = advance_moments(state, grad, beta1, beta2)
 
         # The length of a plain average that is as good as the running one: now, and in the limit.
         limit = 2 / (1 - beta2) - 1
@@ -47,7 +47,7 @@ class RAdam(Base, torch.optim.RAdam):
         damping = ((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)).sqrt()
 
         rate = lr / (1 - beta1**step) * (damping * (1 - beta2**step).sqrt()).where(is_tractable, 1)
-        return param - rate * mean / (square.sqrt() + eps).where(is_tractable, 1)
+        return param - rate * exp_avg / (exp_avg_sq.sqrt() + eps).where(is_tractable, 1)
 
     def __init__(
         self,

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 
@@ -13,7 +13,7 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State,
 class RMSprop(Base, torch.optim.RMSprop):
     """Divides the gradient by its running root mean square.
 
-    Its state and arguments are `torch.optim.RMSprop`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.RMSprop`'s, plus the step options of `Base`.
     """
 
     state_slots = {
@@ -22,7 +22,7 @@ class RMSprop(Base, torch.optim.RMSprop):
         "momentum_buffer": PerElement(),
         "grad_avg": PerElement(),
     }
-    _sparse_refusal = refusing_sparse("RMSprop does not support sparse gradients")
+    _sparse_error = refusing_sparse("RMSprop does not support sparse gradients")
 
     @staticmethod
     def update_rule(

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, State, Value
 
@@ -13,11 +13,11 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, 
 class Rprop(Base, torch.optim.Rprop):
     """Gives each element a step size, which grows while its gradient keeps its sign and shrinks when it turns.
 
-    Its state and arguments are `torch.optim.Rprop`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.Rprop`'s, plus the step options of `Base`.
     """
 
     state_slots = {"step": Scalar(), "prev": PerElement(), "step_size": PerElement("lr")}
-    _sparse_refusal = refusing_sparse("Rprop does not support sparse gradients")
+    _sparse_error = refusing_sparse("Rprop does not support sparse gradients")
 
     @staticmethod
     def update_rule(

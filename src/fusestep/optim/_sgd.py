@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep._runtime.request import Nonfinite
-from fusestep._runtime.storage import Precision
+from fusestep._compiler.passes.precision import Precision
+from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 
@@ -13,7 +13,7 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 class SGD(Base, torch.optim.SGD):
     """Stochastic gradient descent with momentum.
 
-    Its state and arguments are `torch.optim.SGD`'s, plus the extras of `Base`.
+    Its state and arguments are `torch.optim.SGD`'s, plus the step options of `Base`.
     """
 
     state_slots = {"momentum_buffer": PerElement(first=None)}

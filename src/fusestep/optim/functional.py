@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusestep._native import Batch
-from fusestep._runtime import collecting, pipeline
-from fusestep._runtime.request import read_request
-from fusestep._runtime.rule import Rule
-from fusestep._runtime.upkeep import States
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._runtime.options import read_options
+from fusestep._runtime.planning import plan_lists, settings_of
+from fusestep._runtime.state import States
+from fusestep._runtime.step import step
 from fusestep._torch_internals import uncompiled
 from fusestep.optim._adagrad import Adagrad
 from fusestep.optim._adam import Adam
@@ -141,24 +141,25 @@ def adamw(
 
 @uncompiled
 def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
-    """The caller's arguments serve as a group. `grads` and `state` say which of them hold which lists."""
-    variant, numbers, path = rule.settings(group)
-    request = read_request(grad_scale=group["grad_scale"], found_inf=group["found_inf"])
-    names = ["params", grads, *(state[key] for key in variant.state_keys)]
-    columns = [list(group[name]) for name in names]
-    group["params"] = columns[0]
-    for name, column in zip(names, columns, strict=True):
-        if len(column) != len(columns[0]):
-            raise ValueError(f"{name} has {len(column)} entries, but params has {len(columns[0])}")
-        if not isinstance(group[name], list) and any(entry is None for entry in column):
+    """Takes a step, with the caller's arguments as the group. `grads` and `state` name the lists."""
+    scalars, path, signature_for = settings_of(rule, group)
+    options = read_options(grad_scale=group["grad_scale"], found_inf=group["found_inf"])
+    signature = signature_for(None)  # without a precision, it is the same for all parameters
+    keys = list(signature.specialization.slots)
+    names = ["params", grads, *(state[key] for key in keys)]
+    lists = [list(group[name]) for name in names]
+    group["params"] = lists[0]
+    for name, tensors in zip(names, lists, strict=True):
+        if len(tensors) != len(lists[0]):
+            raise ValueError(f"{name} has {len(tensors)} entries, but params has {len(lists[0])}")
+        if not isinstance(group[name], list) and any(tensor is None for tensor in tensors):
             raise TypeError(f"{name} holds None, so it must be a list: a new tensor will be put there")
-    started: States = {}
-    mode = collecting.likely_mode(request, [group])
-    pipeline.step(rule, [group], started, [Batch(variant[mode], numbers, columns, path, (variant, 0))], request, mode)
-    if started:
-        for name, column in zip(names[2:], columns[2:], strict=True):
-            if isinstance(group[name], list):
-                group[name][:] = column
+    made: States = {}
+    step(plan_lists(signature, lists, scalars, path, options.passes), options, [group], made)
+    for key, tensors in zip(keys, lists[2:], strict=True) if made else ():
+        for position, tensor in enumerate(tensors):
+            if tensor is None:
+                group[state[key]][position] = made[lists[0][position]][key]
 
 
 def _is_recorded(params: Sequence[Any], others: Sequence[Any]) -> bool:

@@ -59,7 +59,7 @@ def test_vector_code_without_contraction_or_helpers(name, root, sum_, dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target, graph = TARGETS[name], ADAMW.graph()
-    modules = map_kernel.build(graph, [dtype] * graph.elements, target), norm_kernel.build(2, dtype, target)
+    modules = map_kernel.build(graph, [dtype] * len(graph.operands), target), norm_kernel.build(2, dtype, target)
     step, norm = (target.machine().emit_assembly(llvm.parse_assembly(str(module))) for module in modules)
     assert re.search(root, step)
     assert re.search(sum_, norm)

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 import torch
-from support import ADAMW, PATHS, bits, every_float, parameters, some_optimizers, with_grad
+from support import ADAMW, PATHS, bits, every_float, operands, parameters, some_optimizers, with_grad
 
 import fusestep
 from fusestep._backends import llvm as cpu
 from fusestep._backends.llvm import jit, map_kernel, norm_kernel
-from fusestep._compiler import Tracer
+from fusestep._compiler.frontend.tracer import Tracer
 
 LENGTHS = range(3 * norm_kernel.LANES + 2)
 SENTINEL = 7.0
@@ -116,12 +116,13 @@ def test_equal_elements_get_equal_bits(case, dtype, path):
 
 def convert(source, dtype, target):
     tracer = Tracer()
-    columns = [tracer.column(), tracer.column()]
-    module = map_kernel.build(tracer.graph(columns, {1: columns[0]}), [source.dtype, dtype], target)
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    old, new = operands(2)
+    module = map_kernel.build(tracer.graph([old, new], (), {new: tracer.load(old)}), [source.dtype, dtype], target)
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3)
     result = torch.empty_like(source, dtype=dtype)
     pointers = (ctypes.c_void_p * 2)(source.data_ptr(), result.data_ptr())
-    signature(*jit.load(module, "element_stage"))(pointers, None, 0, len(source))
+    library = jit.load(module, "element_stage")
+    signature(library["element_stage"])(pointers, None, 0, len(source), 0)
     return result
 
 
@@ -156,6 +157,7 @@ def test_new_numbers_compile_nothing(ran):
 def test_importing_compiles_nothing():
     code = """
 import sys, fusestep
-assert not {"llvmlite", "triton", "torch._dynamo"} & sys.modules.keys()
+assert not {"triton", "torch._dynamo"} & sys.modules.keys()
+assert not fusestep._backends.llvm.jit._linker.cache_info().currsize
 """
     subprocess.run([sys.executable, "-c", code], check=True)

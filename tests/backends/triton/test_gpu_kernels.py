@@ -9,11 +9,11 @@ from support import ADAMW, FLOATS, Trio, bits, every_case, every_float, paramete
 
 import fusestep
 from fusestep import _native, _torch_internals
-from fusestep._backends import triton as gpu
 from fusestep._backends.triton import jit
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
 from fusestep._native import devices
+from fusestep._runtime import device_support
 
 SPECIAL = [0.0, -0.0, 1e-42, 1e-22, 6e-8, 65504.0, 1e19]
 
@@ -47,7 +47,7 @@ def test_bits_are_the_cpus(case, dtype, on_the_cpu, ran):
         assert snapshot(ours) == snapshot(reference)
     found, expected = (optimizer.param_groups[0]["params"][0].cpu() for optimizer in (ours, reference))
     torch.testing.assert_close(found, expected, rtol=1e-13, atol=1e-14)
-    assert ran == {"kernel": 3, "CPU kernel": 3}
+    assert ran == {"kernel": 3, "cpu kernel": 3}
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -162,7 +162,7 @@ def three_devices(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(_torch_internals, "library", lambda: library)
         patch.setattr(devices, "device_at", lambda number: torch.device("cpu"))
-        patch.setattr(gpu, "try_out", lambda number: None)
+        patch.setattr(device_support, "_probe", lambda number: None)
         _native._connect()
         yield parameters(20, (4, 5), (2, 2, 5))
     _native._connect()
@@ -187,4 +187,4 @@ def test_devices_share_an_optimizer_and_a_norm(chosen, three_devices, ran):
     torch.testing.assert_close(fusestep.clip_grad_norm_(params, 1).cpu(), norm)
     torch.testing.assert_close([param.grad.cpu() for param in params], [grad / norm for grad in grads])
     assert ran["kernel"]
-    assert bool(ran["CPU kernel"]) == (1 in chosen)
+    assert bool(ran["cpu kernel"]) == (1 in chosen)

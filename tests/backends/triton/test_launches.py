@@ -24,7 +24,6 @@ import fusestep
 from fusestep import optim
 from fusestep._backends import triton as gpu
 from fusestep._backends.triton import jit
-from fusestep._runtime import provisional
 
 MAP, NORM = ["scalars", "elements"], ["norm_parts", "norm_total"]
 ALLOCATING = {"empty", "_to_copy", "set_", "new_empty", "copy_"}  # the last three by Triton's interpreter
@@ -35,8 +34,8 @@ ALLOCATING = {"empty", "_to_copy", "set_", "new_empty", "copy_"}  # the last thr
 def test_launches_do_not_grow_with_tensors_or_groups(case, count, launched, no_waiting):
     params = parameters(*[3] * count)
     optimizer = case.ours([{"params": [param], "lr": 0.01 * (index + 1)} for index, param in enumerate(params)])
-    for extras, expected in (({}, MAP), ({"max_grad_norm": 1.0, "nonfinite": "skip"}, NORM + MAP)):
-        fusestep.convert(optimizer, **extras)
+    for options, expected in (({}, MAP), ({"max_grad_norm": 1.0, "nonfinite": "skip"}, NORM + MAP)):
+        fusestep.convert(optimizer, **options)
         optimizer.step()
         launched.clear()
         with no_waiting() as operations:
@@ -78,9 +77,11 @@ def test_the_check_for_waiting_can_fail(no_waiting):
 
 @every_optimizer
 @pytest.mark.parametrize("unscales", [False, True])
-def test_scaled_training_never_waits(case, unscales, no_waiting, ran):
+def test_scaled_training_waits_only_until_it_has_state(case, unscales, no_waiting, ran):
     params = [*parameters(20, 5), *parameters(3, dtype=torch.float64), with_grad(torch.randn(2, 3).T)]
     optimizer = case.ours(params, lr=torch.tensor(0.01), max_grad_norm=1.0)
+    optimizer.step()
+    ran.clear()
     scaler = started_scaler()
     for is_bad in (True, False, True, False):
         params[1].grad.fill_(math.inf if is_bad else 1)
@@ -111,11 +112,11 @@ def test_a_tensor_learning_rate_is_read_on_the_device(case, no_waiting, ran):
 
 
 @every_optimizer
-@pytest.mark.parametrize("extras", [{}, {"nonfinite": "skip"}], ids=str)
-def test_a_first_step_loads_the_kernels_of_the_second(case, extras, monkeypatch, launched):
+@pytest.mark.parametrize("options", [{}, {"nonfinite": "skip"}], ids=str)
+def test_a_first_step_loads_the_kernels_of_the_second(case, options, monkeypatch, launched):
     gpu._map_kernels.cache_clear()
     jit.load.cache_clear()
-    optimizer = case.ours(parameters(3), **extras)
+    optimizer = case.ours(parameters(3), **options)
     optimizer.step()
     assert not optimizer.step_skipped  # waits, as a capture does before it begins
     monkeypatch.setattr(jit, "_options", lambda kernel: pytest.fail("a kernel was loaded"))
@@ -156,15 +157,8 @@ def test_an_unchanged_table_is_not_uploaded_again(uploaded):
     assert len(uploaded) == 2
 
 
-@pytest.fixture(params=["prompt", "late"])
-def echo(request, monkeypatch):
-    """The host may run any number of steps ahead of the device, and hear nothing of its flags meanwhile."""
-    if request.param == "late":
-        monkeypatch.setattr(provisional._Cohort, "send", lambda self: None)
-
-
 @every_optimizer
-def test_state_from_a_skipped_first_step_has_not_started(case, echo, ran):
+def test_state_from_a_skipped_first_step_has_not_started(case, ran):
     # Each is a list of the parameters that have a gradient, and whether it is bad.
     history = [([0, 1], True), ([0, 2], True), ([0], False), ([1, 0], True), ([0, 2], False), ([0, 1, 2], False)]
     params = parameters(20, 20, 20)
@@ -182,7 +176,7 @@ def test_state_from_a_skipped_first_step_has_not_started(case, echo, ran):
     assert set(ran) == {"kernel", "kernel norm"}
 
 
-def test_unstarted_state_stays_so_through_other_changes(echo):
+def test_unstarted_state_stays_so_through_other_changes():
     param = with_grad(torch.full((2, 3), math.inf))
     optimizer = optim.SGD([param], lr=0.1, momentum=0.9, dampening=0.5, nonfinite="skip")
     optimizer.step()
@@ -195,7 +189,7 @@ def test_unstarted_state_stays_so_through_other_changes(echo):
     torch.testing.assert_close(param, torch.full((2, 3), -0.1))
 
 
-def test_a_buffer_that_the_user_puts_in_has_started(echo):
+def test_a_buffer_that_the_user_puts_in_has_started():
     param = with_grad(torch.tensor([math.inf]))
     optimizer = optim.SGD([param], lr=1, momentum=0.5, nonfinite="skip")
     optimizer.step()
@@ -203,13 +197,3 @@ def test_a_buffer_that_the_user_puts_in_has_started(echo):
     param.grad.fill_(1)
     optimizer.step()
     assert param.item() == -3
-
-
-def test_flags_are_dropped_once_seen():
-    optimizer = SGD.ours(parameters(3), nonfinite="skip")
-    optimizer.step()
-    (key,) = map(id, *(state.values() for state in optimizer.state.values()))
-    assert key in provisional.pending
-    assert not optimizer.step_skipped  # waits
-    optimizer.step()
-    assert key not in provisional.pending

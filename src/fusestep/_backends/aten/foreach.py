@@ -8,80 +8,85 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._backends.aten.interpreter import on_tensors, scalar_stage
-from fusestep._backends.aten.lowering import ONE_BY_ONE, Program, lower
-from fusestep._backends.aten.tensors import Columns, alike, as_real, buckets, store
-from fusestep._backends.aten.words import Words, outline
-from fusestep._backends.precision import LARGEST_FLOAT16, working_dtype
-from fusestep._compiler import Graph
-from fusestep._compiler.ir import bits
+from fusestep._backends.aten.interpreter import scalar_stage
+from fusestep._backends.aten.lowering import Lowered, lower
+from fusestep._backends.aten.operations import evaluate
+from fusestep._backends.aten.tensors import Lists, alike, as_working, buckets, element_indices, outline, store
+from fusestep._backends.counters import counts
+from fusestep._backends.dtypes import LARGEST_FLOAT16, working_dtype
+from fusestep._compiler.ir import Domain, Graph, Node, Op
 from fusestep._native import Number
 from fusestep._torch_internals import foreach_operation
 
 
-def run(graph: Graph, numbers: Sequence[Number], columns: Columns, *, lists: bool, widen: bool) -> None:
-    """Applies the graph to rows that share no memory and keep their scalar state on the CPU.
+def run(graph: Graph, scalars: Sequence[Number], lists: Lists, *, multi_tensor: bool, widen: bool) -> None:
+    """Applies the graph to entries that share no memory and keep their scalar state on the CPU.
 
-    With `widen`, 16-bit tensors are computed in float32 and rounded once, as a kernel would.
+    There is a list for each operand. With `widen`, 16-bit tensors are computed in float32 and rounded once, as a
+    kernel would.
     """
-    split, program = graph.elements, lower(graph)
-    needs_bits = program.needs_bits
-    for group in alike(columns, split):
-        device, dtypes = group[0][0].device, [column[0].dtype for column in group[:split]]
-        wide = working_dtype(dtypes)
-        here = [number.to(device, wide) if isinstance(number, Tensor) else number for number in numbers]
-        scalars = scalar_stage(graph, here, [column[0].item() for column in group[split:]])
-        working = dtypes[0].to_real()
-        if (
-            widen
-            or needs_bits
-            or len(set(dtypes)) > 1
-            or (working is torch.float16 and _exceed_float16(graph, scalars))
-        ):
-            working = wide
-        outlines = [list(map(outline, group[0]))] if needs_bits else []
-        for bucket in buckets(group[:split] + outlines):
-            words = [Words(piece, working, device) for piece in bucket.pop()] if needs_bits else []
-            staged = [
-                column if dtype == working else [as_real(tensor).to(working) for tensor in column]
-                for column, dtype in zip(bucket, dtypes, strict=True)
-            ]
-            _execute(program, {index: scalars[index] for index in graph.bridge}, staged, words, lists)
-            for place, _ in graph.element_outputs:
-                if staged[place] is not bucket[place]:
-                    _store_staged(bucket[place], staged[place], lists)
-        for place, index in graph.scalar_outputs:
-            _function("fill_", lists)(group[place], scalars[index])
+    lowered, per_element, per_tensor = lower(graph), graph.operands_in(Domain.ELEMENT), graph.operands_in(Domain.TENSOR)
+    for group in alike(lists, per_tensor):
+        device, dtypes = group[0][0].device, [group[position][0].dtype for position in per_element]
+        state = {position: group[position][0].item() for position in per_tensor}
+        working = working_dtype(dtypes)
+        uniforms, new_state = scalar_stage(graph, scalars, state, device, working)
+        may_stay_narrow = not (widen or lowered.needs_bits or len(set(dtypes)) > 1)
+        if may_stay_narrow and not (dtypes[0].to_real() is torch.float16 and _exceed_float16(graph, uniforms)):
+            working = dtypes[0].to_real()
+        outlines = [list(map(outline, group[0]))] if lowered.indices is not None else []
+        for bucket in buckets([group[position] for position in per_element] + outlines):
+            values = dict(uniforms)
+            if lowered.indices is not None:
+                values[lowered.indices] = [element_indices(piece, device) for piece in bucket.pop()]
+            originals = dict(zip(per_element, bucket, strict=True))
+            staged = {
+                position: tensors if tensors[0].dtype == working else [as_working(x, working) for x in tensors]
+                for position, tensors in originals.items()
+            }
+            _execute(lowered, values, staged, working, multi_tensor)
+            for position, _ in graph.element_outputs:
+                if staged[position] is not originals[position]:
+                    _store_staged(originals[position], staged[position], multi_tensor)
+        for position, value in new_state.items():
+            _function("fill_", multi_tensor)(group[position], value)
+    counts["foreach" if multi_tensor else "loop"] += len(lists[0])
 
 
-def _exceed_float16(graph: Graph, scalars: list[Any]) -> bool:
-    """PyTorch refuses an `alpha` that the tensors' dtype cannot hold."""
-    return any(isinstance(scalars[index], float) and abs(scalars[index]) > LARGEST_FLOAT16 for index in graph.bridge)
+def _exceed_float16(graph: Graph, uniforms: dict[int, Any]) -> bool:
+    # PyTorch refuses an `alpha` that the tensors' dtype cannot hold.
+    return any(isinstance(uniforms[i], float) and abs(uniforms[i]) > LARGEST_FLOAT16 for i in graph.uniforms)
 
 
-def _execute(program: Program, values: dict[int, Any], columns: Columns, words: list[Words], lists: bool) -> None:
-    """`values` holds the scalars at first. Every other value is a list of tensors."""
-    for column, index in program.loads:
-        values[index] = columns[column]
-    for step in program.instructions:
+def _execute(
+    lowered: Lowered,
+    values: dict[int, Any],
+    operands: dict[int, list[Tensor]],
+    working: torch.dtype,
+    multi_tensor: bool,
+) -> None:
+    """Runs the instructions. In `values`, a uniform is a scalar and everything else a list of tensors."""
+    for position, index in lowered.loads:
+        values[index] = operands[position]
+    for step in lowered.instructions:
         factor = step.sign if step.factor is None else step.sign * values[step.factor]
         keywords = {} if factor == 1 else {step.keyword: factor}
-        if step.name in bits.OPERATIONS:
-            function: Callable[..., Any] = partial(_for_each, bits.OPERATIONS[step.name], words, step.place)
+        if step.node:
+            function: Callable[..., Any] = partial(_for_each, partial(_new_tensor, step.node, working))
         else:
-            function = _function(step.name + "_" * step.in_place, lists)
+            function = _function(step.name + "_" * step.in_place, multi_tensor)
         values[step.result] = function(*[values[index] for index in step.operands], **keywords)
         if step.in_place:
             values[step.result] = values[step.operands[0]]
         for index in step.frees:
             values[index] = None
-    for column, index in program.stores:
+    for position, index in lowered.stores:
         name = "copy_" if isinstance(values[index], Sequence) else "fill_"
-        _function(name, lists)(columns[column], values[index])
+        _function(name, multi_tensor)(operands[position], values[index])
 
 
-def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], lists: bool) -> None:
-    if lists and not tensors[0].is_complex():
+def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], multi_tensor: bool) -> None:
+    if multi_tensor and not tensors[0].is_complex():
         foreach_operation("copy_")(list(tensors), list(values))
         return
     for tensor, value in zip(tensors, values, strict=True):
@@ -91,28 +96,28 @@ def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], lists: bo
 
 
 @cache
-def _function(name: str, lists: bool) -> Callable[..., Any]:
-    """An operation on lists of tensors."""
-    if name in ONE_BY_ONE:
-        return partial(_for_each, lambda *operands: _new_tensor(name, operands))
-    if lists and name in _MENDED:
+def _function(name: str, multi_tensor: bool) -> Callable[..., Any]:
+    """Returns an operation on lists of tensors."""
+    if multi_tensor and name in _MENDED:
         return _MENDED[name]
-    if lists and name not in ("clone", "full_like"):
+    if multi_tensor and name not in ("clone", "full_like"):
         return foreach_operation(name)
     return partial(_for_each, torch.full_like if name == "full_like" else getattr(Tensor, name))
 
 
 def _for_each(function: Callable[..., Tensor], *operands: Any, **keywords: Any) -> list[Tensor]:
-    """An operand that is not a list serves every call."""
-    columns = [x if isinstance(x, (list, tuple)) else repeat(x) for x in operands]
-    return list(map(partial(function, **keywords) if keywords else function, *columns))
+    """Calls a function for each tensor. An operand that is not a list serves every call."""
+    lists = [x if isinstance(x, (list, tuple)) else repeat(x) for x in operands]
+    return list(map(partial(function, **keywords) if keywords else function, *lists))
 
 
-def _new_tensor(op: str, operands: Sequence[Any]) -> Any:
-    if op != "where" or isinstance(operands[0], Tensor):
-        return on_tensors(op, operands)
-    chosen, other = operands[1:] if operands[0] else operands[:0:-1]
-    return chosen.clone() if isinstance(chosen, Tensor) else torch.full_like(other, chosen)
+def _new_tensor(node: Node, working: torch.dtype, *args: Any) -> Any:
+    """Evaluates a node into memory of its own, which a later instruction may overwrite."""
+    if node.op is Op.WHERE and not isinstance(args[0], Tensor):
+        chosen, other = args[1:] if args[0] else args[:0:-1]
+        return chosen.clone() if isinstance(chosen, Tensor) else torch.full_like(other, chosen)
+    result = evaluate(node, args, working)
+    return result.clone() if node.op in (Op.TO_BITS, Op.FROM_BITS) else result
 
 
 def _fill(tensors: list[Tensor], value: Number) -> None:

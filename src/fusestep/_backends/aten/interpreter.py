@@ -4,103 +4,59 @@ This is the slow and general way: autograd can follow it, scalars may stay on a 
 share memory.
 """
 
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep._backends.aten.tensors import as_real, store
-from fusestep._backends.aten.words import Words, outline
-from fusestep._backends.precision import widest_dtype, working_dtype
-from fusestep._compiler import Graph
-from fusestep._compiler.ir import bits
+from fusestep._backends.aten.operations import evaluate
+from fusestep._backends.aten.tensors import as_working, element_indices, outline, store
+from fusestep._backends.counters import counts
+from fusestep._backends.dtypes import widest_dtype, working_dtype
+from fusestep._compiler.ir import Domain, Graph, Op
 from fusestep._native import Number
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-}
-_COMPARISONS = {"lt": operator.lt, "le": operator.le, "eq": operator.eq, "ne": operator.ne}
-_ON_FLOATS: dict[str, Callable[..., Any]] = {
-    **_ARITHMETIC,
-    **_COMPARISONS,
-    **{name: getattr(math, name) for name in ("sqrt", "pow", "exp", "log")},
-    "abs": abs,
-    "where": lambda flag, x, y: x if flag else y,
-    "maximum": lambda x, y: x if x > y or x != x else y,
-    "minimum": lambda x, y: x if x < y or x != x else y,
-}
 
-
-def run(graph: Graph, numbers: Sequence[Number], row: Sequence[Tensor]) -> None:
-    """Applies the graph to one row."""
-    device, elements = row[0].device, row[: graph.elements]
-    working = working_dtype(tensor.dtype for tensor in elements)
-
-    def as_scalar(value: Number) -> Number:
-        if not isinstance(value, Tensor):
-            return value
-        return value.reshape(()).to(device, widest_dtype(device), copy=True)
-
-    state = [as_scalar(tensor) for tensor in row[graph.elements :]]
-    values = scalar_stage(graph, [as_scalar(number) for number in numbers], state)
-    for index in graph.bridge:
-        if isinstance(values[index], Tensor):
-            values[index] = values[index].to(working)
+def run(graph: Graph, scalars: Sequence[Number], tensors: Sequence[Tensor], indices: Tensor | None = None) -> None:
+    """Applies the graph to one entry. If it is a part of a larger one, `indices` gives each element's index there."""
+    device = tensors[0].device
+    working = working_dtype(tensors[position].dtype for position in graph.operands_in(Domain.ELEMENT))
+    state = {position: tensors[position] for position in graph.operands_in(Domain.TENSOR)}
+    values, new_state = scalar_stage(graph, scalars, state, device, working)
     last_use = {arg: index for index, node in enumerate(graph.nodes) for arg in node.args}
     last_use.update((index, -1) for _, index in graph.outputs)
-    for index, node in enumerate(graph.nodes):
-        if node.per_element and node.op == "column":
-            # A copy, since autograd saves operands and the results are about to overwrite them.
-            values[index] = as_real(elements[node.place]).to(working, copy=True)
-        elif node.per_element:
-            args = [values[arg] for arg in node.args]
-            if node.op in bits.OPERATIONS:
-                values[index] = bits.OPERATIONS[node.op](Words(outline(row[0]), working, device), node.place, *args)
-            else:
-                values[index] = on_tensors(node.op, args)
-            for arg in node.args:
-                values[arg] = None if last_use[arg] == index else values[arg]
-    for column, index in graph.outputs:
-        store(row[column], values[index])
-
-
-def scalar_stage(graph: Graph, numbers: Sequence[Number], state: Sequence[Number]) -> list[Any]:
-    """A value for each node of the scalar stage, and None for the others."""
-    values: list[Any] = []
-    for node in graph.nodes:
-        if node.per_element:
-            values.append(None)
-        elif node.args:
-            values.append(_on_scalars(node.op, [values[arg] for arg in node.args]))
-        elif node.op == "constant":
-            values.append(node.constant)
+    for index, node in graph.nodes_in(Domain.ELEMENT):
+        if node.op is Op.LOAD:  # a copy, since autograd saves operands and the results are about to overwrite them
+            values[index] = as_working(tensors[graph.positions[node.label]], working, copy=True)
+        elif node.op is Op.INDEX:
+            values[index] = element_indices(outline(tensors[0]), device) if indices is None else indices
         else:
-            values.append(numbers[node.place] if node.op == "number" else state[node.place - graph.elements])
-    return values
+            values[index] = evaluate(node, [values[arg] for arg in node.args], working)
+            values.update((arg, None) for arg in node.args if last_use[arg] == index)
+    for position, value in ({position: values[index] for position, index in graph.element_outputs} | new_state).items():
+        store(tensors[position], value)
+    counts["interpreter"] += 1
 
 
-def _on_scalars(op: str, args: list[Any]) -> Any:
-    if any(isinstance(arg, Tensor) for arg in args):
-        return on_tensors(op, args)
-    try:
-        return float(_ON_FLOATS[op](*args))
-    except (KeyError, ArithmeticError, ValueError):  # Python raises where IEEE arithmetic gives inf or NaN
-        return on_tensors(op, [torch.tensor(arg, dtype=torch.float64, device="cpu") for arg in args]).item()
+def scalar_stage(
+    graph: Graph, scalars: Sequence[Number], state: Mapping[int, Number], device: torch.device, working: torch.dtype
+) -> tuple[dict[int, Any], dict[int, Number]]:
+    """Returns the uniforms by their nodes, and the new scalar state by its position.
 
-
-def on_tensors(op: str, args: Sequence[Any]) -> Any:
-    """One operation of a graph. At least one operand is a tensor."""
-    if op in _ARITHMETIC:
-        return _ARITHMETIC[op](*args)
-    sample = next(arg for arg in args if isinstance(arg, Tensor))
-    if op in _COMPARISONS:
-        return _COMPARISONS[op](*args).to(sample.dtype)
-    first, *others = (arg if isinstance(arg, Tensor) else sample.new_full((), arg) for arg in args)
-    return getattr(torch, op)(first != 0 if op == "where" else first, *others)
+    Each is a Python number, unless it depends on a tensor.
+    """
+    wide = widest_dtype(device)
+    values: dict[int, Any] = {}
+    for index, node in graph.nodes_in(Domain.TENSOR):
+        if node.args:
+            values[index] = evaluate(node, [values[arg] for arg in node.args], wide)
+        elif node.op is Op.CONSTANT:
+            values[index] = node.constant
+        else:
+            is_state = node.op is Op.LOAD
+            value = state[graph.positions[node.label]] if is_state else scalars[graph.scalars.index(node.label)]
+            values[index] = value.reshape(()).to(device, wide, copy=True) if isinstance(value, Tensor) else float(value)
+    uniforms = {index: values[index] for index in graph.uniforms}
+    narrowed = {i: x.to(working) for i, x in uniforms.items() if isinstance(x, Tensor) and x.is_floating_point()}
+    return uniforms | narrowed, {position: values[index] for position, index in graph.scalar_outputs}

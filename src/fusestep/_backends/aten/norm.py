@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten.tensors import alike, buckets
-from fusestep._backends.precision import widest_dtype
+from fusestep._backends.counters import counts
+from fusestep._backends.dtypes import widest_dtype
 from fusestep._torch_internals import foreach_operation
 
 
-def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, lists: bool) -> Tensor:
-    """The norm of real, strided tensors, in the widest dtype of `device`. Empty ones are ignored."""
+def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, multi_tensor: bool) -> Tensor:
+    """Returns the norm of real, strided tensors, in the widest dtype of `device`. Empty ones are ignored."""
+    counts["operations norm"] += 1
     parts = []
-    for group in alike([[tensor for tensor in tensors if tensor.numel()]], 1):
+    for group in alike([[tensor for tensor in tensors if tensor.numel()]]):
         dtype, wide = group[0][0].dtype, widest_dtype(group[0][0].device)
         # Order 0 counts the tensors that are not all zero, as PyTorch's total norm does: they must stay whole.
         for (pieces,) in buckets(group) if order else [group]:
             if _may_overflow(dtype, wide, order):
                 norms = [scaled_norm(piece.to(wide), order) for piece in pieces]
-            elif lists:
+            elif multi_tensor:
                 norms = list(foreach_operation("norm")(pieces, order, dtype=wide))
             else:
                 norms = [torch.linalg.vector_norm(piece, order, dtype=wide) for piece in pieces]
@@ -37,6 +39,7 @@ def _may_overflow(dtype: torch.dtype, wide: torch.dtype, order: float) -> bool:
 
 
 def scaled_norm(tensor: Tensor, order: float) -> Tensor:
+    """Returns one tensor's norm. Where its powers could overflow, it is first divided by its largest magnitude."""
     result: Tensor
     if _may_overflow(tensor.dtype, tensor.dtype, order):
         dominant = torch.linalg.vector_norm(tensor, math.copysign(math.inf, order))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,19 @@ from torch import Tensor
 
 from fusestep._native import PLAIN_TYPES, Number
 
-Columns = list[list[Tensor]]
+Lists = list[list[Tensor]]  # one for each operand, with a tensor for each entry
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """Complex numbers as pairs of reals: a view, unless the tensor is lazily conjugated or negated."""
+    """Returns complex numbers as pairs of reals: a view, unless the tensor is lazily conjugated or negated."""
     tensor = tensor.resolve_neg()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_working(tensor: Tensor, working: torch.dtype, copy: bool = False) -> Tensor:
+    """Returns a tensor as a graph sees it: real numbers in the dtype `working`, or integers in int32."""
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return as_real(tensor).to(working if is_inexact else torch.int32, copy=copy)
 
 
 def store(tensor: Tensor, value: Number) -> None:
@@ -31,63 +37,68 @@ def store(tensor: Tensor, value: Number) -> None:
 
 
 def coalesced(sparse: Tensor) -> Tensor:
-    """Repeated indices are added up in at least float32: a 16-bit sum soon stops growing."""
+    """Adds up repeated indices, in at least float32: a 16-bit sum soon stops growing."""
     if sparse.is_coalesced():
         return sparse
     return sparse.to(torch.promote_types(sparse.dtype, torch.float32)).coalesce()
 
 
 def dense_of(tensor: Tensor) -> Tensor:
-    """`to_dense()` writes to the wrong rows if a lone stored value has an unusual stride, as autograd's may."""
+    """Returns a dense copy. `to_dense()` goes wrong if a lone stored value has an odd stride, as autograd's may."""
     if not tensor.is_sparse or not tensor.sparse_dim():
         return tensor.to_dense()
     merged = coalesced(tensor)
     return merged.values().new_zeros(tensor.shape).index_put_(tuple(merged.indices()), merged.values())
 
 
-def select(columns: Columns, rows: Sequence[int]) -> Columns:
-    """Some of the rows, given in order."""
-    return columns if len(rows) == len(columns[0]) else [[column[row] for row in rows] for column in columns]
+def outline(tensor: Tensor) -> Tensor:
+    """Returns a dense tensor of the same shape without memory. Its pieces know the indices of their elements."""
+    return torch.empty_like(tensor, device="meta")
 
 
-def alike(columns: Columns, elements: int) -> list[Columns]:
-    """Groups rows by device, by the dtypes of the first `elements` columns, and by the values of the others."""
-    keys = zip(
-        [tensor.device for tensor in columns[0]],
-        *([tensor.dtype for tensor in column] for column in columns[:elements]),
-        *([tensor.item() for tensor in column] for column in columns[elements:]),
-        strict=True,
-    )
+def element_indices(piece: Tensor, device: torch.device) -> Tensor:
+    """Returns each element's position in memory, for an outline or a piece of one."""
+    first = int(piece.storage_offset())
+    return torch.arange(first, first + piece.numel(), device=device).int().as_strided(piece.shape, piece.stride())
+
+
+def alike(lists: Lists, by_value: Collection[int] = ()) -> list[Lists]:
+    """Groups entries by device and by their tensors' dtypes, or for the lists `by_value`, by their values."""
+    if len(lists[0]) == 1:
+        return [lists]
+    keys = ([x.item() for x in own] if at in by_value else [x.dtype for x in own] for at, own in enumerate(lists))
     groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-    for row, key in enumerate(keys):
-        groups[key].append(row)
-    return [select(columns, rows) for rows in groups.values()]
+    for entry, key in enumerate(zip([tensor.device for tensor in lists[0]], *keys, strict=True)):
+        groups[key].append(entry)
+    if len(groups) == 1:
+        return [lists]
+    return [[[tensors[entry] for entry in entries] for tensors in lists] for entries in groups.values()]
 
 
-def buckets(columns: Columns) -> Iterator[Columns]:
-    """Packs small rows together and cuts large ones apart, which bounds the size of temporaries."""
+def buckets(lists: Lists) -> Iterator[Lists]:
+    """Packs small entries together and cuts large ones apart, which bounds the size of temporaries."""
     # On a CPU a bucket should stay in cache. Elsewhere it should make each launch worthwhile.
-    limit = 1 << 19 if columns[0][0].is_cpu else 1 << 24
-    sizes = [tensor.numel() for tensor in columns[0]]
+    limit = 1 << 19 if lists[0][0].is_cpu else 1 << 24
+    sizes = [tensor.numel() for tensor in lists[0]]
     if max(sizes) > limit:
-        pieces = [piece for row in zip(*columns, strict=True) for piece in _pieces(row, limit)]
-        columns = [list(column) for column in zip(*pieces, strict=True)]
-        sizes = [tensor.numel() for tensor in columns[0]]
+        pieces = [piece for entry in zip(*lists, strict=True) for piece in _pieces(entry, limit)]
+        lists = [list(tensors) for tensors in zip(*pieces, strict=True)]
+        sizes = [tensor.numel() for tensor in lists[0]]
     start = filled = 0
-    for row, size in enumerate(sizes):
+    for entry, size in enumerate(sizes):
         filled += size
-        if filled > limit and row > start:
-            yield [column[start:row] for column in columns]
-            start, filled = row, size
-    yield [column[start:] for column in columns]
+        if filled > limit and entry > start:
+            yield [tensors[start:entry] for tensors in lists]
+            start, filled = entry, size
+    yield [tensors[start:] for tensors in lists]
 
 
-def _pieces(row: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
-    first = row[0]
-    if first.numel() <= limit or any(type(tensor) not in PLAIN_TYPES for tensor in row):
-        yield row
+def _pieces(entry: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:
+    first = entry[0]
+    if first.numel() <= limit or any(type(tensor) not in PLAIN_TYPES for tensor in entry):
+        yield entry
         return
     outermost = max((dim for dim in range(first.dim()) if first.size(dim) > 1), key=first.stride)
     count = math.ceil(first.numel() / limit)
-    for piece in zip(*(tensor.chunk(count, outermost) for tensor in row), strict=True):
+    for piece in zip(*(tensor.chunk(count, outermost) for tensor in entry), strict=True):
         yield from _pieces(piece, limit)

@@ -1,49 +1,57 @@
-"""The CPU back end: vector code from LLVM, run on PyTorch's threads. LLVM is loaded for the first kernel."""
+"""The CPU back end: vector code from LLVM, run on PyTorch's threads.
+
+LLVM is imported with fusestep. Were it imported by the first step, a fork or a signal could catch that half done.
+"""
 
 import math
-from functools import cache, partial
+from functools import cache, lru_cache, partial
+from typing import Any
 
-from fusestep._compiler import Graph
-from fusestep._native import HAS_FLOAT64, Number, Table, real_dtypes
+from fusestep._backends.counters import counts
+from fusestep._backends.llvm import jit, map_kernel, norm_kernel
+from fusestep._compiler.ir import CACHE_SIZE, Graph
+from fusestep._compiler.passes.scaling import with_passes
+from fusestep._native import DTYPES, HAS_FLOAT64, Number, Plan, real_dtypes
 
 # A sum of powers below this may have lost its terms to underflow.
 _SMALLEST_SAFE_SUM = 1e-280
 
 
-def run(table: Table, shared: tuple[Number, ...]) -> None:
-    """Applies each batch's graph to the table's rows on the host."""
-    table.map(_map_kernel, shared)
+def prepare(plan: Plan, passes: int) -> None:
+    """Compiles the kernels that `run` will need."""
+    plan.map(_map_kernel, passes, None)
 
 
-def norm(table: Table, column: int, order: float) -> float | None:
-    """The norm of the host's part of a column, or None if its sum of powers leaves float64's range."""
-    formats = table.formats(column)
-    total = table.reduce(_NORM_KERNELS.get(order, _NORM_KERNELS[None]), column, order)
-    if order == math.inf:
-        return total
-    if (order > 2 or formats & HAS_FLOAT64) and (total < _SMALLEST_SAFE_SUM or total == math.inf):
+def run(plan: Plan, passes: int, shared: tuple[Number, ...]) -> None:
+    """Applies each entry's graph on the host. All kernels are compiled before the first of them writes."""
+    plan.map(_map_kernel, passes, shared)
+    counts["cpu kernel"] += plan.host_count
+
+
+def norm(plan: Plan, order: float) -> float | None:
+    """Returns the norm of the host's gradients, or None if its sum of powers leaves float64's range."""
+    total = plan.reduce(_NORM_KERNELS.get(order) or _NORM_KERNELS[None], order)
+    may_leave_range = 2 < order < math.inf or (order != math.inf and plan.gradient_dtypes & HAS_FLOAT64)
+    if may_leave_range and (total < _SMALLEST_SAFE_SUM or total == math.inf):
         return None
+    counts["cpu kernel norm"] += plan.measured_host_count
     try:
-        return math.sqrt(total) if order == 2 else math.pow(total, 1 / order)
+        return math.sqrt(total) if order == 2 else total if order == math.inf else math.pow(total, 1 / order)
     except OverflowError:
         return math.inf
 
 
-@cache
-def _map_kernel(graph: Graph, formats: int) -> tuple[int, int, int]:
-    from fusestep._backends.llvm import jit, map_kernel
-
-    module = map_kernel.build(graph, real_dtypes(formats, graph.elements), jit.host())
-    scalar_stage, element_stage = jit.load(module, "scalar_stage", "element_stage")
-    return scalar_stage, element_stage, map_kernel.result_count(graph)
+@lru_cache(CACHE_SIZE)
+def _map_kernel(graph: Graph, passes: int, codes: bytes) -> tuple[Any, ...]:
+    graph = with_passes(graph, passes)
+    library = jit.load(map_kernel.build(graph, real_dtypes(codes), jit.host()), "scalar_stage", "element_stage")
+    return library["scalar_stage"], library["element_stage"], map_kernel.result_count(graph), library
 
 
 @cache
-def _norm_kernel(order: float | None, formats: int) -> int:
-    from fusestep._backends.llvm import jit, norm_kernel
-
-    (dtype,) = real_dtypes(formats, 1)
-    return jit.load(norm_kernel.build(order, dtype, jit.host()), "reduce")[0]
+def _norm_kernel(order: float | None, code: int) -> tuple[Any, ...]:
+    library = jit.load(norm_kernel.build(order, DTYPES[code].to_real(), jit.host()), "reduce")
+    return library["reduce"], library
 
 
 _NORM_KERNELS = {order: partial(_norm_kernel, order) for order in (1.0, 2.0, math.inf, None)}

@@ -4,27 +4,28 @@ State whose gradient stays zero decays into denormals, and rounding keeps it the
 which has enough digits that a product, quotient or root, rounded back, has the very bits that float32 would give.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import partial, reduce
 from typing import Any
 
 import torch
 from llvmlite import ir
 
-from fusestep._backends.llvm.emitter import F32, F64, I32, I64, Emitter, constant, like
-from fusestep._compiler import Graph
+from fusestep._backends.llvm.emitter import F32, F64, I32, I64, Emitter, constant, is_integer, like
+from fusestep._compiler.ir import Domain, DType, Graph, Op
 
-Inputs = dict[int, Any]  # the vectors that a graph's columns hold at one place
+Inputs = dict[int, Any]  # the vectors that a graph's operands hold at one place
 
-_STALLING = {"mul", "div", "sqrt", "lerp"}
+_STALLING = {Op.MUL, Op.DIV, Op.SQRT, Op.LERP}
 _SMALLEST_NORMAL = 1 << 23  # as bits
 _SAMPLED = 17  # one vector in so many; a prime, so that samples fall on every column of a matrix
 
 
-def may_meet(graph: Graph, dtypes: Sequence[torch.dtype]) -> bool:
-    """Whether a kernel in float32 could stall. The denormals of float16 are normal there."""
+def may_meet(graph: Graph, dtypes: Collection[torch.dtype]) -> bool:
+    """Returns whether a kernel in float32 could stall. The denormals of float16 are normal there."""
     has_denormals = torch.float32 in dtypes or torch.bfloat16 in dtypes
-    return has_denormals and any(node.per_element and node.op in _STALLING for node in graph.nodes)
+    nodes = graph.nodes_in(Domain.ELEMENT)
+    return has_denormals and any(node.op in _STALLING and node.dtype is DType.FLOAT for _, node in nodes)
 
 
 def loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Inputs], body: Callable[..., None]) -> Any:
@@ -57,7 +58,9 @@ def loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Inp
 
 
 def _any_denormal(e: Emitter, vectors: Iterable[Any]) -> Any:
-    words = [e.bitcast(vector, like(vector, I32)) for vector in vectors]
+    words = [e.bitcast(vector, like(vector, I32)) for vector in vectors if not is_integer(vector)]
+    if not words:
+        return ir.IntType(1)(0)
     one = constant(words[0], 1)
     sizes = (e.sub(e.shl(word, one), one) for word in words)  # the sign drops out, and zero becomes the largest
     smallest = reduce(lambda x, y: e.select(e.icmp_unsigned("<", x, y), x, y), sizes)
@@ -71,23 +74,23 @@ class _Detour:
 
     def __init__(self, emitter: Emitter, inputs: Iterable[Any]) -> None:
         self.emitter = emitter
-        self.is_suspect = {vector: _any_denormal(emitter, [vector]) for vector in inputs}
+        self.is_suspect = {vector: _any_denormal(emitter, [vector]) for vector in inputs if not is_integer(vector)}
 
-    def apply(self, op: str, *args: Any) -> Any:
+    def apply(self, op: Op, *args: Any) -> Any:
         e = self.emitter
         flags = [self.is_suspect[arg] for arg in args if arg in self.is_suspect]
         if not flags:
             return e.apply(op, *args)
         flag = reduce(e.or_, flags)
-        if op in _STALLING:
+        if op in _STALLING and not is_integer(args[0]):
             result = e.either(flag, partial(self._widened, op, *args), partial(e.apply, op, *args))
         else:
             result = e.apply(op, *args)
         self.is_suspect[result] = flag
         return result
 
-    def _widened(self, op: str, *args: Any) -> Any:
+    def _widened(self, op: Op, *args: Any) -> Any:
         e = self.emitter
-        if op == "lerp":  # its sums must still round to float32
-            return e.lerp(*args, multiply=partial(self._widened, "mul"))
+        if op is Op.LERP:  # its sums must still round to float32
+            return e.lerp(*args, multiply=partial(self._widened, Op.MUL))
         return e.convert(e.apply(op, *(e.convert(arg, F64) for arg in args)), F32)

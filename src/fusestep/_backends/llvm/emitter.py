@@ -8,28 +8,45 @@ from typing import Any
 
 from llvmlite import ir
 
+from fusestep._compiler.ir import Op
+
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 POINTER = ir.PointerType()
 
-_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
-_INTRINSICS = {"sqrt": "sqrt", "pow": "pow", "exp": "exp", "log": "log", "abs": "fabs"}
-_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_FLOAT_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv", Op.NEG: "fneg"}
+_INT_INSTRUCTIONS = {
+    Op.ADD: "add",
+    Op.SUB: "sub",
+    Op.MUL: "mul",
+    Op.AND: "and_",
+    Op.OR: "or_",
+    Op.XOR: "xor",
+    Op.SHIFT_LEFT: "shl",
+    Op.SHIFT_RIGHT: "lshr",
+}
+_INTRINSICS = {Op.SQRT: "sqrt", Op.POW: "pow", Op.EXP: "exp", Op.LOG: "log", Op.ABS: "fabs"}
+_COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 
 
 def vector(element: Any, lanes: int) -> Any:
-    """One lane is a plain value: LLVM 20 aborts on some vectors of one, for aarch64."""
+    """Returns a vector type. One lane is a plain value: LLVM 20 aborts on some vectors of one, for aarch64."""
     return ir.VectorType(element, lanes) if lanes > 1 else element
 
 
 def like(value: Any, element: Any) -> Any:
-    """The type with the lanes of `value` and another element."""
+    """Returns the type with the lanes of `value` and another element."""
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
+def is_integer(value: Any) -> bool:
+    """Returns whether a value, or each of its lanes, is an integer."""
+    return isinstance(getattr(value.type, "element", value.type), ir.IntType)
+
+
 def constant(value: Any, number: float) -> Any:
-    """`number` in the type of `value`."""
-    kind = value.type
+    """Returns `number` in the type of `value`."""
+    kind, number = value.type, int(number) if is_integer(value) else float(number)
     return ir.Constant(kind, [number] * kind.count if isinstance(kind, ir.VectorType) else number)
 
 
@@ -50,11 +67,13 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
     def splat(self, value: Any, lanes: int) -> Any:
         if lanes == 1:
             return value
+        if isinstance(value, ir.Constant):
+            return ir.VectorType(value.type, lanes)([value] * lanes)
         empty = ir.VectorType(value.type, lanes)(None)
         return self.shuffle_vector(self.insert_element(empty, value, I32(0)), empty, like(empty, I32)(None))
 
     def convert(self, value: Any, element: Any) -> Any:
-        """Between float32 and float64."""
+        """Converts between float32 and float64."""
         kind = like(value, element)
         if value.type == kind:
             return value
@@ -67,7 +86,7 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         return self._call(f"llvm.{name}.{suffix}", kind, args)
 
     def prefetch(self, address: Any) -> None:
-        """Safe at any address."""
+        """Asks for a cache line. It is safe at any address."""
         for_reading, all_levels, data_cache = I32(0), I32(3), I32(1)
         self._call("llvm.prefetch.p0", ir.VoidType(), (address, for_reading, all_levels, data_cache))
 
@@ -76,30 +95,50 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
             ir.Function(self.module, ir.FunctionType(result, [arg.type for arg in args]), name)
         return self.call(self.module.globals[name], args)
 
-    def apply(self, op: str, *args: Any) -> Any:
-        """One operation of a graph."""
-        if op in _INSTRUCTIONS:
-            return getattr(self, _INSTRUCTIONS[op])(*args)
+    def apply(self, op: Op, *args: Any) -> Any:
+        """Emits one operation of a graph."""
+        x = args[0]
+        if op is Op.WHERE:
+            return self.select(self.compare(Op.NE, x, constant(x, 0)), *args[1:])
+        if op in _COMPARISONS:
+            return self.select(self.compare(op, *args), constant(x, 1), constant(x, 0))
+        if is_integer(x):
+            if op in (Op.MAXIMUM, Op.MINIMUM):
+                return self.intrinsic("smax" if op is Op.MAXIMUM else "smin", *args)
+            return getattr(self, _INT_INSTRUCTIONS[op])(*args)
+        if op in _FLOAT_INSTRUCTIONS:
+            return getattr(self, _FLOAT_INSTRUCTIONS[op])(*args)
         if op in _INTRINSICS:
             return self.intrinsic(_INTRINSICS[op], *args)
-        if op in _COMPARISONS:
-            holds = (self.fcmp_unordered if op == "ne" else self.fcmp_ordered)(_COMPARISONS[op], *args)
-            return self.select(holds, constant(args[0], 1.0), constant(args[0], 0.0))
-        if op == "sign":
-            x, zero = args[0], constant(args[0], 0.0)
-            return self.fsub(self.apply("lt", zero, x), self.apply("lt", x, zero))
-        if op in ("maximum", "minimum"):
-            x, y = args
-            wins = self.fcmp_ordered(">" if op == "maximum" else "<", x, y)
-            return self.select(self.or_(wins, self.is_nan(x)), x, y)
-        if op == "lerp":
+        if op in (Op.MAXIMUM, Op.MINIMUM):
+            wins = self.fcmp_ordered(">" if op is Op.MAXIMUM else "<", *args)
+            return self.select(self.or_(wins, self.is_nan(x)), *args)
+        if op is Op.SIGN:
+            return self.fsub(self.apply(Op.LT, constant(x, 0), x), self.apply(Op.LT, x, constant(x, 0)))
+        if op is Op.LERP:
             return self.lerp(*args, multiply=self.fmul)
-        if op == "where":
-            flag, x, y = args
-            return self.select(self.fcmp_unordered("!=", flag, constant(flag, 0.0)), x, y)
-        if op == "detach":
-            return args[0]
+        if op is Op.TO_INT:
+            return self.fptosi(x, like(x, I32))
+        if op is Op.TO_BITS:
+            return self.bitcast(self.convert(x, F32), like(x, I32))
+        if op is Op.DETACH:
+            return x
         raise NotImplementedError(op)
+
+    def to_float(self, op: Op, integer: Any, element: Any) -> Any:
+        """Emits TO_FLOAT or FROM_BITS."""
+        if op is Op.TO_FLOAT:
+            return self.sitofp(integer, like(integer, element))
+        return self.convert(self.bitcast(integer, like(integer, F32)), element)
+
+    def compare(self, op: Op, x: Any, y: Any) -> Any:
+        """Emits a comparison that gives a bit. Only NE is true of a NaN."""
+        on_floats = self.fcmp_unordered if op is Op.NE else self.fcmp_ordered
+        return (self.icmp_signed if is_integer(x) else on_floats)(_COMPARISONS[op], x, y)
+
+    def consecutive(self, first: Any, lanes: int) -> Any:
+        """Emits the integers from `first` on, one in each lane."""
+        return self.add(self.splat(first, lanes), vector(I32, lanes)(list(range(lanes)))) if lanes > 1 else first
 
     def is_nan(self, value: Any) -> Any:
         return self.fcmp_unordered("!=", value, value)
@@ -111,7 +150,7 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         return self.fadd(self.select(near_start, start, end), multiply(share, self.fsub(end, start)))
 
     def either(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-        """Unlike `select`, computes only the side that is chosen."""
+        """Emits a branch, which unlike `select` computes only the side that is chosen."""
         incoming = []
         with self.if_else(condition) as branches:
             for branch, compute in zip(branches, (if_true, if_false), strict=True):

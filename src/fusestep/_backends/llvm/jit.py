@@ -1,8 +1,8 @@
 """Turns LLVM IR into machine code for this processor."""
 
+import itertools
 import os
-import threading
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
@@ -10,10 +10,15 @@ from llvmlite import ir
 
 _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE2", "neon": "NEON"}
 
-_lock = threading.Lock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit a compile that another thread is in the middle of
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-_engines: list[Any] = []  # each owns the memory of its kernels
+# llvmlite holds this lock in each call into LLVM, also when it frees code. It is reentrant, so a signal handler may
+# fork, or need a kernel, in the middle of a compile. A child must not inherit it from another thread.
+_lock = llvm.ffi.lib._lock  # noqa: SLF001
+if hasattr(os, "register_at_fork"):
+    _release = partial(_lock.__exit__, None, None, None)
+    os.register_at_fork(before=_lock.__enter__, after_in_parent=_release, after_in_child=_release)
+
+_LIBRARIES_A_LINKER = 256  # a linker remembers some 10 kB of each, until the last of them is freed
+_serial_numbers = itertools.count()
 
 
 class Target(NamedTuple):
@@ -32,7 +37,7 @@ class Target(NamedTuple):
 
     @property
     def stalls_on_denormals(self) -> bool:
-        """Intel's cores take some 50 times as long to multiply them. On Zen 5 a step takes only a third longer."""
+        """Whether denormals are slow. Intel's cores take some 50 times as long to multiply them."""
         return self.triple.startswith("x86_64") and not self.cpu.startswith("znver")
 
     def machine(self) -> Any:
@@ -51,13 +56,24 @@ def host() -> Target:
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def load(module: ir.Module, *names: str) -> list[int]:
-    """The addresses of a module's functions. They stay valid for the life of the process."""
+@cache
+def _machine(target: Target) -> Any:
+    return target.machine()
+
+
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    return llvm.create_lljit_compiler(host().machine())
+
+
+def load(module: ir.Module, *names: str) -> Any:
+    """Compiles a module. Returns a mapping from names to functions' addresses, which unloads them when it is freed."""
     with _lock:
-        parsed = llvm.parse_assembly(str(module))
+        parsed = llvm.parse_assembly(str(module), llvm.create_context())  # the global context would keep every constant
         parsed.triple = host().triple
         parsed.verify()
-        engine = llvm.create_mcjit_compiler(parsed, host().machine())
-        engine.finalize_object()
-        _engines.append(engine)
-        return [engine.get_function_address(name) for name in names]
+        library = llvm.JITLibraryBuilder().add_object_img(_machine(host()).emit_object(parsed)).add_current_process()
+        for name in names:
+            library.export_symbol(name)
+        serial_number = next(_serial_numbers)
+        return library.link(_linker(serial_number // _LIBRARIES_A_LINKER), f"kernel{serial_number}")

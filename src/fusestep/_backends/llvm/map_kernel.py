@@ -7,83 +7,99 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.llvm import denormals
-from fusestep._backends.llvm.emitter import F64, I64, POINTER, Emitter
+from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter
 from fusestep._backends.llvm.jit import Target
-from fusestep._backends.llvm.storage import STORED, Stream
-from fusestep._backends.llvm.words import Words
-from fusestep._backends.precision import working_dtype
-from fusestep._compiler import Graph
-from fusestep._compiler.ir import bits
+from fusestep._backends.llvm.streams import STORED, Stream, float16_conversions
+from fusestep._compiler.ir import Domain, DType, Graph, Node, Op
+from fusestep._compiler.ir.properties import fits_bfloat16
 
 VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the processor's
 
 
 def result_count(graph: Graph) -> int:
-    """The scalar stage gives a value for each scalar column, then the bridge."""
-    return graph.width - graph.elements + len(graph.bridge)
+    """Returns how many float64 results the scalar stage has: each scalar output, and then each uniform."""
+    return len(graph.scalar_outputs) + len(graph.uniforms)
 
 
 def build(graph: Graph, dtypes: Sequence[torch.dtype], target: Target) -> ir.Module:
+    """Returns the module for operands of these dtypes."""
     module = ir.Module()
-    _scalar_stage(module, graph)
+    _scalar_stage(module, graph, target)
     _element_stage(module, graph, dtypes, target)
     return module
 
 
-def _scalar_stage(module: ir.Module, graph: Graph) -> None:
+def _scalar_stage(module: ir.Module, graph: Graph, target: Target) -> None:
     e = Emitter(module, "scalar_stage", ir.VoidType(), [POINTER] * 3)
-    numbers, state, results = e.function.args
+    scalars, state, results = e.function.args
     values: dict[int, Any] = {}
-    for index, node in enumerate(graph.nodes):
-        if node.per_element:
-            continue
-        if node.op == "constant":
-            values[index] = F64(node.constant)
-        elif node.op in ("number", "column"):
-            values[index] = e.item(numbers if node.op == "number" else state, F64, node.place)
+    for index, node in graph.nodes_in(Domain.TENSOR):
+        if node.op is Op.CONSTANT:
+            values[index] = (I32 if node.dtype is DType.INT else F64)(node.constant)
+        elif node.op is Op.SCALAR:
+            values[index] = e.item(scalars, F64, graph.scalars.index(node.label))
+        elif node.op is Op.LOAD:
+            values[index] = e.item(state, F64, graph.positions[node.label])
         else:
-            values[index] = e.apply(node.op, *(values[arg] for arg in node.args))
-    for column, index in graph.scalar_outputs:
-        e.store(values[index], e.at(results, F64, column - graph.elements))
-    for slot, index in enumerate(graph.bridge, graph.width - graph.elements):
-        e.store(values[index], e.at(results, F64, slot))
+            values[index] = _apply(e, e.apply, node, [values[arg] for arg in node.args], F64, target)
+    for slot, index in enumerate([*(index for _, index in graph.scalar_outputs), *graph.uniforms]):
+        value = e.sitofp(values[index], F64) if graph.nodes[index].dtype is DType.INT else values[index]
+        e.store(value, e.at(results, F64, slot))
     e.ret_void()
 
 
 def _element_stage(module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype], target: Target) -> None:
-    e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64])
-    data, results, position, end = e.function.args
-    working = working_dtype(dtypes)
-    streams = [Stream(e, e.item(data, POINTER, column), dtype, target) for column, dtype in enumerate(dtypes)]
-    scalars = {
-        index: e.convert(e.item(results, F64, slot), STORED[working])
-        for slot, index in enumerate(graph.bridge, graph.width - graph.elements)
-    }
-    loaded = {index: node.place for index, node in enumerate(graph.nodes) if node.per_element and node.op == "column"}
+    e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
+    data, results, position, end, first_index = e.function.args
+    per_element = {place: dtypes[place] for place in graph.operands_in(Domain.ELEMENT)}
+    working = working_dtype(per_element.values())
+    streams = {place: Stream(e, e.item(data, POINTER, place), dtype, target) for place, dtype in per_element.items()}
+    nodes = graph.nodes_in(Domain.ELEMENT)
+    loads = {index: streams[graph.positions[node.label]] for index, node in nodes if node.op is Op.LOAD}
+
+    def uniform(slot: int, node: Node) -> Any:
+        if node.dtype is DType.FLOAT:
+            return e.convert(e.item(results, F64, slot), STORED[working])
+        # As immediates, integer constants need no registers, and shifts by them are cheaper.
+        return I32(node.constant) if node.op is Op.CONSTANT else e.fptosi(e.item(results, F64, slot), I32)
 
     def load(lanes: int, at: Any) -> dict[int, Any]:
-        return {index: streams[column].load(at, lanes, STORED[working]) for index, column in loaded.items()}
+        return {index: stream.load(at, lanes, STORED[working]) for index, stream in loads.items()}
 
     def body(lanes: int, splats: dict[int, Any], at: Any, inputs: dict[int, Any], apply: Callable[..., Any]) -> None:
         values = splats | inputs
-        for index, node in enumerate(graph.nodes):
-            if node.op in bits.OPERATIONS:
-                words = Words(e, at, lanes, STORED[working], target)
-                values[index] = bits.OPERATIONS[node.op](words, node.place, *(values[arg] for arg in node.args))
-            elif node.per_element and index not in inputs:
-                values[index] = apply(node.op, *(values[arg] for arg in node.args))
-        for column, index in graph.element_outputs:
-            streams[column].store(at, values[index], is_bfloat16=graph.nodes[index].op in bits.GIVE_BFLOAT16)
+        for index, node in nodes:
+            if node.op is Op.INDEX:
+                values[index] = e.consecutive(e.trunc(e.add(first_index, at), I32), lanes)
+            elif index not in inputs:
+                values[index] = _apply(e, apply, node, [values[arg] for arg in node.args], STORED[working], target)
+        for place, index in graph.element_outputs:
+            streams[place].store(at, values[index], fits_bfloat16(graph, index))
 
-    may_stall = target.stalls_on_denormals and working is torch.float32 and denormals.may_meet(graph, dtypes)
+    slots = enumerate(graph.uniforms, len(graph.scalar_outputs))
+    uniforms = {index: uniform(slot, graph.nodes[index]) for slot, index in slots}
+    may_stall = (
+        target.stalls_on_denormals and working is torch.float32 and denormals.may_meet(graph, per_element.values())
+    )
 
     # One body serves whole vectors and the tail, so an element's result does not depend on its place.
     for lanes in (VECTOR_BYTES // working.itemsize, 1):
-        splats = {index: e.splat(scalar, lanes) for index, scalar in scalars.items()}
+        splats = {index: e.splat(value, lanes) for index, value in uniforms.items()}
         loop = denormals.loop if may_stall and lanes > 1 else _loop
         position = loop(e, position, end, lanes, partial(load, lanes), partial(body, lanes, splats))
     e.ret_void()
+
+
+def _apply(e: Emitter, apply: Callable[..., Any], node: Node, args: list[Any], working: Any, target: Target) -> Any:
+    """Emits one node. A float result has the element type `working`."""
+    if node.op is Op.ROUND_TO_FLOAT16:
+        widen, narrow = float16_conversions(target)
+        return e.convert(widen(e, narrow(e, e.convert(args[0], F32))), working)
+    if node.op in (Op.TO_FLOAT, Op.FROM_BITS):
+        return e.to_float(node.op, args[0], working)
+    return apply(node.op, *args)
 
 
 def _loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Any], body: Callable[..., None]) -> Any:

@@ -10,7 +10,8 @@ from llvmlite import ir
 
 from fusestep._backends.llvm.emitter import F64, I32, I64, POINTER, Emitter
 from fusestep._backends.llvm.jit import Target
-from fusestep._backends.llvm.storage import Stream
+from fusestep._backends.llvm.streams import Stream
+from fusestep._compiler.ir import Op
 
 LANES = 32  # enough independent sums to hide an addition's latency
 
@@ -21,7 +22,7 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
     e = Emitter(module, "reduce", F64, [POINTER, I64, I64, F64])
     data, position, end, given_order = e.function.args
     stream = Stream(e, data, dtype, target)
-    combine = partial(e.apply, "maximum" if order == math.inf else "add")
+    combine = partial(e.apply, Op.MAXIMUM if order == math.inf else Op.ADD)
 
     def body(lanes: int, at: Any, total: Any) -> Any:
         x = stream.load(at, lanes, F64)
@@ -30,7 +31,7 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
         if order == 2:
             return combine(total, e.fmul(x, x))
         size = e.intrinsic("fabs", x)
-        return combine(total, size if order else e.apply("pow", size, e.splat(given_order, lanes)))
+        return combine(total, size if order else e.apply(Op.POW, size, e.splat(given_order, lanes)))
 
     total = F64(0.0)
     if order:  # `pow` has no vector form

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from fusestep._backends.triton.table import BLOCK, COUNT, FIRST_BLOCK
+from fusestep._backends.triton.table import BLOCK
+from fusestep._compiler.ir import DType, Node, Op
+from fusestep._native import Word
 
 TILE = 1024  # gives each of 128 threads 128 bits of the narrowest dtype
 
@@ -18,31 +20,43 @@ TYPES = {
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.uint16",
     torch.int16: "tl.int16",
+    torch.int32: "tl.int32",
+    torch.uint8: "tl.uint8",
 }
 
 _OPERATIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "neg": "{0} * -1.0",  # Triton's own negation loses the sign of zero
-    "abs": "tl.abs({0})",
-    "sign": "({0} > 0).to({type}) - ({0} < 0).to({type})",
-    "sqrt": "tl.sqrt({0})",
-    "pow": "libdevice.pow({0}, {1})",
-    "exp": "tl.exp({0})",
-    "log": "tl.log({0})",
-    "maximum": "tl.where({0} != {0}, {0}, tl.where({0} > {1}, {0}, {1}))",
-    "minimum": "tl.where({0} != {0}, {0}, tl.where({0} < {1}, {0}, {1}))",
-    "lerp": "tl.where(tl.abs({2}) < 0.5, {0}, {1}) + tl.where(tl.abs({2}) < 0.5, {2}, {2} - 1.0) * ({1} - {0})",
-    "lt": "({0} < {1}).to({type})",
-    "le": "({0} <= {1}).to({type})",
-    "eq": "({0} == {1}).to({type})",
-    "ne": "({0} != {1}).to({type})",
-    "where": "tl.where({0} != 0, {1}, {2})",
-    "detach": "{0}",
+    Op.ADD: "{0} + {1}",
+    Op.SUB: "{0} - {1}",
+    Op.MUL: "{0} * {1}",
+    Op.DIV: "{0} / {1}",
+    Op.NEG: "{0} * -1.0",  # Triton's own negation loses the sign of zero
+    Op.ABS: "tl.abs({0})",
+    Op.SIGN: "({0} > 0).to({type}) - ({0} < 0).to({type})",
+    Op.SQRT: "tl.sqrt({0})",
+    Op.POW: "libdevice.pow({0}, {1})",
+    Op.EXP: "tl.exp({0})",
+    Op.LOG: "tl.log({0})",
+    Op.MAXIMUM: "tl.where({0} != {0}, {0}, tl.where({0} > {1}, {0}, {1}))",
+    Op.MINIMUM: "tl.where({0} != {0}, {0}, tl.where({0} < {1}, {0}, {1}))",
+    Op.LERP: "tl.where(tl.abs({2}) < 0.5, {0}, {1}) + tl.where(tl.abs({2}) < 0.5, {2}, {2} - 1.0) * ({1} - {0})",
+    Op.LT: "({0} < {1}).to({type})",
+    Op.LE: "({0} <= {1}).to({type})",
+    Op.EQ: "({0} == {1}).to({type})",
+    Op.NE: "({0} != {1}).to({type})",
+    Op.WHERE: "tl.where({0} != 0, {1}, {2})",
+    Op.DETACH: "{0}",
+    Op.AND: "{0} & {1}",
+    Op.OR: "{0} | {1}",
+    Op.XOR: "{0} ^ {1}",
+    Op.SHIFT_LEFT: "{0} << {1}",
+    Op.SHIFT_RIGHT: "({0}.to(tl.uint32, bitcast=True) >> {1}.to(tl.uint32, bitcast=True)).to(tl.int32, bitcast=True)",
+    Op.TO_INT: "{0}.to(tl.int32)",
+    Op.TO_FLOAT: "{0}.to({type})",
+    Op.TO_BITS: "{0}.to(tl.float32).to(tl.int32, bitcast=True)",
+    Op.FROM_BITS: "{0}.to(tl.float32, bitcast=True).to({type})",
+    Op.ROUND_TO_FLOAT16: "{0}.to(tl.float32).to(tl.float16).to({type})",
 }
-_IN_FLOAT32 = _OPERATIONS | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}  # or they are approximate
+_IN_FLOAT32 = _OPERATIONS | {Op.DIV: "tl.div_rn({0}, {1})", Op.SQRT: "tl.sqrt_rn({0})"}  # or they are approximate
 
 
 class Place(NamedTuple):
@@ -80,24 +94,32 @@ class Emitter:
         self._depth -= 1
 
     def constant(self, value: float, shape: Sequence[int] = ()) -> str:
-        """In float64. Triton would take a literal as float32."""
+        """Emits a float64. Triton would take a literal as float32."""
         (bits,) = struct.unpack("q", struct.pack("d", value))
         return self.let(f"tl.full({list(shape)}, {bits}, tl.int64).to(tl.float64, bitcast=True)")
 
-    def apply(self, op: str, working: torch.dtype, *args: str) -> str:
-        """One operation of a graph."""
+    def integer(self, value: float, shape: Sequence[int] = ()) -> str:
+        """Emits an int32."""
+        return self.let(f"tl.full({list(shape)}, {int(value)}, tl.int32)")
+
+    def node(self, node: Node, working: torch.dtype, *args: str) -> str:
+        """Emits one node of a graph. A float result has the dtype `working`."""
+        return self.apply(node.op, torch.int32 if node.dtype is DType.INT else working, *args)
+
+    def apply(self, op: Op, working: torch.dtype, *args: str) -> str:
+        """Emits one operation, whose result has the dtype `working`."""
         templates = _IN_FLOAT32 if working is torch.float32 else _OPERATIONS
         return self.let(templates[op].format(*args, type=TYPES[working]))
 
     def load(self, place: Place, working: torch.dtype) -> str:
-        """Masked elements are zero."""
+        """Emits a load of floats as `working`, or of integers as int32. Masked elements are zero."""
         value = f"tl.load({place.pointers}, {place.mask}, 0)" if place.mask else f"tl.load({place.pointers})"
         if place.dtype is torch.bfloat16:
             value = f"({value}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
-        return self.let(f"{value}.to({TYPES[working]})")
+        return self.let(f"{value}.to({TYPES[working if place.dtype.is_floating_point else torch.int32]})")
 
     def store(self, place: Place, value: str) -> None:
-        if place.dtype.itemsize == 2:
+        if place.dtype in (torch.float16, torch.bfloat16):
             value = self.let(f"{value}.to(tl.float32)")
         if place.dtype is torch.bfloat16:
             bits = self.let(f"{value}.to(tl.uint32, bitcast=True)")
@@ -105,24 +127,24 @@ class Emitter:
         self.write(f"tl.store({place.pointers}, {value}.to({TYPES[place.dtype]}), {place.mask or None})")
 
     def find_block(self) -> None:
-        """From `table`, `rows`, `stride` and `blocks`, gives the program's `index`, `row`, `begin` and `end`."""
+        """From `table`, `entries`, `stride` and `blocks`, gives the program's `index`, `entry`, `begin` and `end`."""
         self.write(
             "block = tl.program_id(0).to(tl.int64)",
-            # Each row has a block, so among small tensors there is nothing left to search.
-            "index = tl.maximum(block - (blocks - rows), 0)",
-            "last = tl.minimum(block, rows - 1)",
+            # Each entry has a block, so among small tensors there is nothing left to search.
+            "index = tl.maximum(block - (blocks - entries), 0)",
+            "last = tl.minimum(block, entries - 1)",
         )
         with self.within("while index < last"):
             self.write(
                 "middle = (index + last + 1) >> 1",
-                f"is_reached = tl.load(table + middle * stride + {FIRST_BLOCK}) <= block",
+                f"is_reached = tl.load(table + middle * stride + {Word.FIRST_BLOCK}) <= block",
                 "index = tl.where(is_reached, middle, index)",
                 "last = tl.where(is_reached, last, middle - 1)",
             )
         self.write(
-            "row = table + index * stride",
-            f"begin = (block - tl.load(row + {FIRST_BLOCK})) * {BLOCK}",
-            f"end = tl.minimum(tl.load(row + {COUNT}), begin + {BLOCK})",
+            "entry = table + index * stride",
+            f"begin = (block - tl.load(entry + {Word.FIRST_BLOCK})) * {BLOCK}",
+            f"end = tl.minimum(tl.load(entry + {Word.COUNT}), begin + {BLOCK})",
         )
 
     def sweep(self, tensors: Sequence[tuple[str, torch.dtype]], body: Callable[[list[Place]], None], tail: int) -> None:

@@ -1,17 +1,21 @@
 """Turns source text into Triton kernels, and launches them. Only this file imports Triton, and only when called."""
 
 import contextlib
-import hashlib
+import itertools
 import linecache
+import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from fusestep._compiler.ir import CACHE_SIZE
+
 _THREADS = 128
-_COUNTS = ("rows", "stride", "blocks")  # Triton would compile anew for a count of 1, or a multiple of 16
+_COUNTS = ("entries", "stride", "blocks")  # Triton would compile anew for a count of 1, or a multiple of 16
+_serial_numbers = itertools.count()
 
 
 class Kernel(NamedTuple):
@@ -27,7 +31,7 @@ class Launch(NamedTuple):
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current stream of the current device."""
+    """Selects a device. Triton launches on the current stream of the current device."""
     if device.type == "cuda":
         return torch.cuda.device(device.index)
     import numpy
@@ -35,14 +39,14 @@ def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return numpy.errstate(all="ignore")  # the interpreter's arithmetic would warn of each NaN
 
 
-@cache
+@lru_cache(CACHE_SIZE)
 def load(source: str, one_warp: bool = False) -> Kernel:
-    """The source defines one function."""
+    """Returns the kernel for the one function that the source defines."""
     import triton
     from triton.language.extra import libdevice
 
     # Triton reads a function's text through `inspect`.
-    filename = f"<fusestep kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    filename = f"<fusestep kernel {next(_serial_numbers)}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
     library = SimpleNamespace(pow=_interpreted_pow) if triton.knobs.runtime.interpret else libdevice
     defined: dict[str, Any] = {}
@@ -50,6 +54,7 @@ def load(source: str, one_warp: bool = False) -> Kernel:
         compile(source, filename, "exec"), {"tl": triton.language, "libdevice": library, "__name__": __name__}, defined
     )
     (function,) = defined.values()
+    weakref.finalize(function, linecache.cache.pop, filename, None)
     return Kernel(triton.jit(function, do_not_specialize=_COUNTS), one_warp, {})
 
 
@@ -65,7 +70,7 @@ def prepare(launches: Sequence[Launch], device: torch.device) -> None:
 
 
 def run(launches: Sequence[Launch], device: torch.device) -> None:
-    """All are prepared before the first starts, so that an interrupted compile leaves no step half done."""
+    """Launches kernels. All are prepared first, so that an interrupted compile leaves no step half done."""
     prepare(launches, device)
     for kernel, programs, arguments in launches:
         kernel.function[(programs,)](*arguments, **kernel.options[device])

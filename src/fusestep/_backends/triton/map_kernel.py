@@ -1,90 +1,96 @@
-"""Lowers a graph to two kernels. The scalar stage has a lane for each row, and leaves its results in `bridge`."""
+"""Lowers a graph to two kernels. The scalar stage has a lane for each entry, and leaves its results in `uniforms`."""
 
 from collections.abc import Sequence
 
 import torch
 
-from fusestep._backends.precision import working_dtype
+from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.triton.emitter import TILE, TYPES, Emitter, Place
-from fusestep._backends.triton.table import FORMATS, KINDS, NUMBERS, POINTERS
-from fusestep._backends.triton.words import Words
-from fusestep._compiler import Graph
-from fusestep._compiler.ir import bits
+from fusestep._backends.triton.table import KINDS
+from fusestep._compiler.ir import Domain, DType, Graph, Op
 from fusestep._compiler.ir.properties import guard_of
+from fusestep._native import Word
 
-ROWS_A_PROGRAM = 64
+ENTRIES_A_PROGRAM = 64
 
 
 def scalar_stage(graph: Graph) -> str:
-    e = Emitter("fusestep_scalars", "table", "rows", "stride", "numbers", "bridge")
+    """Returns the source of the kernel that runs once for each tensor, in float64."""
+    e = Emitter("fusestep_scalars", "table", "entries", "stride", "scalars", "uniforms")
     e.write(
-        f"index = tl.program_id(0).to(tl.int64) * {ROWS_A_PROGRAM} + tl.arange(0, {ROWS_A_PROGRAM})",
-        "is_row = index < rows",
-        "row = table + tl.minimum(index, rows - 1) * stride",
-        f"formats = tl.load(row + {FORMATS})",
-        f"own_numbers = numbers + tl.load(row + {NUMBERS})",
+        f"index = tl.program_id(0).to(tl.int64) * {ENTRIES_A_PROGRAM} + tl.arange(0, {ENTRIES_A_PROGRAM})",
+        "is_entry = index < entries",
+        "entry = table + tl.minimum(index, entries - 1) * stride",
+        f"wide_operands = tl.load(entry + {Word.DTYPE})",
+        f"own_scalars = scalars + tl.load(entry + {Word.SCALARS})",
     )
 
-    def state(column: int) -> list[Place]:
-        address, is_wide = e.let(f"tl.load(row + {POINTERS + column})"), f"(formats >> {4 * column} & 1)"
-        return _either_width(e, address, e.let(f"is_row & ({is_wide} == 0)"), e.let(f"is_row & ({is_wide} == 1)"))
+    def state(position: int) -> list[Place]:
+        address, is_wide = e.let(f"tl.load(entry + {Word.POINTERS + position})"), f"(wide_operands >> {position} & 1)"
+        return _either_width(e, address, *(e.let(f"is_entry & ({is_wide} == {bit})") for bit in (0, 1)))
 
     values: dict[int, str] = {}
-    for index, node in enumerate(graph.nodes):
-        if node.per_element:
-            continue
-        if node.op == "constant":
-            values[index] = e.constant(node.constant, [ROWS_A_PROGRAM])
-        elif node.op == "column":
-            values[index] = _load_either(e, state(node.place))
-        elif node.op == "number":
-            kind, payload = (e.let(f"tl.load(own_numbers + {2 * node.place + word})") for word in (0, 1))
+    for index, node in graph.nodes_in(Domain.TENSOR):
+        if node.op is Op.CONSTANT:
+            constant = e.integer if node.dtype is DType.INT else e.constant
+            values[index] = constant(node.constant, [ENTRIES_A_PROGRAM])
+        elif node.op is Op.LOAD:
+            values[index] = _load_either(e, state(graph.positions[node.label]))
+        elif node.op is Op.SCALAR:
+            first = 2 * graph.scalars.index(node.label)
+            kind, payload = (e.let(f"tl.load(own_scalars + {first + word})") for word in (0, 1))
             held = _load_either(e, _either_width(e, payload, *(e.let(f"{kind} == {k}") for k in KINDS.values())))
             values[index] = e.let(f"tl.where({kind} == 0, {payload}.to(tl.float64, bitcast=True), {held})")
         else:
-            values[index] = e.apply(node.op, torch.float64, *(values[arg] for arg in node.args))
-    for slot, index in enumerate(graph.bridge):
-        e.write(f"tl.store(bridge + index * {len(graph.bridge)} + {slot}, {values[index]}, is_row)")
-    for column, index in graph.scalar_outputs:
-        for place in state(column):
+            values[index] = e.node(node, torch.float64, *(values[arg] for arg in node.args))
+    for slot, index in enumerate(graph.uniforms):
+        e.write(
+            f"tl.store(uniforms + index * {len(graph.uniforms)} + {slot}, {values[index]}.to(tl.float64), is_entry)"
+        )
+    for position, index in graph.scalar_outputs:
+        for place in state(position):
             e.store(place, values[index])
     return str(e)
 
 
 def element_stage(graph: Graph, dtypes: Sequence[torch.dtype]) -> str:
-    e = Emitter("fusestep_elements", "table", "rows", "stride", "blocks", "bridge")
+    """Returns the source of the kernel that has a program for each block of elements."""
+    e = Emitter("fusestep_elements", "table", "entries", "stride", "blocks", "uniforms")
     e.find_block()
-    working, guard = working_dtype(dtypes), guard_of(graph)
-    scalars = {
-        index: e.let(f"tl.load(bridge + index * {len(graph.bridge)} + {slot}).to({TYPES[working]})")
-        for slot, index in enumerate(graph.bridge)
-    }
+    positions, guard = graph.operands_in(Domain.ELEMENT), guard_of(graph)
+    working = working_dtype(dtypes[position] for position in positions)
+    uniforms = {}
+    for slot, index in enumerate(graph.uniforms):
+        node, stored = graph.nodes[index], f"tl.load(uniforms + index * {len(graph.uniforms)} + {slot})"
+        if node.dtype is DType.FLOAT:
+            uniforms[index] = e.let(f"{stored}.to({TYPES[working]})")
+        else:
+            uniforms[index] = e.integer(node.constant) if node.op is Op.CONSTANT else e.let(f"{stored}.to(tl.int32)")
     if guard is not None:
-        e.write(f"end = tl.where({scalars[guard]} != 0, begin, end)")
+        e.write(f"end = tl.where({uniforms[guard]} != 0, begin, end)")
 
-    def body(places: list[Place]) -> None:
-        values = dict(scalars)
-        for index, node in enumerate(graph.nodes):
-            if node.per_element and node.op == "column":
-                values[index] = e.load(places[node.place], working)
-            elif node.per_element and node.op == "where" and node.args[0] == guard:
+    def body(tiles: list[Place]) -> None:
+        values, places = dict(uniforms), dict(zip(positions, tiles, strict=True))
+        for index, node in graph.nodes_in(Domain.ELEMENT):
+            if node.op is Op.LOAD:
+                values[index] = e.load(places[graph.positions[node.label]], working)
+            elif node.op is Op.INDEX:
+                values[index] = e.let(f"at.to(tl.int32) + {tiles[0].lanes}")
+            elif node.op is Op.WHERE and node.args[0] == guard:
                 values[index] = values[node.args[2]]
-            elif node.op in bits.OPERATIONS:
-                words = Words(e, places[0].lanes, working)
-                values[index] = bits.OPERATIONS[node.op](words, node.place, *(values[arg] for arg in node.args))
-            elif node.per_element:
-                values[index] = e.apply(node.op, working, *(values[arg] for arg in node.args))
-        for column, index in graph.element_outputs:
-            e.store(places[column], values[index])
+            else:
+                values[index] = e.node(node, working, *(values[arg] for arg in node.args))
+        for position, index in graph.element_outputs:
+            e.store(places[position], values[index])
 
-    tensors = [(e.let(f"tl.load(row + {POINTERS + column})"), dtype) for column, dtype in enumerate(dtypes)]
+    tensors = [(e.let(f"tl.load(entry + {Word.POINTERS + position})"), dtypes[position]) for position in positions]
     # Were the loops of one width, Triton would lay out both for 128 bits, and the second's loads would scatter.
     e.sweep(tensors, body, TILE // 2)
     return str(e)
 
 
 def _either_width(e: Emitter, address: str, *masks: str) -> list[Place]:
-    """A scalar's dtype is known only at run time, so that it does not multiply the kernels."""
+    """Returns a scalar's place as float32 and as float64. Its dtype is read at run time, to keep kernels few."""
     pairs = zip(KINDS, masks, strict=True)
     return [Place(e.let(f"{address}.to(tl.pointer_type({TYPES[dtype]}))"), dtype, mask) for dtype, mask in pairs]
 

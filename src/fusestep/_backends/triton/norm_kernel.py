@@ -11,27 +11,25 @@ from functools import partial
 import torch
 
 from fusestep._backends.triton.emitter import TILE, Emitter, Place
-from fusestep._backends.triton.table import FORMATS, POINTERS
-from fusestep._native import real_dtypes
+from fusestep._compiler.ir import Op
+from fusestep._native import CODES, Word
 
 Visit = Callable[[str], None]
 Elements = Callable[[Visit], None]  # emits loops that visit each tile of magnitudes
 
 
 def parts(order: float, dtypes: Collection[torch.dtype]) -> str:
-    e = Emitter("fusestep_norm_parts", "table", "rows", "stride", "blocks", "parts")
+    e = Emitter("fusestep_norm_parts", "table", "entries", "stride", "blocks", "parts")
     e.find_block()
-    e.write(f"address = tl.load(row + {POINTERS})", f"real_format = tl.load(row + {FORMATS}) & 3")
+    e.write(f"address = tl.load(entry + {Word.POINTERS})", f"dtype_code = tl.load(entry + {Word.DTYPE})")
 
     def elements(visit: Visit) -> None:
         def body(places: list[Place]) -> None:
             visit(e.let(f"tl.abs({e.load(places[0], torch.float64)})"))
 
-        for format_ in range(4):
-            (dtype,) = real_dtypes(format_, 1)
-            if dtype in dtypes:
-                with e.within(f"if real_format == {format_}"):
-                    e.sweep([("address", dtype)], body, TILE)  # the same sums, whatever the alignment
+        for dtype in sorted(dtypes, key=CODES.__getitem__):
+            with e.within(f"if dtype_code == {CODES[dtype]}"):
+                e.sweep([("address", dtype)], body, TILE)  # the same sums, whatever the alignment
 
     if _needs_scaling(order, dtypes):
         largest = _largest(e, elements)
@@ -89,4 +87,4 @@ def _scaled_norm(e: Emitter, elements: Elements, order: float, largest: str) -> 
 def _power(e: Emitter, exponent: float, base: str) -> str:
     if exponent in (1, 2, 0.5):
         return e.let({1: base, 2: f"{base} * {base}", 0.5: f"tl.sqrt({base})"}[exponent])
-    return e.apply("pow", torch.float64, base, e.let(f"tl.broadcast({e.constant(exponent)}, {base})[0]"))
+    return e.apply(Op.POW, torch.float64, base, e.let(f"tl.broadcast({e.constant(exponent)}, {base})[0]"))

@@ -1,4 +1,4 @@
-"""The words that kernels read from device memory, as _native/pack.c writes them, and their way there."""
+"""The words that kernels read from device memory, as _native/csrc/pack.c writes them, and their way there."""
 
 import ctypes
 import threading
@@ -9,10 +9,7 @@ from torch import Tensor
 
 BLOCK = 16384  # elements for one program
 
-# A row: the first of its blocks, its count of elements, its formats, where its numbers start, and a pointer a column.
-FIRST_BLOCK, COUNT, FORMATS, NUMBERS, POINTERS = range(5)
-
-# A number is a kind and a payload. Kind 0 holds a float64's bits, and these hold an address.
+# A scalar argument is a kind and a payload. Kind 0 holds a float64's bits, and these hold an address.
 KINDS = {torch.float32: 1, torch.float64: 2}
 
 _KEPT_BYTES = 32 << 20

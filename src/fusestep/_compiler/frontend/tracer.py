@@ -1,88 +1,106 @@
-"""Collects what is computed from values into a graph."""
+"""Records what is computed from traced values as a graph."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from numbers import Real
+from typing import Any
 
+from fusestep._compiler.frontend.integers import Integer
 from fusestep._compiler.frontend.values import Value, sign_of
-from fusestep._compiler.ir.graph import Graph, Node
+from fusestep._compiler.ir import CACHE_SIZE, Domain, DType, Graph, Node, Op, Operand
+from fusestep._compiler.ir.verifier import infer, load_of, verify
 
-_intern = cache(Graph)
+Traced = Any  # a Value, or an Integer where the node's dtype is INT
+Outputs = Mapping[Operand, Traced]
 
 
 class Tracer:
-    """Hands out leaves, and collects what is computed from them. Equal expressions become one node."""
+    """Hands out a graph's inputs, and records what is computed from them. Equal expressions become one node."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._known: dict[Node, int] = {}
+        self._indices: dict[Node, int] = {}
 
-    def column(self, per_element: bool = True) -> Value:
-        """A new tensor of the row. `graph` gives it its place."""
-        return Value(self, self._add(Node("column", per_element=per_element, place=len(self.nodes))))
+    def load(self, operand: Operand) -> Traced:
+        """Returns an operand's old value."""
+        return self._traced(self._add(load_of(operand)))
 
-    def number(self, index: int, sign: int | None = None) -> Value:
-        """A run-time number. If `sign` is given, a rule may branch on it."""
-        return Value(self, self._add(Node("number", place=index)), sign)
+    def scalar(self, name: str, sign: int | None = None) -> Value:
+        """Returns a scalar argument. If its sign is given, a rule may branch on it."""
+        return Value(self, self._add(Node(Op.SCALAR, label=name)), sign)
 
-    def apply(self, op: str, *operands: Value | float) -> Value:
-        args = tuple(map(self._node_of, operands))
-        per_element = any(self.nodes[arg].per_element for arg in args)
-        if per_element and op in ("pow", "exp", "log"):
-            raise TypeError(
-                "a rule takes powers, exp and log of scalars only. For elements, write `x * x` or `x.sqrt()`: "
-                "the constant exponents 2, 3, 0.5, -0.5, -1 and -2 work too"
-            )
-        if op == "where" and args[1] == args[2]:
-            return Value(self, args[1])
-        return Value(self, self._add(Node(op, args, per_element)))
+    def index(self) -> Integer:
+        """Returns the element's position in its tensor's memory."""
+        return Integer(self, self._add(Node(Op.INDEX, (), Domain.ELEMENT, DType.INT)))
 
-    def on_bits(self, op: str, *operands: Value, place: int = 0) -> Value:
-        """One of `bits.OPERATIONS`, which belong to the element stage."""
-        return Value(self, self._add(Node(op, tuple(map(self._node_of, operands)), True, place)))
+    def value(self, number: Value | float) -> Value:
+        """Returns a Python number as a constant, and a traced value as a copy."""
+        return Value(self, self._node_of(number), None if isinstance(number, Value) else sign_of(number))
 
-    def value(self, operand: Value | float) -> Value:
-        return Value(self, self._node_of(operand), None if isinstance(operand, Value) else sign_of(operand))
+    def apply(self, op: Op, *args: Traced, constants: DType = DType.FLOAT) -> Traced:
+        """Records one operation. Python numbers among its arguments get the dtype `constants`."""
+        indices = tuple(self._node_of(arg, constants) for arg in args)
+        if op is Op.WHERE and indices[1] == indices[2]:
+            return self._traced(indices[1])
+        if (node := infer(op, [self.nodes[index] for index in indices])) is None:
+            raise TypeError(f"{op} cannot take these values" if op.type.on_elements else _SCALARS_ONLY)
+        return self._traced(self._add(node._replace(args=indices)))
 
-    def needs(self, results: Iterable[Value | float]) -> set[int]:
-        """The nodes on which some results depend."""
-        needed = set(map(self._node_of, results))
+    def inline(self, graph: Graph, inputs: Outputs) -> dict[Operand, Traced]:
+        """Records another graph's nodes, with `inputs` in place of some operands' old values. Returns its outputs."""
+        replaced = {load_of(operand): value for operand, value in inputs.items()}
+        values: list[Traced] = []
+        for node in graph.nodes:
+            if node.args:
+                values.append(self.apply(node.op, *(values[arg] for arg in node.args)))
+            else:
+                values.append(replaced[node] if node in replaced else self._traced(self._add(node)))
+        return {operand: values[index] for operand, index in graph.outputs}
+
+    def graph(self, operands: Sequence[Operand], scalars: Iterable[str], outputs: Outputs) -> Graph:
+        """Returns the verified graph that stores `outputs`, less the nodes that they do not need."""
+        results = {operand: self._node_of(outputs[operand]) for operand in operands if operand in outputs}
+        if any(self.nodes[index].domain not in operand.domain for operand, index in results.items()):
+            raise TypeError("a rule cannot compute scalar state from a tensor's elements")
+        needed = set(results.values())
         for index in reversed(range(len(self.nodes))):
             if index in needed:
                 needed.update(self.nodes[index].args)
-        return needed
+        new = {old: new for new, old in enumerate(sorted(needed))}
+        nodes = tuple(self.nodes[old]._replace(args=tuple(new[arg] for arg in self.nodes[old].args)) for old in new)
+        return _interned(tuple(operands), tuple(scalars), nodes, tuple((o, new[old]) for o, old in results.items()))
 
-    def graph(self, columns: Sequence[Value], results: Mapping[int, Value | float], integers: int = 0) -> Graph:
-        """The graph that stores `results[i]` in `columns[i]`. Per-element columns must come first."""
-        places = {column.node: place for place, column in enumerate(columns)}
-        elements = sum(self.nodes[column.node].per_element for column in columns)
-        renumbered = {old: new for new, old in enumerate(sorted(self.needs(results.values())))}
-        nodes = []
-        for old in renumbered:
-            node = self.nodes[old]
-            args = tuple(renumbered[arg] for arg in node.args)
-            nodes.append(node._replace(args=args, place=places[old] if node.op == "column" else node.place))
-        outputs = tuple((place, renumbered[self._node_of(results[place])]) for place in sorted(results))
-        if any(place >= elements and nodes[node].per_element for place, node in outputs):
-            raise TypeError("a rule cannot compute scalar state from a tensor's elements")
-        return _intern(tuple(nodes), outputs, elements, len(columns), integers)
+    def _traced(self, index: int) -> Traced:
+        return Integer(self, index) if self.nodes[index].dtype is DType.INT else Value(self, index)
 
-    def _node_of(self, operand: Value | float) -> int:
-        if isinstance(operand, Value):
-            if operand.tracer is not self:
+    def _node_of(self, value: Traced, constants: DType = DType.FLOAT) -> int:
+        if isinstance(value, Value | Integer):
+            if value.tracer is not self:
                 raise TypeError("a rule cannot keep values from one call to the next: declare them as state")
-            return operand.node
-        if not isinstance(operand, Real):
+            return value.node
+        if not isinstance(value, Real):
             raise TypeError(
-                f"a rule computes with its arguments and with Python numbers, but met {type(operand).__name__}. "
+                f"a rule computes with its arguments and with Python numbers, but met {type(value).__name__}. "
                 "A tensor, or anything else that may change, must be one of its arguments"
             )
-        # The place tells -0.0 from 0.0, which are equal as keys.
-        return self._add(Node("constant", place=math.copysign(1, operand) < 0, constant=float(operand)))
+        literal = (int(float(value)) + 2**31) % 2**32 - 2**31 if constants is DType.INT else float(value)
+        return self._add(Node(Op.CONSTANT, dtype=constants, label=repr(literal)))
 
     def _add(self, node: Node) -> int:
-        if node not in self._known:
-            self._known[node] = len(self.nodes)
+        if node not in self._indices:
+            self._indices[node] = len(self.nodes)
             self.nodes.append(node)
-        return self._known[node]
+        return self._indices[node]
+
+
+@lru_cache(CACHE_SIZE)
+def _interned(*fields: Any) -> Graph:
+    graph = Graph(*fields)
+    verify(graph)
+    return graph
+
+
+_SCALARS_ONLY = (
+    "a rule takes powers, exp and log of scalars only. For elements, write `x * x` or `x.sqrt()`: "
+    "the constant exponents 2, 3, 0.5, -0.5, -1 and -2 work too"
+)

@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from fusestep._compiler.ir import Domain, Op
+
 if TYPE_CHECKING:
     from fusestep._compiler.frontend.tracer import Tracer
 
@@ -15,18 +17,18 @@ _SUPPORTED = (
 )
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[[Value, Value | float], Value]:
+def _operator(op: Op, swapped: bool = False) -> Callable[[Value, Value | float], Value]:
     def method(self: Value, other: Value | float) -> Value:
-        return self.tracer.apply(op, other, self) if swapped else self.tracer.apply(op, self, other)
+        return self._apply(op, other, self) if swapped else self._apply(op, self, other)
 
     return method
 
 
-def _function(op: str) -> Callable[[Value], Value]:
-    return lambda self: self.tracer.apply(op, self)
+def _function(op: Op) -> Callable[[Value], Value]:
+    return lambda self: self._apply(op, self)
 
 
-def _comparison(op: str, compare: Callable[[int, int], bool], swapped: bool = False) -> Callable[[Value, Any], Value]:
+def _comparison(op: Op, compare: Callable[[int, int], bool], swapped: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Value | float) -> Value:
         node = _operator(op, swapped)(self, other).node
         is_known = self._sign is not None and not isinstance(other, Value) and other == 0
@@ -51,7 +53,7 @@ def _refused(name: str) -> Callable[[Value, Any], Value]:
 
 
 def sign_of(number: Any) -> int:
-    """A tensor that the host does not read counts as positive."""
+    """Returns -1, 0 or 1. A tensor counts as positive, since reading it could wait for a device."""
     return (number > 0) - (number < 0) if isinstance(number, float | int) else 1
 
 
@@ -67,23 +69,27 @@ class Value:
         """With `sign`, a Python `if` can compare the value with zero."""
         self.tracer = tracer
         self.node = node
-        self.is_stale = False  # a tensor would have changed under a `+=` that only rebound another name for this
+        self.is_stale = False  # set by `+=`, which makes a new value where a tensor would have changed in place
         self._sign = sign
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __lt__, __gt__ = _comparison("lt", operator.lt), _comparison("lt", operator.gt, swapped=True)
-    __le__, __ge__ = _comparison("le", operator.le), _comparison("le", operator.ge, swapped=True)
-    __eq__, __ne__ = _comparison("eq", operator.eq), _comparison("ne", operator.ne)  # type: ignore[assignment]
+    def _apply(self, op: Op, *args: Value | float) -> Value:
+        result: Value = self.tracer.apply(op, *args)
+        return result
+
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swapped=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, swapped=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, swapped=True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, swapped=True)
+    __lt__, __gt__ = _comparison(Op.LT, operator.lt), _comparison(Op.LT, operator.gt, swapped=True)
+    __le__, __ge__ = _comparison(Op.LE, operator.le), _comparison(Op.LE, operator.ge, swapped=True)
+    __eq__, __ne__ = _comparison(Op.EQ, operator.eq), _comparison(Op.NE, operator.ne)  # type: ignore[assignment]
     __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (__add__, __sub__, __mul__, __truediv__))
     __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = _refused("Division with a remainder")
     __xor__, __matmul__, __getitem__ = _refused("^"), _refused("@"), _refused("Indexing")
-    __rpow__ = _operator("pow", swapped=True)
-    maximum, minimum = _operator("maximum"), _operator("minimum")
-    __neg__, __abs__ = _function("neg"), _function("abs")
-    sqrt, sign, exp, log, detach = map(_function, ("sqrt", "sign", "exp", "log", "detach"))
+    __rpow__ = _operator(Op.POW, swapped=True)
+    maximum, minimum = _operator(Op.MAXIMUM), _operator(Op.MINIMUM)
+    __neg__, __abs__ = _function(Op.NEG), _function(Op.ABS)
+    sqrt, sign, exp, log, detach = map(_function, (Op.SQRT, Op.SIGN, Op.EXP, Op.LOG, Op.DETACH))
 
     def __and__(self, other: Value | bool) -> Value:
         return (self != 0) * (other != 0)
@@ -100,9 +106,10 @@ class Value:
         return self
 
     def __pow__(self, exponent: Value | float) -> Value:
-        if self.tracer.nodes[self.node].per_element and not isinstance(exponent, Value) and exponent in _POWERS:
+        is_scalar = self.tracer.nodes[self.node].domain is Domain.TENSOR
+        if not (is_scalar or isinstance(exponent, Value)) and exponent in _POWERS:
             return _POWERS[exponent](self)
-        return self.tracer.apply("pow", self, exponent)
+        return self._apply(Op.POW, self, exponent)
 
     abs, neg, pow = __abs__, __neg__, __pow__
     mul, div, max, min = __mul__, __truediv__, maximum, minimum
@@ -141,16 +148,16 @@ class Value:
     clip, clamp_min, clamp_max = clamp, maximum, minimum
 
     def lerp(self, end: Value | float, weight: Value | float) -> Value:
-        return self.tracer.apply("lerp", self, end, weight)
+        return self._apply(Op.LERP, self, end, weight)
 
     def where(self, condition: Value | bool, other: Value | float) -> Value:
-        return self.tracer.apply("where", condition, self, other)
+        return self._apply(Op.WHERE, condition, self, other)
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Value:
-        """`torch.sqrt(x)` is `x.sqrt()`."""
+        """Turns `torch.sqrt(x)` into `x.sqrt()`."""
         kwargs, name = dict(kwargs or {}), function.__name__
         known = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, Value)), None)
         if known is None or not (name in vars(cls) or name in _FILLS):

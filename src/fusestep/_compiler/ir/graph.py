@@ -1,53 +1,124 @@
-"""The form in which back ends receive a rule."""
+"""A graph: the new values of some of an entry's tensors, computed from their old values and some scalars.
+
+An entry is one parameter with its gradient and state, or one tensor from each list of an operation.
+"""
 
 from dataclasses import dataclass
+from enum import Enum, IntFlag, auto
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
+from fusestep._compiler.ir.ops import DType, Op
+
+CACHE_SIZE = 512
+"""How many results each cache of graphs or kernels keeps. A program that makes new ones forever stays bounded."""
+
+
+class Domain(IntFlag):
+    """What there is one value for. A result's domain is the union of its arguments'."""
+
+    TENSOR = 0
+    ELEMENT = 0xFFFFFF
+
+
+class Role(Enum):
+    """What a tensor is to its entry."""
+
+    PARAM = auto()
+    GRAD = auto()
+    STATE = auto()
+    TENSOR = auto()  # one of an operation's lists
+
+
+class Operand(NamedTuple):
+    """One of an entry's tensors."""
+
+    role: Role
+    key: str = ""  # in the optimizer's state, or the name of an operation's list
+    domain: Domain = Domain.ELEMENT
+    dtype: torch.dtype | None = None  # an integer dtype, or None for any floating-point one
+
+    @property
+    def name(self) -> str:
+        """Identifies the operand within a graph."""
+        return f"state.{self.key}" if self.role is Role.STATE else self.key or self.role.name.lower()
+
+
+PARAM, GRAD = Operand(Role.PARAM), Operand(Role.GRAD)
+
 
 class Node(NamedTuple):
-    """One value: an operation on earlier nodes, or a leaf.
+    """One value: a leaf, or an operation on earlier nodes."""
 
-    The leaves are `constant`, `number` (known at run time) and `column` (one of the row's tensors).
-    """
-
-    op: str
+    op: Op
     args: tuple[int, ...] = ()
-    per_element: bool = False
-    place: int = 0  # among the numbers or the columns, or for an operation of `bits`
-    constant: float = 0.0
+    domain: Domain = Domain.TENSOR
+    dtype: DType = DType.FLOAT
+    label: str = ""  # a leaf's operand name, scalar name or literal; as text, -0.0 and NaN compare properly
+
+    @property
+    def constant(self) -> float:
+        """The value of a CONSTANT."""
+        return int(self.label) if self.dtype is DType.INT else float(self.label)
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function of a row of tensors and some numbers. Equal graphs are one object.
+    """Compares by identity, which makes it a cheap key. The tracer returns one object for equal graphs.
 
-    Nodes that are not per element form the scalar stage, which runs once for a tensor, in float64.
-    Every output is computed from the row as it was before any write.
+    Every output is computed from the entry as it was before any write.
     """
 
+    operands: tuple[Operand, ...]  # in the order of an entry's tensors; the first has the entry's shape
+    scalars: tuple[str, ...]  # the names of the scalar arguments, in the order in which they are passed
     nodes: tuple[Node, ...]
-    outputs: tuple[tuple[int, int], ...]  # a column, and the node that is stored in it
-    elements: int  # so many columns come first and have a value per element; the others hold one scalar
-    width: int
-    integers: int = 0  # a bit for each column of int16, whose values the graph sees as whole numbers
+    outputs: tuple[tuple[Operand, int], ...]  # an operand, and the node that is stored in it
 
     @cached_property
-    def written(self) -> int:
-        """A bit for each column that is written."""
-        return sum(1 << column for column, _ in self.outputs)
+    def positions(self) -> dict[str, int]:
+        """Each operand's position among an entry's tensors, by its name."""
+        return {operand.name: position for position, operand in enumerate(self.operands)}
+
+    @cached_property
+    def written(self) -> frozenset[int]:
+        """The positions of the operands that have an output."""
+        return frozenset(self.positions[operand.name] for operand, _ in self.outputs)
+
+    def operands_in(self, domain: Domain) -> list[int]:
+        """The positions of the operands of one domain."""
+        return [position for position, operand in enumerate(self.operands) if operand.domain is domain]
+
+    def nodes_in(self, domain: Domain) -> list[tuple[int, Node]]:
+        """The nodes of one domain, each with its index."""
+        return [(index, node) for index, node in enumerate(self.nodes) if node.domain is domain]
 
     @cached_property
     def element_outputs(self) -> tuple[tuple[int, int], ...]:
-        return tuple(output for output in self.outputs if output[0] < self.elements)
+        """The position and the node of each output that has a value for each element."""
+        return self._outputs_in(Domain.ELEMENT)
 
     @cached_property
     def scalar_outputs(self) -> tuple[tuple[int, int], ...]:
-        return tuple(output for output in self.outputs if output[0] >= self.elements)
+        """The position and the node of each output that is one number."""
+        return self._outputs_in(Domain.TENSOR)
+
+    def _outputs_in(self, domain: Domain) -> tuple[tuple[int, int], ...]:
+        return tuple((self.positions[operand.name], node) for operand, node in self.outputs if operand.domain is domain)
 
     @cached_property
-    def bridge(self) -> tuple[int, ...]:
-        """The nodes of the scalar stage that the element stage reads."""
-        read = {arg for node in self.nodes if node.per_element for arg in node.args}
+    def uniforms(self) -> tuple[int, ...]:
+        """The nodes that are computed once for a tensor, and then read for each of its elements."""
+        read = {arg for node in self.nodes if node.domain is not Domain.TENSOR for arg in node.args}
         read.update(node for _, node in self.element_outputs)
-        return tuple(sorted(node for node in read if not self.nodes[node].per_element))
+        return tuple(sorted(node for node in read if self.nodes[node].domain is Domain.TENSOR))
+
+    def __str__(self) -> str:
+        """Prints the graph, one node a line."""
+        names = ", ".join([*(operand.name for operand in self.operands), "*", *self.scalars]).removesuffix(", *")
+        lines = [f"graph({names}):"]
+        for index, node in enumerate(self.nodes):
+            call = " ".join(filter(None, [str(node.op), node.label, ", ".join(f"%{arg}" for arg in node.args)]))
+            lines.append(f"  %{index}: {node.dtype.name.lower()}[{str(node.domain.name).lower()}] = {call}")
+        return "\n".join([*lines, *(f"  {operand.name} <- %{node}" for operand, node in self.outputs)])

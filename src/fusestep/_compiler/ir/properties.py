@@ -1,64 +1,66 @@
 """What can be proved about a graph, so that sparse tensors and skipped steps need no rules of their own."""
 
-from functools import cache
+from functools import lru_cache
 
-from fusestep._compiler.ir.graph import Graph, Node
+from fusestep._compiler.ir.graph import CACHE_SIZE, Domain, Graph, Operand
+from fusestep._compiler.ir.ops import Op
+from fusestep._compiler.ir.verifier import load_of
 
-_KEEP_ZERO = ("div", "neg", "sqrt", "detach", "abs", "sign")
-_KEEP_STORED = ("high", "low", "dither")  # they give back what columns held
+_KEEP_ZERO = (Op.DIV, Op.NEG, Op.SQRT, Op.DETACH, Op.ABS, Op.SIGN)
 
 
-@cache
-def ignores_zeros(graph: Graph, sparse: tuple[int, ...]) -> bool:
-    """Whether the graph changes nothing where all of the `sparse` columns are zero."""
+@lru_cache(CACHE_SIZE)
+def ignores_zeros(graph: Graph, sparse: frozenset[Operand]) -> bool:
+    """Returns whether the graph changes no element where all of the `sparse` operands are zero."""
+    zeros = set(map(load_of, sparse))
     equals: list[int | None] = []  # for each node: None if it is zero there, or else a node that it equals
     for index, node in enumerate(graph.nodes):
         args = [equals[arg] for arg in node.args]
-        if node.op == "column":
-            equals.append(None if node.place in sparse else index)
-        elif (node.op == "mul" and None in args) or (node.op in _KEEP_ZERO and args[0] is None):
+        if node in zeros or (node.op is Op.MUL and None in args) or (node.op in _KEEP_ZERO and args[0] is None):
             equals.append(None)
-        elif node.op in _KEEP_STORED or (node.op in ("add", "sub") and args[1] is None):
+        elif node.op in (Op.ADD, Op.SUB) and args[1] is None:
             equals.append(args[0])
         else:
-            equals.append(args[1] if node.op == "add" and args[0] is None else index)
-
-    def sources(index: int | None) -> set[int]:
-        """The columns in which a node is stored."""
-        node = Node("constant") if index is None else graph.nodes[index]
-        if node.op in ("join", "resume"):
-            return {graph.nodes[arg].place for arg in node.args}
-        return {node.place} if node.op == "column" else set()
-
+            equals.append(args[1] if node.op is Op.ADD and args[0] is None else index)
     return all(
-        equals[index] is None if place in sparse else place in sources(equals[index])
-        for place, index in graph.element_outputs
+        operand in sparse if (same := equals[index]) is None else graph.nodes[same] == load_of(operand)
+        for operand, index in graph.outputs
+        if operand.domain is not Domain.TENSOR
     )
 
 
-@cache
-def adds_linearly(graph: Graph, column: int) -> bool:
-    """Whether all that the graph does to elements is to add a multiple of `column` to the first."""
-    if [place for place, _ in graph.element_outputs] != [0]:
+@lru_cache(CACHE_SIZE)
+def adds_linearly(graph: Graph) -> bool:
+    """Returns whether all that the graph does to elements is to add a multiple of its second operand to its first."""
+    if [position for position, _ in graph.element_outputs] != [0]:
         return False
     result = graph.nodes[graph.element_outputs[0][1]]
-    if result.op not in ("add", "sub"):
+    if result.op not in (Op.ADD, Op.SUB):
         return False
     start, term = (graph.nodes[arg] for arg in result.args)
-    while term.op in ("mul", "neg"):
-        factors = [graph.nodes[arg] for arg in term.args if graph.nodes[arg].per_element]
+    while term.op in (Op.MUL, Op.NEG):
+        factors = [graph.nodes[arg] for arg in term.args if graph.nodes[arg].domain is not Domain.TENSOR]
         if len(factors) != 1:
             return False
         (term,) = factors
-    return (start.op, start.place, term.op, term.place) == ("column", 0, "column", column)
+    return [start, term] == list(map(load_of, graph.operands[:2]))
 
 
 def guard_of(graph: Graph) -> int | None:
-    """A node of the scalar stage that, where it is not zero, leaves every element as it was."""
+    """Returns a uniform that, where it is not zero, leaves every element as it was. None if there is none."""
     flags = set()
-    for place, index in graph.element_outputs:
+    for position, index in graph.element_outputs:
         node = graph.nodes[index]
-        if node.op != "where" or graph.nodes[node.args[1]] != Node("column", per_element=True, place=place):
+        if node.op is not Op.WHERE or graph.nodes[node.args[1]] != load_of(graph.operands[position]):
             return None
         flags.add(node.args[0])
-    return flags.pop() if len(flags) == 1 and flags <= set(graph.bridge) else None
+    return flags.pop() if len(flags) == 1 and flags <= set(graph.uniforms) else None
+
+
+def fits_bfloat16(graph: Graph, index: int) -> bool:
+    """Returns whether a node's low 16 bits were masked off, so that storing it as bfloat16 needs no rounding."""
+    node = graph.nodes[index]
+    if node.op is not Op.FROM_BITS or (masked := graph.nodes[node.args[0]]).op is not Op.AND:
+        return False
+    mask = graph.nodes[masked.args[1]]
+    return mask.op is Op.CONSTANT and not int(mask.constant) & 0xFFFF

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._runtime import collecting, pipeline
-from fusestep._runtime.checks import name_of, params_of
 from fusestep._runtime.early import Freed
-from fusestep._runtime.request import PLAIN
+from fusestep._runtime.groups import name_of, params_of
+from fusestep._runtime.options import PLAIN
+from fusestep._runtime.planning import plan_step
+from fusestep._runtime.step import step
 from fusestep._torch_internals import shares_storage, uncompiled
 from fusestep.optim._base import Base
 
@@ -76,8 +77,9 @@ class Buckets:
     def _step(self, params: list[Tensor]) -> None:
         optimizer = self.optimizer
         rule, groups, state = optimizer._rule, optimizer.param_groups, optimizer.state
-        batches = collecting.collect(rule, groups, state, 0, optimizer._extras["precision"], self._by_group(params))
-        optimizer._outcome = pipeline.step(rule, groups, state, batches, PLAIN, 0)
+        plan = plan_step(rule, groups, state, optimizer._step_options["precision"], chosen=self._by_group(params))
+        optimizer._step_result = step(plan, PLAIN, groups, state)
+        del plan  # it holds the gradients' memory
         for param in params:
             if (grad := param.grad) is not None:
                 self.freed.append((param, grad.dtype, grad.sparse_dim()))
@@ -85,8 +87,8 @@ class Buckets:
         if self.mark:
             self.mark(params)
 
-    def _by_group(self, params: Iterable[Tensor]) -> collecting.Chosen:
+    def _by_group(self, params: Iterable[Tensor]) -> dict[int, list[Tensor]]:
         chosen: dict[int, list[Tensor]] = defaultdict(list)
         for param in params:
             chosen[self._group_of[id(param)]].append(param)
-        return chosen.items()
+        return chosen

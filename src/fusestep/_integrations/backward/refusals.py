@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fusestep._native import Path
-from fusestep._runtime.collecting import checked_settings
 from fusestep._runtime.distributed.shards import is_distributed
+from fusestep._runtime.planning import checked_settings
 from fusestep._torch_internals import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
 from fusestep.optim._base import Base
 
@@ -34,16 +34,18 @@ def release(params: list[Tensor]) -> None:
 
 
 def check_optimizer(optimizer: Base) -> None:
-    if optimizer._extras["max_grad_norm"] is not None:
+    if optimizer._step_options["max_grad_norm"] is not None:
         _refuse("max_grad_norm needs the norm of all gradients before the first update")
-    if optimizer._extras["nonfinite"] != "propagate":
-        _refuse(f"nonfinite={optimizer._extras['nonfinite']!r} needs to see all gradients before the first update")
+    if optimizer._step_options["nonfinite"] != "propagate":
+        _refuse(
+            f"nonfinite={optimizer._step_options['nonfinite']!r} needs to see all gradients before the first update"
+        )
     if is_distributed():
         _refuse("a process group is running, and DDP or FSDP would have yet to average the gradients")
     if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
-    settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._extras["precision"])
-    if any(path is Path.DIFFERENTIABLE for _, _, path in settings):
+    settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options["precision"])
+    if any(path is Path.DIFFERENTIABLE for _, path, _ in settings):
         _refuse("with differentiable=True, a step must be recorded outside backward()")
 
 

@@ -1,173 +1,177 @@
-// Reads an optimizer's groups, where their options are plain numbers in range. Python reads all others, and raises.
-#include "host.h"
+// Reads a parameter group whose hyperparameters are plain numbers in range. Python reads all others, and raises.
+#include "native.h"
 
-enum { FLAG = -1, NUMBER = 0, PATH_KEYS = 3, MAX_SIGNS = 38 };  // a larger kind is the length of a tuple
+enum { MAX_SIGNS = 39 };  // so many digits of base 3 fit a word, after a leading 1
 
 typedef struct {
+    PyObject *key;
     double low, high;
-} Range;
-
-static int put_number(PyObject *value, const Range *range, PyObject *numbers, Py_ssize_t place, uint64_t *signs) {
-    if (!PyFloat_CheckExact(value) && !PyLong_CheckExact(value)) return 0;
-    double number = PyFloat_AsDouble(value);
-    if (number == -1 && PyErr_Occurred()) return PyErr_Clear(), 0;
-    if (!(range->low <= number && number <= range->high)) return 0;
-    PyObject *item = PyFloat_CheckExact(value) ? Py_NewRef(value)
-                     : number                  ? PyFloat_FromDouble(number)
-                                               : Py_NewRef(float_zero);
-    if (!item || PyTuple_SetItem(numbers, place, item)) return PyErr_Clear(), 0;
-    *signs = 3 * *signs + (number > 0) + 2 * (number < 0);
-    return 1;
-}
-
-// Returns whether all were plain. `signs` then tells the variant and the path apart from any others.
-static int read_numbers(PyObject *group, PyObject *keys, const signed char *kinds, const Range *ranges,
-                        PyObject *numbers, uint64_t *signs) {
-    Py_ssize_t place = 0, options = PyTuple_Size(keys) - PATH_KEYS;
-    for (Py_ssize_t k = 0; k < options + PATH_KEYS; k++) {
-        PyObject *value = PyDict_GetItem(group, PyTuple_GetItem(keys, k));
-        if (k >= options) {
-            if (value && value != Py_None && !PyBool_Check(value)) return 0;
-            *signs = 3 * *signs + (value == Py_True) + 2 * (value == Py_False);
-        } else if (!value) {
-            return 0;
-        } else if (kinds[k] == FLAG) {
-            if (!PyBool_Check(value)) return 0;
-            PyTuple_SetItem(numbers, place++, Py_NewRef(value == Py_True ? float_one : float_zero));
-            *signs = 3 * *signs + (value == Py_True);
-        } else if (kinds[k] == NUMBER) {
-            if (!put_number(value, ranges + place, numbers, place, signs)) return 0;
-            place++;
-        } else {
-            bool is_tuple = PyTuple_CheckExact(value);
-            if (!(is_tuple || PyList_CheckExact(value)) || PySequence_Size(value) != kinds[k]) return 0;
-            for (int i = 0; i < kinds[k]; i++, place++) {
-                PyObject *item = is_tuple ? PyTuple_GetItem(value, i) : PyList_GetItem(value, i);
-                if (!put_number(item, ranges + place, numbers, place, signs)) return 0;
-            }
-        }
-    }
-    return 1;
-}
+    int length, index;  // of the tuple that holds it, and within it; a length of 0 is a plain value
+    int is_flag;
+} Scalar;
 
 typedef struct {
-    PyObject *keys, *known, *learn, *batch_type;
-    Walk walk;
-    PyObject *last;  // owned: what was found for the last group
-    const signed char *kinds;
-    Range ranges[MAX_NUMBERS];
+    PyObject_HEAD
+    PyObject *path_keys, *read, *kinds;  // `kinds` remembers what `read` said for each word of signs
+    Scalar scalars[MAX_SCALARS];
     Py_ssize_t count;
+    int is_by_class;
 } Reader;
 
-// A new reference to the group's graph, state keys, path and variant. `*numbers` gets one to its numbers.
-static PyObject *read_group(const Reader *reader, PyObject *group, PyObject *index, PyObject **numbers) {
-    uint64_t signs = 0;
-    PyObject *key = NULL, *found = NULL;
-    if (!(*numbers = PyTuple_New(reader->count))) return NULL;
-    if (PyDict_CheckExact(group) && reader->count + PATH_KEYS <= MAX_SIGNS &&
-        read_numbers(group, reader->keys, reader->kinds, reader->ranges, *numbers, &signs)) {
-        if (!(key = PyLong_FromUnsignedLongLong(signs))) return NULL;
-        found = Py_XNewRef(PyDict_GetItem(reader->known, key));
+// Returns a new reference to a float, or NULL if Python must look at the value.
+static PyObject *read_scalar(const Scalar *scalar, PyObject *value, double *number) {
+    if (value && scalar->length) {
+        bool is_tuple = PyTuple_CheckExact(value);
+        if (!(is_tuple || PyList_CheckExact(value)) || Py_SIZE(value) != scalar->length) return NULL;
+        value = is_tuple ? PyTuple_GetItem(value, scalar->index) : PyList_GetItem(value, scalar->index);
     }
-    if (!found) {
-        Py_CLEAR(*numbers);
-        PyObject *learnt = PyObject_CallFunctionObjArgs(reader->learn, group, index, NULL);
-        if (learnt && PyArg_ParseTuple(learnt, "O!O!", &PyTuple_Type, &found, &PyTuple_Type, numbers)) {
-            Py_INCREF(found);
-            Py_INCREF(*numbers);
-            if (key && PyDict_SetItem(reader->known, key, found)) Py_CLEAR(found);
-        } else {
-            found = *numbers = NULL;
-        }
-        Py_XDECREF(learnt);
+    if (!value) return NULL;
+    if (scalar->is_flag) {
+        *number = value == Py_True;
+        return PyBool_Check(value) ? Py_NewRef(*number ? float_one : float_zero) : NULL;
     }
+    if (!PyFloat_Check(value) && !PyLong_CheckExact(value)) return NULL;
+    *number = PyFloat_AsDouble(value);
+    if ((*number == -1 && PyErr_Occurred()) || !(scalar->low <= *number && *number <= scalar->high)) return NULL;
+    if (PyFloat_CheckExact(value)) return Py_NewRef(value);
+    return PyLong_Check(value) && !*number ? Py_NewRef(float_zero) : PyFloat_FromDouble(*number);
+}
+
+// Fills `scalars`. Returns a word that differs wherever the specialization or the path may, or 0 to ask Python.
+static uint64_t read_plain(const Reader *reader, PyObject *options, PyObject *scalars) {
+    Py_ssize_t path_keys = PyTuple_Size(reader->path_keys);
+    if (!PyDict_CheckExact(options) || reader->count + path_keys > MAX_SIGNS) return 0;
+    uint64_t signs = 1;
+    PyObject *value = NULL;
+    for (Py_ssize_t i = 0; i < reader->count; i++) {
+        const Scalar *scalar = reader->scalars + i;
+        double number;
+        if (!scalar->index) value = PyDict_GetItem(options, scalar->key);
+        PyObject *item = read_scalar(scalar, value, &number);
+        if (!item || PyTuple_SetItem(scalars, i, item)) return PyErr_Clear(), 0;
+        signs = 3 * signs + (number > 0) + 2 * (number < 0);
+    }
+    for (Py_ssize_t i = 0; i < path_keys; i++) {
+        value = PyDict_GetItem(options, PyTuple_GetItem(reader->path_keys, i));
+        if (value && value != Py_None && !PyBool_Check(value)) return 0;
+        signs = 3 * signs + (value == Py_True) + 2 * (value == Py_False);
+    }
+    return signs;
+}
+
+// Returns a new reference to (path, select, signatures), and gives the group its scalars.
+static PyObject *ask_python(const Reader *reader, PyObject *options, Py_ssize_t index, Group *group) {
+    PyObject *answer = PyObject_CallFunction(reader->read, "On", options, index), *scalars, *select, *kind = NULL;
+    int path;
+    if (answer && PyArg_ParseTuple(answer, "O!iO", &PyTuple_Type, &scalars, &path, &select) &&
+        ((0 <= path && path < PATH_COUNT) || PyErr_BadArgument())) {
+        PyObject *signatures = PyList_New(reader->is_by_class ? TENSOR_CLASSES : 1);
+        for (Py_ssize_t i = 0; signatures && i < Py_SIZE(signatures); i++)
+            PyList_SetItem(signatures, i, Py_NewRef(Py_None));
+        kind = Py_BuildValue("iON", path, select, signatures);
+        Py_DECREF(group->scalars);
+        group->scalars = Py_NewRef(scalars);
+    }
+    Py_XDECREF(answer);
+    return kind;
+}
+
+// Replaces what `group` holds, which is at first all zeros, and then the previous group.
+int read_group(PyObject *self, PyObject *options, Py_ssize_t index, Group *group) {
+    const Reader *reader = (Reader *)self;
+    Py_XDECREF(group->scalars);
+    if (!(group->scalars = PyTuple_New(reader->count))) return -1;
+    uint64_t signs = read_plain(reader, options, group->scalars);
+    if (signs && signs == group->signs) return 0;
+
+    PyObject *key = PyLong_FromUnsignedLongLong(signs);
+    PyObject *kind = key && signs ? Py_XNewRef(PyDict_GetItem(reader->kinds, key)) : NULL;
+    if (key && !kind && (kind = ask_python(reader, options, index, group)) && signs &&
+        PyDict_SetItem(reader->kinds, key, kind))
+        Py_CLEAR(kind);
     Py_XDECREF(key);
-    return found;
-}
-
-enum { GRAPH, STATE_KEYS, PATH, VARIANT };                                      // what `learn` says of a group
-enum { BATCH_NUMBERS = 1, BATCH_COLUMNS = 2, BATCH_ROW_NUMBERS = 5, FIELDS = 6 };  // of a Batch
-
-static PyObject *new_batch(const Reader *reader, PyObject *found, PyObject *numbers, PyObject *index) {
-    PyObject *columns = new_columns(PyTuple_GetItem(found, STATE_KEYS)), *origin = NULL, *batch = NULL;
-    if (columns && (origin = PyTuple_Pack(2, PyTuple_GetItem(found, VARIANT), index)) &&
-        (batch = PyType_GenericAlloc((PyTypeObject *)reader->batch_type, FIELDS))) {
-        PyObject *fields[] = {
-            PyTuple_GetItem(found, GRAPH), numbers, columns, PyTuple_GetItem(found, PATH), origin, Py_None,
-        };
-        for (int i = 0; i < FIELDS; i++) PyTuple_SetItem(batch, i, Py_NewRef(fields[i]));
-    }
-    Py_XDECREF(columns);
-    Py_XDECREF(origin);
-    return batch;
-}
-
-// Gives `numbers` to the rows that have none of their own yet.
-static int number_rows(PyObject *batch, PyObject *numbers) {
-    if (PyTuple_GetItem(batch, BATCH_ROW_NUMBERS) == Py_None) {
-        PyObject *list = PyList_New(0);
-        if (!list || PyTuple_SetItem(batch, BATCH_ROW_NUMBERS, list)) return -1;
-    }
-    PyObject *list = PyTuple_GetItem(batch, BATCH_ROW_NUMBERS);
-    Py_ssize_t rows = PyList_Size(PyList_GetItem(PyTuple_GetItem(batch, BATCH_COLUMNS), 0));
-    while (PyList_Size(list) < rows)
-        if (PyList_Append(list, numbers)) return -1;
+    if (!kind) return -1;
+    Py_XDECREF(group->kind);
+    group->kind = kind;
+    group->signs = signs;
+    group->path = (int)PyLong_AsLong(PyTuple_GetItem(kind, 0));
+    group->select = PyTuple_GetItem(kind, 1);
+    group->signatures = PyTuple_GetItem(kind, 2);
     return 0;
 }
 
-// A batch costs more than a small tensor does, so a group joins the last one if it differs only in its numbers.
-static int add_group(Reader *reader, PyObject *batches, PyObject *group, PyObject *index) {
-    PyObject *numbers = NULL, *found = read_group(reader, group, index, &numbers), *params = NULL;
-    int failed = !found || (PyTuple_Size(found) != 4 && !PyErr_BadArgument()) ||
-                 !(params = PyObject_GetItem(group, params_name));
-    bool joins = found == reader->last;
-    if (!failed && !joins) {
-        PyObject *batch = new_batch(reader, found, numbers, index);
-        failed = !batch || PyList_Append(batches, batch);
-        Py_XDECREF(batch);
-    }
-    if (!failed) {
-        PyObject *batch = PyList_GetItem(batches, PyList_Size(batches) - 1);
-        PyObject *columns = PyTuple_GetItem(batch, BATCH_COLUMNS);
-        failed = (joins && number_rows(batch, PyTuple_GetItem(batch, BATCH_NUMBERS))) ||
-                 add_rows(columns, params, PyTuple_GetItem(found, STATE_KEYS), &reader->walk) ||
-                 (joins && number_rows(batch, numbers));
-    }
-    Py_XDECREF(reader->last);
-    reader->last = found;
-    Py_XDECREF(numbers);
-    Py_XDECREF(params);
-    return failed;
+// Returns a new reference. Python is asked once for each class of tensor, and always about a subclass.
+Signature *signature_for(PyObject *reader, const Group *group, PyObject *param) {
+    int class = ((Reader *)reader)->is_by_class ? class_of(param) : 0;
+    PyObject *found = class < 0 ? Py_None : PyList_GetItem(group->signatures, class);
+    if (found != Py_None) return (Signature *)Py_NewRef(found);
+    if (!(found = PyObject_CallFunctionObjArgs(group->select, param, NULL))) return NULL;
+    const Signature *signature = (Signature *)found;
+    if (Py_TYPE(found) != signature_type || signature->gradient != 1)
+        return Py_DECREF(found), PyErr_BadArgument(), NULL;
+    if (class >= 0) PyList_SetItem(group->signatures, class, Py_NewRef(found));
+    return (Signature *)found;
 }
 
-PyObject *gather_groups(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    if (count != 3) return PyErr_BadArgument(), NULL;
-    PyObject *groups = args[0], *kinds, *ranges;
-    Reader reader;
-    reader.count = 0;
-    reader.walk = (Walk){.state = args[1], .getter_is_usual = has_usual_getter()};
-    reader.last = NULL;
-    if (!PyArg_UnpackTuple(args[2], "reader", 6, 6, &reader.keys, &kinds, &ranges, &reader.known, &reader.learn,
-                           &reader.batch_type))
+static PyObject *reader_read(PyObject *self, PyObject *args) {
+    PyObject *options, *result = NULL;
+    Py_ssize_t index;
+    Group group = {0};
+    if (PyArg_ParseTuple(args, "On", &options, &index) && !read_group(self, options, index, &group))
+        result = PyTuple_Pack(3, group.scalars, paths[group.path], group.select);
+    Py_XDECREF(group.scalars);
+    Py_XDECREF(group.kind);
+    return result;
+}
+
+static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *scalars, *path_keys, *read;
+    int is_by_class;
+    if (!PyArg_ParseTuple(args, "O!O!Op", &PyTuple_Type, &scalars, &PyTuple_Type, &path_keys, &read, &is_by_class))
         return NULL;
-    if (!PyTuple_CheckExact(reader.keys) || !PyBytes_CheckExact(kinds) || !PyBytes_CheckExact(ranges) ||
-        !PyDict_CheckExact(reader.known) || !PyType_Check(reader.batch_type))
-        return PyErr_BadArgument(), NULL;
-    reader.kinds = (const signed char *)PyBytes_AsString(kinds);
-    for (Py_ssize_t k = 0; k < PyBytes_Size(kinds); k++) reader.count += reader.kinds[k] > 0 ? reader.kinds[k] : 1;
-    if (PyTuple_Size(reader.keys) != PyBytes_Size(kinds) + PATH_KEYS || reader.count > MAX_NUMBERS ||
-        PyBytes_Size(ranges) != reader.count * (Py_ssize_t)sizeof(Range) ||
-        !PyType_IsSubtype((PyTypeObject *)reader.batch_type, &PyTuple_Type))
-        return PyErr_BadArgument(), NULL;
-    memcpy(reader.ranges, PyBytes_AsString(ranges), reader.count * sizeof(Range));
-
-    PyObject *list = PySequence_List(groups), *batches = list ? PyList_New(0) : NULL;
-    for (Py_ssize_t g = 0; batches && g < PyList_Size(list); g++) {
-        PyObject *index = PyLong_FromSsize_t(g);
-        if (!index || add_group(&reader, batches, PyList_GetItem(list, g), index)) Py_CLEAR(batches);
-        Py_XDECREF(index);
+    if (PyTuple_Size(scalars) > MAX_SCALARS) return PyErr_BadArgument(), NULL;
+    Reader *reader = (Reader *)PyType_GenericAlloc(type, 0);
+    if (!reader) return NULL;
+    reader->path_keys = Py_NewRef(path_keys);
+    reader->read = Py_NewRef(read);
+    reader->is_by_class = is_by_class;
+    bool failed = !(reader->kinds = PyDict_New());
+    while (!failed && reader->count < PyTuple_Size(scalars)) {
+        Scalar *s = reader->scalars + reader->count;
+        failed = !PyArg_ParseTuple(PyTuple_GetItem(scalars, reader->count), "Upiidd", &s->key, &s->is_flag, &s->length,
+                                   &s->index, &s->low, &s->high);
+        if (!failed) Py_INCREF(s->key), reader->count++;
     }
-    Py_XDECREF(reader.last);
-    Py_XDECREF(list);
-    return batches;
+    if (failed) Py_CLEAR(reader);
+    return (PyObject *)reader;
 }
+
+// Both lead to the rule, which keeps this reader.
+static int reader_traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(((Reader *)self)->read);
+    Py_VISIT(((Reader *)self)->kinds);
+    return 0;
+}
+
+static void reader_dealloc(PyObject *self) {
+    Reader *reader = (Reader *)self;
+    PyObject *type = (PyObject *)Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    for (Py_ssize_t i = 0; i < reader->count; i++) Py_DECREF(reader->scalars[i].key);
+    Py_DECREF(reader->path_keys);
+    Py_DECREF(reader->read);
+    Py_XDECREF(reader->kinds);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
+}
+
+static PyMethodDef methods[] = {{"read", reader_read, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, reader_new}, {Py_tp_dealloc, reader_dealloc}, {Py_tp_traverse, reader_traverse},
+    {Py_tp_methods, methods}, {0, NULL},
+};
+
+PyType_Spec reader_spec = {
+    "fusestep._native._C.GroupReader", sizeof(Reader), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots,
+};

@@ -1,5 +1,5 @@
-// Finds rows that share memory, in time linear in their number.
-#include "host.h"
+// Finds entries that share memory, in time linear in their number.
+#include "native.h"
 
 enum { FEW = 64, RADIX = 256 };
 
@@ -37,10 +37,10 @@ static Span *radix_sort(Span *spans, Span *spare, size_t count) {
     return spans;
 }
 
-// The usual case needs no sorting: tensors that each begin another of the allocator's blocks share nothing.
-static bool begin_distinct_blocks(const Span *spans, size_t count) {
+// The usual case needs no sorting: tensors that each begin another allocation share nothing.
+static bool begin_distinct_allocations(const Span *spans, size_t count) {
     for (size_t i = 0; i < count; i++)
-        if (!spans[i].begins_block) return false;
+        if (!spans[i].begins_allocation) return false;
     int bits = 4;
     while ((size_t)1 << bits < 4 * count) bits++;
     size_t mask = ((size_t)1 << bits) - 1;
@@ -56,9 +56,9 @@ static bool begin_distinct_blocks(const Span *spans, size_t count) {
     return are_distinct;
 }
 
-// Marks every row in a run of intersecting spans of which one is written. Returns -1 on an error.
-int mark_overlaps(Span *spans, size_t count, Row *rows) {
-    if (begin_distinct_blocks(spans, count)) return 0;
+// Marks every entry in a run of intersecting spans of which one is written. Returns -1 on an error.
+int mark_overlaps(Span *spans, size_t count, Entry *entries) {
+    if (begin_distinct_allocations(spans, count)) return 0;
     Span *spare = NULL;
     if (count <= FEW) {
         insertion_sort(spans, count);
@@ -74,7 +74,7 @@ int mark_overlaps(Span *spans, size_t count, Row *rows) {
             written |= spans[after].written;
         }
         if (written && after - first > 1)
-            for (size_t i = first; i < after; i++) rows[spans[i].row].obstacles |= OVERLAP;
+            for (size_t i = first; i < after; i++) entries[spans[i].entry].reasons |= OVERLAP;
     }
     free(spare);
     return 0;

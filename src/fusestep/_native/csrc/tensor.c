@@ -1,103 +1,132 @@
-// Looks at a tensor: through PyTorch's stable C functions, or at its fields where `connect` was told their places.
-#include "host.h"
+// Looks at a tensor: through PyTorch's stable C functions, or at its fields where `connect` was told their offsets.
+#include "native.h"
 
-enum { DTYPES = 64 };
+// Each returns 0 on success.
+#define TORCH_FUNCTIONS(X) \
+    X(dim, int64_t *) X(sizes, int64_t **) X(strides, int64_t **) X(dtype, int32_t *) X(storage_size, int64_t *) \
+    X(storage_offset, int64_t *) X(data_ptr, char **) X(device_index, int32_t *)
 
-// In the order of `_FUNCTIONS` in __init__.py. Each returns 0 on success.
-static struct {
-    int32_t (*dim)(void *, int64_t *);
-    int32_t (*sizes)(void *, int64_t **);
-    int32_t (*strides)(void *, int64_t **);
-    int32_t (*dtype)(void *, int32_t *);
-    int32_t (*storage_size)(void *, int64_t *);
-    int32_t (*storage_offset)(void *, int64_t *);
-    int32_t (*data)(void *, char **);
-    int32_t (*device_index)(void *, int32_t *);
-    ParallelFor parallel_for;
-} torch;
+// `connect` reads these by name, from `TensorLayout` and `Shortcuts` of _torch_internals, which describe them.
+#define LAYOUT_FIELDS(X) \
+    X(handle) X(keys) X(storage) X(references) X(counter) X(version) X(host_keys) X(gpu_keys) X(visible_keys)
+#define SHORTCUT_FIELDS(X) \
+    X(dim) X(sizes) X(strides) X(storage_offset) X(dtype) X(autograd) X(python_object) X(grad) X(data) X(capacity) \
+    X(allocation) X(deleter) X(is_guarded) X(inline_dims) X(allocators_deleter) X(undefined)
 
-// `TensorLayout` and `Shortcuts`, of _torch_internals.
-static struct {
-    uint64_t handle, keys, counter, version, host_keys, gpu_keys, visible_keys;
-} layout;
-static struct {
-    uint64_t dim, sizes, strides, storage_offset, dtype, storage, autograd, python_object, grad;
-    uint64_t data, capacity, block, deleter, is_guarded, inline_dims, allocators_deleter;
-} shortcut;
+#define AS_FUNCTION(name, result) int32_t (*name)(Handle, result);
+#define AS_WORD(name) uint64_t name;
+static struct { TORCH_FUNCTIONS(AS_FUNCTION) } torch;
+static struct { LAYOUT_FIELDS(AS_WORD) } layout;
+static struct { SHORTCUT_FIELDS(AS_WORD) } shortcut;
 
 #define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
 
-static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
-static PyObject *grad_getter, *has_function_mode;
-static int has_shortcuts, emulates_gpu;
-static signed char format_of[DTYPES];  // -1 where there is none
+enum { TORCH_DTYPES = 64, MAX_CLASS_DIMS = 15 };
 
-static bool unpack(PyObject *bytes, void *target, Py_ssize_t size) {
-    return PyBytes_Size(bytes) == size && memcpy(target, PyBytes_AsString(bytes), size);
+static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
+static PyObject *grad_getter, *has_function_mode, *release_last;
+static int has_shortcuts, emulates_gpu;
+static signed char code_of[TORCH_DTYPES];  // by PyTorch's number; -1 where there is none
+
+// Takes over the reference. Returns 0, with an error set, for NULL.
+static uint64_t word_of(PyObject *number) {
+    uint64_t word = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(number);
+    return word;
 }
 
-PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *functions, *formats, *tensor, *parameter, *getter, *has_mode, *places, *shortcuts;
-    int doubts_threads;
-    if (!PyArg_ParseTuple(args, "SS(OO)(OO)SSpp", &functions, &formats, &tensor, &parameter, &getter, &has_mode,
-                          &places, &shortcuts, &doubts_threads, &emulates_gpu))
+static uint64_t word_named(PyObject *owner, const char *name) {
+    return PyErr_Occurred() ? 0 : word_of(PyObject_GetAttrString(owner, name));
+}
+
+static uintptr_t word_for(PyObject *function, const char *name) {
+    return PyErr_Occurred() ? 0 : (uintptr_t)word_of(PyObject_CallFunction(function, "s", name));
+}
+
+PyObject *connect_torch(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
+    static char *names[] = {"address_of", "number_of_dtype", "layout", "shortcuts", "plain_types", "grad_getter",
+                            "has_function_mode", "release_storage", "is_forked", "emulates_gpu", NULL};
+    PyObject *address_of, *number_of, *offsets, *shortcuts, *tensor, *parameter, *getter, *has_mode, *release;
+    int is_forked;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "$OOOO(OO)OOOpp", names, &address_of, &number_of, &offsets,
+                                     &shortcuts, &tensor, &parameter, &getter, &has_mode, &release, &is_forked,
+                                     &emulates_gpu))
         return NULL;
-    has_shortcuts = PyBytes_Size(shortcuts) > 0;
-    if (!unpack(functions, &torch, sizeof torch) || !unpack(formats, format_of, sizeof format_of) ||
-        !unpack(places, &layout, sizeof layout) || (has_shortcuts && !unpack(shortcuts, &shortcut, sizeof shortcut)))
-        return PyErr_Format(PyExc_ImportError, "fusestep's C extension is out of date: install it again");
-    connect_threads(torch.parallel_for, doubts_threads);
+#define FIND_FUNCTION(name, result) \
+    torch.name = (int32_t(*)(Handle, result))word_for(address_of, "aoti_torch_get_" #name);
+#define FIND_DTYPE(name, code, size) code_of[word_for(number_of, #name) % TORCH_DTYPES] = code;
+#define READ_LAYOUT(name) layout.name = word_named(offsets, #name);
+#define READ_SHORTCUT(name) shortcut.name = word_named(shortcuts, #name);
+    memset(code_of, -1, sizeof code_of);
+    TORCH_FUNCTIONS(FIND_FUNCTION)
+    DTYPES(FIND_DTYPE)
+    LAYOUT_FIELDS(READ_LAYOUT)
+    if ((has_shortcuts = shortcuts != Py_None)) { SHORTCUT_FIELDS(READ_SHORTCUT) }
+    connect_threads((ParallelFor)word_for(address_of, "torch_parallel_for"), is_forked);
+    if (PyErr_Occurred()) return has_shortcuts = false, NULL;
     tensor_type = Py_NewRef(tensor);
     parameter_type = Py_NewRef(parameter);
     grad_getter = Py_NewRef(getter);
     has_function_mode = Py_NewRef(has_mode);
+    release_last = Py_NewRef(release);
     Py_RETURN_NONE;
 }
 
-static char *implementation_of(PyObject *object) {
+// Returns NULL for anything but a plain tensor or parameter.
+static Handle handle_of(PyObject *object) {
     PyObject *type = (PyObject *)Py_TYPE(object);
-    return type == tensor_type || type == parameter_type ? FIELD(char *, object, layout.handle) : NULL;
+    return type == tensor_type || type == parameter_type ? &FIELD(char *, object, layout.handle) : NULL;
 }
 
-// After backward() the caches are cold, and reaching a tensor's fields takes three misses in a row. Following each
-// link for a block of tensors at once overlaps them.
-static int prefetch_implementations(PyObject **objects, int count, int lines, char **implementations) {
-    int found = 0;
-    for (int i = 0; i < count; i++) PREFETCH(objects[i]);
-    for (int i = 0; i < count; i++) {
-        if (!(implementations[found] = implementation_of(objects[i]))) continue;
-        for (int line = 0; line < lines; line++) PREFETCH(implementations[found] + line * CACHE_LINE);
-        found++;
-    }
-    return has_shortcuts ? found : 0;
+// Needs the shortcuts. Returns NULL if there is no gradient.
+static Handle gradient_within(Handle param) {
+    char *autograd = FIELD(char *, *param, shortcut.autograd);
+    Handle grad = autograd ? &FIELD(char *, autograd, shortcut.grad) : NULL;
+    return grad && (uintptr_t)*grad != shortcut.undefined ? grad : NULL;
 }
 
-void prefetch_views(PyObject **tensors, int count) {
-    char *implementations[BLOCK];
-    count = prefetch_implementations(tensors, count, 4, implementations);
+// Prefetching. After backward() the caches are cold, and reaching a tensor's fields takes three misses in a row.
+// Following each link for a batch of tensors at once overlaps them.
+
+static void prefetch_fields(Handle *handles, int count) {
+    for (int i = 0; i < count; i++)
+        for (int line = 0; line < 4; line++) PREFETCH(*handles[i] + line * CACHE_LINE);
+}
+
+static void prefetch_storages(Handle *handles, int count) {
     for (int i = 0; i < count; i++) {
-        uintptr_t storage = FIELD(uintptr_t, implementations[i], shortcut.storage);
-        PREFETCH((char *)(storage + shortcut.data));
+        uintptr_t storage = FIELD(uintptr_t, *handles[i], layout.storage);
+        PREFETCH((char *)(storage + layout.references));
         PREFETCH((char *)(storage + shortcut.is_guarded));
     }
 }
 
-static char *gradient_within(char *implementation) {
-    char *autograd = FIELD(char *, implementation, shortcut.autograd);
-    return autograd ? FIELD(char *, autograd, shortcut.grad) : NULL;
+static int plain_handles(PyObject **objects, int count, Handle *handles) {
+    int found = 0;
+    for (int i = 0; i < count; i++) PREFETCH(objects[i]);
+    for (int i = 0; i < count; i++) found += objects[i] && (handles[found] = handle_of(objects[i]));
+    return found;
+}
+
+void prefetch_tensors(PyObject **tensors, int count) {
+    Handle handles[4 * BATCH];
+    prefetch_fields(handles, count = plain_handles(tensors, count, handles));
+    prefetch_storages(handles, count);
 }
 
 void prefetch_gradients(PyObject **params, int count) {
-    char *implementations[BLOCK];
-    count = prefetch_implementations(params, count, 2, implementations);
+    Handle handles[BATCH];
+    int found = 0;
+    prefetch_fields(handles, count = has_shortcuts ? plain_handles(params, count, handles) : 0);
     for (int i = 0; i < count; i++)
-        PREFETCH((char *)(FIELD(uintptr_t, implementations[i], shortcut.autograd) + shortcut.grad));
-    for (int i = 0; i < count; i++)
-        if ((implementations[i] = gradient_within(implementations[i])))
-            PREFETCH(implementations[i] + shortcut.python_object);
-    for (int i = 0; i < count; i++)
-        if (implementations[i]) PREFETCH(FIELD(char *, implementations[i], shortcut.python_object));
+        PREFETCH((char *)(FIELD(uintptr_t, *handles[i], shortcut.autograd) + shortcut.grad));
+    for (int i = 0; i < count; i++) found += (handles[found] = gradient_within(handles[i])) != NULL;
+    prefetch_fields(handles, found);
+    prefetch_storages(handles, found);
+    for (int i = 0; i < found; i++) PREFETCH(FIELD(char *, *handles[i], shortcut.python_object));
 }
+
+// Gradients
 
 // Takes over the reference to `found`. NULL, from an error, is not `expected`.
 static bool is(PyObject *found, PyObject *expected) {
@@ -114,53 +143,50 @@ bool has_usual_getter(void) {
            is(PyObject_CallNoArgs(has_function_mode), Py_False);
 }
 
-// `param.grad`. A gradient that Python has not seen yet has no object, and only the getter can make one.
-PyObject *gradient_of(PyObject *param, bool getter_is_usual) {
-    char *implementation = getter_is_usual ? implementation_of(param) : NULL;
-    char *grad = implementation ? gradient_within(implementation) : NULL;
-    PyObject *object = grad ? FIELD(PyObject *, grad, shortcut.python_object) : NULL;
-    return object && implementation_of(object) == grad ? Py_NewRef(object) : PyObject_GetAttr(param, grad_name);
+// Sets `*grad` to `param.grad`, as a new reference, or to NULL if that is a tensor without a Python object. Making
+// one, only to destroy it after the step, would cost more than the rest of a small tensor's step.
+int find_gradient(PyObject *param, bool getter_is_usual, PyObject **grad) {
+    Handle own = getter_is_usual ? handle_of(param) : NULL, found = own ? gradient_within(own) : NULL;
+    PyObject *object = found ? FIELD(PyObject *, *found, shortcut.python_object) : NULL;
+    if (found && !object) return *grad = NULL, 0;
+    Handle objects_own = object ? handle_of(object) : NULL;
+    *grad = objects_own && *objects_own == *found ? Py_NewRef(object) : PyObject_GetAttr(param, grad_name);
+    return *grad ? 0 : -1;
 }
+
+// Views
 
 typedef struct {
     int32_t dtype;
     int64_t capacity, offset;
-    char *storage;  // NULL if PyTorch must be asked for the data
 } Memory;
 
-static inline bool read_fields(char *implementation, View *view, Memory *memory) {
-    char *storage = has_shortcuts ? FIELD(char *, implementation, shortcut.storage) : NULL;
-    if (!storage || FIELD(char, storage, shortcut.is_guarded)) return false;
-    view->dim = FIELD(int64_t, implementation, shortcut.dim);
-    view->sizes = &FIELD(int64_t, implementation, shortcut.sizes);
-    view->strides = &FIELD(int64_t, implementation, shortcut.strides);
-    memory->dtype = FIELD(uint16_t, implementation, shortcut.dtype);
-    memory->capacity = FIELD(int64_t, storage, shortcut.capacity);
-    memory->offset = FIELD(int64_t, implementation, shortcut.storage_offset);
-    memory->storage = storage;
+static inline bool read_fields(char *tensor, View *view, Memory *memory) {
+    if (!has_shortcuts || FIELD(char, view->storage, shortcut.is_guarded)) return false;
+    view->dim = FIELD(int64_t, tensor, shortcut.dim);
+    view->sizes = &FIELD(int64_t, tensor, shortcut.sizes);
+    view->strides = &FIELD(int64_t, tensor, shortcut.strides);
+    memory->dtype = FIELD(uint16_t, tensor, shortcut.dtype);
+    memory->capacity = FIELD(int64_t, view->storage, shortcut.capacity);
+    memory->offset = FIELD(int64_t, tensor, shortcut.storage_offset);
     return (uint64_t)view->dim <= shortcut.inline_dims;
 }
 
-static bool ask_for_fields(void *handle, View *view, Memory *memory) {
-    memory->storage = NULL;
+static bool ask_for_fields(Handle handle, View *view, Memory *memory) {
     return !(torch.dtype(handle, &memory->dtype) || torch.dim(handle, &view->dim) ||
              torch.sizes(handle, &view->sizes) || torch.strides(handle, &view->strides) ||
              torch.storage_size(handle, &memory->capacity) || torch.storage_offset(handle, &memory->offset));
 }
 
-// Returns the obstacles that the tensor has by itself. `view` is filled unless it is MISSING or OPAQUE.
-static inline int look(PyObject *tensor, View *view, bool wants_indices) {
-    if (tensor == Py_None) return MISSING;
-    char *implementation = implementation_of(tensor);
-    if (!implementation) return OPAQUE;
-    void *handle = (char *)tensor + layout.handle;
-    uint64_t keys = FIELD(uint64_t, implementation, layout.keys);
+// Returns the reasons that the tensor has by itself. `view` is filled unless it is OPAQUE.
+static int look(Handle handle, View *view) {
+    uint64_t keys = FIELD(uint64_t, *handle, layout.keys);
     Memory memory;
-    if (keys & ~layout.visible_keys ||
-        !(read_fields(implementation, view, &memory) || ask_for_fields(handle, view, &memory)))
-        return OPAQUE;
-    int format = 0 <= memory.dtype && memory.dtype < DTYPES ? format_of[memory.dtype] : -1;
-    if (format < 0 || (format == INDEX) != wants_indices) return OPAQUE;
+    if (keys & ~layout.visible_keys || !(view->storage = FIELD(char *, *handle, layout.storage))) return OPAQUE;
+    bool was_read = read_fields(*handle, view, &memory);
+    if (!was_read && !ask_for_fields(handle, view, &memory)) return OPAQUE;
+    view->dtype = 0 <= memory.dtype && memory.dtype < TORCH_DTYPES ? code_of[memory.dtype] : -1;
+    if (view->dtype < 0) return OPAQUE;
 
     int64_t count = 1, last = 0;
     for (int64_t d = 0; d < view->dim; d++) {
@@ -176,30 +202,80 @@ static inline int look(PyObject *tensor, View *view, bool wants_indices) {
         view->device = index + 1 + emulates_gpu;
         if (view->device < 0 || view->device >= MAX_DEVICES) return OPAQUE;
     }
-    char *counter = FIELD(char *, implementation, layout.counter);
-    view->version = counter ? &FIELD(uint32_t, counter, layout.version) : NULL;
-    view->format = format;
     view->count = count;
     view->bytes = 0;
     view->data = NULL;
     if (count) {
-        int size = item_size(format);
+        int size = item_size(view->dtype);
         uintptr_t skipped = memory.offset * size;
         if ((memory.offset + last + 1) * size > memory.capacity) return STORAGE;
-        if (memory.storage) view->data = (char *)(FIELD(uintptr_t, memory.storage, shortcut.data) + skipped);
-        else if (torch.data(handle, &view->data)) return OPAQUE;
+        if (was_read) view->data = (char *)(FIELD(uintptr_t, view->storage, shortcut.data) + skipped);
+        else if (torch.data_ptr(handle, &view->data)) return OPAQUE;
         if ((uintptr_t)view->data <= skipped) return OPAQUE;  // no memory behind it
         view->bytes = (last + 1) * size;
-        view->begins_block = memory.storage && view->device == HOST &&
-                             view->data == FIELD(char *, memory.storage, shortcut.block) &&
-                             FIELD(uint64_t, memory.storage, shortcut.deleter) == shortcut.allocators_deleter;
+        view->begins_allocation = was_read && view->device == HOST &&
+                                  view->data == FIELD(char *, view->storage, shortcut.allocation) &&
+                                  FIELD(uint64_t, view->storage, shortcut.deleter) == shortcut.allocators_deleter;
     }
     return is_direct ? 0 : INDIRECT;
 }
 
-int inspect(PyObject *tensor, View *view) { return look(tensor, view, false); }
+int inspect(PyObject *tensor, View *view) {
+    Handle handle = handle_of(tensor);
+    return handle ? look(handle, view) : tensor == Py_None ? MISSING : OPAQUE;
+}
 
-int inspect_indices(PyObject *tensor, View *view) {
-    int obstacles = look(tensor, view, true);
-    return obstacles ? obstacles : view->device == HOST ? 0 : INDIRECT;
+int inspect_gradient(PyObject *param, View *view) {
+    Handle grad = gradient_within(&FIELD(char *, param, layout.handle));
+    return grad ? look(grad, view) : MISSING;
+}
+
+// Returns a number that tells apart all that a specialization may depend on: the dtype and the number of dimensions.
+// It is -1 for a tensor that only Python can describe.
+int class_of(PyObject *param) {
+    View view;
+    if (inspect(param, &view) & (MISSING | OPAQUE) || view.dtype >= FIRST_INTEGER || view.dim > MAX_CLASS_DIMS)
+        return -1;
+    return (int)view.dim * FIRST_INTEGER + view.dtype;
+}
+
+// Returns a tensor's handle, or for NULL that of the parameter's gradient, which is NULL if that is gone.
+Handle handle_now(PyObject *tensor, PyObject *param) {
+    Handle handle = &FIELD(char *, tensor ? tensor : param, layout.handle);
+    return tensor ? handle : gradient_within(handle);
+}
+
+// Counts a write to each of up to BATCH tensors. Each loop follows one link, so that its cache misses overlap.
+void bump_versions(Handle *handles, int count) {
+    char *links[BATCH];
+    for (int i = 0; i < count; i++) links[i] = *handles[i];
+    for (int i = 0; i < count; i++) links[i] = FIELD(char *, links[i], layout.counter);  // an inference tensor has none
+    for (int i = 0; i < count; i++)
+        if (links[i]) ++FIELD(volatile uint32_t, links[i], layout.version);  // a race may lose a count, not the change
+}
+
+// Storages. Holding a tensor does not hold its memory: another thread may assign to its `.data`. A storage's word of
+// references has the strong count in its low half. Its high half is 1, unless there are weak or Python references.
+
+void hold_storage(char *storage) { FETCH_ADD(&FIELD(int64_t, storage, layout.references), 1); }
+
+static void release_storage(char *storage) {
+    volatile int64_t *references = &FIELD(int64_t, storage, layout.references);
+    for (int64_t word; (uint32_t)(word = *references) > 2 || word == ((int64_t)1 << 32 | 2);)
+        if (SWAP_IF(references, word, word - 1)) return;
+    // PyTorch may have something to destroy.
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *result = PyObject_CallFunction(release_last, "K", (unsigned long long)(uintptr_t)storage);
+    if (!result) PyErr_WriteUnraisable(release_last);
+    Py_XDECREF(result);
+    PyErr_Restore(type, value, traceback);
+}
+
+// Those that are NULL were not held.
+void release_storages(char **storages, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (i + BATCH < count) PREFETCH((char *)((uintptr_t)storages[i + BATCH] + layout.references));
+        if (storages[i]) release_storage(storages[i]);
+    }
 }

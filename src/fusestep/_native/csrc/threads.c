@@ -1,12 +1,5 @@
 // Borrows PyTorch's threads.
-#include "host.h"
-
-#ifdef _MSC_VER
-#include <intrin.h>
-#define FETCH_ADD(address, value) _InterlockedExchangeAdd64(address, value)
-#else
-#define FETCH_ADD(address, value) __atomic_fetch_add(address, value, __ATOMIC_RELAXED)
-#endif
+#include "native.h"
 
 // The thread's floating-point mode, where `torch.set_flush_denormal` keeps its flag.
 #if defined(__x86_64__) || defined(_M_X64)
@@ -31,11 +24,11 @@ enum {
 };
 
 static ParallelFor torch_parallel_for;
-static bool doubts_threads;
+static bool may_lack_threads;  // in a process that was forked before fusestep could end OpenMP's threads
 
-void connect_threads(ParallelFor function, bool doubts) {
+void connect_threads(ParallelFor function, bool is_forked) {
     torch_parallel_for = function;
-    doubts_threads = doubts;
+    may_lack_threads = is_forked;
 }
 
 typedef struct {
@@ -44,7 +37,7 @@ typedef struct {
     uint64_t float_mode;
 } Call;
 
-// Or an element's result would depend on which thread it falls to.
+// Runs the task in the caller's floating-point mode, so that a result does not depend on the thread that it falls to.
 static void run_in_callers_mode(int64_t begin, int64_t end, void *context) {
     const Call *call = context;
     uint64_t own = float_mode();
@@ -54,10 +47,10 @@ static void run_in_callers_mode(int64_t begin, int64_t end, void *context) {
 }
 
 // Runs `task` over [0, total) on PyTorch's threads, without the GIL if it is long. Returns -1 on an error.
-// Only `elements` repay a second thread, not the number of rows. `largest` is the size of the largest tensor, by
+// Only `elements` repay a second thread, not the number of entries. `largest` is the size of the largest tensor, by
 // which PyTorch itself would decide to use threads.
 int parallel_for(int64_t total, int64_t elements, int64_t largest, Task task, void *context) {
-    int64_t grain = doubts_threads && largest <= GRAIN ? total : GRAIN;
+    int64_t grain = may_lack_threads && largest <= GRAIN ? total : GRAIN;
     if (elements <= GRAIN) {
         task(0, total, context);
         return 0;

@@ -1,6 +1,6 @@
 """One norm for all ranks, with one small all-reduce for each process group.
 
-Which ranks talk is settled by parameters alone, so that one with no gradients takes part like any other.
+The parameters alone decide which ranks take part, so a rank that has no gradients joins in like any other.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +11,21 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten.norm import scaled_norm
-from fusestep._backends.precision import widest_dtype
-from fusestep._native import Number, Path
-from fusestep._runtime.distributed.shards import Layout, layouts_of, placement_fault
-from fusestep._runtime.norms import Norm, any_norm, probe_of
-from fusestep._runtime.route import is_on_host
-from fusestep._torch_internals import sharding_placements
+from fusestep._backends.dtypes import widest_dtype
+from fusestep._native import Number, Plan
+from fusestep._runtime.device_support import is_on_host
+from fusestep._runtime.distributed.shards import Layout, layouts_of, placement_error
+from fusestep._runtime.norms import (
+    Norm,
+    as_widest,
+    each_once,
+    gradient_norm,
+    gradient_of,
+    norm_of,
+    probe_of,
+    shared_path,
+)
+from fusestep._torch_internals import increment_versions, sharding_placements
 
 Measure = Callable[[float], Norm]  # takes an order
 
@@ -37,27 +46,22 @@ class Ranks:
         is_uniform = not layouts or layouts.count(layouts[0]) == len(layouts)
         self.kinds: list[Layout] = (layouts[:1] or [None]) if is_uniform else list(dict.fromkeys(layouts))
 
-    def placement_fault(self, may_be_partial: bool = False) -> tuple[int, str] | None:
-        """The position of a tensor whose placement is unknown, and the fault."""
-        faults = ((kind, placement_fault(kind, may_be_partial)) for kind in self.kinds)
-        return next(((self.layouts.index(kind), fault) for kind, fault in faults if fault), None)
+    def placement_error(self, may_be_partial: bool = False) -> tuple[int, str] | None:
+        """Returns the position of a tensor whose placement is unknown, and the error."""
+        errors = ((kind, placement_error(kind, may_be_partial)) for kind in self.kinds)
+        return next(((self.layouts.index(kind), error) for kind, error in errors if error), None)
 
-    def norm(
-        self, pairs: Callable[[], tuple[list[Tensor], list[Tensor]]], whole: Measure, order: float, path: Path
-    ) -> Norm:
-        """The norm of some local tensors together with the other ranks'.
-
-        `whole` measures them all. `pairs` gives some of this object's tensors, and the local tensor for each.
-        """
+    def gradient_norm(self, plan: Plan, order: float) -> Norm:
+        """Returns the norm of a plan's local gradients together with the other ranks'. All ranks must call this."""
         if not order > 0:
             raise ValueError(f"norm_type must be positive for tensors that are spread over ranks, but is {order}")
-        measures = [whole]
+        measures: list[Measure] = [partial(gradient_norm, plan)]
         if len(self.kinds) > 1:
             parts: dict[Layout, list[Tensor]] = {kind: [] for kind in self.kinds}
-            owners, local = pairs()
-            for layout, tensor in zip(layouts_of(owners), local, strict=True):
-                parts[layout].append(tensor)
-            measures = [partial(any_norm, part, path=path) for part in parts.values()]
+            entries = list(each_once(plan.entries()))
+            for layout, entry in zip(layouts_of([entry.param for entry in entries]), entries, strict=True):
+                parts[layout].append(gradient_of(entry))
+            measures = [partial(norm_of, part, path=shared_path(entries)) for part in parts.values()]
         norms = [measure(order) for measure in measures]
         probes = [probe_of(norm, order, measure) for norm, measure in zip(norms, measures, strict=True)]
 
@@ -71,11 +75,16 @@ class Ranks:
             Norm(value.item(), dtype, device, probe.item()) if is_on_host(value) else Norm(value, dtype, device, probe)
         )
 
+    def bump_versions(self, plan: Plan) -> None:
+        """Counts a step's write to each parameter. Autograd watches a DTensor's own version, not its local tensor's."""
+        if self.kinds != [None]:
+            increment_versions(plan.params_and_gradients()[0])
+
     def _share(self, values: list[Number], order: float) -> Tensor:
         """Takes a norm and then a probe for each kind, from this rank's to all ranks'."""
         groups = self._groups()
         device = next((device for device, _ in groups.values()), self.tensors[0].device if self.tensors else "cpu")
-        mine = torch.stack([_tensor(value, torch.device(device)) for value in values])
+        mine = torch.stack([as_widest(value, torch.device(device)) for value in values])
         for group in list(groups):
             device, is_split = groups.pop(group)
             # Each rank fills a row of its own, so the sum is exact, and all ranks go on from the same bits.
@@ -92,7 +101,7 @@ class Ranks:
         return mine
 
     def _groups(self) -> dict[Any, tuple[torch.device, dict[int, bool]]]:
-        """For each group: its device, and for each kind that spans it, whether the ranks hold different parts.
+        """Returns for each group its device, and for each kind that spans it, whether the ranks hold different parts.
 
         Smaller meshes come first, so that their norms are whole before they reach the ranks outside them.
         """
@@ -106,8 +115,3 @@ class Ranks:
         if self.partition:
             groups[self.partition.group] = self.partition.device, dict.fromkeys(range(len(self.kinds)), True)
         return {group: entry for group, entry in groups.items() if group.size() > 1}
-
-
-def _tensor(value: Number, device: torch.device) -> Tensor:
-    dtype = widest_dtype(device)
-    return value.to(device, dtype) if isinstance(value, Tensor) else torch.full((), value, dtype=dtype, device=device)

@@ -1,36 +1,42 @@
 """What a step must know of other ranks, and the layouts that it needs of sharded tensors."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any, NoReturn
 
-from torch import Tensor
-
-from fusestep._native import Batch, Path
-from fusestep._runtime.checks import Groups, name_among, name_of, params_of
+from fusestep._compiler.ir import Domain
+from fusestep._compiler.passes.scaling import Pass
+from fusestep._native import Path, Plan
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.distributed.ranks import Partition, Ranks
+from fusestep._runtime.groups import Groups, name_among, name_of, params_of
+from fusestep._runtime.options import StepOptions
+from fusestep._runtime.planning import revise
 from fusestep._torch_internals import is_flattened_by_fsdp
 
 
-def ranks_of(groups: Groups, measures: bool) -> Ranks | None:
-    """None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's."""
-    params = params_of(groups)
+def localize(plan: Plan, options: StepOptions, groups: Groups) -> Ranks | None:
+    """Replaces a plan's DTensors with this rank's parts of them, and returns the ranks that hold the other parts.
+
+    Returns None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's.
+    """
+    params, measures = params_of(groups), options.measures and not options.given_norm
     partition = _partition(groups) if measures else None
     if measures and params and is_flattened_by_fsdp(params[0]):
         _refuse_partial_norm("FullyShardedDataParallel")
     if not (partition or shards.any_sharded(params)):
         return None
     ranks = Ranks(params, partition)
-    if found := ranks.placement_fault():
+    if found := ranks.placement_error():
         raise RuntimeError(f"cannot step {name_among(params[found[0]], groups)}: it {found[1]}")
     if partition and ranks.kinds != [None]:
         raise RuntimeError("a ZeroRedundancyOptimizer cannot deal out DTensors, which are sharded already")
+    if ranks.kinds != [None]:
+        _align(plan, groups, keeps_gradients=bool(options.passes & Pass.STORE_UNSCALED))
     return ranks
 
 
 def _partition(groups: Groups) -> Partition | None:
-    """Engines that deal out parameters tell the optimizer inside them nothing, but it is they who call the step."""
+    """Looks among the step's callers for an engine that deals out parameters. None of them tells the optimizer so."""
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
@@ -52,38 +58,28 @@ def _refuse_partial_norm(engine: str) -> NoReturn:
     )
 
 
-def align(groups: Groups, batches: list[Batch], ranks: Ranks, keeps_gradients: bool) -> None:
-    """Requires state to be laid out as its parameter, and redistributes each gradient that is not."""
-    pending: list[tuple[list[Tensor], int, Tensor]] = []
-    for batch in batches:
-        params, grads, *state = batch.columns[: batch.graph.elements]
-        variant, index = batch.origin
-        wanted = ranks.kinds * len(params) if len(ranks.kinds) == 1 else shards.layouts_of(params)
+def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
+    """Puts local tensors into the plan, once all are known to be laid out as their parameters are.
 
-        def refuse(position: int, fault: str, params: list[Tensor] = params, index: int = index) -> NoReturn:
-            raise RuntimeError(f"cannot step {name_of(params[position], groups, index)}: {fault}")
-
-        if batch.path is Path.DIFFERENTIABLE and any(wanted):
-            position = next(place for place, layout in enumerate(wanted) if layout)
-            refuse(position, "it is a DTensor, whose step autograd cannot follow for differentiable=True")
-        pending += [(grads, position, params[position]) for position in misplaced(grads, wanted, refuse)]
-        for key, column in zip(variant.state_keys, state, strict=False):
-            found = shards.layouts_of(column)
-            for position in range(len(params)) if found != wanted else ():
-                if found[position] != wanted[position] and column[position] is not None:
-                    theirs, own = shards.describe(found[position]), shards.describe(wanted[position])
-                    refuse(position, f"its state {key!r} is {theirs}, but the parameter is {own}")
-    for grads, position, param in pending:
-        grads[position] = shards.redistributed(grads[position], param.placements)  # type: ignore[attr-defined]
+    State has to be so already. A gradient that is not is redistributed.
+    """
+    entries, pending = plan.entries(), []
+    for entry in entries:
+        wanted, found, *state = shards.layouts_of(entry.tensors)
+        error = None
+        if wanted and entry.path is Path.DIFFERENTIABLE:
+            error = "it is a DTensor, whose step autograd cannot follow for differentiable=True"
+        elif found != wanted and entry.tensors[1] is not None:
+            error = (error := shards.gradient_error(found, wanted)) and f"its gradient {error}"
+            pending.append(entry)
+        for operand, layout, tensor in zip(entry.graph.operands[2:], state, entry.tensors[2:], strict=True):
+            if layout != wanted and tensor is not None and operand.domain is not Domain.TENSOR:
+                theirs, own = shards.describe(layout), shards.describe(wanted)
+                error = error or f"its state {operand.key!r} is {theirs}, but the parameter is {own}"
+        if error:
+            raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
+    for entry in pending:
+        entry.tensors[1] = shards.redistributed(entry.tensors[1], entry.param.placements)  # type: ignore[attr-defined]
         if keeps_gradients:
-            param.grad = grads[position]
-
-
-def misplaced(grads: list[Tensor], wanted: list[shards.Layout], refuse: Callable[[int, str], NoReturn]) -> list[int]:
-    """The gradients that have to be redistributed: `Partial` ones, mostly."""
-    found = shards.layouts_of(grads)
-    positions = [] if found == wanted else [place for place, layout in enumerate(found) if layout != wanted[place]]
-    for position in positions:
-        if fault := shards.gradient_fault(found[position], wanted[position]):
-            refuse(position, f"its gradient {fault}")
-    return positions
+            entry.param.grad = entry.tensors[1]
+    revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in entries])

@@ -8,7 +8,7 @@ from llvmlite import ir
 from fusestep._backends.llvm.emitter import F32, F64, I8, I16, I32, Emitter, constant, like, vector
 from fusestep._backends.llvm.jit import Target
 
-STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16, torch.int16: I16}
+STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
 
 _CACHE_LINE = 64
 _PREFETCH_DISTANCE = 2048  # bytes; the processor's own prefetcher starts afresh on each page
@@ -20,41 +20,41 @@ class Stream:
     def __init__(self, emitter: Emitter, base: Any, dtype: torch.dtype, target: Target) -> None:
         self.emitter = emitter
         self.base = base
-        self.stored = STORED[dtype]
+        self.dtype = dtype
+        self.stored = STORED.get(dtype) or ir.IntType(8 * dtype.itemsize)
         self.itemsize = dtype.itemsize
         conversions = {
             torch.bfloat16: (_from_bfloat16, _to_bfloat16),
             torch.float16: float16_conversions(target),
-            torch.int16: (_from_int16, _to_int16),
         }
         self.widen, self.narrow = conversions.get(dtype, (None, None))
 
     def load(self, index: Any, lanes: int, element: Any) -> Any:
+        """Emits a load of floats as `element`, or of integers as 32 bits."""
         e = self.emitter
         address = e.at(self.base, self.stored, index)
         for line in range(0, lanes * self.itemsize if lanes > 1 else 0, _CACHE_LINE):
             e.prefetch(e.at(address, I8, _PREFETCH_DISTANCE + line))
         raw = e.load(address, typ=vector(self.stored, lanes), align=1)
+        if not self.dtype.is_floating_point:
+            return (e.sext if self.dtype.is_signed else e.zext)(raw, like(raw, I32))
         return e.convert(self.widen(e, raw) if self.widen else raw, element)
 
     def store(self, index: Any, value: Any, is_bfloat16: bool) -> None:
+        """Emits a store. A value that is known to be a bfloat16 needs no rounding."""
         e = self.emitter
         narrow = _top_half if is_bfloat16 and self.narrow is _to_bfloat16 else self.narrow
-        raw = narrow(e, e.convert(value, F32)) if narrow else e.convert(value, self.stored)
+        if self.dtype.is_floating_point:
+            raw = narrow(e, e.convert(value, F32)) if narrow else e.convert(value, self.stored)
+        else:
+            raw = e.trunc(value, like(value, self.stored))
         e.store(raw, e.at(self.base, self.stored, index), align=1)
 
 
 def float16_conversions(target: Target) -> tuple[Any, Any]:
-    """Without the instructions, LLVM would call helpers that the process may not have."""
+    """Returns how to widen and to narrow float16. Without the instructions, LLVM would
+    call helpers that the process may not have."""
     return (_from_float16, _to_float16) if target.converts_float16 else (_from_float16_bits, _to_float16_bits)
-
-
-def _from_int16(e: Emitter, raw: Any) -> Any:
-    return e.sitofp(raw, like(raw, F32))
-
-
-def _to_int16(e: Emitter, value: Any) -> Any:
-    return e.trunc(e.fptosi(value, like(value, I32)), like(value, I16))
 
 
 def _top_half(e: Emitter, value: Any) -> Any:

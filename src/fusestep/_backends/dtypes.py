@@ -4,14 +4,22 @@ from collections.abc import Iterable
 
 import torch
 
+from fusestep._native import HAS_FLOAT64
+
 LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 
 def working_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    """float32, unless one of the dtypes holds float64 numbers."""
+    """Returns float32, unless one of the dtypes holds float64 numbers."""
     wide = any(dtype in (torch.float64, torch.complex128) for dtype in dtypes)
     return torch.float64 if wide else torch.float32
 
 
+def norm_dtype(codes: int) -> torch.dtype:
+    """Returns the dtype in which a user gets the norm of tensors, given a bit for each of their dtype codes."""
+    return torch.float64 if codes & HAS_FLOAT64 else torch.float32
+
+
 def widest_dtype(device: torch.device) -> torch.dtype:
+    """Returns float64, where the device has it."""
     return torch.float32 if device.type == "mps" else torch.float64

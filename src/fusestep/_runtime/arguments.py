@@ -1,20 +1,15 @@
-"""The numbers that steer clipping, as users give them."""
+"""Reads the numbers that users pass to steps and operations."""
 
 import math
 from typing import Any
 
 from torch import Tensor
 
-from fusestep._backends.precision import working_dtype
-from fusestep._compiler import Value
+from fusestep._backends.dtypes import working_dtype
 from fusestep._native import Number
+from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.norms import Norm
-from fusestep._runtime.route import is_on_host
-
-_NORM_EPSILON = 1e-6  # PyTorch's, so that both clip alike
-
-TINY = 2.0**-100
 
 
 def read_number(name: str, value: Any) -> float:
@@ -32,7 +27,7 @@ def read_order(norm_type: Any) -> float:
 
 
 def read_scalar(name: str, value: Any) -> Number:
-    """A float, or a 0-dim tensor where reading it would wait for a device."""
+    """Returns a float, or a 0-dim tensor where reading it would wait for a device."""
     if not isinstance(value, Tensor):
         return read_number(name, value)
     if value.numel() != 1:
@@ -49,22 +44,3 @@ def read_norm(name: str, value: Any) -> Norm:
     if not isinstance(number, Tensor) and number < 0:
         raise ValueError(f"{name} must not be negative, but is {number}")
     return Norm(number, working_dtype([value.dtype]), value.device) if isinstance(value, Tensor) else Norm(number)
-
-
-def is_tiny(factor: Number) -> bool:
-    """Whether a factor could vanish in float32."""
-    return isinstance(factor, float) and 0 < factor < TINY
-
-
-def in_two_parts(element: Value, factor: Value) -> Value:
-    """`element * factor`, for a factor that may be tiny."""
-    first = factor.tracer.apply("where", factor < TINY, TINY, 1.0)
-    return element * first * (factor / first)
-
-
-def clip_factor(max_norm: Any, norm: Any) -> Any:
-    """At most 1, or NaN for a NaN norm. For floats, tensors and traced values."""
-    factor = max_norm / (norm + _NORM_EPSILON)
-    if isinstance(factor, float):
-        return 1.0 if factor > 1 else factor
-    return factor.clamp(max=1.0)

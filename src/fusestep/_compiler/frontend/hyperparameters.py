@@ -1,0 +1,73 @@
+"""How a rule declares its hyperparameters: as keyword parameters, whose annotations give their ranges."""
+
+import inspect
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Annotated, Any, get_args, get_origin
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers from `low` to `high`."""
+
+    description: str
+    low: float = -sys.float_info.max
+    high: float = sys.float_info.max
+
+
+REAL = Range("a number", -math.inf, math.inf)
+FINITE = Range("finite")
+
+# To a type checker these are Any: a hyperparameter is a Value inside its rule, but its default is a float.
+Real = Annotated[Any, REAL]
+Finite = Annotated[Any, FINITE]
+NonNegative = Annotated[Any, Range("finite and not negative", 0.0)]
+Fraction = Annotated[Any, Range("at least 0 and less than 1", 0.0, math.nextafter(1.0, 0.0))]
+Weight = Annotated[Any, Range("from 0 to 1", 0.0, 1.0)]
+
+
+class Hyperparameter:
+    """A keyword parameter of a rule: a flag, a number or a tuple of numbers, as its annotation or default shows."""
+
+    def __init__(self, name: str, annotation: Any, default: Any) -> None:
+        self.name, self.default = name, default
+        self.is_flag = annotation is bool or (annotation is Parameter.empty and isinstance(default, bool))
+        members = get_args(annotation) if get_origin(annotation) is tuple else ()
+        if (isinstance(default, tuple | list) and len(members) != len(default)) or ... in members:
+            members = (members[0] if members else None,) * (len(default) if isinstance(default, tuple | list) else 0)
+        self.is_tuple = bool(members)
+        self.ranges = [REAL] if self.is_flag else [_range_of(member) for member in members or (annotation,)]
+        # It is passed to a graph as these scalar arguments.
+        self.scalars = [f"{name}[{index}]" for index in range(len(members))] or [name]
+        if default is None or isinstance(default, str) or annotation is str:
+            raise TypeError(
+                f"the hyperparameter {name} must be a number, a tuple of numbers or a bool, but its default is "
+                f"{default!r}. Let 0 stand for None, and a bool choose between two ways"
+            )
+
+
+def hyperparameters_of(function: Callable[..., Any]) -> list[Hyperparameter]:
+    """Reads them from the signature of an update rule."""
+    parameters = list(inspect.signature(function).parameters.values())
+    is_positional = [p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters[:3]]
+    is_named = [p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters[3:]]
+    if is_positional != [True] * 3 or not all(is_named) or parameters[0].name in ("self", "cls"):
+        raise TypeError("update_rule must be a static method of (param, grad, state, *, hyperparameters by name)")
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    return [Hyperparameter(p.name, _evaluated(p.annotation, scope), p.default) for p in parameters[3:]]
+
+
+def _evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
+    # `from __future__ import annotations` leaves text, which may name what only a type checker has imported.
+    try:
+        return eval(annotation, globals() | scope) if isinstance(annotation, str) else annotation
+    except NameError:
+        return Parameter.empty
+
+
+def _range_of(annotation: Any) -> Range:
+    found = (item if isinstance(item, Range) else _range_of(item) for item in get_args(annotation))
+    return next((limits for limits in found if limits is not REAL), REAL)

@@ -1,0 +1,32 @@
+"""A rule's graphs for one outcome of its `if`s and one choice of codecs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fusestep._compiler.frontend.rule import Rule, cached_in_rule
+from fusestep._compiler.frontend.slots import Slot, operand_of
+from fusestep._compiler.ir import Graph, Op
+from fusestep._compiler.passes.codecs import Codecs, stored_slots, with_codecs
+
+
+@dataclass(frozen=True, eq=False)
+class Specialization:
+    """Its graphs' operands are the parameter, the gradient, and then `slots`."""
+
+    rule: Rule
+    codecs: Codecs
+    slots: Mapping[str, Slot]  # the state that this outcome touches, and what its codecs add
+    graph: Graph
+    first_graph: Graph  # for a parameter's first step
+    unencoded: tuple[Graph, Graph]  # the same two before the codecs, which hide their arithmetic from proofs
+
+
+@cached_in_rule
+def specialize(rule: Rule, signs: tuple[int, ...], codecs: Codecs) -> Specialization:
+    """Returns the specialization for hyperparameters with these signs. Their sizes are read at run time."""
+    later, first = rule.trace(signs, is_first=False), rule.trace(signs, is_first=True)
+    touched = {node.label for graph in (later, first) for node in graph.nodes if node.op is Op.LOAD}
+    touched |= {operand.name for graph in (later, first) for operand, _ in graph.outputs}
+    declared = {key: slot for key, slot in rule.slots.items() if operand_of(key, slot).name in touched}
+    graph, first_graph = (with_codecs(graph, declared, codecs) for graph in (later, first))
+    return Specialization(rule, codecs, stored_slots(declared, codecs), graph, first_graph, (later, first))

@@ -1,0 +1,144 @@
+// Checks every tensor of a plan, and chooses the entries that kernels take. No Python code runs meanwhile.
+#include "native.h"
+
+// Whether the elements fill their span, in any order of dimensions.
+static bool is_dense(const View *view) {
+    int64_t covered = 1;
+    while (covered < view->count) {
+        int64_t d = view->dim - 1;
+        while (d >= 0 && (view->strides[d] != covered || view->sizes[d] == 1)) d--;
+        if (d < 0) return false;
+        covered *= view->sizes[d];
+    }
+    return true;
+}
+
+// Returns the reasons not to walk two tensors' memory side by side.
+static int compare(const View *view, const View *first) {
+    if (view->dim != first->dim || (view->dtype ^ first->dtype) & COMPLEX) return MISMATCH;
+    int reasons = 0;
+    for (int64_t d = 0; d < view->dim; d++) {
+        if (view->sizes[d] != first->sizes[d]) return MISMATCH;
+        if (view->strides[d] != first->strides[d] && view->sizes[d] != 1 && view->count) reasons = LAYOUT;
+    }
+    return reasons;
+}
+
+// Returns the reasons that an operand has beside the entry's first, which is NULL if that could not be seen.
+static int check_operand(Plan *plan, Entry *entry, int i, View *view, const View *first) {
+    bool is_per_element = entry->signature->per_element >> i & 1;
+    int reasons = plan->slices.offsets && is_per_element ? narrow_to_slice(plan, i, view) : 0;
+    if (!is_per_element) reasons |= view->count == 1 && view->dtype <= CODE_float64 ? 0 : MISMATCH;
+    else if (i) reasons |= first ? compare(view, first) : 0;
+    else reasons |= is_dense(view) ? 0 : LAYOUT;
+    if (i) return reasons | (first && view->device != entry->device ? DEVICE : 0);
+    entry->count = view->dtype & COMPLEX ? 2 * view->count : view->count;
+    entry->device = (short)view->device;
+    return reasons;
+}
+
+// Fills in the entry and its operands, and appends their spans. Returns the end of the spans.
+static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
+    const Signature *signature = entry->signature;
+    uint32_t index = (uint32_t)(entry - plan->entries), written = written_by(plan, entry);
+    int reasons = signature->error == Py_None ? 0 : UNSUPPORTED, first_reasons = 0;
+    View views[2], *first = NULL;
+    entry->device = HOST;
+    entry->gradient_reasons = MISSING;
+    for (int i = 0; i < signature->count; i++) {
+        Py_ssize_t at = entry->first + i;
+        PyObject *tensor = plan->objects[at];
+        View *view = views + (i > 0);
+        bool is_written = written >> i & 1;
+        if (tensor == Py_Ellipsis) continue;  // stands for a tensor that will be made to suit
+        int own = tensor ? inspect(tensor, view) : inspect_gradient(entry->param, view);
+        int wanted = signature->dtypes[i];
+        if (!(own & (MISSING | OPAQUE)) && (wanted < 0 ? view->dtype >= FIRST_INTEGER : view->dtype != wanted))
+            own |= wanted < 0 ? OPAQUE : MISMATCH;
+        if (own & OPAQUE && tensor) {  // without its memory, the object still shows that a tensor is listed twice
+            *spans++ = (Span){(uintptr_t)tensor, (uintptr_t)tensor + 1, index, is_written, false};
+        } else if (!(own & (MISSING | OPAQUE))) {
+            uintptr_t begin = (uintptr_t)(plan->data[at] = view->data);
+            plan->dtypes[at] = (unsigned char)view->dtype;
+            if (view->bytes) {
+                *spans++ = (Span){begin, begin + view->bytes, index, is_written, view->begins_allocation};
+                hold_storage(plan->storages[at] = view->storage);
+            }
+            own |= check_operand(plan, entry, i, view, first);
+            if (!i) first = view;
+        }
+        reasons |= own;
+        if (!i) first_reasons = own;
+        if (i == signature->gradient) {  // a norm can read it in any order
+            int both = own | first_reasons;
+            entry->gradient_reasons = (short)(both == LAYOUT && is_dense(view) ? 0 : both);
+        }
+    }
+    entry->reasons = (short)reasons;
+    return spans;
+}
+
+static void add_to(Selection *selection, Entry *entry) {
+    selection->entries[selection->count++] = entry;
+    selection->host_count += entry->device == HOST;
+    selection->devices |= 1ull << entry->device;
+}
+
+// Goes over the host's entries, or over the others. Returns whether there were any of the other kind.
+static bool select_entries(Plan *plan, bool on_host) {
+    bool has_others = false;
+    for (Entry *entry = plan->entries; entry < plan->entries + plan->size; entry++) {
+        if ((entry->device == HOST) != on_host) {
+            has_others = true;
+        } else if (entry->path == KERNEL && plan->allowed_devices >> entry->device & 1) {
+            entry->gradient_reasons |= entry->reasons & OVERLAP;
+            if (!entry->reasons) add_to(&plan->mapped, entry);
+            if (entry->gradient_reasons) continue;
+            add_to(&plan->measured, entry);
+            plan->gradient_dtypes |= 1 << plan->dtypes[entry->first + entry->signature->gradient];
+        } else if (!on_host && !entry->reasons) {
+            entry->reasons = INDIRECT;
+        }
+    }
+    return has_others;
+}
+
+int check_plan(Plan *plan) {
+    size_t operands = plan->operand_count, size = plan->size;
+    if (plan->slices.indices && start_slices(plan)) return -1;
+    Span *spans = allocate(operands, sizeof(Span)), *spans_end = spans;
+    if (!spans) return -1;
+    if (!(plan->data = calloc(2 * (operands + size) * sizeof(void *) + operands + 1, 1)))
+        return free(spans), PyErr_NoMemory(), -1;
+    plan->storages = plan->data + operands;
+    plan->mapped.entries = (Entry **)(plan->storages + operands);
+    plan->measured.entries = plan->mapped.entries + size;
+    plan->dtypes = (unsigned char *)(plan->measured.entries + size);
+
+    Py_ssize_t fetched = 0;
+    for (Entry *entry = plan->entries; entry < plan->entries + size; entry++) {
+        for (Py_ssize_t left; fetched < entry->first + entry->signature->count; fetched += left) {
+            left = plan->operand_count - fetched < 4 * BATCH ? plan->operand_count - fetched : 4 * BATCH;
+            if (left >= FEWEST_PREFETCHED) prefetch_tensors(plan->objects + fetched, (int)left);
+        }
+        spans_end = check_entry(plan, entry, spans_end);
+    }
+    int failed = mark_overlaps(spans, spans_end - spans, plan->entries);
+    free(spans);
+    if (select_entries(plan, true)) select_entries(plan, false);
+    plan->fallback_count = plan->size - plan->mapped.count;
+    return failed;
+}
+
+// Undoes `check_plan`.
+void forget_checks(Plan *plan) {
+    if (plan->data) release_storages(plan->storages, plan->operand_count);
+    free(plan->data);
+    free(plan->slices.offsets);
+    plan->data = NULL;
+    plan->slices.offsets = NULL;
+    plan->mapped = plan->measured = (Selection){0};
+    plan->gradient_dtypes = 0;
+    plan->fallback_count = 0;
+    Py_CLEAR(plan->fallback);
+}

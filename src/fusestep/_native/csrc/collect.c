@@ -1,0 +1,162 @@
+// Makes plans from live parameters, gradients and state. Nothing is remembered between calls.
+#include "native.h"
+
+typedef struct Walk {
+    int (*visit)(struct Walk *, PyObject *param, PyObject *grad, Py_ssize_t position);
+    Plan *plan;
+    bool getter_is_usual;
+    // For an optimizer's parameters:
+    PyObject *reader, *state;
+    Group group;
+    Py_ssize_t group_index, cursor;  // `cursor` is where in `state` the next parameter is likely to be
+    bool includes_all;
+    // For gradients alone:
+    Signature *signature;
+} Walk;
+
+// Calls `visit` for each parameter. Its gradient is None, a tensor, or NULL for a tensor without a Python object.
+static int walk_parameters(Walk *walk, PyObject *params) {
+    PyObject *list = PyList_Check(params) ? Py_NewRef(params) : PySequence_List(params), *batch[BATCH];
+    int failed = !list;
+    for (Py_ssize_t start = 0; !failed && start < Py_SIZE(list); start += BATCH) {
+        int count = Py_SIZE(list) - start < BATCH ? (int)(Py_SIZE(list) - start) : BATCH;
+        for (int i = 0; i < count; i++) batch[i] = PyList_GetItem(list, start + i);
+        if (count >= FEWEST_PREFETCHED) prefetch_gradients(batch, count);
+        for (int i = 0; i < count; i++) Py_INCREF(batch[i]);  // a subclass's getter may change the list
+        for (int i = 0; i < count; i++) {
+            PyObject *grad = NULL;
+            failed = failed || find_gradient(batch[i], walk->getter_is_usual, &grad) ||
+                     walk->visit(walk, batch[i], grad, start + i);
+            Py_XDECREF(grad);
+            Py_DECREF(batch[i]);
+        }
+    }
+    Py_XDECREF(list);
+    return failed ? -1 : 0;
+}
+
+static PyObject *finish(Plan *plan, int failed) {
+    if (plan && (failed || check_plan(plan))) Py_CLEAR(plan);
+    return (PyObject *)plan;
+}
+
+// Returns `mapping.get(key)`, as a new reference. Unlike indexing, it adds no entry to a defaultdict.
+static PyObject *get(PyObject *mapping, PyObject *key) {
+    if (mapping == Py_None) return Py_NewRef(Py_None);
+    if (!PyDict_CheckExact(mapping) && !PyDict_Check(mapping)) return PyObject_CallMethod(mapping, "get", "(O)", key);
+    PyObject *value = PyDict_GetItemWithError(mapping, key);
+    return value ? Py_NewRef(value) : PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+// Hashing a tensor runs Python code. State is nearly always in the parameters' order, so this tries the next item.
+static PyObject *next_state(Walk *walk, PyObject *param) {
+    PyObject *key, *value;
+    Py_ssize_t following = walk->cursor;
+    if (!PyDict_Next(walk->state, &following, &key, &value) || key != param) return NULL;  // false for other mappings
+    walk->cursor = following;
+    return Py_NewRef(value);
+}
+
+static int add_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t Py_UNUSED(position)) {
+    PyObject *own = next_state(walk, param), **objects = NULL;
+    if (grad == Py_None && !walk->includes_all) return Py_XDECREF(own), 0;
+    Signature *signature = signature_for(walk->reader, &walk->group, param);
+    if (signature)
+        objects = add_entry(walk->plan, signature, param, walk->group.scalars, walk->group_index, walk->group.path);
+    int failed = !objects || (signature->count > 2 && !own && !(own = get(walk->state, param)));
+    if (objects) {
+        objects[0] = Py_NewRef(param);
+        objects[1] = Py_XNewRef(grad);
+    }
+    for (int i = 2; !failed && i < signature->count; i++)
+        failed = !(objects[i] = signature->keys[i] ? get(own, signature->keys[i]) : Py_NewRef(Py_None));
+    Py_XDECREF((PyObject *)signature);
+    Py_XDECREF(own);
+    return failed;
+}
+
+static int add_group(Walk *walk, PyObject *options, PyObject *chosen) {
+    PyObject *params;
+    if (chosen == Py_None) {
+        params = PyObject_GetItem(options, params_name);
+    } else {
+        PyObject *index = PyLong_FromSsize_t(walk->group_index);
+        params = index ? get(chosen, index) : NULL;
+        Py_XDECREF(index);
+        if (params == Py_None) return Py_DECREF(params), 0;
+    }
+    int failed =
+        !params || read_group(walk->reader, options, walk->group_index, &walk->group) || walk_parameters(walk, params);
+    Py_XDECREF(params);
+    return failed;
+}
+
+PyObject *plan_groups(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    enum { READER, GROUPS, STATE, ALLOWED_DEVICES, WRITES_GRADIENTS, CHOSEN, INCLUDES_ALL, ARGUMENTS };
+    if (count != ARGUMENTS || Py_TYPE(args[READER]) != reader_type) return PyErr_BadArgument(), NULL;
+    Walk walk = {.visit = add_parameter, .getter_is_usual = has_usual_getter(), .reader = args[READER],
+                 .state = args[STATE], .includes_all = args[INCLUDES_ALL] == Py_True};
+    if (!(walk.plan = new_plan(PyLong_AsUnsignedLongLongMask(args[ALLOWED_DEVICES])))) return NULL;
+    walk.plan->writes_gradients = args[WRITES_GRADIENTS] == Py_True;
+    PyObject *groups = PySequence_Tuple(args[GROUPS]);
+    int failed = !groups;
+    for (; !failed && walk.group_index < Py_SIZE(groups); walk.group_index++)
+        failed = add_group(&walk, PyTuple_GetItem(groups, walk.group_index), args[CHOSEN]);
+    Py_XDECREF(walk.group.scalars);
+    Py_XDECREF(walk.group.kind);
+    Py_XDECREF(groups);
+    return finish(walk.plan, failed);
+}
+
+static int add_gradient(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t position) {
+    if (grad == Py_None) return 0;
+    PyObject **objects = add_entry(walk->plan, walk->signature, param, walk->group.scalars, position, walk->group.path);
+    if (objects) objects[0] = Py_XNewRef(grad);
+    return !objects;
+}
+
+PyObject *plan_gradients(PyObject *Py_UNUSED(module), PyObject *args) {
+    Walk walk = {.visit = add_gradient, .getter_is_usual = has_usual_getter()};
+    PyObject *params;
+    unsigned long long allowed_devices;
+    if (!PyArg_ParseTuple(args, "O!OO!iK", signature_type, &walk.signature, &params, &PyTuple_Type, &walk.group.scalars,
+                          &walk.group.path, &allowed_devices))
+        return NULL;
+    if (walk.signature->count != 1) return PyErr_BadArgument(), NULL;
+    walk.plan = new_plan(allowed_devices);
+    return finish(walk.plan, walk.plan && walk_parameters(&walk, params));
+}
+
+PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
+    Signature *signature;
+    PyObject *lists, *scalars, *indices, *columns[MAX_OPERANDS];
+    int path, writes_gradients;
+    unsigned long long allowed_devices;
+    if (!PyArg_ParseTuple(args, "O!O!O!iKpO", signature_type, &signature, &PyList_Type, &lists, &PyTuple_Type, &scalars,
+                          &path, &allowed_devices, &writes_gradients, &indices))
+        return NULL;
+    bool is_valid = Py_SIZE(lists) == signature->count;
+    for (int i = 0; is_valid && i < signature->count; i++)
+        is_valid = PyList_Check(columns[i] = PyList_GetItem(lists, i)) && Py_SIZE(columns[i]) == Py_SIZE(columns[0]);
+    if (!is_valid) return PyErr_Format(PyExc_ValueError, "a plan needs a list of one length for each operand");
+
+    Plan *plan = new_plan(allowed_devices);
+    if (!plan) return NULL;
+    plan->writes_gradients = (char)writes_gradients;
+    plan->slices.indices = indices == Py_None ? NULL : Py_NewRef(indices);
+    for (Py_ssize_t index = 0; index < Py_SIZE(columns[0]); index++) {
+        PyObject **objects = add_entry(plan, signature, PyList_GetItem(columns[0], index), scalars, 0, path);
+        if (!objects) return finish(plan, true);
+        for (int i = 0; i < signature->count; i++) objects[i] = Py_NewRef(PyList_GetItem(columns[i], index));
+    }
+    return finish(plan, false);
+}
+
+static int free_gradient(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t Py_UNUSED(position)) {
+    return grad == Py_None && walk->getter_is_usual ? 0 : PyObject_SetAttr(param, grad_name, Py_None);
+}
+
+PyObject *free_gradients(PyObject *Py_UNUSED(module), PyObject *params) {
+    Walk walk = {.visit = free_gradient, .getter_is_usual = has_usual_getter()};
+    return walk_parameters(&walk, params) ? NULL : Py_NewRef(Py_None);
+}

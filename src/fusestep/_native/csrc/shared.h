@@ -1,0 +1,41 @@
+// What C and Python share. module.c exports these lists, so that Python repeats none of their values.
+#pragma once
+
+// Why a kernel cannot take an entry.
+#define REASONS(X) \
+    X(MISSING, 1)        /* None in place of a tensor */ \
+    X(OPAQUE, 2)         /* memory that cannot be seen: a subclass, a sparse or meta tensor, an unknown dtype */ \
+    X(INDIRECT, 4)       /* memory that is lazily negated or conjugated, or on a GPU where no kernel is to run */ \
+    X(MISMATCH, 8)       /* shapes that differ, real beside complex, a scalar that is not one float */ \
+    X(LAYOUT, 16)        /* gaps or repeats, or elements in another order than the first operand's */ \
+    X(STORAGE, 32)       /* storage that is freed or too small */ \
+    X(OVERLAP, 64)       /* memory shared with another tensor, and one of them is written */ \
+    X(DEVICE, 128)       /* tensors on several devices */ \
+    X(UNSUPPORTED, 256)  /* the signature has an error */
+
+// What the user's flags ask for. An entry that a kernel cannot take has to settle for less.
+#define PATHS(X) X(KERNEL, 0) X(FOREACH, 1) X(LOOP, 2) X(DIFFERENTIABLE, 3)
+
+// PyTorch's name, the code and the size of each dtype. A complex one's code is its real one's plus COMPLEX.
+#define DTYPES(X) \
+    X(float32, 0, 4) X(float64, 1, 8) X(float16, 2, 2) X(bfloat16, 3, 2) \
+    X(complex64, 4, 8) X(complex128, 5, 16) X(complex32, 6, 4) \
+    X(int64, 8, 8) X(int16, 9, 2) X(int32, 10, 4) X(uint8, 11, 1)
+
+// The 64-bit words that describe an entry to a GPU kernel.
+#define WORDS(X) \
+    X(FIRST_BLOCK, 0)  /* the number of its first block, among all entries' */ \
+    X(COUNT, 1)        /* of its elements */ \
+    X(DTYPE, 2)        /* for a norm, the real dtype's code; for a map, a bit for each float64 operand */ \
+    X(SCALARS, 3)      /* where its scalar arguments begin */ \
+    X(POINTERS, 4)     /* one for each operand, from here on */
+
+#define LIMITS(X) X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64)
+
+#define AS_ENUMERATOR(name, value) name = value,
+#define AS_DTYPE_CODE(name, code, size) CODE_##name = code,
+enum { REASONS(AS_ENUMERATOR) };
+enum { PATHS(AS_ENUMERATOR) PATH_COUNT };
+enum { WORDS(AS_ENUMERATOR) };
+enum { LIMITS(AS_ENUMERATOR) };
+enum { DTYPES(AS_DTYPE_CODE) DTYPE_CODES, COMPLEX = CODE_complex64, FIRST_INTEGER = CODE_int64 };

@@ -1,0 +1,43 @@
+"""Runs a plan: kernels for the entries that they can take, PyTorch operations for each of the others."""
+
+from collections.abc import Callable
+from functools import partial
+
+from fusestep._backends import llvm, triton
+from fusestep._native import Number, Plan, devices
+from fusestep._runtime import fallback
+
+Write = Callable[[], None]
+
+
+def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = ()) -> None:
+    """Applies each entry's graph with `passes` around it. Its scalars are `shared`, followed by the entry's own.
+
+    Every kernel is compiled before the first write.
+    """
+    writes = _prepare_others(plan, passes, shared) if plan.host_count < plan.size else ()
+    if plan.host_count:
+        llvm.run(plan, passes, shared)
+    for write in writes:
+        plan.has_written = True
+        write()
+
+
+def run_kernels(plan: Plan) -> None:
+    """Does the same for the entries that kernels take, and leaves the others to the caller."""
+    launches = [triton.prepare(plan, number, 0, ()) for number in devices.gpus_in(plan.devices)]
+    llvm.run(plan, 0, ())
+    for launch in launches:
+        launch()
+
+
+def prepare(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
+    """Compiles all that `run` would. Returns the calls that remain, in order."""
+    llvm.prepare(plan, passes)
+    on_host = [partial(llvm.run, plan, passes, shared)] if plan.host_count else []
+    return [*on_host, *_prepare_others(plan, passes, shared)]
+
+
+def _prepare_others(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
+    launches = [triton.prepare(plan, number, passes, shared) for number in devices.gpus_in(plan.devices)]
+    return launches + fallback.prepare(plan, passes, shared, prepare) if plan.fallback_count else launches

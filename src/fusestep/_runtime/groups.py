@@ -1,0 +1,105 @@
+"""Reads an optimizer's parameter groups: their hyperparameters, their path, and their parameters' names."""
+
+import math
+from collections.abc import Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+from torch import Tensor
+
+from fusestep._compiler.frontend.hyperparameters import Hyperparameter, Range
+from fusestep._native import Number, Path
+from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
+from fusestep._torch_internals import has_no_values
+
+Groups = Sequence[Mapping[str, Any]]
+
+PATH_KEYS = ("fused", "foreach", "differentiable")
+
+
+def params_of(groups: Groups) -> list[Tensor]:
+    """Returns all groups' parameters, in order."""
+    params: list[Tensor] = []
+    for group in groups:
+        params.extend(group["params"])
+    return params
+
+
+def name_at(position: int, groups: Groups, index: int) -> str:
+    """Returns what errors call the parameter at a position of group `index`."""
+    names = groups[index].get("param_names", ())
+    if len(names) == len(groups[index]["params"]):
+        return f"parameter {names[position]!r}"
+    return f"parameter {position}" + (f" of group {index}" if len(groups) > 1 else "")
+
+
+def name_of(param: Any, groups: Groups, index: int) -> str:
+    """Returns what errors call a parameter of group `index`."""
+    return name_at(next(i for i, other in enumerate(groups[index]["params"]) if other is param), groups, index)
+
+
+def name_among(param: Any, groups: Groups) -> str:
+    """Returns what errors call a parameter of any group."""
+    return name_of(param, groups, next(i for i, g in enumerate(groups) if any(p is param for p in g["params"])))
+
+
+def path_of(group: Mapping[str, Any]) -> Path:
+    """Returns the path that a group's flags ask for."""
+    fused, foreach, differentiable = map(group.get, PATH_KEYS)
+    if fused and differentiable:
+        raise RuntimeError("`fused` does not support `differentiable`")
+    if fused and foreach:
+        raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+    if differentiable:
+        return Path.DIFFERENTIABLE
+    if fused:
+        return Path.KERNEL
+    if foreach is not None and not foreach:
+        return Path.LOOP
+    return Path.KERNEL if fused is None else Path.FOREACH
+
+
+def stays_on_device(tensor: Tensor, group: Mapping[str, Any]) -> bool:
+    """Returns whether the group's scalars belong on this tensor's device, and not with the host."""
+    if group.get("capturable") and not tensor.is_cpu:
+        return True
+    return has_gpu_kernels(tensor) and path_of(group) is Path.KERNEL
+
+
+def read_scalars(hyperparameters: Sequence[Hyperparameter], group: Mapping[str, Any]) -> tuple[Number, ...]:
+    """Returns a group's scalar arguments, or raises for one that is missing or out of range."""
+    scalars: list[Number] = []
+    for own in hyperparameters:
+        value = group.get(own.name, own.default)
+        if value is Parameter.empty:
+            raise ValueError(f"{own.name} is missing")
+        if own.is_flag:
+            scalars.append(1.0 if value else 0.0)
+            continue
+        try:
+            members = list(zip(own.scalars, own.ranges, value if own.is_tuple else [value], strict=True))
+        except (TypeError, ValueError):
+            raise ValueError(f"{own.name} must hold {len(own.ranges)} numbers, but is {value!r}") from None
+        scalars += [read_in_range(name, limits, member, group) for name, limits, member in members]
+    return tuple(scalars)
+
+
+def read_in_range(name: str, limits: Range, value: Any, group: Mapping[str, Any]) -> Number:
+    """Returns a hyperparameter as a float, or as the tensor that autograd or a device has to see."""
+    kept = None
+    if isinstance(value, Tensor):
+        if value.numel() != 1:
+            raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}")
+        if has_no_values(value) or (not is_on_host(value) and stays_on_device(value, group)):
+            return value
+        kept = value if group.get("differentiable") else None
+        value = value.item()
+    try:
+        number = math.ldexp(value, 0)  # unlike `float`, it refuses strings
+    except OverflowError:  # an int beyond float64
+        number = math.inf if value > 0 else -math.inf
+    except TypeError:
+        raise TypeError(f"{name} must be a real number or a tensor, but is {value!r}") from None
+    if not limits.low <= number <= limits.high:
+        raise ValueError(f"{name} must be {limits.description}, but is {value!r}")
+    return number if kept is None else kept

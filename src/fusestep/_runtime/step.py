@@ -1,0 +1,95 @@
+"""One step, from its plan to the last write. Whatever can be refused, skipped or fail to compile comes first."""
+
+import torch
+from torch import Tensor
+
+from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
+from fusestep._native import Entry, Number, Path, Plan, Reason, devices
+from fusestep._runtime import execution, state
+from fusestep._runtime.device_support import has_gpu_kernels, is_captured
+from fusestep._runtime.distributed import sharding
+from fusestep._runtime.distributed.shards import is_distributed
+from fusestep._runtime.groups import Groups
+from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, measure
+from fusestep._runtime.norms import shared_path
+from fusestep._runtime.options import PLAIN, StepOptions
+from fusestep._runtime.planning import plan_alone
+from fusestep._runtime.tensor_list import SCALE, TensorList
+from fusestep._runtime.validation import validate
+
+
+def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States) -> StepResult:
+    """Validates, measures and updates the entries of a plan. New state goes into `states`."""
+    ranks = sharding.localize(plan, options, groups) if is_distributed() else None
+    if plan.fallback_count:  # C vouches for all other entries
+        validate(plan, groups)
+
+    result, passes = NO_RESULT, options.passes
+    if options is not PLAIN:
+        result = measure(plan, options, groups, ranks)
+        if options.may_skip:
+            if _device_can_skip(plan, result.statistics):
+                passes |= Pass.SKIP
+            # A skipped step must not leave state behind, so the few steps that make state wait for the flag.
+            if (not passes & Pass.SKIP or _makes_state(plan)) and is_set(result.statistics.skips()):
+                return result
+        if passes & Pass.CLIP and _factor_may_be_tiny(result.statistics):
+            passes |= Pass.SPLIT_FACTOR
+
+    shared = result.statistics if passes else ()
+    if plan.fallback_count:
+        with state.brought_up_to_date(plan, groups, states) as first_steps:
+            _load_second_step(first_steps, plan, passes, shared)
+            execution.run(plan, passes, shared)
+        if passes & Pass.STORE_UNSCALED:
+            _unscale_fallback_gradients(plan, result.statistics, passes)
+    else:
+        execution.run(plan, passes, shared)
+    if ranks:
+        ranks.bump_versions(plan)
+    return result
+
+
+def _device_can_skip(plan: Plan, statistics: Statistics) -> bool:
+    """Returns whether the flag is on a device whose kernels can obey it, so that the host need not wait.
+
+    Without kernels, skipping on the device is slower than waiting for the flag. So that is done only for the odd
+    tensor beside kernels, and while a CUDA graph is captured.
+    """
+    if not (isinstance(statistics.probe, Tensor) or isinstance(statistics.found_inf, Tensor)):
+        return False
+    return not plan.devices & devices.HOST and all(
+        is_captured(param) or (entry.path is Path.KERNEL and has_gpu_kernels(param) and not grad.is_sparse)
+        for entry in plan.fallback()
+        for param, grad in [entry.tensors[:2]]
+    )
+
+
+def _makes_state(plan: Plan) -> bool:
+    return any(entry.reasons & Reason.MISSING for entry in plan.fallback())
+
+
+def _factor_may_be_tiny(statistics: Statistics) -> bool:
+    """Errs towards True, which costs one more multiplication and changes no result."""
+    norm, scale = statistics.norm, statistics.norm_scale
+    if isinstance(norm, float) and isinstance(scale, float):
+        return bool(statistics.max_norm * scale < 2 * TINY * (norm + scale))
+    return has_gpu_kernels(norm if isinstance(norm, Tensor) else scale)
+
+
+def _load_second_step(first_steps: list[Entry], plan: Plan, passes: int, shared: tuple[Number, ...]) -> None:
+    """Loads the GPU kernels that will follow first steps. A driver may refuse to while a CUDA graph is captured."""
+    if first_steps and plan.devices > devices.HOST:
+        entries = plan.entries()
+        samples = {(e.graph, *(x.dtype for x in entries[e.position].tensors), e.param.device): e for e in first_steps}
+        for entry in samples.values():
+            execution.prepare(plan_alone(entry, entries[entry.position].tensors), passes, shared)
+
+
+def _unscale_fallback_gradients(plan: Plan, statistics: Statistics, passes: int) -> None:
+    """Divides them by the loss scale, each element once: off the kernels they may be shared, expanded or sparse."""
+    if entries := plan.fallback():
+        factor = reciprocal(statistics.scale)
+        if passes & Pass.SKIP:
+            factor = torch.where(statistics.skips(), 1.0, factor)
+        TensorList.of([entry.tensors[1] for entry in entries], SCALE, shared_path(entries)).rewrite(factor)

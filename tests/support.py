@@ -134,7 +134,7 @@ def randomise_grads(params):
 
 
 def graph_of(optimizer):
-    (entry, *_) = plan_step(optimizer._rule, optimizer.param_groups, optimizer.state, optimizer.precision).entries()
+    (entry, *_) = plan_step(optimizer._rule, optimizer.param_groups, optimizer.state, optimizer._step_options).entries()
     return entry.graph
 
 

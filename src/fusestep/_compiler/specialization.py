@@ -19,14 +19,21 @@ class Specialization:
     graph: Graph
     first_graph: Graph  # for a parameter's first step
     unencoded: tuple[Graph, Graph]  # the same two before the codecs, which hide their arithmetic from proofs
+    is_lazy: bool  # whether a sparse gradient moves only its own rows
+
+
+def check_lazy(lazy: object) -> None:
+    """Raises unless it is a bool."""
+    if not isinstance(lazy, bool):
+        raise TypeError(f"lazy must be True or False, but is {lazy!r}")
 
 
 @cached_in_rule
-def specialize(rule: Rule, signs: tuple[int, ...], codecs: Codecs) -> Specialization:
+def specialize(rule: Rule, signs: tuple[int, ...], codecs: Codecs, lazy: bool = False) -> Specialization:
     """Returns the specialization for hyperparameters with these signs. Their sizes are read at run time."""
     later, first = rule.trace(signs, is_first=False), rule.trace(signs, is_first=True)
     touched = {node.label for graph in (later, first) for node in graph.nodes if node.op is Op.LOAD}
     touched |= {operand.name for graph in (later, first) for operand, _ in graph.outputs}
     declared = {key: slot for key, slot in rule.slots.items() if operand_of(key, slot).name in touched}
     graph, first_graph = (with_codecs(graph, declared, codecs) for graph in (later, first))
-    return Specialization(rule, codecs, stored_slots(declared, codecs), graph, first_graph, (later, first))
+    return Specialization(rule, codecs, stored_slots(declared, codecs), graph, first_graph, (later, first), lazy)

@@ -54,7 +54,7 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
     Beside it are the lines of the parameters that the step would leave out or refuse, by their position.
     """
     groups, states = optimizer.param_groups, optimizer.state
-    plan = plan_step(optimizer._rule, groups, states, optimizer._step_options["precision"], includes_all=True)
+    plan = plan_step(optimizer._rule, groups, states, optimizer._step_options, includes_all=True)
     revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in plan.fallback()])
     known = {}
     changes: list[tuple[int, list[Any], Any]] = []

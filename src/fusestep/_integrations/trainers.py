@@ -11,18 +11,19 @@ from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
 _Owner = TypeVar("_Owner")
 
 
-def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = None) -> _Owner:
+def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = None, lazy: bool = False) -> _Owner:
     """Hands a framework's optimizers and its gradient clipping to fusestep, and returns `owner`.
 
     The framework still chooses the optimizer, its groups and its hyperparameters, and the norm to clip to. What
-    fusestep cannot take is left as it is, with one warning, unless `nonfinite` or `precision` would then be ignored.
+    fusestep cannot take is left as it is, with one warning, unless one of these options would then be ignored.
 
     Args:
         owner: a Hugging Face `Trainer`, an `Accelerator`, or a `LightningModule`.
         nonfinite: as for fusestep's optimizers.
         precision: likewise.
+        lazy: likewise.
     """
-    given = {"nonfinite": nonfinite, "precision": precision}
+    given = {"nonfinite": nonfinite, "precision": precision, "lazy": lazy}
     check_options(given)
     options = {name: value for name, value in given.items() if value != DEFAULT_OPTIONS[name]}
     if is_instance(owner, "transformers.trainer.Trainer"):

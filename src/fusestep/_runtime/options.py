@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusestep._compiler.passes.precision import check_precision
 from fusestep._compiler.passes.scaling import Pass
+from fusestep._compiler.specialization import check_lazy
 from fusestep._native import Number
 from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
 from fusestep._runtime.norms import Norm
@@ -16,7 +17,13 @@ from fusestep._runtime.norms import Norm
 Nonfinite = Literal["propagate", "skip", "raise"]
 _POLICIES = get_args(Nonfinite)
 
-DEFAULT_OPTIONS: Final = {"max_grad_norm": None, "norm_type": 2.0, "nonfinite": "propagate", "precision": None}
+DEFAULT_OPTIONS: Final = {
+    "max_grad_norm": None,
+    "norm_type": 2.0,
+    "nonfinite": "propagate",
+    "precision": None,
+    "lazy": False,
+}
 """The arguments that every optimizer has beyond PyTorch's, and their defaults."""
 
 FIND_INF: Final = object()
@@ -48,6 +55,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     chosen: dict[str, Any] = {**DEFAULT_OPTIONS, **options}
     read_options(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
     check_precision(chosen["precision"])
+    check_lazy(chosen["lazy"])
 
 
 def read_options(

@@ -12,7 +12,7 @@ from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Role
 from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
 from fusestep._compiler.passes.precision import Precision, check_precision, codecs_of, precision_error
 from fusestep._compiler.passes.scaling import Pass
-from fusestep._compiler.specialization import Specialization, specialize
+from fusestep._compiler.specialization import Specialization, check_lazy, specialize
 from fusestep._native import _C, CODES, Entry, GroupReader, Number, Path, Plan, Signature, devices
 from fusestep._runtime import device_support
 from fusestep._runtime.groups import PATH_KEYS, Groups, name_at, path_of, read_scalars
@@ -26,17 +26,18 @@ def plan_step(
     rule: Rule,
     groups: Groups,
     states: Mapping[Tensor, Any],
-    precision: Precision,
+    options: Mapping[str, Any],
     passes: int = 0,
     chosen: Mapping[int, Sequence[Tensor]] | None = None,
     includes_all: bool = False,
 ) -> Plan:
     """Plans a step of the parameters that have a gradient, or with `includes_all` of every one.
 
-    `chosen` limits it to some parameters, by the index of their group.
+    `options` are the optimizer's step options. `chosen` limits the plan to some parameters, by their group's index.
     """
     allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
-    plan = _C.plan_groups(_reader(rule, precision), groups, states, allowed, writes_gradients, chosen, includes_all)
+    reader = _reader(rule, options["precision"], options["lazy"])
+    plan = _C.plan_groups(reader, groups, states, allowed, writes_gradients, chosen, includes_all)
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
 
 
@@ -111,7 +112,7 @@ def _signature(graph: Graph, specialization: Specialization | None, error: str |
 
 def settings_of(rule: Rule, group: Mapping[str, Any], precision: Precision = None, index: int = -1) -> Settings:
     """Reads one group as a step would. With `index`, errors name the group."""
-    return _reader(rule, precision).read(group, index)
+    return _reader(rule, precision, False).read(group, index)
 
 
 def checked_settings(rule: Rule, groups: Groups, precision: Precision) -> list[Settings]:
@@ -131,31 +132,34 @@ def check_parameters(groups: Groups, precision: Precision) -> None:
 
 
 @cached_in_rule
-def _reader(rule: Rule, precision: Precision) -> GroupReader:
+def _reader(rule: Rule, precision: Precision, lazy: bool) -> GroupReader:
     check_precision(precision)
+    check_lazy(lazy)
     scalars = tuple(
         (own.name, own.is_flag, len(own.ranges) if own.is_tuple else 0, index, limits.low, limits.high)
         for own in rule.hyperparameters
         for index, limits in enumerate(own.ranges)
     )
-    return GroupReader(scalars, PATH_KEYS, partial(_read, rule, precision), precision is not None)
+    return GroupReader(scalars, PATH_KEYS, partial(_read, rule, precision, lazy), precision is not None)
 
 
-def _read(rule: Rule, precision: Precision, group: Mapping[str, Any], index: int) -> Settings:
+def _read(rule: Rule, precision: Precision, lazy: bool, group: Mapping[str, Any], index: int) -> Settings:
     """Reads a group that C could not read, or whose signs it had not met."""
     try:
         scalars, path = read_scalars(rule.hyperparameters, group), path_of(group)
         signs = tuple(map(sign_of, scalars))
-        specialize(rule, signs, AS_IN_PYTORCH)  # raises here for a rule that cannot be traced
+        specialize(rule, signs, AS_IN_PYTORCH, lazy)  # raises here for a rule that cannot be traced
     except (TypeError, ValueError, RuntimeError) as error:
         if index < 0:
             raise
         raise type(error)(f"in parameter group {index}, {error}") from None
-    return scalars, path, partial(_select, rule, signs, precision, path)
+    return scalars, path, partial(_select, rule, signs, precision, lazy, path)
 
 
-def _select(rule: Rule, signs: tuple[int, ...], precision: Precision, path: Path, param: Tensor) -> Signature:
+def _select(
+    rule: Rule, signs: tuple[int, ...], precision: Precision, lazy: bool, path: Path, param: Tensor
+) -> Signature:
     dtype: Any = getattr(param, "dtype", None)  # what is no tensor is refused later, by name
-    specialization = specialize(rule, signs, codecs_of(precision, dtype))
+    specialization = specialize(rule, signs, codecs_of(precision, dtype), lazy)
     error = precision_error(precision, dtype, path is Path.DIFFERENTIABLE)
     return step_signature(rule, specialization, specialization.graph, error)

@@ -58,5 +58,6 @@ class Adadelta(Base, torch.optim.Adadelta):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -65,6 +65,7 @@ class Adagrad(Base, torch.optim.Adagrad):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())
         # PyTorch has made the state already, but without regard to a group's own initial value, or to `precision`.

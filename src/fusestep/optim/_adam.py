@@ -70,6 +70,7 @@ class Adam(Base, torch.optim.Adam):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())
 
@@ -98,5 +99,6 @@ class AdamW(Adam, torch.optim.AdamW):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -62,5 +62,6 @@ class ASGD(Base, torch.optim.ASGD):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -25,6 +25,7 @@ from fusestep.optim import _constructor
 from fusestep.optim._attributes import Computed, Option
 
 OPTIONS_KEY = "_extras"  # of the step options in a pickle
+_OPTION_NAMES = tuple(DEFAULT_OPTIONS)
 
 
 def refusing_sparse(message: str) -> Any:
@@ -47,6 +48,7 @@ class Base(Optimizer):
         nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
         precision: how 16-bit parameters and their state are stored. None is as in PyTorch. "full" keeps float32
             state, and the bits that each weight lacks. "stochastic" rounds bfloat16 without bias.
+        lazy: a sparse gradient moves only its own rows and their state. Other rows neither decay nor follow momentum.
     """
 
     state_slots: ClassVar[Mapping[str, Slot]] = {}
@@ -59,6 +61,7 @@ class Base(Optimizer):
     norm_type = Option[float]()
     nonfinite = Option[Nonfinite]()
     precision = Option[Precision]()
+    lazy = Option[bool]()
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
     _step_options: dict[str, Any]
@@ -146,9 +149,9 @@ class Base(Optimizer):
             self._early_step.confirm(options)
         groups, state = self.param_groups, self.state
         for group in groups:
-            if "max_grad_norm" in group or "norm_type" in group or "nonfinite" in group or "precision" in group:
+            if not group.keys().isdisjoint(_OPTION_NAMES):
                 self._warn_of_options(group)
-        plan = plan_step(self._rule, groups, state, own["precision"], options.passes)
+        plan = plan_step(self._rule, groups, state, own, options.passes)
         self._step_result = run_step(plan, options, groups, state)
         return loss
 

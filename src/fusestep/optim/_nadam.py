@@ -64,5 +64,6 @@ class NAdam(Base, torch.optim.NAdam):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -66,5 +66,6 @@ class RAdam(Base, torch.optim.RAdam):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -71,5 +71,6 @@ class RMSprop(Base, torch.optim.RMSprop):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

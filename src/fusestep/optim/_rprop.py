@@ -57,5 +57,6 @@ class Rprop(Base, torch.optim.Rprop):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -59,5 +59,6 @@ class SGD(Base, torch.optim.SGD):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        lazy: bool = False,
     ) -> None:
         self._construct(locals())

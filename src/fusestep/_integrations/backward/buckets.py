@@ -77,7 +77,7 @@ class Buckets:
     def _step(self, params: list[Tensor]) -> None:
         optimizer = self.optimizer
         rule, groups, state = optimizer._rule, optimizer.param_groups, optimizer.state
-        plan = plan_step(rule, groups, state, optimizer._step_options["precision"], chosen=self._by_group(params))
+        plan = plan_step(rule, groups, state, optimizer._step_options, chosen=self._by_group(params))
         optimizer._step_result = step(plan, PLAIN, groups, state)
         del plan  # it holds the gradients' memory
         for param in params:

@@ -36,7 +36,8 @@ def convert(optimizer: _Optimizer, **options: Any) -> _Optimizer:
 
     Args:
         optimizer: of a class that fusestep has too, or of a subclass that leaves `step` alone.
-        options: `max_grad_norm`, `norm_type`, `nonfinite`, `precision` and `lazy`. Those not given keep their values.
+        options: `max_grad_norm`, `norm_type`, `nonfinite`, `precision`, `state_bits` and `lazy`. Those not given keep
+            their values.
     """
     if unknown := options.keys() - DEFAULT_OPTIONS.keys():
         raise TypeError(f"convert() takes {', '.join(DEFAULT_OPTIONS)}, but got {min(unknown)}")

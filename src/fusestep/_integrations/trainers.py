@@ -11,7 +11,9 @@ from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
 _Owner = TypeVar("_Owner")
 
 
-def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = None, lazy: bool = False) -> _Owner:
+def take_over(
+    owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = None, state_bits: Any = None, lazy: bool = False
+) -> _Owner:
     """Hands a framework's optimizers and its gradient clipping to fusestep, and returns `owner`.
 
     The framework still chooses the optimizer, its groups and its hyperparameters, and the norm to clip to. What
@@ -21,9 +23,10 @@ def take_over(owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = N
         owner: a Hugging Face `Trainer`, an `Accelerator`, or a `LightningModule`.
         nonfinite: as for fusestep's optimizers.
         precision: likewise.
+        state_bits: likewise.
         lazy: likewise.
     """
-    given = {"nonfinite": nonfinite, "precision": precision, "lazy": lazy}
+    given = {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy}
     check_options(given)
     options = {name: value for name, value in given.items() if value != DEFAULT_OPTIONS[name]}
     if is_instance(owner, "transformers.trainer.Trainer"):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusestep._compiler.passes.precision import check_precision
 from fusestep._compiler.passes.scaling import Pass
+from fusestep._compiler.passes.state_bits import check_state_bits
 from fusestep._compiler.specialization import check_lazy
 from fusestep._native import Number
 from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
@@ -22,6 +23,7 @@ DEFAULT_OPTIONS: Final = {
     "norm_type": 2.0,
     "nonfinite": "propagate",
     "precision": None,
+    "state_bits": None,
     "lazy": False,
 }
 """The arguments that every optimizer has beyond PyTorch's, and their defaults."""
@@ -55,6 +57,7 @@ def check_options(options: Mapping[str, Any]) -> None:
     chosen: dict[str, Any] = {**DEFAULT_OPTIONS, **options}
     read_options(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
     check_precision(chosen["precision"])
+    check_state_bits(chosen["state_bits"])
     check_lazy(chosen["lazy"])
 
 

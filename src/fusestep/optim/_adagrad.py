@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._runtime.options import Nonfinite
 from fusestep._runtime.planning import settings_of
 from fusestep._runtime.state import initial, positions_in
@@ -65,6 +66,7 @@ class Adagrad(Base, torch.optim.Adagrad):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        state_bits: StateBits = None,
         lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import Slot
 from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._ops import zeroing
 from fusestep._runtime import checkpoints
 from fusestep._runtime.early import EarlyStep
@@ -48,6 +49,7 @@ class Base(Optimizer):
         nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
         precision: how 16-bit parameters and their state are stored. None is as in PyTorch. "full" keeps float32
             state, and the bits that each weight lacks. "stochastic" rounds bfloat16 without bias.
+        state_bits: 16 or 8 keeps the state of tensors with at least 4,096 elements in so many bits, rounded at random.
         lazy: a sparse gradient moves only its own rows and their state. Other rows neither decay nor follow momentum.
     """
 
@@ -61,6 +63,7 @@ class Base(Optimizer):
     norm_type = Option[float]()
     nonfinite = Option[Nonfinite]()
     precision = Option[Precision]()
+    state_bits = Option[StateBits]()
     lazy = Option[bool]()
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, State, Value
@@ -57,6 +58,7 @@ class Rprop(Base, torch.optim.Rprop):
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
         precision: Precision = None,
+        state_bits: StateBits = None,
         lazy: bool = False,
     ) -> None:
         self._construct(locals())

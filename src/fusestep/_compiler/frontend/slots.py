@@ -1,6 +1,6 @@
 """The kinds of state that a rule may declare."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Final
 
 import torch
@@ -17,10 +17,19 @@ class PerElement:
 
     It starts at `first`: a number, or the name of a hyperparameter. With None, the rule sees None on a
     parameter's first step and supplies the value itself, from the gradient: so it is as wide and as sparse as that.
+
+    The other two fields matter only under `state_bits`. `nonnegative` promises what the rule does not prove, and buys
+    a finer code. `min_bits=16` keeps the state out of the 8-bit code, and `min_bits=32` leaves it as it is.
     """
 
     first: float | str | None = 0.0
+    nonnegative: bool = field(default=False, kw_only=True)
+    min_bits: int = field(default=8, kw_only=True)
     _domain: ClassVar = Domain.ELEMENT
+
+    def __post_init__(self) -> None:
+        if self.min_bits not in (8, 16, 32):
+            raise ValueError(f"min_bits must be 8, 16 or 32, but is {self.min_bits!r}")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from support import FLOATS, SGD, TYPICAL, parameters
 from triton.backends.compiler import GPUTarget
 
 import fusestep
+from fusestep._runtime import device_support
 
 
 def stand_in(name, compiled):
@@ -61,5 +62,6 @@ def use_every_family():
 if __name__ == "__main__":
     found = []
     triton.runtime.driver.set_active(stand_in(sys.argv[1], found))
+    device_support.failure_in = lambda *arguments: None  # no check would pass, since no kernel runs
     use_every_family()
     json.dump([(name, triton.runtime.cache.get_cache_manager(key).cache_dir) for name, key in found], sys.stdout)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep._integrations.wrappers import innermost
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
-from fusestep._runtime import device_support, state
+from fusestep._runtime import device_support, kernel_check, state
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.fallback import route_of
 from fusestep._runtime.groups import name_at
@@ -73,7 +73,8 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
 
 def _path(entry: Entry, is_fallback: bool, has_neighbours: bool) -> tuple[str, list[str]]:
     """Returns an entry's path, and the reasons for it."""
-    if not is_fallback:
+    failure = None if is_fallback else kernel_check.failure_of(entry)
+    if not (is_fallback or failure):
         return "kernel", []
     route = route_of(entry, entry.graph, entry.scalars, has_neighbours)
     if route == "alone":
@@ -83,6 +84,8 @@ def _path(entry: Entry, is_fallback: bool, has_neighbours: bool) -> tuple[str, l
     reasons = [_FLAGS[entry.path]] if entry.path in _FLAGS else []
     if entry.reasons and not (reasons and entry.reasons == Reason.INDIRECT):
         reasons.append(_reason(entry))
+    elif not reasons:
+        reasons.append(failure or devices.KERNELS_OFF or "a tracer is recording")
     return "loop" if route == "interpreter" else route, reasons
 
 

@@ -111,6 +111,9 @@ class Plan:
         `...` stands for a tensor that will be made to suit. A plan that has one can be looked at, but not run.
         """
 
+    def refuse(self, device: int, positions: list[int], /) -> None:
+        """Sends those of some entries that are on a GPU to the fallback, for good. A norm still reads them."""
+
     def mark_written(self, device: int, /) -> None:
         """Bumps autograd's versions of what kernels write on a device."""
 

@@ -9,8 +9,11 @@ HOST = 1  # as a bit of `Plan.devices`
 ALL = 2**64 - 1
 
 _backend = os.environ.get("FUSESTEP_BACKEND", "")
-if _backend not in ("", "triton"):
-    raise ValueError(f"FUSESTEP_BACKEND must be 'triton' or unset, but is {_backend!r}")
+if _backend not in ("", "operations", "triton"):
+    raise ValueError(f"FUSESTEP_BACKEND must be 'operations', 'triton' or unset, but is {_backend!r}")
+
+KERNELS_OFF = "FUSESTEP_BACKEND=operations turns all kernels off" if _backend == "operations" else None
+"""Why no device has kernels, if the user has said so."""
 
 EMULATED = _backend == "triton"
 """Whether CPU tensors count as the first GPU's, so that Triton's interpreter can stand in for one."""

@@ -1,19 +1,21 @@
 """Which devices have kernels. A GPU is probed when its first tensor turns up."""
 
 import warnings
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fusestep._backends import triton
-from fusestep._compiler.frontend.tracer import Tracer
-from fusestep._compiler.ir import Operand, Role
-from fusestep._native import _C, PLAIN_TYPES, Path, Signature, devices
+from fusestep._backends.triton import jit
+from fusestep._native import PLAIN_TYPES, devices
 from fusestep._runtime.distributed.shards import any_sharded
-from fusestep._torch_internals import is_transformed, untransformed
+from fusestep._torch_internals import in_default_modes, is_transformed
 
-allowed = devices.ALL  # a bit for each device that is not known to lack kernels
+allowed = 0 if devices.KERNELS_OFF else devices.ALL  # a bit for each device that is not known to lack kernels
 _reasons: dict[int, str | None] = {}  # for each GPU that has been probed: why it has no kernels, or None
+_warned: set[int] = set()
 
 
 def has_gpu_kernels(tensor: Tensor) -> bool:
@@ -42,33 +44,58 @@ def is_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and type(tensor) in PLAIN_TYPES and torch.cuda.is_current_stream_capturing()
 
 
+def is_capturing(number: int) -> bool:
+    """Returns whether a CUDA graph is being recorded on a GPU."""
+    return jit.is_capturing(devices.device_at(number))
+
+
 def unsupported_reason(number: int) -> str | None:
     """Returns why a GPU has no kernels, or None if it has them."""
     global allowed
     if number not in _reasons:
-        _reasons[number] = _probe(number)
+        reason = _ruled_out(number)
+        if not reason and is_capturing(number):  # the probe has to wait, and so has each kernel's own check
+            return None
+        _reasons[number] = reason or _probe(number)
         if _reasons[number]:
             allowed &= ~(1 << number)
     return _reasons[number]
 
 
-def _probe(number: int) -> str | None:
+def failure_in(number: int, subject: str, check: Callable[[], str | None]) -> str | None:
+    """Runs a check that returns what is wrong with its subject, or raises. Warns of a failure, and returns it."""
     try:
-        _launch_a_kernel(number)
+        with in_default_modes(devices.device_at(number)):
+            fault = check()
     except torch.OutOfMemoryError:  # says nothing about the device's support
         raise
     except Exception as error:  # Triton may lack a C compiler, say, or not know the chip
-        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-            return "Triton is not installed"
         last_line = str(error).strip().rpartition("\n")[2]
-        reason = f"Triton fails there ({type(error).__name__}: {last_line})"
-        warnings.warn(f"fusestep will use PyTorch operations on {devices.device_at(number)}: {reason}", stacklevel=2)
-        return reason
+        fault = f"fails there ({type(error).__name__}: {last_line})"
+    if fault:
+        warn_of_fallback(number, f"{subject} {fault}")
+    return fault and f"{subject} {fault}"
+
+
+def warn_of_fallback(number: int, reason: str) -> None:
+    """Warns once for each GPU, since one cause tends to break many kernels."""
+    if number not in _warned:
+        _warned.add(number)
+        warnings.warn(
+            f"fusestep will use PyTorch operations on {devices.device_at(number)} where its kernels cannot be used: "
+            f"{reason}. No tensor was harmed, and fusestep.explain shows which ones this concerns",
+            stacklevel=2,
+        )
+
+
+def _ruled_out(number: int) -> str | None:
+    """Returns a reason that is the user's own choice, and so needs no warning."""
+    if devices.KERNELS_OFF:
+        return devices.KERNELS_OFF
+    if not jit.is_installed():
+        return "Triton is not installed"
     return None
 
 
-@untransformed
-def _launch_a_kernel(number: int) -> None:
-    operand, scratch = Operand(Role.TENSOR), torch.empty(1, dtype=torch.float32, device=devices.device_at(number))
-    signature = Signature(Tracer().graph([operand], (), {operand: 0.0}), None, None, ((None, True, True, -1),), 0)
-    triton.prepare(_C.plan_lists(signature, [[scratch]], (), Path.KERNEL, devices.ALL, False, None), number, 0, ())()
+def _probe(number: int) -> str | None:
+    return failure_in(number, "Triton", partial(triton.probe, number))

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from fusestep._backends import llvm, triton
+from fusestep._backends import llvm
 from fusestep._native import Number, Plan, devices
-from fusestep._runtime import fallback
+from fusestep._runtime import fallback, kernel_check
+from fusestep._runtime.planning import plan_alone
 
 Write = Callable[[], None]
 
@@ -13,7 +14,7 @@ Write = Callable[[], None]
 def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = ()) -> None:
     """Applies each entry's graph with `passes` around it. Its scalars are `shared`, followed by the entry's own.
 
-    Every kernel is compiled before the first write.
+    Every kernel is compiled, and on a GPU checked, before the first write.
     """
     writes = _prepare_others(plan, passes, shared) if plan.host_count < plan.size else ()
     if plan.host_count:
@@ -25,10 +26,15 @@ def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = ()) -> None:
 
 def run_kernels(plan: Plan) -> None:
     """Does the same for the entries that kernels take, and leaves the others to the caller."""
-    launches = [triton.prepare(plan, number, 0, ()) for number in devices.gpus_in(plan.devices)]
+    others = plan.fallback()
+    writes = [kernel_check.prepare(plan, number, 0, ()) for number in devices.gpus_in(plan.devices)]
+    if plan.fallback_count > len(others):  # a kernel has failed its check
+        known = {entry.position for entry in others}
+        refused = [entry for entry in plan.fallback() if entry.position not in known]
+        writes += [write for entry in refused for write in prepare(plan_alone(entry, entry.tensors), 0, ())]
     llvm.run(plan, 0, ())
-    for launch in launches:
-        launch()
+    for write in writes:
+        write()
 
 
 def prepare(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
@@ -39,5 +45,5 @@ def prepare(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
 
 
 def _prepare_others(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
-    launches = [triton.prepare(plan, number, passes, shared) for number in devices.gpus_in(plan.devices)]
+    launches = [kernel_check.prepare(plan, number, passes, shared) for number in devices.gpus_in(plan.devices)]
     return launches + fallback.prepare(plan, passes, shared, prepare) if plan.fallback_count else launches

@@ -14,6 +14,7 @@ from fusestep._backends.dtypes import LARGEST_FLOAT16, norm_dtype, widest_dtype,
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Operand, Role
 from fusestep._native import HAS_COMPLEX, Entry, Number, Path, Plan, devices
+from fusestep._runtime import kernel_check
 from fusestep._runtime.device_support import is_on_host, suits_foreach
 from fusestep._runtime.planning import plan_lists, signature_of
 from fusestep._torch_internals import stored_values
@@ -122,6 +123,8 @@ def _kernel_norm(plan: Plan, order: float) -> Norm | None:
             return Norm(value, dtype)
         parts.append(Norm(value, dtype))
     for number in devices.gpus_in(plan.measured_devices):
+        if not kernel_check.can_measure(plan, number, order):
+            return None
         on_gpu = triton.norm(plan, number, order)
         parts.append(Norm(on_gpu.norm, dtype, on_gpu.norm.device, on_gpu.probe, on_gpu.rounded))
     return parts[0] if len(parts) == 1 else _joined(parts, order, _first_device(plan))

@@ -61,7 +61,7 @@ def plan_lists(
     first dimension, or all of them for None. A slice may come again only if the first operand's does too. Only the
     host has such kernels.
     """
-    allowed = 0 if is_recording() else devices.HOST if indices else device_support.allowed
+    allowed = 0 if is_recording() else device_support.allowed & (devices.HOST if indices else devices.ALL)
     plan = _C.plan_lists(signature, lists, scalars, path, allowed, passes & Pass.STORE_UNSCALED != 0, indices)
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
 

@@ -41,10 +41,10 @@ def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States)
         with state.brought_up_to_date(plan, groups, states) as first_steps:
             _load_second_step(first_steps, plan, passes, shared)
             execution.run(plan, passes, shared)
-        if passes & Pass.STORE_UNSCALED:
-            _unscale_fallback_gradients(plan, result.statistics, passes)
     else:
         execution.run(plan, passes, shared)
+    if passes & Pass.STORE_UNSCALED:
+        _unscale_fallback_gradients(plan, result.statistics, passes)
     if ranks:
         ranks.bump_versions(plan)
     return result

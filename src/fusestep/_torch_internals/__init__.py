@@ -3,6 +3,7 @@
 from fusestep._torch_internals.layout import dtype_code, library, release_storage, tensor_layout
 from fusestep._torch_internals.modes import (
     flattened,
+    in_default_modes,
     is_recording,
     uncompiled,
     untransformed,
@@ -57,6 +58,7 @@ __all__ = [
     "has_step_hooks",
     "has_step_pre_hooks",
     "hooked_on_demand",
+    "in_default_modes",
     "increment_versions",
     "is_called_on_overflow",
     "is_flattened_by_fsdp",

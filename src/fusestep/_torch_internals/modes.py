@@ -1,7 +1,8 @@
 """Tracers, compilers and transforms that may be following along."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
@@ -45,3 +46,23 @@ def untransformed(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
 
     return wrapper
+
+
+@contextmanager
+def in_default_modes(device: torch.device) -> Iterator[None]:
+    """Hides a block from the user's modes, transforms and default device, and lets it wait for `device`."""
+    waiting = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    with (
+        torch._C._DisableFuncTorch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        try:
+            if waiting:
+                torch.cuda.set_sync_debug_mode(0)
+            yield
+        finally:
+            if waiting:
+                torch.cuda.set_sync_debug_mode(waiting)

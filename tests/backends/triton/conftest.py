@@ -7,12 +7,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fusestep import _native
 from fusestep._backends.triton import jit, table
 from fusestep._native import devices
+from fusestep._runtime import device_support
+
+
+def unchecked_list(monkeypatch):
+    """A list that forgets what is added while a kernel is checked."""
+    notes, failure_in = [], device_support.failure_in
+
+    def forgetting(*arguments):
+        count = len(notes)
+        try:
+            return failure_in(*arguments)
+        finally:
+            del notes[count:]
+
+    monkeypatch.setattr(device_support, "failure_in", forgetting)
+    return notes
 
 
 @pytest.fixture
 def launched(monkeypatch, ran):
-    """The name of each kernel that is launched."""
-    names, run = [], jit.run
+    """The name of each kernel that is launched, other than by its check."""
+    names, run = unchecked_list(monkeypatch), jit.run
 
     def watched(launches, device):
         names.extend(launch.kernel.function.__name__.removeprefix("fusestep_") for launch in launches)
@@ -25,7 +41,7 @@ def launched(monkeypatch, ran):
 @pytest.fixture
 def uploaded(monkeypatch, ran):
     """The size of each table that is copied to the device."""
-    sizes, copy = [], table._copy_to
+    sizes, copy = unchecked_list(monkeypatch), table._copy_to
     monkeypatch.setattr(table, "_copy_to", lambda device, words: sizes.append(len(words)) or copy(device, words))
     return sizes
 

@@ -121,6 +121,8 @@ def test_offsets_have_64_bits(monkeypatch, ran):
     param = torch.empty(count, dtype=torch.bfloat16)
     param.grad = torch.empty_like(param)
     param[-2 * TILE :], param.grad[-2 * TILE :] = 3, 1
+    fusestep.optim.SGD(parameters(1, dtype=torch.bfloat16), lr=1).step()  # has the kernel checked
+    ran.clear()
     if devices.EMULATED:  # the interpreter has time for the last two programs only
         from triton.runtime.interpreter import interpreter_builder as builder
 

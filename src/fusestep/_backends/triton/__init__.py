@@ -26,8 +26,13 @@ class Measurement(NamedTuple):
 
 
 @untransformed
-def prepare(plan: Plan, gpu: int, passes: int, shared: tuple[Number, ...]) -> Callable[[], None]:
-    """Uploads one GPU's tables and loads its kernels. Returns the function that launches them."""
+def prepare(
+    plan: Plan, gpu: int, passes: int, shared: tuple[Number, ...], admit: Callable[[Graph, bytes], bool]
+) -> Callable[[], None]:
+    """Uploads one GPU's tables and loads its kernels. Returns the function that launches them.
+
+    `admit(graph, dtype codes)` is asked about each kernel first. One that it refuses is left out.
+    """
     device, copies = devices.device_at(gpu), {}
 
     def locate(scalar: Tensor) -> tuple[int, int]:
@@ -37,6 +42,7 @@ def prepare(plan: Plan, gpu: int, passes: int, shared: tuple[Number, ...]) -> Ca
 
     with jit.selected(device):
         tables, scalars = plan.pack(gpu, BLOCK, shared, locate)
+        tables = [table for table in tables if admit(*table[:2])]
         scalars_there, launches = upload(scalars, device), []
         for graph, codes, (words, entries, blocks) in tables:
             scalar_stage, element_stage, uniform_count = _map_kernels(graph, passes, codes)
@@ -72,6 +78,18 @@ def norm(plan: Plan, gpu: int, order: float) -> Measurement:
         jit.run([jit.Launch(first, blocks, arguments), jit.Launch(second, 1, (parts, blocks, *result))], device)
     counts["gpu kernel norm"] += entries
     return result
+
+
+def probe(gpu: int) -> str | None:
+    """Launches the smallest of kernels. Returns what is wrong with the result, or None."""
+    device = devices.device_at(gpu)
+    if device.type != "cpu" and jit.is_interpreted():  # it would follow the device's pointers on the host
+        return "only interprets kernels, as TRITON_INTERPRET is set"
+    kernel = jit.load("def fusestep_probe(word):\n    tl.store(word, tl.load(word) + 1)\n", one_warp=True)
+    word = torch.tensor(6).to(device)
+    with jit.selected(device):
+        jit.run([jit.Launch(kernel, 1, (word,))], device)
+    return None if word.item() == 7 else "launches kernels that do not do what they say"
 
 
 @lru_cache(CACHE_SIZE)

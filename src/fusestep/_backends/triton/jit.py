@@ -1,6 +1,7 @@
 """Turns source text into Triton kernels, and launches them. Only this file imports Triton, and only when called."""
 
 import contextlib
+import importlib.util
 import itertools
 import linecache
 import weakref
@@ -28,6 +29,24 @@ class Launch(NamedTuple):
     kernel: Kernel
     programs: int
     arguments: tuple[Any, ...]
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def is_interpreted() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Returns whether a CUDA graph is being recorded on the device's current stream."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device.index):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -84,6 +103,7 @@ def _options(kernel: Kernel) -> dict[str, Any]:
     target = triton.runtime.driver.active.get_current_target()
     # With neither contraction nor flushing to zero, the arithmetic is the CPU's.
     options = {"num_warps": 1 if kernel.one_warp else _THREADS // target.warp_size, "enable_fp_fusion": False}
+    options["sanitize_overflow"] = False  # integers wrap on purpose, and TRITON_DEBUG would assert that they do not
     return options | ({"enable_reflect_ftz": False} if target.backend == "cuda" else {})
 
 

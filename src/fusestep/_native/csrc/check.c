@@ -92,6 +92,7 @@ static bool select_entries(Plan *plan, bool on_host) {
             has_others = true;
         } else if (entry->path == KERNEL && plan->allowed_devices >> entry->device & 1) {
             entry->gradient_reasons |= entry->reasons & OVERLAP;
+            if (entry->is_refused) entry->reasons |= INDIRECT;
             if (!entry->reasons) add_to(&plan->mapped, entry);
             if (entry->gradient_reasons) continue;
             add_to(&plan->measured, entry);

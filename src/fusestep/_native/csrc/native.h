@@ -58,6 +58,7 @@ typedef struct {
     Py_ssize_t group;
     int64_t count;     // real numbers in each operand that has a value for each element
     short path, reasons, device;
+    bool is_refused;         // whether its GPU kernel has failed its check
     short gradient_reasons;  // why a norm's kernel cannot read the gradient
 } Entry;
 

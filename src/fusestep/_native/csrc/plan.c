@@ -171,6 +171,20 @@ static PyObject *plan_revise(PyObject *self, PyObject *args) {
     return check_plan(plan) ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *plan_refuse(PyObject *self, PyObject *args) {
+    Plan *plan = (Plan *)self;
+    PyObject *positions;
+    int device;
+    if (!PyArg_ParseTuple(args, "iO!", &device, &PyList_Type, &positions)) return NULL;
+    for (Py_ssize_t i = 0; i < Py_SIZE(positions); i++) {
+        Py_ssize_t position = PyLong_AsSsize_t(PyList_GetItem(positions, i));
+        if (position < 0 || position >= plan->size) return PyErr_BadArgument(), NULL;
+        plan->entries[position].is_refused |= plan->entries[position].device == device;
+    }
+    forget_checks(plan);
+    return check_plan(plan) ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *plan_mark_written(PyObject *self, PyObject *device) {
     long number = PyLong_AsLong(device);
     if (PyErr_Occurred()) return NULL;
@@ -197,6 +211,7 @@ static PyMethodDef methods[] = {
     {"unmeasured", plan_unmeasured, METH_NOARGS, NULL},
     {"params_and_gradients", plan_params_and_gradients, METH_NOARGS, NULL},
     {"revise", plan_revise, METH_VARARGS, NULL},
+    {"refuse", plan_refuse, METH_VARARGS, NULL},
     {"mark_written", plan_mark_written, METH_O, NULL},
     {"map", (PyCFunction)(void (*)(void))plan_map, METH_FASTCALL, NULL},
     {"reduce", (PyCFunction)(void (*)(void))plan_reduce, METH_FASTCALL, NULL},

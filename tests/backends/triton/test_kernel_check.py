@@ -1,0 +1,167 @@
+"""Training stays right, with one warning, however a kernel is broken."""
+
+import math
+import warnings
+from weakref import WeakKeyDictionary
+
+import pytest
+import torch
+from support import ADAMW, SGD, Trio, bits, parameters, snapshot, started_scaler
+
+import fusestep
+from fusestep._backends import triton as gpu
+from fusestep._backends.triton import jit
+from fusestep._backends.triton.emitter import TILE
+from fusestep._runtime import device_support, kernel_check
+
+
+@pytest.fixture
+def unchecked(monkeypatch, ran):
+    """No kernel has been checked or loaded, and the device has not been warned of."""
+
+    def forget():
+        gpu._map_kernels.cache_clear()
+        gpu._norm_kernels.cache_clear()
+
+    monkeypatch.setattr(kernel_check, "_passed", WeakKeyDictionary())
+    monkeypatch.setattr(kernel_check, "_failed", WeakKeyDictionary())
+    monkeypatch.setattr(kernel_check, "_norm_failures", {})
+    monkeypatch.setattr(device_support, "_warned", set())
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def miscompile(monkeypatch, unchecked):
+    """Replaces some text in the source of each kernel whose name begins in a certain way."""
+
+    def replace(name, old, new):
+        def broken(source, **options):
+            if source.startswith(f"def fusestep_{name}"):
+                source = source.replace(old, new)
+            return load(source, **options)
+
+        load = jit.load
+        monkeypatch.setattr(jit, "load", broken)
+
+    return replace
+
+
+def the_warning(function):
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        function()
+    (message,) = (str(warning.message) for warning in found if "fusestep" in str(warning.message))
+    return message
+
+
+MAP_FAULTS = {
+    "arithmetic": ("elements", "tl.sqrt_rn(", "tl.abs("),
+    "whole tiles": ("elements", ", None)", ", tl.arange(0, 1024) != 700)"),
+    "a short tail": ("elements", "< (end - at)", "< (end - at - 1)"),
+    "a write past the end": ("elements", "< (end - at)", "< (end - at + 1)"),
+    "unaligned tensors": ("elements", "    at = begin", "    at = begin + tl.load(entry + 4) % 16"),
+    "scalars": ("scalars", "libdevice.pow(", "tl.minimum("),
+    "step counts": ("scalars", "is_entry & (", "(index == 0) & ("),
+    "no compile": ("elements", "tl.sqrt_rn(", "tl.no_such_function("),
+}
+
+
+@pytest.mark.parametrize("fault", MAP_FAULTS)
+def test_a_wrong_kernel_touches_no_weight(fault, miscompile, ran):
+    miscompile(*MAP_FAULTS[fault])
+    trio = Trio(ADAMW, parameters(TILE + 5, 3))
+    reason = "a kernel fails there" if fault == "no compile" else "where PyTorch gives"
+    assert reason in the_warning(trio.train)
+    assert "kernel" not in ran
+    assert reason in fusestep.explain(trio.ours).splitlines()[1]
+
+
+def test_a_kernel_that_does_not_skip_is_found(miscompile):
+    miscompile("elements", "end = tl.where(", "unused = tl.where(")
+    optimizer = fusestep.optim.SGD(params := parameters(5), nonfinite="skip")
+    params[0].grad[2], before = math.inf, bits(params[0])
+    the_warning(optimizer.step)
+    assert optimizer.step_skipped
+    assert bits(params[0]) == before
+
+
+@pytest.mark.parametrize("order", [2, math.inf])
+@pytest.mark.parametrize(
+    "fault", [("norm_parts", "< (end - at)", "< (end - at - 1)"), ("norm_total", "tl.store(rounded", "tl.store(probe")]
+)
+def test_a_wrong_norm_is_not_used(fault, order, miscompile, ran):
+    miscompile(*fault)
+    trio = Trio(SGD, parameters(20, 3), max_grad_norm=0.5, norm_type=order)
+    assert "a norm's kernel gives" in the_warning(trio.train)
+    assert set(ran) == {"kernel", "operations norm"}
+
+
+def test_a_failed_kernel_costs_its_neighbours_nothing(miscompile, ran):
+    miscompile("elements", "<< 16", "<< 15")
+    trio = Trio(ADAMW, [*parameters(20), *parameters(20, dtype=torch.bfloat16)])
+    the_warning(trio.train)
+    assert ran["kernel"] == 3
+    assert "1 of 2 parameters take kernels" in fusestep.explain(trio.ours)
+
+
+def refuse_to_load(launches, device):
+    if launches:
+        raise RuntimeError("out of resources")
+
+
+@pytest.mark.parametrize("breakage", [("run", lambda launches, device: None), ("prepare", refuse_to_load)])
+def test_operations_survive_launches_that_fail(breakage, monkeypatch, unchecked):
+    monkeypatch.setattr(jit, *breakage)
+    (param,), average = parameters(4), torch.zeros(4)
+    param.grad.fill_(8)
+
+    def use_everything():
+        assert fusestep.clip_grad_norm_([param], 8) == 16
+        fusestep.clip_grad_value_([param], 3)
+        expected, scaler = param.detach() - 0.75, started_scaler(scale=4.0)
+        scaler.step(fusestep.optim.SGD([param], lr=1))
+        torch.testing.assert_close([param, param.grad], [expected, torch.full((4,), 0.75)])
+        fusestep.ema_update_([average], [param], 0.5)
+        torch.testing.assert_close(average, expected / 2)
+        fusestep.zero_grad([param], set_to_none=False)
+        assert not param.grad.any()
+
+    the_warning(use_everything)
+
+
+def test_the_probe_reads_what_it_launched(monkeypatch, unchecked):
+    monkeypatch.setattr(jit, "run", lambda launches, device: None)
+    assert "do not do what they say" in the_warning(lambda: device_support._probe(1))
+
+
+def test_the_interpreter_is_never_given_a_devices_pointers(monkeypatch):
+    monkeypatch.setattr(jit, "is_interpreted", lambda: True)
+    monkeypatch.setattr(gpu.devices, "device_at", lambda number: torch.device("cuda", 0))
+    assert "TRITON_INTERPRET" in gpu.probe(1)
+
+
+def test_a_kernel_is_checked_once_and_unseen(monkeypatch, unchecked, no_waiting, ran):
+    checks, failure_in = [], device_support.failure_in
+    monkeypatch.setattr(device_support, "failure_in", lambda *given: checks.append(given[1]) or failure_in(*given))
+    optimizer = fusestep.optim.SGD(parameters(3, dtype=torch.bfloat16), max_grad_norm=1)
+    random_state = torch.get_rng_state()
+    with no_waiting(), torch.device("meta"):
+        optimizer.step()
+        optimizer.step()
+    assert checks == ["a norm's kernel", "a kernel"]
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert ran == {"kernel": 2, "kernel norm": 2}
+
+
+def test_a_capture_takes_operations_in_place_of_a_check(monkeypatch, unchecked, ran):
+    trio = Trio(SGD, parameters(20), max_grad_norm=1.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(device_support, "is_capturing", lambda number: True)
+        patch.setattr(jit, "run", lambda launches, device: launches and pytest.fail("a kernel ran"))
+        assert "take such a step before" in the_warning(trio.step)
+    before = snapshot(trio.ours)
+    trio.step()
+    assert snapshot(trio.ours) != before
+    assert (ran["kernel"], ran["kernel norm"]) == (1, 1)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import ADAGRAD, ADAM, CASES, PATHS, Trio, bits, every_path, parameters, plan_of, snapshot
+from support import ADAGRAD, ADAM, CASES, PATHS, Trio, bits, every_path, parameters, snapshot
 
 import fusestep
 from fusestep import optim
@@ -105,7 +105,7 @@ def test_rows_that_repeat_get_the_same_bits_on_any_threads_and_nothing_else_is_t
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_plain_sgd_adds_rows_as_they_come(is_tied, monkeypatch, ran):
+def test_rows_are_summed_without_sorting(is_tied, monkeypatch, ran):
     monkeypatch.delattr(sparse, "coalesced")
     first = torch.zeros(4, 3)
     tables = [first, first.detach() if is_tied else first.clone()]
@@ -126,11 +126,19 @@ def test_clipping_a_gradient_far_too_large_to_make_dense():
     assert fusestep.get_total_norm(param.grad) == pytest.approx(1, rel=1e-5)
 
 
-@pytest.mark.parametrize("row", [-1, ROWS])
-def test_a_kernel_never_follows_an_index_out_of_range(row):
-    lists = [[torch.ones(ROWS, 5)], [torch.ones(1, 5)]]
-    assert plan_of(CASES[0].graph(), lists, indices=[torch.tensor([0]), None]).host_count == 1
-    assert plan_of(CASES[0].graph(), lists, indices=[torch.tensor([row]), None]).host_count == 0
+@every_path
+@pytest.mark.parametrize("row", [-1, ROWS, 2**40])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9}, {"lazy": True, "max_grad_norm": 1.0}], ids=str)
+def test_an_index_out_of_range_is_refused_before_any_write(row, options, path):
+    params = parameters(4, (ROWS, 5), (ROWS, 5))
+    params[1].grad = some_rows()
+    params[2].grad = torch.sparse_coo_tensor([[3, row, 3]], torch.ones(3, 5), (ROWS, 5), check_invariants=False)
+    optimizer = optim.SGD(params, **options, **PATHS[path])
+    before, message = snapshot(optimizer), f"its gradient has the index {row} in dimension 0, whose size is {ROWS}"
+    with pytest.raises(IndexError, match=f"parameter 2: {message}"):
+        optimizer.step()
+    assert snapshot(optimizer) == before
+    assert message in fusestep.explain(optimizer)
 
 
 def test_a_sparse_buffer_turns_dense_with_its_gradient(ran):

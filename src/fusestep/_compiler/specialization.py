@@ -1,11 +1,12 @@
 """A rule's graphs for one outcome of its `if`s and one choice of codecs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
 from fusestep._compiler.frontend.slots import Slot, operand_of
 from fusestep._compiler.ir import Graph, Op
+from fusestep._compiler.ir.properties import ignores_zeros
 from fusestep._compiler.passes.codecs import Codecs, stored_slots, with_codecs
 
 
@@ -20,6 +21,14 @@ class Specialization:
     first_graph: Graph  # for a parameter's first step
     unencoded: tuple[Graph, Graph]  # the same two before the codecs, which hide their arithmetic from proofs
     is_lazy: bool  # whether a sparse gradient moves only its own rows
+
+    def ignores_zeros(self, graph: Graph, names: Collection[str]) -> bool:
+        """Returns whether one of its graphs leaves alone each element at which the named operands are zero.
+
+        The proof is of the rule's own arithmetic. Clipping and codecs then do so too.
+        """
+        arithmetic = self.unencoded[graph is not self.graph]
+        return ignores_zeros(arithmetic, frozenset(operand for operand in arithmetic.operands if operand.name in names))
 
 
 def check_lazy(lazy: object) -> None:

@@ -12,7 +12,7 @@ from fusestep._runtime.distributed import shards
 from fusestep._runtime.fallback import route_of
 from fusestep._runtime.groups import name_at
 from fusestep._runtime.planning import plan_alone, plan_step, revise
-from fusestep._runtime.validation import entry_error
+from fusestep._runtime.validation import entry_error, index_error
 from fusestep.optim._base import Base
 
 _FLAGS = {Path.FOREACH: "fused=False", Path.LOOP: "foreach=False", Path.DIFFERENTIABLE: "differentiable=True"}
@@ -62,7 +62,11 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
         has_gradient = entry.tensors[1] is not None
         if not (has_gradient or entry.param.requires_grad):
             known[entry.position] = "none", ["it is frozen"]
-        elif error := entry_error(entry, groups[entry.group]) if has_gradient else entry.error:
+        elif (
+            error := (entry_error(entry, groups[entry.group]) or index_error(entry.tensors[1]))
+            if has_gradient
+            else entry.error
+        ):
             known[entry.position] = "error", [error]
         made = {} if entry.position in known else dict.fromkeys(state.keys_to_make(entry, states), ...)
         tensors = [... if entry.position in known or x is None else x for x in state.with_state(entry, made)]

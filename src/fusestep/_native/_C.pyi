@@ -51,6 +51,7 @@ class Signature:
         error: str | None,
         operands: tuple[tuple[str | None, bool, bool, int], ...],  # state key, is per element, is written, dtype or -1
         gradient: int,  # the operand that norms measure
+        sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
         /,
     ) -> None: ...
 
@@ -118,12 +119,12 @@ class Plan:
         """Bumps autograd's versions of what kernels write on a device."""
 
     def map(
-        self, kernel_for: Callable[[Graph, int, bytes], Any], passes: int, shared: tuple[Any, ...] | None, /
+        self, kernel_for: Callable[[Graph, int, bytes, bool], Any], passes: int, shared: tuple[Any, ...] | None, /
     ) -> None:
         """Runs the host's kernels, on `shared` followed by each entry's scalars. With None, only finds them.
 
-        `kernel_for(graph, passes, dtype codes)` returns a tuple that keeps the code alive, and that begins with the
-        addresses of the scalar stage and the element stage, and the scalar stage's number of results.
+        `kernel_for(graph, passes, dtype codes, on_rows)` returns a tuple that keeps the code alive, and that begins
+        with the addresses of the scalar stage and the element stage, and the scalar stage's number of results.
         """
 
     def reduce(self, kernel_for: Callable[[int], Any], order: float, /) -> float:
@@ -160,7 +161,6 @@ def plan_lists(
     path: Path,
     allowed_devices: int,
     writes_gradients: bool,
-    indices: list[Tensor | None] | None,
     /,
 ) -> Plan: ...
 def free_gradients(params: Iterable[Tensor], /) -> None:

@@ -53,22 +53,16 @@ def plan_lists(
     scalars: tuple[Number, ...] = (),
     path: Path = Path.KERNEL,
     passes: int = 0,
-    indices: list[Tensor | None] | None = None,
 ) -> Plan:
-    """Plans a graph over a list of tensors for each of its operands.
-
-    With `indices` there is one entry, and its kernel runs on slices: for each operand, those at some indices of its
-    first dimension, or all of them for None. A slice may come again only if the first operand's does too. Only the
-    host has such kernels.
-    """
-    allowed = 0 if is_recording() else device_support.allowed & (devices.HOST if indices else devices.ALL)
-    plan = _C.plan_lists(signature, lists, scalars, path, allowed, passes & Pass.STORE_UNSCALED != 0, indices)
+    """Plans a graph over a list of tensors for each of its operands."""
+    allowed = 0 if is_recording() else device_support.allowed
+    plan = _C.plan_lists(signature, lists, scalars, path, allowed, passes & Pass.STORE_UNSCALED != 0)
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
 
 
-def plan_alone(entry: Entry, tensors: list[Any], indices: list[Tensor | None] | None = None) -> Plan:
+def plan_alone(entry: Entry, tensors: list[Any]) -> Plan:
     """Plans one entry's graph by itself, on these tensors."""
-    return plan_lists(entry.signature, [[tensor] for tensor in tensors], entry.scalars, entry.path, 0, indices)
+    return plan_lists(entry.signature, [[tensor] for tensor in tensors], entry.scalars, entry.path)
 
 
 def revise(plan: Plan, changes: list[tuple[int, list[Any], Signature | None]]) -> None:
@@ -94,10 +88,21 @@ def signature_of(graph: Graph) -> Signature:
 @cached_in_rule
 def step_signature(rule: Rule, specialization: Specialization, graph: Graph, error: str | None = None) -> Signature:
     """Returns the same for one of a specialization's graphs. Norms measure its gradient."""
-    return _signature(graph, specialization, error, graph.positions[GRAD.name])
+    gradient = graph.positions[GRAD.name]
+    stays_in_rows = specialization.is_lazy or specialization.ignores_zeros(graph, {GRAD.name})
+    return _signature(graph, specialization, error, gradient, stays_in_rows << gradient)
 
 
-def _signature(graph: Graph, specialization: Specialization | None, error: str | None, measured: int) -> Signature:
+def plan_on_rows(entry: Entry, tensors: list[Tensor], gradient: int) -> Plan:
+    """Plans one entry's graph on the rows that its sparse tensors store. Those but the `gradient` must store all."""
+    sparse = sum(tensor.is_sparse << position for position, tensor in enumerate(tensors))
+    signature = _signature(entry.graph, entry.specialization, None, gradient, sparse)
+    return plan_lists(signature, [[tensor] for tensor in tensors], entry.scalars, entry.path)
+
+
+def _signature(
+    graph: Graph, specialization: Specialization | None, error: str | None, measured: int, sparse: int = 0
+) -> Signature:
     operands = tuple(
         (
             operand.key if operand.role is Role.STATE else None,
@@ -107,7 +112,7 @@ def _signature(graph: Graph, specialization: Specialization | None, error: str |
         )
         for position, operand in enumerate(graph.operands)
     )
-    return Signature(graph, specialization, error, operands, measured)
+    return Signature(graph, specialization, error, operands, measured, sparse)
 
 
 def settings_of(rule: Rule, group: Mapping[str, Any], precision: Precision = None, index: int = -1) -> Settings:

@@ -1,20 +1,24 @@
-"""Lets a dense rule serve sparse tensors, by running it only where they store entries."""
+"""Runs a dense graph for the sparse entries that a plan's kernels did not take, if possible only where they store.
+
+Those are the entries on a GPU or off the kernel path, with several sparse dimensions, or with sparse state.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep._backends import llvm
 from fusestep._backends.aten import interpreter
 from fusestep._backends.aten.lowering import lower
 from fusestep._backends.aten.tensors import coalesced, dense_of, outline
 from fusestep._compiler.ir import Domain, Graph
-from fusestep._compiler.ir.properties import adds_linearly, ignores_zeros
+from fusestep._compiler.ir.properties import ignores_zeros
 from fusestep._compiler.passes.scaling import with_passes
-from fusestep._native import Entry, Number, Path, Plan
-from fusestep._runtime.planning import plan_alone
+from fusestep._native import Entry, Number, Path, Plan, Reason, Signature
+from fusestep._runtime.device_support import is_on_host
+from fusestep._runtime.planning import plan_alone, plan_on_rows, revise
 from fusestep._torch_internals import stored_indices, stored_values
 
 Write = Callable[[], None]
@@ -23,20 +27,10 @@ Prepare = Callable[[Plan, int, tuple[Number, ...]], list[Write]]
 # By the position of each sparse operand: its values, and which of them belongs to each common index (None: in step).
 Stored = dict[int, tuple[Tensor, Tensor | None]]
 
-_WIDE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-
 
 def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare) -> list[Write]:
     """Returns the calls that update an entry in which some tensors are sparse."""
-    graph, (first, *others) = with_passes(entry.graph, passes), entry.tensors
-    wants_kernel = entry.path is Path.KERNEL and first.is_cpu and not first.is_sparse
-
-    def on_kernel(indices: Tensor, stored: Stored) -> list[Write]:
-        """Works in place, with no copy of the dense tensors' rows. Returns nothing if a kernel cannot take them."""
-        pairs = [stored.get(position, (tensor, indices)) for position, tensor in enumerate(entry.tensors)]
-        plan = plan_alone(entry, [tensor for tensor, _ in pairs], [own for _, own in pairs])
-        llvm.prepare(plan, passes)
-        return [partial(llvm.run, plan, passes, shared)] if plan.host_count else []
+    graph = with_passes(entry.graph, passes)
 
     def run_dense(tensors: list[Tensor], index: Callable[[], Tensor] | None = None) -> None:
         if index and lower(graph).indices is not None:  # random bits go by an element's place in the whole tensor
@@ -44,33 +38,52 @@ def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan:
         for write in prepare_plan(plan_alone(entry, tensors), passes, shared):
             write()
 
-    # A sum can take repeated indices as they come, unless each term would be rounded to 16 bits.
-    is_a_sum = wants_kernel and adds_linearly(graph) and first.dtype in _WIDE and others[0].is_sparse
-    is_a_sum = is_a_sum and others[0].sparse_dim() == 1
-    if is_a_sum and (writes := on_kernel(stored_indices(others[0]), {1: (stored_values(others[0]), None)})):
-        return writes
-
     sparse = {position: tensor for position, tensor in enumerate(entry.tensors) if tensor.is_sparse}
     depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
-    if other_depths or not depth or entry.path is Path.DIFFERENTIABLE or not _ignores_zeros(entry, sparse):
+    if other_depths or not depth or entry.path is Path.DIFFERENTIABLE or not _stays_in_rows(entry, sparse):
         write = partial(_run_everywhere, graph, entry, run_dense)
     else:
         with torch.no_grad():
-            indices, stored = _on_common_indices(sparse, graph.written)
-        if wants_kernel and depth == 1 and (writes := on_kernel(indices, stored)):
-            return writes
-        write = partial(_run_gathered, graph, entry, indices, stored, run_dense)
+            parts = _grown(sparse, graph.written)
+            if (plan := _plan_in_place(entry, parts, graph.written)) and plan.host_count:
+                return prepare_plan(plan, passes, shared)
+            write = partial(_run_gathered, graph, entry, *_on_common_indices(parts, graph.written), run_dense)
     # The dense copies are made one entry at a time, so their kernel is compiled for empty stand-ins.
     prepare_plan(plan_alone(entry, _stand_ins(graph, entry.tensors)), passes, shared)
     return [write]
 
 
-def _ignores_zeros(entry: Entry, sparse: dict[int, Tensor]) -> bool:
-    """Returns whether the rule itself leaves zeros alone. Clipping and codecs then do so too."""
-    graph, specialization = entry.graph, entry.specialization
-    arithmetic = specialization.unencoded[graph is not specialization.graph] if specialization else graph
-    names = {graph.operands[position].name for position in sparse}
-    return ignores_zeros(arithmetic, frozenset(operand for operand in arithmetic.operands if operand.name in names))
+def coalesce_once(plan: Plan) -> None:
+    """Sums the repeated indices that C cannot, so that a norm and the update share that work.
+
+    An entry that lacks state is left out, since its state may take the gradient's dtype.
+    """
+    if not any(entry.reasons & Reason.OPAQUE for entry in plan.fallback()):
+        return
+    changes: list[tuple[int, list[Any], Signature | None]] = [
+        (entry.position, [param, coalesced(grad.detach()), *state], None)
+        for entry in plan.unmeasured()
+        for param, grad, *state in [entry.tensors]
+        if grad.is_sparse and not (entry.reasons & Reason.MISSING or entry.path is Path.DIFFERENTIABLE)
+    ]
+    if changes:
+        revise(plan, changes)
+
+
+def _stays_in_rows(entry: Entry, sparse: dict[int, Tensor]) -> bool:
+    """Returns whether only what the sparse tensors store can change."""
+    operands, specialization = frozenset(entry.graph.operands[position] for position in sparse), entry.specialization
+    if not specialization:
+        return ignores_zeros(entry.graph, operands)
+    return bool(specialization.is_lazy or specialization.ignores_zeros(entry.graph, {x.name for x in operands}))
+
+
+def _plan_in_place(entry: Entry, parts: dict[int, Tensor], written: frozenset[int]) -> Plan | None:
+    """Returns a plan that the host's kernels may take, with no copy of the dense tensors' rows."""
+    read = parts.keys() - written
+    if entry.path is not Path.KERNEL or len(read) != 1 or 0 in parts or not is_on_host(entry.tensors[0]):
+        return None
+    return plan_on_rows(entry, list(map(parts.get, range(len(entry.tensors)), entry.tensors)), *read)
 
 
 def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
@@ -115,22 +128,28 @@ def _run_everywhere(graph: Graph, entry: Entry, run_dense: Callable[..., None]) 
                 tensor.copy_(dense[position].to(tensor.dtype).to_sparse(tensor.sparse_dim()))
 
 
-def _on_common_indices(sparse: dict[int, Tensor], written: frozenset[int]) -> tuple[Tensor, Stored]:
-    """Returns every index that any tensor stores, once. Tensors that are written grow to store all of them."""
+def _grown(sparse: dict[int, Tensor], written: frozenset[int]) -> dict[int, Tensor]:
+    """Returns the tensors, coalesced. Those that are written grow, in place, to store every index that any stores."""
     parts = {place: coalesced(tensor) for place, tensor in sparse.items()}
-    grown = {place: tensor for place, tensor in sparse.items() if place in written}
-    for place, tensor in grown.items():
+    for place in sorted(sparse.keys() & written):
         whole = parts[place]
         for other in parts.keys() - {place}:
             whole = _with_entries_at(whole, stored_indices(parts[other]))
-        if whole is not tensor:
-            tensor.data = whole.to(tensor.dtype)
-    common, *others = (grown or parts).values()
+        if whole is not sparse[place]:
+            sparse[place].data = whole.to(sparse[place].dtype)
+        parts[place] = sparse[place]
+    return parts
+
+
+def _on_common_indices(parts: dict[int, Tensor], written: frozenset[int]) -> tuple[Tensor, Stored]:
+    """Returns every index that any of the grown tensors stores, once."""
+    grown = [part for place, part in parts.items() if place in written]
+    common, *others = grown or parts.values()
     for part in () if grown else others:
         common = _with_entries_at(common, stored_indices(part))
     indices = stored_indices(common)
     stored: Stored = {}
-    for place, part in (parts | grown).items():
+    for place, part in parts.items():
         values, own = stored_values(part), stored_indices(part)
         if own.shape == indices.shape:
             stored[place] = values, None

@@ -65,7 +65,8 @@ def brought_up_to_date(plan: Plan, groups: Groups, states: States) -> Iterator[l
 
 def keys_to_make(entry: Entry, states: States) -> list[str]:
     """Returns the keys of a fallback entry's state that are missing, or that have to be copied to suit it."""
-    may_migrate = entry.reasons & _MAY_MIGRATE and entry.path is Path.KERNEL
+    is_lazy = entry.specialization.is_lazy
+    may_migrate = entry.reasons & _MAY_MIGRATE and (entry.path is Path.KERNEL or (is_lazy and _has_sparse_state(entry)))
     if not (entry.reasons & Reason.MISSING or may_migrate):
         return []
     stored, slots = states.get(entry.param, {}), entry.specialization.slots
@@ -75,7 +76,7 @@ def keys_to_make(entry: Entry, states: States) -> list[str]:
         for (key, slot), tensor in zip(slots.items(), entry.tensors[2:], strict=True)
         if tensor is None
         or (is_incomplete and isinstance(slot, Typed) and tensor.dtype is not slot.dtype)  # `precision` has changed
-        or (may_migrate and key in stored and _should_migrate(slot, stored[key], entry.param, entry.tensors[1]))
+        or (may_migrate and key in stored and _should_migrate(slot, stored[key], entry))
     ]
 
 
@@ -106,20 +107,22 @@ def _make(entry: Entry, key: str, group: Mapping[str, Any], states: States, posi
     param, slot = entry.param, entry.specialization.slots[key]
     old: Tensor | None = states.get(param, {}).get(key)
     if old is None:
-        return initial(slot, param, entry.tensors[1], group, positions)
+        return initial(slot, param, entry.tensors[1], group, positions, entry.specialization.is_lazy)
     if isinstance(slot, Scalar):
         return old.to(param.device, non_blocking=True)
     is_retyped = isinstance(slot, Typed) and any(tensor is None for tensor in entry.tensors)
     dtype = slot.dtype if is_retyped else old.dtype
-    if _should_migrate(slot, old, param, entry.tensors[1]):
+    if _should_migrate(slot, old, entry):
         return torch.empty_like(param, dtype=dtype).copy_(dense_of(old))
     return old.to(dtype)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def initial(slot: Slot, param: Tensor, grad: Tensor | None, group: Mapping[str, Any], positions: Positions) -> Tensor:
-    """Returns a slot's first tensor."""
+def initial(
+    slot: Slot, param: Tensor, grad: Tensor | None, group: Mapping[str, Any], positions: Positions, lazy: bool = False
+) -> Tensor:
+    """Returns a slot's first tensor. A lazy step's is never sparse: growing it would cost more than the step."""
     first: Number = 0.0
     is_copy = slot.first == FROM_PARAM and FROM_PARAM not in group
     if slot.first == FROM_POSITION:
@@ -132,7 +135,7 @@ def initial(slot: Slot, param: Tensor, grad: Tensor | None, group: Mapping[str, 
     if isinstance(slot, Scalar):
         return scalar_state(first, param, group)
     dtype = _dtype_of(slot, param, None if grad is None else grad.dtype)
-    if slot.first is None and grad is not None and grad.is_sparse:
+    if slot.first is None and grad is not None and grad.is_sparse and not lazy:
         return torch.zeros_like(grad, dtype=dtype)
     state = torch.zeros_like(param, dtype=dtype)
     if is_copy:
@@ -169,17 +172,22 @@ def _scalar_device(param: Tensor, group: Mapping[str, Any]) -> torch.device:
     return param.device if stays_on_device(param, group) else torch.device("cpu")
 
 
-def _should_migrate(slot: Slot, state: Tensor, param: Tensor, grad: Any) -> bool:
+def _should_migrate(slot: Slot, state: Tensor, entry: Entry) -> bool:
     """Returns whether a copy would bring state back to the kernels: it has another layout, or was left on the host."""
+    param, grad = entry.param, entry.tensors[1]
     if isinstance(slot, Scalar):
         return state.device != param.device and has_gpu_kernels(param) and _is_own(state)
     if type(state) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES:
         return False
-    if param.is_sparse or (isinstance(grad, Tensor) and grad.is_sparse):
+    if param.is_sparse or (isinstance(grad, Tensor) and grad.is_sparse and not entry.specialization.is_lazy):
         return False
     if state.is_sparse:
         return True
     return state.stride() != param.stride() == torch.empty_like(param, device="meta").stride() and _is_own(state)
+
+
+def _has_sparse_state(entry: Entry) -> bool:
+    return any(isinstance(tensor, Tensor) and tensor.is_sparse for tensor in entry.tensors[2:])
 
 
 def _is_own(state: Tensor) -> bool:

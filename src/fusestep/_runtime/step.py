@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
-from fusestep._runtime import execution, state
+from fusestep._runtime import execution, sparse, state
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
@@ -23,6 +23,8 @@ def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States)
     ranks = sharding.localize(plan, options, groups) if is_distributed() else None
     if plan.fallback_count:  # C vouches for all other entries
         validate(plan, groups)
+        if options.measures and not options.passes & Pass.STORE_UNSCALED:  # which has to find the gradients themselves
+            sparse.coalesce_once(plan)
 
     result, passes = NO_RESULT, options.passes
     if options is not PLAIN:

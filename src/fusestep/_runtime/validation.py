@@ -12,7 +12,7 @@ from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Entry, Path, Plan, Reaso
 from fusestep._runtime.device_support import is_captured
 from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import Groups, name_of
-from fusestep._torch_internals import base_of
+from fusestep._torch_internals import base_of, has_no_values, stored_indices
 
 
 def validate(plan: Plan, groups: Groups) -> None:
@@ -20,6 +20,19 @@ def validate(plan: Plan, groups: Groups) -> None:
     for entry in plan.fallback():
         if (entry.reasons or entry.path is Path.DIFFERENTIABLE) and (error := entry_error(entry, groups[entry.group])):
             raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
+        if entry.reasons & Reason.OPAQUE and (error := index_error(entry.tensors[1])):
+            raise IndexError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
+
+
+def index_error(grad: Tensor) -> str | None:
+    """Returns which index of a sparse gradient is out of range, or None. PyTorch checks only when it is asked to."""
+    if not grad.is_sparse or has_no_values(grad) or not (indices := stored_indices(grad)).numel():
+        return None
+    for dim, extremes in enumerate(torch.stack(indices.aminmax(dim=1), 1).tolist()):
+        for index in extremes:
+            if not 0 <= index < grad.shape[dim]:
+                return f"its gradient has the index {index} in dimension {dim}, whose size is {grad.shape[dim]}"
+    return None
 
 
 def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
@@ -31,8 +44,8 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
         return f"it {error}"
     if error := element_error(grad, param, reasons):
         return f"its gradient {error}"
-    if grad.is_sparse and (refusal := specialization.rule.sparse_error(group)):
-        return str(refusal)
+    if grad.is_sparse and (error := _sparse_error(entry, group)):
+        return error
     if not state:
         return None
     if param.is_sparse and specialization.codecs is not AS_IN_PYTORCH:
@@ -100,6 +113,15 @@ def write_error(tensor: Tensor, path: Path) -> str | None:
     if 0 in strides and any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True)):
         return "is expanded, so several of its elements share one address: use a clone"
     return None
+
+
+def _sparse_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
+    if not entry.specialization.is_lazy:
+        refusal = entry.specialization.rule.sparse_error(group)
+        return f"{refusal}. With lazy=True, it steps just the rows that the gradient stores" if refusal else None
+    if entry.path is Path.DIFFERENTIABLE:
+        return "its gradient is sparse, and autograd cannot follow a lazy step for differentiable=True"
+    return "it is sparse, and a lazy step needs a dense parameter" if entry.param.is_sparse else None
 
 
 def _shape_error(tensor: Tensor, param: Tensor, role: str) -> str | None:

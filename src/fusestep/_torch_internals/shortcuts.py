@@ -21,7 +21,7 @@ _INLINE_DIMS = 5
 
 
 class Shortcuts(NamedTuple):
-    """Offsets in bytes, and three values. C reads them by name."""
+    """Offsets in bytes, and four values. C reads them by name."""
 
     # In a tensor's C++ object:
     dim: int
@@ -31,6 +31,10 @@ class Shortcuts(NamedTuple):
     dtype: int
     autograd: int
     python_object: int
+    # In a COO tensor's:
+    sparse_dim: int
+    sparse_indices: int
+    sparse_values: int
     # In what autograd keeps for it:
     grad: int
     # In its storage:
@@ -43,12 +47,14 @@ class Shortcuts(NamedTuple):
     inline_dims: int  # beyond so many, sizes and strides are elsewhere
     allocators_deleter: int  # the address of the function that frees what the CPU allocator made
     undefined: int  # the address of the tensor that stands for no gradient
+    sparse_keys: int  # the dispatch keys of a plain COO tensor on the CPU
 
 
 def find_shortcuts() -> Shortcuts | None:
     try:
         with making_plain_tensors():
-            return Shortcuts(**_shape_fields(), **_gradient_fields(), **_storage_fields())
+            shape = _shape_fields()
+            return Shortcuts(**shape, **_gradient_fields(), **_storage_fields(), **_sparse_fields(shape["dim"]))
     except (AttributeError, LookupError, RuntimeError):
         return None
 
@@ -117,6 +123,23 @@ def _storage_fields() -> dict[str, int]:
         raise LookupError("deleter")
     fields = {"data": data, "capacity": capacity, "allocation": allocation, "deleter": deleter}
     return fields | {"is_guarded": is_guarded, "allocators_deleter": deleters.pop()}
+
+
+def _sparse_fields(dim: int) -> dict[str, int]:
+    """The numbers of sparse and dense dimensions are followed by pointers to the indices and the values."""
+    dims = (1, 3), (2, 5), (4, 2)
+    samples = [torch.zeros([1] * (sparse + dense), device="cpu").to_sparse(sparse) for sparse, dense in dims]
+    addresses = [sample._cdata for sample in samples]
+    sparse_dim = offset_of([sparse for sparse, _ in dims], addresses, limit=256)
+    if [word_at(address + sparse_dim + 8) for address in addresses] != [dense for _, dense in dims]:
+        raise LookupError("dense_dim")
+    fields = {"sparse_indices": sparse_dim + 16, "sparse_values": sparse_dim + 24}
+    for sample, address in zip(samples, addresses, strict=True):
+        parts = [word_at(address + offset) for offset in fields.values()]
+        are_pointers = all(part > 1 << 16 and not part % 8 for part in parts)
+        if not are_pointers or [word_at(part + dim) for part in parts] != [2, 1 + sample.dense_dim()]:
+            raise LookupError("indices and values")
+    return fields | {"sparse_dim": sparse_dim, "sparse_keys": int(torch._C._dispatch_keys(samples[0]).raw_repr())}
 
 
 def _in_tensors(values: Sequence[int], tensors: Sequence[Tensor], kind: Any = ctypes.c_uint64) -> int:

@@ -42,9 +42,10 @@ def norm(plan: Plan, order: float) -> float | None:
 
 
 @lru_cache(CACHE_SIZE)
-def _map_kernel(graph: Graph, passes: int, codes: bytes) -> tuple[Any, ...]:
+def _map_kernel(graph: Graph, passes: int, codes: bytes, on_rows: bool) -> tuple[Any, ...]:
     graph = with_passes(graph, passes)
-    library = jit.load(map_kernel.build(graph, real_dtypes(codes), jit.host()), "scalar_stage", "element_stage")
+    module = map_kernel.build(graph, real_dtypes(codes), jit.host(), on_rows)
+    library = jit.load(module, "scalar_stage", "element_stage")
     return library["scalar_stage"], library["element_stage"], map_kernel.result_count(graph), library
 
 

@@ -23,11 +23,11 @@ def result_count(graph: Graph) -> int:
     return len(graph.scalar_outputs) + len(graph.uniforms)
 
 
-def build(graph: Graph, dtypes: Sequence[torch.dtype], target: Target) -> ir.Module:
-    """Returns the module for operands of these dtypes."""
+def build(graph: Graph, dtypes: Sequence[torch.dtype], target: Target, on_rows: bool = False) -> ir.Module:
+    """Returns the module for operands of these dtypes. With `on_rows`, it is for one row at a time."""
     module = ir.Module()
     _scalar_stage(module, graph, target)
-    _element_stage(module, graph, dtypes, target)
+    _element_stage(module, graph, dtypes, target, on_rows)
     return module
 
 
@@ -50,12 +50,17 @@ def _scalar_stage(module: ir.Module, graph: Graph, target: Target) -> None:
     e.ret_void()
 
 
-def _element_stage(module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype], target: Target) -> None:
+def _element_stage(
+    module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype], target: Target, on_rows: bool
+) -> None:
     e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
     data, results, position, end, first_index = e.function.args
     per_element = {place: dtypes[place] for place in graph.operands_in(Domain.ELEMENT)}
     working = working_dtype(per_element.values())
-    streams = {place: Stream(e, e.item(data, POINTER, place), dtype, target) for place, dtype in per_element.items()}
+    streams = {
+        place: Stream(e, e.item(data, POINTER, place), dtype, target, not on_rows)
+        for place, dtype in per_element.items()
+    }
     nodes = graph.nodes_in(Domain.ELEMENT)
     loads = {index: streams[graph.positions[node.label]] for index, node in nodes if node.op is Op.LOAD}
 
@@ -85,9 +90,10 @@ def _element_stage(module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype
     )
 
     # One body serves whole vectors and the tail, so an element's result does not depend on its place.
-    for lanes in (VECTOR_BYTES // working.itemsize, 1):
+    widest = VECTOR_BYTES // working.itemsize
+    for lanes in (widest, widest // 4, 1) if on_rows else (widest, 1):
         splats = {index: e.splat(value, lanes) for index, value in uniforms.items()}
-        loop = denormals.loop if may_stall and lanes > 1 else _loop
+        loop = denormals.loop if may_stall and lanes == widest else _loop
         position = loop(e, position, end, lanes, partial(load, lanes), partial(body, lanes, splats))
     e.ret_void()
 

@@ -17,8 +17,11 @@ _PREFETCH_DISTANCE = 2048  # bytes; the processor's own prefetcher starts afresh
 class Stream:
     """A tensor's memory. Its address may have any alignment."""
 
-    def __init__(self, emitter: Emitter, base: Any, dtype: torch.dtype, target: Target) -> None:
+    def __init__(
+        self, emitter: Emitter, base: Any, dtype: torch.dtype, target: Target, prefetches: bool = True
+    ) -> None:
         self.emitter = emitter
+        self.prefetches = prefetches  # what follows a row of a table is seldom wanted
         self.base = base
         self.dtype = dtype
         self.stored = STORED.get(dtype) or ir.IntType(8 * dtype.itemsize)
@@ -33,7 +36,7 @@ class Stream:
         """Emits a load of floats as `element`, or of integers as 32 bits."""
         e = self.emitter
         address = e.at(self.base, self.stored, index)
-        for line in range(0, lanes * self.itemsize if lanes > 1 else 0, _CACHE_LINE):
+        for line in range(0, lanes * self.itemsize if lanes > 1 and self.prefetches else 0, _CACHE_LINE):
             e.prefetch(e.at(address, I8, _PREFETCH_DISTANCE + line))
         raw = e.load(address, typ=vector(self.stored, lanes), align=1)
         if not self.dtype.is_floating_point:

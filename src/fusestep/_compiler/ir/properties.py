@@ -29,23 +29,6 @@ def ignores_zeros(graph: Graph, sparse: frozenset[Operand]) -> bool:
     )
 
 
-@lru_cache(CACHE_SIZE)
-def adds_linearly(graph: Graph) -> bool:
-    """Returns whether all that the graph does to elements is to add a multiple of its second operand to its first."""
-    if [position for position, _ in graph.element_outputs] != [0]:
-        return False
-    result = graph.nodes[graph.element_outputs[0][1]]
-    if result.op not in (Op.ADD, Op.SUB):
-        return False
-    start, term = (graph.nodes[arg] for arg in result.args)
-    while term.op in (Op.MUL, Op.NEG):
-        factors = [graph.nodes[arg] for arg in term.args if graph.nodes[arg].domain is not Domain.TENSOR]
-        if len(factors) != 1:
-            return False
-        (term,) = factors
-    return [start, term] == list(map(load_of, graph.operands[:2]))
-
-
 def guard_of(graph: Graph) -> int | None:
     """Returns a uniform that, where it is not zero, leaves every element as it was. None if there is none."""
     flags = set()

@@ -2,7 +2,7 @@
 #include "native.h"
 
 // Whether the elements fill their span, in any order of dimensions.
-static bool is_dense(const View *view) {
+bool is_dense(const View *view) {
     int64_t covered = 1;
     while (covered < view->count) {
         int64_t d = view->dim - 1;
@@ -14,7 +14,7 @@ static bool is_dense(const View *view) {
 }
 
 // Returns the reasons not to walk two tensors' memory side by side.
-static int compare(const View *view, const View *first) {
+int compare(const View *view, const View *first) {
     if (view->dim != first->dim || (view->dtype ^ first->dtype) & COMPLEX) return MISMATCH;
     int reasons = 0;
     for (int64_t d = 0; d < view->dim; d++) {
@@ -25,9 +25,9 @@ static int compare(const View *view, const View *first) {
 }
 
 // Returns the reasons that an operand has beside the entry's first, which is NULL if that could not be seen.
-static int check_operand(Plan *plan, Entry *entry, int i, View *view, const View *first) {
+static int check_operand(Entry *entry, int i, View *view, const View *first) {
     bool is_per_element = entry->signature->per_element >> i & 1;
-    int reasons = plan->slices.offsets && is_per_element ? narrow_to_slice(plan, i, view) : 0;
+    int reasons = 0;
     if (!is_per_element) reasons |= view->count == 1 && view->dtype <= CODE_float64 ? 0 : MISMATCH;
     else if (i) reasons |= first ? compare(view, first) : 0;
     else reasons |= is_dense(view) ? 0 : LAYOUT;
@@ -64,7 +64,7 @@ static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
                 *spans++ = (Span){begin, begin + view->bytes, index, is_written, view->begins_allocation};
                 hold_storage(plan->storages[at] = view->storage);
             }
-            own |= check_operand(plan, entry, i, view, first);
+            own |= check_operand(entry, i, view, first);
             if (!i) first = view;
         }
         reasons |= own;
@@ -106,7 +106,6 @@ static bool select_entries(Plan *plan, bool on_host) {
 
 int check_plan(Plan *plan) {
     size_t operands = plan->operand_count, size = plan->size;
-    if (plan->slices.indices && start_slices(plan)) return -1;
     Span *spans = allocate(operands, sizeof(Span)), *spans_end = spans;
     if (!spans) return -1;
     if (!(plan->data = calloc(2 * (operands + size) * sizeof(void *) + operands + 1, 1)))
@@ -122,7 +121,9 @@ int check_plan(Plan *plan) {
             left = plan->operand_count - fetched < 4 * BATCH ? plan->operand_count - fetched : 4 * BATCH;
             if (left >= FEWEST_PREFETCHED) prefetch_tensors(plan->objects + fetched, (int)left);
         }
-        spans_end = check_entry(plan, entry, spans_end);
+        Span *own_spans = spans_end;
+        spans_end = check_entry(plan, entry, own_spans);
+        if (entry->reasons & OPAQUE) spans_end = check_rows(plan, entry, own_spans, spans_end);
     }
     int failed = mark_overlaps(spans, spans_end - spans, plan->entries);
     free(spans);
@@ -135,9 +136,8 @@ int check_plan(Plan *plan) {
 void forget_checks(Plan *plan) {
     if (plan->data) release_storages(plan->storages, plan->operand_count);
     free(plan->data);
-    free(plan->slices.offsets);
+    forget_rows(plan);
     plan->data = NULL;
-    plan->slices.offsets = NULL;
     plan->mapped = plan->measured = (Selection){0};
     plan->gradient_dtypes = 0;
     plan->fallback_count = 0;

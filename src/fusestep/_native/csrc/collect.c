@@ -129,11 +129,11 @@ PyObject *plan_gradients(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
     Signature *signature;
-    PyObject *lists, *scalars, *indices, *columns[MAX_OPERANDS];
+    PyObject *lists, *scalars, *columns[MAX_OPERANDS];
     int path, writes_gradients;
     unsigned long long allowed_devices;
-    if (!PyArg_ParseTuple(args, "O!O!O!iKpO", signature_type, &signature, &PyList_Type, &lists, &PyTuple_Type, &scalars,
-                          &path, &allowed_devices, &writes_gradients, &indices))
+    if (!PyArg_ParseTuple(args, "O!O!O!iKp", signature_type, &signature, &PyList_Type, &lists, &PyTuple_Type, &scalars,
+                          &path, &allowed_devices, &writes_gradients))
         return NULL;
     bool is_valid = Py_SIZE(lists) == signature->count;
     for (int i = 0; is_valid && i < signature->count; i++)
@@ -143,7 +143,6 @@ PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
     Plan *plan = new_plan(allowed_devices);
     if (!plan) return NULL;
     plan->writes_gradients = (char)writes_gradients;
-    plan->slices.indices = indices == Py_None ? NULL : Py_NewRef(indices);
     for (Py_ssize_t index = 0; index < Py_SIZE(columns[0]); index++) {
         PyObject **objects = add_entry(plan, signature, PyList_GetItem(columns[0], index), scalars, 0, path);
         if (!objects) return finish(plan, true);

@@ -32,7 +32,7 @@ typedef struct Job {
     Entry **entries;
     Work *work;
     Py_ssize_t count;
-    int64_t unit, total;
+    int64_t unit;
     void (*run)(const struct Job *, const Entry *, const Work *, int64_t begin, int64_t end);
     double *results;
     Reduction reductions[FIRST_INTEGER];
@@ -64,7 +64,7 @@ static int launch(Job *job) {
         int64_t count = job->entries[e]->count;
         job->work[e].start = total;
         total += count + ENTRY_COST;
-        if (count > largest) largest = count;
+        if (count > largest && !job->entries[e]->rows) largest = count;
     }
     if (total >= UNCACHED) return parallel_in_pieces(total, largest, run_stretch, job);
     return parallel_for(total, total - ENTRY_COST * job->count, largest, run_stretch, job);
@@ -78,7 +78,7 @@ static void *address_in(PyObject *kernel, Py_ssize_t index) {
 // Map
 
 static bool share_a_kernel(const Plan *plan, const Entry *a, const Entry *b) {
-    return a->signature == b->signature &&
+    return a->signature == b->signature && !a->rows == !b->rows &&
            !memcmp(plan->dtypes + a->first, plan->dtypes + b->first, a->signature->count);
 }
 
@@ -91,8 +91,9 @@ static Py_ssize_t find_kernels(Job *job, PyObject *kernel_for, PyObject *passes,
         if (!e || !share_a_kernel(job->plan, entry, job->entries[e - 1])) {
             const Signature *own = entry->signature;
             PyObject *dtypes = PyBytes_FromStringAndSize((char *)job->plan->dtypes + entry->first, own->count);
+            PyObject *on_rows = entry->rows ? Py_True : Py_False;
             PyObject *found =
-                dtypes ? PyObject_CallFunctionObjArgs(kernel_for, own->graph, passes, dtypes, NULL) : NULL;
+                dtypes ? PyObject_CallFunctionObjArgs(kernel_for, own->graph, passes, dtypes, on_rows, NULL) : NULL;
             Py_XDECREF(dtypes);
             if (!found) return -1;
             kernel = (*end)++;
@@ -168,19 +169,15 @@ static void store_scalars(const Job *job) {
 }
 
 static void map_entry(const Job *job, const Entry *entry, const Work *work, int64_t begin, int64_t end) {
-    work->kernel->element_stage(job->plan->data + entry->first, job->results + work->results, begin, end, 0);
-}
-
-static void map_slices(int64_t begin, int64_t end, void *context) {
-    const Job *job = context;
-    run_slices(job->plan, job->work->kernel->element_stage, job->results, begin, end, job->total);
+    ElementStage kernel = work->kernel->element_stage;
+    if (entry->rows) run_rows(job->plan, entry, kernel, job->results + work->results, begin, end);
+    else kernel(job->plan->data + entry->first, job->results + work->results, begin, end, 0);
 }
 
 static int launch_map(Job *job) {
+    if (job->plan->rows && group_rows(job->plan)) return -1;
     mark_written(job->plan, HOST);
-    if (!job->plan->slices.offsets || !job->count) return launch(job);
-    job->total = job->plan->slices.count * (job->entries[0]->count + ENTRY_COST);
-    return parallel_for(job->total, job->total, 0, map_slices, job);
+    return launch(job);
 }
 
 // Whatever can fail comes before the first write.
@@ -231,7 +228,8 @@ PyObject *plan_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     Plan *plan = (Plan *)self;
     Job job = {plan, plan->measured.entries, .count = plan->measured.host_count, .unit = NORM_BLOCK,
                .run = reduce_entry, .order = PyFloat_AsDouble(args[ORDER])};
-    if (PyErr_Occurred() || find_reductions(&job, args[KERNEL_FOR]) || !(job.work = allocate(job.count, sizeof(Work))))
+    if (PyErr_Occurred() || find_reductions(&job, args[KERNEL_FOR]) || (plan->rows && sum_rows(plan)) ||
+        !(job.work = allocate(job.count, sizeof(Work))))
         return NULL;
     size_t blocks = 0;
     for (Py_ssize_t e = 0; e < job.count; e++) {

@@ -40,6 +40,14 @@ typedef struct {
     bool begins_allocation;  // of the CPU allocator's; set only if there are bytes
 } View;
 
+// A COO tensor with one sparse dimension.
+typedef struct {
+    View indices, values;
+    int64_t table_rows;  // the size of that dimension
+} Sparse;
+
+typedef struct Rows Rows;  // those that a sparse gradient stores: see rows.c
+
 // A graph's operands, in the form that C reads.
 typedef struct {
     PyObject_HEAD
@@ -47,6 +55,7 @@ typedef struct {
     PyObject *keys[MAX_OPERANDS];      // in the optimizer's state; NULL for the other operands
     signed char dtypes[MAX_OPERANDS];  // the code that an operand must have, or -1 for any floating-point one
     uint32_t per_element, written;     // a bit for each operand
+    uint32_t sparse;                   // and for each that may be sparse: the graph then runs on the stored rows
     int count, gradient;               // `gradient` is the operand that norms measure
 } Signature;
 
@@ -60,6 +69,7 @@ typedef struct {
     short path, reasons, device;
     bool is_refused;         // whether its GPU kernel has failed its check
     short gradient_reasons;  // why a norm's kernel cannot read the gradient
+    Rows *rows;              // NULL unless the gradient is sparse; rows.c then sets `count` for each job
 } Entry;
 
 // The entries that kernels take, for a map or for a norm.
@@ -68,12 +78,6 @@ typedef struct {
     Py_ssize_t count, host_count;
     unsigned long long devices;  // a bit for each
 } Selection;
-
-typedef struct {
-    PyObject *indices;  // for each operand: a vector of indices into its first dimension, or None for all
-    int64_t *offsets;   // in bytes, for each slice and operand; NULL where a plan runs on whole tensors
-    int64_t count;
-} Slices;
 
 typedef struct {
     PyObject_HEAD
@@ -87,7 +91,7 @@ typedef struct {
     Selection mapped, measured;
     Py_ssize_t fallback_count;
     PyObject *fallback;  // the list, once it has been asked for
-    Slices slices;
+    Rows *rows;          // a list, of the entries that have any
     unsigned long long allowed_devices;
     int gradient_dtypes;  // a bit for each code among the measured entries
     char writes_gradients, has_written;
@@ -128,6 +132,7 @@ int find_gradient(PyObject *param, bool getter_is_usual, PyObject **grad);
 int class_of(PyObject *param);
 int inspect(PyObject *tensor, View *view);
 int inspect_gradient(PyObject *param, View *view);
+bool inspect_sparse(PyObject *tensor, PyObject *param, Sparse *sparse);
 Handle handle_now(PyObject *tensor, PyObject *param);
 void bump_versions(Handle *handles, int count);
 void release_storages(char **storages, Py_ssize_t count);
@@ -169,18 +174,22 @@ PyObject **add_entry(Plan *plan, Signature *signature, PyObject *param, PyObject
 void mark_written(Plan *plan, int device);
 
 // check.c
+bool is_dense(const View *view);
+int compare(const View *view, const View *first);
 int check_plan(Plan *plan);
 void forget_checks(Plan *plan);
 
 // overlap.c
 int mark_overlaps(Span *spans, size_t count, Entry *entries);
 
-// slices.c
+// rows.c
 typedef void (*ElementStage)(char **data, const double *uniforms, int64_t begin, int64_t end, int64_t first_index);
-int start_slices(Plan *plan);
-int narrow_to_slice(Plan *plan, int operand, View *view);
-void run_slices(const Plan *plan, ElementStage kernel, const double *uniforms, int64_t begin, int64_t end,
-                int64_t total);
+Span *check_rows(Plan *plan, Entry *entry, Span *spans, Span *end);
+int group_rows(Plan *plan);
+int sum_rows(Plan *plan);
+void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const double *uniforms, int64_t begin,
+              int64_t end);
+void forget_rows(Plan *plan);
 
 // launch.c
 PyObject *plan_map(PyObject *self, PyObject *const *args, Py_ssize_t count);

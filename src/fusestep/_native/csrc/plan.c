@@ -43,7 +43,6 @@ static void plan_dealloc(PyObject *self) {
     }
     free(plan->entries);
     free(plan->objects);
-    Py_XDECREF(plan->slices.indices);
     PyObject_Free(self);
     Py_DECREF((PyObject *)plan_type);
 }

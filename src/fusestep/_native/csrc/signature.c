@@ -17,7 +17,9 @@ static int read_operand(Signature *signature, int position, PyObject *operand) {
 static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *graph, *specialization, *error, *operands;
     int gradient;
-    if (!PyArg_ParseTuple(args, "OOOO!i", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient))
+    unsigned sparse = 0;
+    if (!PyArg_ParseTuple(args, "OOOO!i|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
+                          &sparse))
         return NULL;
     Py_ssize_t count = PyTuple_Size(operands);
     if (count > MAX_OPERANDS || gradient < 0 || gradient >= count)
@@ -29,6 +31,7 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     signature->error = Py_NewRef(error);
     signature->count = (int)count;
     signature->gradient = gradient;
+    signature->sparse = sparse;
     for (int i = 0; signature && i < count; i++)
         if (read_operand(signature, i, PyTuple_GetItem(operands, i))) Py_CLEAR(signature);
     return (PyObject *)signature;

@@ -11,7 +11,8 @@
     X(handle) X(keys) X(storage) X(references) X(counter) X(version) X(host_keys) X(gpu_keys) X(visible_keys)
 #define SHORTCUT_FIELDS(X) \
     X(dim) X(sizes) X(strides) X(storage_offset) X(dtype) X(autograd) X(python_object) X(grad) X(data) X(capacity) \
-    X(allocation) X(deleter) X(is_guarded) X(inline_dims) X(allocators_deleter) X(undefined)
+    X(allocation) X(deleter) X(is_guarded) X(inline_dims) X(allocators_deleter) X(undefined) \
+    X(sparse_dim) X(sparse_indices) X(sparse_values) X(sparse_keys)
 
 #define AS_FUNCTION(name, result) int32_t (*name)(Handle, result);
 #define AS_WORD(name) uint64_t name;
@@ -228,6 +229,23 @@ int inspect(PyObject *tensor, View *view) {
 int inspect_gradient(PyObject *param, View *view) {
     Handle grad = gradient_within(&FIELD(char *, param, layout.handle));
     return grad ? look(grad, view) : MISSING;
+}
+
+// Returns whether a tensor, or for NULL the parameter's gradient, is a plain COO tensor of floats on the host, with one
+// sparse dimension. Only then is `sparse` filled.
+bool inspect_sparse(PyObject *tensor, PyObject *param, Sparse *sparse) {
+    Handle handle = !has_shortcuts ? NULL : tensor ? handle_of(tensor) : param ? handle_now(NULL, param) : NULL;
+    uint64_t keys = handle ? FIELD(uint64_t, *handle, layout.keys) : 0;
+    View *indices = &sparse->indices, *values = &sparse->values;
+    if (keys & ~shortcut.sparse_keys || !(keys & ~layout.host_keys) ||
+        FIELD(int64_t, *handle, shortcut.sparse_dim) != 1 ||
+        FIELD(uint64_t, *handle, shortcut.dim) > shortcut.inline_dims ||
+        look(&FIELD(char *, *handle, shortcut.sparse_indices), indices) ||
+        look(&FIELD(char *, *handle, shortcut.sparse_values), values))
+        return false;
+    sparse->table_rows = FIELD(int64_t, *handle, shortcut.sizes);
+    return indices->device == HOST && indices->dtype == CODE_int64 && indices->dim == 2 && indices->sizes[0] == 1 &&
+           values->device == HOST && values->dtype < FIRST_INTEGER && values->dim && values->sizes[0] == indices->count;
 }
 
 // Returns a number that tells apart all that a specialization may depend on: the dtype and the number of dimensions.

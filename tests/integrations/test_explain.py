@@ -19,7 +19,8 @@ def test_each_parameter_gets_its_path_and_reason():
         "plain": parameters(3)[0],
         "waiting": torch.ones(3, requires_grad=True),
         "frozen": torch.ones(3),
-        "sparse": with_grad(torch.ones(3).to_sparse()),
+        "rows": with_grad(torch.ones(3).to_sparse()),
+        "sparse": with_grad(torch.ones(3, 2).to_sparse()),
         "meta": with_grad(torch.ones(3, device="meta")),
         "transposed": with_grad(torch.ones(2, 3).T),
         "conjugate": with_grad(torch.ones(3, dtype=torch.complex64).conj()),
@@ -39,6 +40,7 @@ def test_each_parameter_gets_its_path_and_reason():
         "waiting": "kernel: once it has a gradient",
         "frozen": "none: it is frozen",
         "alias": "none: it is frozen",
+        "rows": "kernel",
         "sparse": "sparse: its gradient is sparse",
         "meta": "foreach: it is on meta, and kernels run on CPUs, CUDA and ROCm",
         "transposed": "foreach: its gradient has strides (1, 3), but the parameter has (2, 1)",
@@ -46,7 +48,7 @@ def test_each_parameter_gets_its_path_and_reason():
         "wrong": "error: its gradient has shape (4,), but the parameter has (3,)",
         "chosen": "foreach: fused=False",
     }
-    assert fusestep.explain(optimizer).startswith("Adagrad: 4 of 12 parameters take kernels")
+    assert fusestep.explain(optimizer).startswith("Adagrad: 5 of 13 parameters take kernels")
 
 
 def test_explaining_changes_nothing_and_foretells_the_step(ran):

@@ -45,4 +45,6 @@ def specialize(rule: Rule, signs: tuple[int, ...], codecs: Codecs, lazy: bool = 
     touched |= {operand.name for graph in (later, first) for operand, _ in graph.outputs}
     declared = {key: slot for key, slot in rule.slots.items() if operand_of(key, slot).name in touched}
     graph, first_graph = (with_codecs(graph, declared, codecs) for graph in (later, first))
-    return Specialization(rule, codecs, stored_slots(declared, codecs), graph, first_graph, (later, first), lazy)
+    return Specialization(
+        rule, codecs, stored_slots(declared, codecs), graph, first_graph, (later, first), lazy or rule.is_lazy
+    )

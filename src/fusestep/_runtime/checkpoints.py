@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.rule import Rule
-from fusestep._compiler.frontend.slots import Scalar
+from fusestep._compiler.frontend.slots import Count, Scalar
 from fusestep._compiler.passes.codecs import stored_slots
 from fusestep._compiler.passes.precision import WEIGHT_KEYS, Precision, codecs_of
 from fusestep._runtime import state as slot_state
@@ -34,6 +34,10 @@ def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
                 value = states.get(owner, {}).get(key)
                 if isinstance(value, Tensor) and value.is_cuda:
                     states[owner] = states[owner] | {key: value.cpu()}
+    for key in [key for key in scalars if isinstance(rule.slots[key], Count)]:
+        for owner, state in states.items():
+            if isinstance(state.get(key), Tensor) and not state[key].is_meta:
+                states[owner] = state | {key: int(state[key])}
 
 
 @contextmanager

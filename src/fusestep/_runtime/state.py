@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusestep._backends.aten.tensors import as_real, dense_of
 from fusestep._compiler.frontend.hyperparameters import FINITE
-from fusestep._compiler.frontend.slots import FROM_PARAM, Scalar, Slot, Typed
+from fusestep._compiler.frontend.slots import FROM_PARAM, Scalar, Slot, Typed, is_plain_count
 from fusestep._compiler.passes.codecs import FROM_POSITION, first_count
 from fusestep._native import PLAIN_TYPES, Entry, Number, Path, Plan, Reason, Signature
 from fusestep._runtime.device_support import has_gpu_kernels
@@ -65,8 +65,7 @@ def brought_up_to_date(plan: Plan, groups: Groups, states: States) -> Iterator[l
 
 def keys_to_make(entry: Entry, states: States) -> list[str]:
     """Returns the keys of a fallback entry's state that are missing, or that have to be copied to suit it."""
-    is_lazy = entry.specialization.is_lazy
-    may_migrate = entry.reasons & _MAY_MIGRATE and (entry.path is Path.KERNEL or (is_lazy and _has_sparse_state(entry)))
+    may_migrate = entry.reasons & _MAY_MIGRATE and (entry.path is Path.KERNEL or _must_migrate(entry))
     if not (entry.reasons & Reason.MISSING or may_migrate):
         return []
     stored, slots = states.get(entry.param, {}), entry.specialization.slots
@@ -109,7 +108,7 @@ def _make(entry: Entry, key: str, group: Mapping[str, Any], states: States, posi
     if old is None:
         return initial(slot, param, entry.tensors[1], group, positions, entry.specialization.is_lazy)
     if isinstance(slot, Scalar):
-        return old.to(param.device, non_blocking=True)
+        return old.to(param.device, non_blocking=True) if isinstance(old, Tensor) else scalar_state(old, param, group)
     is_retyped = isinstance(slot, Typed) and any(tensor is None for tensor in entry.tensors)
     dtype = slot.dtype if is_retyped else old.dtype
     if _should_migrate(slot, old, entry):
@@ -175,6 +174,8 @@ def _scalar_device(param: Tensor, group: Mapping[str, Any]) -> torch.device:
 def _should_migrate(slot: Slot, state: Tensor, entry: Entry) -> bool:
     """Returns whether a copy would bring state back to the kernels: it has another layout, or was left on the host."""
     param, grad = entry.param, entry.tensors[1]
+    if is_plain_count(slot, state):
+        return True
     if isinstance(slot, Scalar):
         return state.device != param.device and has_gpu_kernels(param) and _is_own(state)
     if type(state) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES:
@@ -186,8 +187,10 @@ def _should_migrate(slot: Slot, state: Tensor, entry: Entry) -> bool:
     return state.stride() != param.stride() == torch.empty_like(param, device="meta").stride() and _is_own(state)
 
 
-def _has_sparse_state(entry: Entry) -> bool:
-    return any(isinstance(tensor, Tensor) and tensor.is_sparse for tensor in entry.tensors[2:])
+def _must_migrate(entry: Entry) -> bool:
+    """Returns whether there is state that no path takes as it is: a Python int, or a lazy step's sparse tensor."""
+    is_lazy = entry.specialization.is_lazy
+    return any(is_lazy and x.is_sparse if isinstance(x, Tensor) else isinstance(x, int) for x in entry.tensors[2:])
 
 
 def _is_own(state: Tensor) -> bool:

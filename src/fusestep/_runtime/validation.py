@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._compiler.frontend.slots import Scalar, Slot, operand_of
+from fusestep._compiler.frontend.slots import Scalar, Slot, is_plain_count, operand_of
 from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
 from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Entry, Path, Plan, Reason
 from fusestep._runtime.device_support import is_captured
@@ -60,6 +60,8 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
             f"its state {missing!r} is missing: put a tensor there, or to start again, delete {', '.join(others)} too"
         )
     for key, tensor in present.items():
+        if is_plain_count(specialization.slots[key], tensor):
+            continue
         if error := _state_error(specialization.slots[key], tensor, param, reasons) or write_error(tensor, entry.path):
             return f"its state {key!r} {error}"
     return None
@@ -118,7 +120,7 @@ def write_error(tensor: Tensor, path: Path) -> str | None:
 def _sparse_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
     if not entry.specialization.is_lazy:
         refusal = entry.specialization.rule.sparse_error(group)
-        return f"{refusal}. With lazy=True, it steps just the rows that the gradient stores" if refusal else None
+        return f"{refusal}. Pass lazy=True to step just the rows that the gradient stores" if refusal else None
     if entry.path is Path.DIFFERENTIABLE:
         return "its gradient is sparse, and autograd cannot follow a lazy step for differentiable=True"
     return "it is sparse, and a lazy step needs a dense parameter" if entry.param.is_sparse else None

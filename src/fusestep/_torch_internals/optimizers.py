@@ -109,7 +109,8 @@ def has_own_step(kind: type[Optimizer], base: type[Optimizer]) -> bool:
     def bare(step: Any) -> Any:
         return step.__wrapped__ if step.__code__ is _HOOKS_CODE else step
 
-    return bare(kind.step) is not bare(base.step) or kind._init_group is not base._init_group  # type: ignore[attr-defined]
+    own, inherited = (getattr(owner, "_init_group", None) for owner in (kind, base))  # SparseAdam has none
+    return bare(kind.step) is not bare(base.step) or own is not inherited
 
 
 _HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__

@@ -1,6 +1,6 @@
 """Stands in for `torch.optim`.
 
-`LBFGS`, `Adafactor`, `Muon`, `SparseAdam`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
+`LBFGS`, `Adafactor`, `Muon`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
 optimizers run on fusestep's kernels, and so does any subclass of `Base`.
 """
 
@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 import torch
-from torch.optim import LBFGS, Adafactor, Muon, Optimizer, SparseAdam, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Adafactor, Muon, Optimizer, lr_scheduler, swa_utils
 
 from fusestep.optim import functional, rules
 from fusestep.optim._adadelta import Adadelta
@@ -23,6 +23,7 @@ from fusestep.optim._radam import RAdam
 from fusestep.optim._rmsprop import RMSprop
 from fusestep.optim._rprop import Rprop
 from fusestep.optim._sgd import SGD
+from fusestep.optim._sparse_adam import SparseAdam
 
 __all__ = [
     "ASGD",

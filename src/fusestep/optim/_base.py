@@ -58,6 +58,7 @@ class Base(Optimizer):
 
     _rule: ClassVar[Rule]
     _sparse_error: ClassVar[Any] = staticmethod(lambda group: None)
+    _is_always_lazy: ClassVar[bool] = False
 
     max_grad_norm = Option[float | None]()
     norm_type = Option[float]()
@@ -82,7 +83,7 @@ class Base(Optimizer):
         """Follows `update_rule` and `state_slots`, which may come from a mixin, or be assigned later in a notebook."""
         known = hasattr(cls, "_rule") and (cls._rule.function, cls._rule.slots)
         if hasattr(cls, "update_rule") and known != (cls.update_rule, cls.state_slots):
-            rule = Rule(cls.update_rule, cls.state_slots, cls._sparse_error)
+            rule = Rule(cls.update_rule, cls.state_slots, cls._sparse_error, cls._is_always_lazy)
             _constructor.check_declaration(rule)
             cls._rule = rule
             if cls.__init__ is Base.__init__ or hasattr(cls.__init__, "__signature__"):

@@ -36,6 +36,7 @@ class Rule:
 
     `function(param, grad, state, *, hyperparameters...)` updates `state` and returns the new parameter. It may branch
     on a flag, and on a number's sign. `sparse_error(group)` says why a sparse gradient is an error, or gives None.
+    A rule that `is_lazy` is so whatever the optimizer's option says.
     """
 
     def __init__(
@@ -43,8 +44,9 @@ class Rule:
         function: Callable[..., Any],
         slots: Mapping[str, Slot],
         sparse_error: Callable[[Mapping[str, Any]], str | None],
+        is_lazy: bool = False,
     ) -> None:
-        self.function, self.slots, self.sparse_error = function, slots, sparse_error
+        self.function, self.slots, self.sparse_error, self.is_lazy = function, slots, sparse_error, is_lazy
         self.cache: dict[tuple[Any, ...], Any] = {}
         self.hyperparameters = hyperparameters_of(function)
         self.scalars = [name for hyperparameter in self.hyperparameters for name in hyperparameter.scalars]

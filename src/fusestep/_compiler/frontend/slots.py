@@ -44,6 +44,11 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Count(Scalar):
+    """A step count that PyTorch keeps as a Python int. A step makes a tensor of one, and a checkpoint has the int."""
+
+
+@dataclass(frozen=True)
 class Typed(PerElement):
     """State whose dtype a codec has chosen, where other state has the parameter's."""
 
@@ -51,6 +56,11 @@ class Typed(PerElement):
 
 
 Slot = PerElement | Scalar
+
+
+def is_plain_count(slot: Slot, value: object) -> bool:
+    """Returns whether a slot's value is a count as PyTorch keeps it."""
+    return isinstance(slot, Count) and isinstance(value, int)
 
 
 def operand_of(key: str, slot: Slot) -> Operand:

@@ -1,0 +1,59 @@
+"""Adam on the entries that a sparse gradient stores."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._compiler.frontend.slots import Count
+from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._runtime.options import Nonfinite
+from fusestep.optim._base import Base
+from fusestep.optim._moments import advance_moments
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, State, Value
+
+
+class SparseAdam(Base, torch.optim.SparseAdam):
+    """Adam that moves only what a sparse gradient stores, whatever `lazy` says. It adds `eps` before bias correction.
+
+    Its state and arguments are `torch.optim.SparseAdam`'s, plus the step options of `Base`. It takes dense gradients
+    too, which move every element.
+    """
+
+    state_slots = {"step": Count(), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}
+    _is_always_lazy = True
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        betas: tuple[Fraction, Fraction],
+        eps: NonNegative,
+        maximize: bool,
+    ) -> Value:
+        beta1, beta2 = betas
+        if maximize:
+            grad = -grad
+        step, exp_avg, exp_avg_sq = advance_moments(state, grad, beta1, beta2)
+        rate = lr * (1 - beta2**step).sqrt() / (1 - beta1**step)
+        return param - rate * exp_avg / (exp_avg_sq.sqrt() + eps)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        *,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
+        state_bits: StateBits = None,
+        lazy: bool = False,
+    ) -> None:
+        self._construct(locals())

@@ -93,13 +93,13 @@ torch.testing.assert_close(param, torch.full((3,), -0.5))
 
 def test_without_triton_a_gpu_takes_operations():
     run = python("-c", f"import sys; sys.modules['triton'] = None\n{STEP}", FUSESTEP_BACKEND="triton")
-    assert re.search("foreach +it is on cpu, and Triton is not installed", output_of(run))
+    assert re.search("PyTorch's +it is on cpu, and Triton is not installed", output_of(run))
 
 
 def test_where_triton_cannot_run_a_gpu_takes_operations_and_warns():
     breaks = "import triton, warnings; warnings.simplefilter('always'); triton.runtime.driver.set_active(object())"
     output, errors = python("-c", breaks + STEP, FUSESTEP_BACKEND="triton").communicate()
-    assert re.search("foreach +it is on cpu, and Triton fails there", output)
+    assert re.search("PyTorch's +it is on cpu, and Triton fails there", output)
     assert errors.count("fusestep will use PyTorch operations on cpu") == 1
     assert "Traceback" not in errors
 

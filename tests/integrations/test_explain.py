@@ -42,7 +42,7 @@ def test_each_parameter_gets_its_path_and_reason():
         "alias": "none: it is frozen",
         "rows": "kernel",
         "sparse": "sparse: its gradient is sparse",
-        "meta": "foreach: it is on meta, and kernels run on CPUs, CUDA and ROCm",
+        "meta": "PyTorch's: it is on meta, and kernels run on CPUs, CUDA and ROCm",
         "transposed": "foreach: its gradient has strides (1, 3), but the parameter has (2, 1)",
         "conjugate": "foreach: its gradient is a lazily conjugated view",
         "wrong": "error: its gradient has shape (4,), but the parameter has (3,)",

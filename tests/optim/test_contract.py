@@ -192,5 +192,5 @@ def test_devices_may_mix(case, ran):
     elsewhere.grad = torch.empty_like(elsewhere)
     trio.ours.param_groups[0]["params"].insert(0, elsewhere)
     trio.train()
-    assert ran == {"kernel": 3, "foreach": 3}
+    assert (ran["kernel"], ran["pytorch"] + ran["foreach"]) == (3, 3)
     assert all(value.is_meta for key, value in trio.ours.state[elsewhere].items() if value.dim())

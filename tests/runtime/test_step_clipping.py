@@ -281,7 +281,7 @@ def test_a_norm_on_a_device_stays_there(case, ran):
     optimizer.step()
     assert optimizer.grad_norm.is_meta
     assert optimizer.step_skipped.is_meta
-    assert set(ran) == {"operations norm", "foreach"}
+    assert set(ran) - {"pytorch", "foreach"} == {"operations norm"}
 
 
 def test_a_forwarding_wrapper_tells_of_the_real_optimizer():

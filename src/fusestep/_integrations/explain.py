@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep._integrations.wrappers import innermost
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
-from fusestep._runtime import device_support, kernel_check, state
+from fusestep._runtime import device_support, kernel_check, pytorch_step, state
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.fallback import route_of
 from fusestep._runtime.groups import name_at
@@ -39,6 +39,8 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     lines = []
     for name, entry in zip(names, plan.entries(), strict=True):
         path, reasons = known.get(entry.position) or _path(entry, entry.position in fallback, len(fallback) > 1)
+        if path in ("foreach", "loop") and (form := pytorch_step.form_of(entry, groups[entry.group])):
+            path = "PyTorch's fused" if form == "fused" else "PyTorch's"
         waits = entry.tensors[1] is ... and entry.position not in known
         notes = "; ".join(["once it has a gradient"] * waits + reasons)
         lines.append((name.removeprefix("parameter ").strip("'"), _describe(entry.param), path, notes))
@@ -86,7 +88,7 @@ def _path(entry: Entry, is_fallback: bool, has_neighbours: bool) -> tuple[str, l
         path, reasons = _path(alone.entries()[0], bool(alone.fallback_count), False)
         return path, [*reasons, "by itself, as it shares a range of memory with another tensor of the step"]
     reasons = [_FLAGS[entry.path]] if entry.path in _FLAGS else []
-    if entry.reasons and not (reasons and entry.reasons == Reason.INDIRECT):
+    if entry.reasons and not (reasons and not entry.reasons & ~(Reason.NO_KERNEL | Reason.HOST_SCALAR)):
         reasons.append(_reason(entry))
     elif not reasons:
         reasons.append(failure or devices.KERNELS_OFF or "a tracer is recording")

@@ -19,6 +19,8 @@ class Reason:
     STORAGE: int
     OVERLAP: int
     DEVICE: int
+    NO_KERNEL: int
+    HOST_SCALAR: int
     UNSUPPORTED: int
 
 class Path(IntEnum):

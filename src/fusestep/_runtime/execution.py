@@ -6,17 +6,19 @@ from functools import partial
 from fusestep._backends import llvm
 from fusestep._native import Number, Plan, devices
 from fusestep._runtime import fallback, kernel_check
+from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import plan_alone
 
 Write = Callable[[], None]
 
 
-def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = ()) -> None:
+def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Groups = ()) -> None:
     """Applies each entry's graph with `passes` around it. Its scalars are `shared`, followed by the entry's own.
 
-    Every kernel is compiled, and on a GPU checked, before the first write.
+    Every kernel is compiled, and on a GPU checked, before the first write. With a step's `groups`, PyTorch's own step
+    may take entries.
     """
-    writes = _prepare_others(plan, passes, shared) if plan.host_count < plan.size else ()
+    writes = _prepare_others(plan, passes, shared, groups) if plan.host_count < plan.size else ()
     if plan.host_count:
         llvm.run(plan, passes, shared)
     for write in writes:
@@ -44,6 +46,6 @@ def prepare(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
     return [*on_host, *_prepare_others(plan, passes, shared)]
 
 
-def _prepare_others(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
+def _prepare_others(plan: Plan, passes: int, shared: tuple[Number, ...], groups: Groups = ()) -> list[Write]:
     launches = [kernel_check.prepare(plan, number, passes, shared) for number in devices.gpus_in(plan.devices)]
-    return launches + fallback.prepare(plan, passes, shared, prepare) if plan.fallback_count else launches
+    return launches + fallback.prepare(plan, passes, shared, prepare, groups) if plan.fallback_count else launches

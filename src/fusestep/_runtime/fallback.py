@@ -12,8 +12,9 @@ from fusestep._backends.aten.lowering import can_lower
 from fusestep._compiler.ir import Domain, Graph
 from fusestep._compiler.passes.scaling import Pass, with_passes
 from fusestep._native import Entry, Number, Path, Plan, Reason
-from fusestep._runtime import sparse
+from fusestep._runtime import pytorch_step, sparse
 from fusestep._runtime.device_support import is_on_host, suits_foreach
+from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import plan_alone
 
 Write = Callable[[], None]
@@ -39,16 +40,17 @@ def route_of(entry: Entry, graph: Graph, scalars: tuple[Number, ...], has_neighb
     return "loop" if entry.path is Path.LOOP or not all(map(suits_foreach, tensors)) else "foreach"
 
 
-def prepare(plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare) -> list[Write]:
+def prepare(plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare, groups: Groups) -> list[Write]:
     """Returns the calls that update a plan's fallback entries. The kernels among them are compiled by now.
 
-    These calls leave gradients scaled, since here one gradient may serve several entries.
+    These calls leave gradients scaled, since here one gradient may serve several entries. For the exception, see
+    `pytorch_step.left_scaled`.
     """
+    writes, entries = pytorch_step.prepare(plan.fallback(), groups, passes, shared)
     passes &= ~Pass.STORE_UNSCALED
-    writes: list[Write] = []
     batches: dict[tuple[Route, Graph, int, Path], list[Entry]] = {}
     previous = None
-    for entry in plan.fallback():
+    for entry in entries:
         # An entry that is here only for its group's flags goes where its neighbour went.
         if entry.reasons or (entry.graph, id(entry.scalars), entry.path) != previous:
             graph = with_passes(entry.graph, passes)

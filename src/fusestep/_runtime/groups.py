@@ -61,7 +61,7 @@ def path_of(group: Mapping[str, Any]) -> Path:
 
 def stays_on_device(tensor: Tensor, group: Mapping[str, Any]) -> bool:
     """Returns whether the group's scalars belong on this tensor's device, and not with the host."""
-    if group.get("capturable") and not tensor.is_cpu:
+    if (group.get("capturable") or group.get("fused")) and not tensor.is_cpu:
         return True
     return has_gpu_kernels(tensor) and path_of(group) is Path.KERNEL
 

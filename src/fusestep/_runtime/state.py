@@ -22,7 +22,7 @@ from fusestep._torch_internals import base_of
 States = MutableMapping[Tensor, Any]
 Positions = Callable[[], Mapping[int, int]]  # gives each parameter's position in its optimizer, by its identity
 
-_MAY_MIGRATE = Reason.LAYOUT | Reason.OPAQUE | Reason.DEVICE
+_MAY_MIGRATE = Reason.LAYOUT | Reason.OPAQUE | Reason.DEVICE | Reason.HOST_SCALAR
 
 
 @contextmanager
@@ -65,6 +65,8 @@ def brought_up_to_date(plan: Plan, groups: Groups, states: States) -> Iterator[l
 
 def keys_to_make(entry: Entry, states: States) -> list[str]:
     """Returns the keys of a fallback entry's state that are missing, or that have to be copied to suit it."""
+    if entry.reasons == Reason.NO_KERNEL | Reason.HOST_SCALAR:  # where PyTorch keeps its counts
+        return []
     may_migrate = entry.reasons & _MAY_MIGRATE and (entry.path is Path.KERNEL or _must_migrate(entry))
     if not (entry.reasons & Reason.MISSING or may_migrate):
         return []

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
-from fusestep._runtime import execution, sparse, state
+from fusestep._runtime import execution, pytorch_step, sparse, state
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
@@ -30,7 +30,7 @@ def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States)
     if options is not PLAIN:
         result = measure(plan, options, groups, ranks)
         if options.may_skip:
-            if _device_can_skip(plan, result.statistics):
+            if _device_can_skip(plan, groups, result.statistics):
                 passes |= Pass.SKIP
             # A skipped step must not leave state behind, so the few steps that make state wait for the flag.
             if (not passes & Pass.SKIP or _makes_state(plan)) and is_set(result.statistics.skips()):
@@ -42,27 +42,28 @@ def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States)
     if plan.fallback_count:
         with state.brought_up_to_date(plan, groups, states) as first_steps:
             _load_second_step(first_steps, plan, passes, shared)
-            execution.run(plan, passes, shared)
+            execution.run(plan, passes, shared, groups)
     else:
-        execution.run(plan, passes, shared)
+        execution.run(plan, passes, shared, groups)
     if passes & Pass.STORE_UNSCALED:
-        _unscale_fallback_gradients(plan, result.statistics, passes)
+        _unscale_fallback_gradients(plan, groups, result.statistics, passes)
     if ranks:
         ranks.bump_versions(plan)
     return result
 
 
-def _device_can_skip(plan: Plan, statistics: Statistics) -> bool:
-    """Returns whether the flag is on a device whose kernels can obey it, so that the host need not wait.
+def _device_can_skip(plan: Plan, groups: Groups, statistics: Statistics) -> bool:
+    """Returns whether the flag is on a device whose kernels or fused operations obey it, so the host need not wait.
 
-    Without kernels, skipping on the device is slower than waiting for the flag. So that is done only for the odd
+    Without them, skipping on the device is slower than waiting for the flag. So that is done only for the odd
     tensor beside kernels, and while a CUDA graph is captured.
     """
     if not (isinstance(statistics.probe, Tensor) or isinstance(statistics.found_inf, Tensor)):
         return False
+    others = pytorch_step.not_taken(plan.fallback(), groups, Pass.SKIP) if plan.fallback_count else ()
     return not plan.devices & devices.HOST and all(
         is_captured(param) or (entry.path is Path.KERNEL and has_gpu_kernels(param) and not grad.is_sparse)
-        for entry in plan.fallback()
+        for entry in others
         for param, grad in [entry.tensors[:2]]
     )
 
@@ -88,9 +89,9 @@ def _load_second_step(first_steps: list[Entry], plan: Plan, passes: int, shared:
             execution.prepare(plan_alone(entry, entries[entry.position].tensors), passes, shared)
 
 
-def _unscale_fallback_gradients(plan: Plan, statistics: Statistics, passes: int) -> None:
+def _unscale_fallback_gradients(plan: Plan, groups: Groups, statistics: Statistics, passes: int) -> None:
     """Divides them by the loss scale, each element once: off the kernels they may be shared, expanded or sparse."""
-    if entries := plan.fallback():
+    if plan.fallback_count and (entries := pytorch_step.left_scaled(plan.fallback(), groups, passes)):
         factor = reciprocal(statistics.scale)
         if passes & Pass.SKIP:
             factor = torch.where(statistics.skips(), 1.0, factor)

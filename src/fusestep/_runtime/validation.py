@@ -17,8 +17,13 @@ from fusestep._torch_internals import base_of, has_no_values, stored_indices
 
 def validate(plan: Plan, groups: Groups) -> None:
     """Raises for the first parameter that cannot be stepped, with its name and the cause."""
-    for entry in plan.fallback():
-        if (entry.reasons or entry.path is Path.DIFFERENTIABLE) and (error := entry_error(entry, groups[entry.group])):
+    entries = plan.fallback()
+    # A capture is the one case in which scalars must not be on the host.
+    first = next((entry.param for entry in entries if entry.reasons & Reason.HOST_SCALAR), None)
+    harmless = Reason.NO_KERNEL | (0 if first is not None and is_captured(first) else Reason.HOST_SCALAR)
+    for entry in entries:
+        is_suspect = entry.reasons & ~harmless or entry.path is Path.DIFFERENTIABLE
+        if is_suspect and (error := entry_error(entry, groups[entry.group])):
             raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
         if entry.reasons & Reason.OPAQUE and (error := index_error(entry.tensors[1])):
             raise IndexError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")

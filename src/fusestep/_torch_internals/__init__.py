@@ -27,6 +27,7 @@ from fusestep._torch_internals.optimizers import (
     unwrapped_step,
 )
 from fusestep._torch_internals.shortcuts import GRAD_GETTER, find_shortcuts, has_function_mode
+from fusestep._torch_internals.stepping import has_capturable_step, has_fused_step, step_as
 from fusestep._torch_internals.tensors import (
     base_of,
     foreach_operation,
@@ -52,7 +53,9 @@ __all__ = [
     "find_shortcuts",
     "flattened",
     "foreach_operation",
+    "has_capturable_step",
     "has_function_mode",
+    "has_fused_step",
     "has_no_values",
     "has_own_step",
     "has_step_hooks",
@@ -78,6 +81,7 @@ __all__ = [
     "scaler_record",
     "sharding_placements",
     "shares_storage",
+    "step_as",
     "stored_indices",
     "stored_values",
     "tensor_layout",

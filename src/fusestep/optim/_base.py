@@ -59,6 +59,7 @@ class Base(Optimizer):
     _rule: ClassVar[Rule]
     _sparse_error: ClassVar[Any] = staticmethod(lambda group: None)
     _is_always_lazy: ClassVar[bool] = False
+    _differs_from_pytorch: ClassVar[Any] = staticmethod(lambda group: False)  # in more than rounding
 
     max_grad_norm = Option[float | None]()
     norm_type = Option[float]()
@@ -85,6 +86,8 @@ class Base(Optimizer):
         if hasattr(cls, "update_rule") and known != (cls.update_rule, cls.state_slots):
             rule = Rule(cls.update_rule, cls.state_slots, cls._sparse_error, cls._is_always_lazy)
             _constructor.check_declaration(rule)
+            if theirs := _constructor.counterpart_of(cls):
+                rule.pytorch_class = lambda group: None if cls._differs_from_pytorch(group) else theirs
             cls._rule = rule
             if cls.__init__ is Base.__init__ or hasattr(cls.__init__, "__signature__"):
                 cls.__init__ = _constructor.showing(_constructor.signature_of(cls._rule), Base.__init__)  # type: ignore[method-assign]

@@ -65,3 +65,10 @@ def showing(signature: Signature, constructor: Callable[..., None]) -> Callable[
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     return __init__
+
+
+def counterpart_of(cls: Any) -> type | None:
+    """Returns the optimizer of PyTorch's that one of fusestep's own rules was written to match."""
+    if not (cls.__module__.startswith("fusestep.") and cls.update_rule.__module__ == cls.__module__):
+        return None
+    return next((base for base in cls.__bases__ if base.__module__.startswith("torch.optim")), None)

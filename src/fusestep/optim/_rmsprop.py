@@ -24,6 +24,7 @@ class RMSprop(Base, torch.optim.RMSprop):
         "grad_avg": PerElement(),
     }
     _sparse_error = refusing_sparse("RMSprop does not support sparse gradients")
+    _differs_from_pytorch = staticmethod(lambda group: group.get("centered"))  # its variance can fall below zero
 
     @staticmethod
     def update_rule(

@@ -18,6 +18,8 @@ class SGD(Base, torch.optim.SGD):
     """
 
     state_slots = {"momentum_buffer": PerElement(first=None)}
+    # PyTorch's foreach form then writes to `p.grad`.
+    _differs_from_pytorch = staticmethod(lambda group: group.get("nesterov") and not group.get("fused"))
 
     @staticmethod
     def update_rule(

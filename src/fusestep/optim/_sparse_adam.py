@@ -22,6 +22,7 @@ class SparseAdam(Base, torch.optim.SparseAdam):
 
     state_slots = {"step": Count(), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}
     _is_always_lazy = True
+    _differs_from_pytorch = staticmethod(lambda group: True)  # which refuses dense gradients
 
     @staticmethod
     def update_rule(

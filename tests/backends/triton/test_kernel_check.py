@@ -74,7 +74,7 @@ def test_a_wrong_kernel_touches_no_weight(fault, miscompile, ran):
     trio = Trio(ADAMW, parameters(TILE + 5, 3))
     reason = "a kernel fails there" if fault == "no compile" else "where PyTorch gives"
     assert reason in the_warning(trio.train)
-    assert "kernel" not in ran
+    assert set(ran) == {"pytorch"}
     assert reason in fusestep.explain(trio.ours).splitlines()[1]
 
 

@@ -47,6 +47,8 @@ class Rule:
         is_lazy: bool = False,
     ) -> None:
         self.function, self.slots, self.sparse_error, self.is_lazy = function, slots, sparse_error, is_lazy
+        # For a group, the optimizer of PyTorch's whose step does the same, if there is one.
+        self.pytorch_class: Callable[[Mapping[str, Any]], type | None] = lambda group: None
         self.cache: dict[tuple[Any, ...], Any] = {}
         self.hyperparameters = hyperparameters_of(function)
         self.scalars = [name for hyperparameter in self.hyperparameters for name in hyperparameter.scalars]

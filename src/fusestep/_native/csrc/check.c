@@ -31,7 +31,9 @@ static int check_operand(Entry *entry, int i, View *view, const View *first) {
     if (!is_per_element) reasons |= view->count == 1 && view->dtype <= CODE_float64 ? 0 : MISMATCH;
     else if (i) reasons |= first ? compare(view, first) : 0;
     else reasons |= is_dense(view) ? 0 : LAYOUT;
-    if (i) return reasons | (first && view->device != entry->device ? DEVICE : 0);
+    if (i && first && view->device != entry->device)
+        reasons |= !is_per_element && view->device == HOST ? HOST_SCALAR : DEVICE;
+    if (i) return reasons;
     entry->count = view->dtype & COMPLEX ? 2 * view->count : view->count;
     entry->device = (short)view->device;
     return reasons;
@@ -92,13 +94,13 @@ static bool select_entries(Plan *plan, bool on_host) {
             has_others = true;
         } else if (entry->path == KERNEL && plan->allowed_devices >> entry->device & 1) {
             entry->gradient_reasons |= entry->reasons & OVERLAP;
-            if (entry->is_refused) entry->reasons |= INDIRECT;
+            if (entry->is_refused) entry->reasons |= NO_KERNEL;
             if (!entry->reasons) add_to(&plan->mapped, entry);
             if (entry->gradient_reasons) continue;
             add_to(&plan->measured, entry);
             plan->gradient_dtypes |= 1 << plan->dtypes[entry->first + entry->signature->gradient];
-        } else if (!on_host && !entry->reasons) {
-            entry->reasons = INDIRECT;
+        } else if (!on_host) {
+            entry->reasons |= NO_KERNEL;
         }
     }
     return has_others;

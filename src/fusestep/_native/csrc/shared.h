@@ -5,12 +5,14 @@
 #define REASONS(X) \
     X(MISSING, 1)        /* None in place of a tensor */ \
     X(OPAQUE, 2)         /* memory that cannot be seen: a subclass, a sparse or meta tensor, an unknown dtype */ \
-    X(INDIRECT, 4)       /* memory that is lazily negated or conjugated, or on a GPU where no kernel is to run */ \
+    X(INDIRECT, 4)       /* memory that is lazily negated or conjugated */ \
     X(MISMATCH, 8)       /* shapes that differ, real beside complex, a scalar that is not one float */ \
     X(LAYOUT, 16)        /* gaps or repeats, or elements in another order than the first operand's */ \
     X(STORAGE, 32)       /* storage that is freed or too small */ \
     X(OVERLAP, 64)       /* memory shared with another tensor, and one of them is written */ \
     X(DEVICE, 128)       /* tensors on several devices */ \
+    X(NO_KERNEL, 4096)   /* on a GPU where no kernel is to run */ \
+    X(HOST_SCALAR, 8192) /* a scalar on the host, beside a GPU's tensors */ \
     X(UNSUPPORTED, 256)  /* the signature has an error */
 
 // What the user's flags ask for. An entry that a kernel cannot take has to settle for less.

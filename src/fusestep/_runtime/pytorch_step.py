@@ -1,0 +1,216 @@
+"""Hands entries to the PyTorch optimizer that a rule stands in for, on a device where no kernel takes them.
+
+There, nothing made of PyTorch's operations does less work than PyTorch's own step, and only that has a fused operation.
+Validation, state, the norm and the decision to skip stay with fusestep's step.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fusestep._backends.counters import counts
+from fusestep._compiler.ir import Domain
+from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
+from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, clip_factor, reciprocal
+from fusestep._native import Entry, Number, Path, Reason
+from fusestep._runtime.device_support import suits_foreach
+from fusestep._runtime.groups import Groups
+from fusestep._torch_internals import (
+    foreach_operation,
+    has_capturable_step,
+    has_fused_step,
+    increment_versions,
+    step_as,
+)
+
+Form = Literal["fused", "capturable", "plain"]
+_Batch = tuple[Form, int, torch.device, torch.dtype]  # the second is the index of a group
+
+_COPIED_ELEMENTS = 1 << 26  # at most, of scaled gradients. One launch of PyTorch's covers fewer
+_DTYPE = attrgetter("dtype")
+_VOUCHED = Reason.NO_KERNEL | Reason.HOST_SCALAR  # with no other reason, C has found the tensors dense and alike
+
+
+def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
+    """Returns which form of PyTorch's step takes a fallback entry, or None if fusestep's operations do."""
+    reasons, specialization, tensors = entry.reasons, entry.specialization, entry.tensors
+    is_unseen = reasons == Reason.OPAQUE and not (tensors[0].is_cpu or tensors[0].is_cuda)  # on MPS, say
+    if not (is_unseen or (reasons & Reason.NO_KERNEL and not reasons & ~_VOUCHED)):
+        return None
+    kind = specialization.rule.pytorch_class(group)
+    is_usual = entry.graph is specialization.graph and specialization.codecs is AS_IN_PYTORCH
+    if kind is None or not is_usual or entry.path is Path.DIFFERENTIABLE:
+        return None
+
+    param, dtype = tensors[0], tensors[0].dtype
+    places, can_fuse = set(), not dtype.is_complex  # for each scalar tensor, whether it is on the host
+    for operand, tensor in zip(entry.graph.operands, tensors, strict=True):
+        if tensor is ...:  # it will be made to suit
+            continue
+        if is_unseen and not _is_ordinary(tensor):
+            return None
+        if operand.domain is Domain.TENSOR:
+            places.add(tensor.is_cpu)
+            can_fuse = can_fuse and tensor.dtype is torch.float32 and tensor.is_cpu == param.is_cpu
+        elif tensor.dtype is not dtype:
+            return None
+        elif is_unseen:
+            can_fuse = can_fuse and tensor.stride() == param.stride() and _is_dense(tensor)
+    if (names := _tensor_scalars(entry)) == ["lr"]:
+        places.add(False)
+    elif names:
+        return None
+
+    if can_fuse and group.get("fused") and has_fused_step(kind, param.device.type):
+        return "fused"
+    if group.get("fused") and not specialization.rule.pytorch_class({**group, "fused": None}):
+        return None
+    if False not in places:
+        return "plain"
+    return "capturable" if True not in places and has_capturable_step(kind, param.device.type) else None
+
+
+def not_taken(entries: list[Entry], groups: Groups, passes: int) -> list[Entry]:
+    """Returns the fallback entries that PyTorch's step would not take with these passes."""
+    return _sorted(entries, groups, passes)[1]
+
+
+def left_scaled(entries: list[Entry], groups: Groups, passes: int) -> list[Entry]:
+    """Returns the fallback entries whose gradients are still scaled after a step. A fused one unscales the others."""
+    return entries if passes & Pass.CLIP else not_taken(entries, groups, Pass.SKIP)
+
+
+def prepare(
+    entries: list[Entry], groups: Groups, passes: int, shared: tuple[Number, ...]
+) -> tuple[list[Callable[[], None]], list[Entry]]:
+    """Returns the calls that step the entries which PyTorch takes, and the other entries."""
+    batches, others = _sorted(entries, groups, passes)
+    return [partial(_run, key[0], groups[key[1]], passes, shared, own) for key, own in batches.items()], others
+
+
+def _sorted(entries: list[Entry], groups: Groups, passes: int) -> tuple[dict[_Batch, list[Entry]], list[Entry]]:
+    batches: dict[_Batch, list[Entry]] = {}
+    others: list[Entry] = []
+    known: dict[tuple[Any, ...], list[Entry]] = {}  # where each kind of entry goes, among those that C has vouched for
+    for entry in entries:
+        reasons, tensors = entry.reasons, entry.tensors
+        if not (groups and reasons & (Reason.NO_KERNEL | Reason.OPAQUE)):
+            others.append(entry)
+            continue
+        kind: tuple[Any, ...] = (entry.position,)
+        if not reasons & ~_VOUCHED:
+            kind = entry.graph, entry.group, reasons, tensors[0].get_device(), *map(_DTYPE, tensors)
+        if kind not in known:
+            form, param = form_of(entry, groups[entry.group]), tensors[0]
+            is_taken = form and (not passes & Pass.SKIP or _obeys_scalers(form, param))
+            key = form and (form, entry.group, param.device, param.dtype)
+            known[kind] = batches.setdefault(key, []) if key and is_taken else others
+        known[kind].append(entry)
+    return batches, others
+
+
+def _obeys_scalers(form: Form, param: Tensor) -> bool:
+    """Returns whether the step takes a loss scale and a skip flag that stay on the device."""
+    return form == "fused" and not param.is_mps
+
+
+def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number, ...], entries: list[Entry]) -> None:
+    """Steps entries of one group, device and dtype."""
+    first, statistics = entries[0], Statistics(*shared)
+    rule, keys, sample = first.specialization.rule, first.specialization.slots, first.tensors[0]
+    foreach = {Path.FOREACH: True, Path.LOOP: False}.get(
+        first.path, None if group.get("fused") else group.get("foreach")
+    )
+    own = {**group, "fused": form == "fused" or None, "foreach": foreach, "capturable": form == "capturable"}
+    own |= _hyperparameters(first, group) | {"differentiable": False}
+    scaling = {"found_inf": statistics.skips()} if passes & Pass.SKIP else {}
+    if passes & (Pass.STORE_UNSCALED | Pass.CLIP) == Pass.STORE_UNSCALED and _obeys_scalers(form, sample):
+        scaling["grad_scale"], passes = statistics.scale, 0
+    scaling = {name: _as_float32(value, sample.device) for name, value in scaling.items()}
+    factors = [_as_factor_of(factor, sample) for factor in _factors(passes, statistics)]
+
+    for batch in _batches(entries) if factors else [entries]:
+        grads = [entry.tensors[1] for entry in batch]
+        with torch.no_grad():
+            for factor in factors:  # into copies, since clipping leaves `p.grad` as it is
+                grads = foreach_operation("mul")(grads, factor)
+        params = [_with_gradient(entry.tensors[0], grad) for entry, grad in zip(batch, grads, strict=True)]
+        states = [dict(zip(keys, entry.tensors[2:], strict=True)) for entry in batch]
+        step_as(rule.pytorch_class(group), own | {"params": params}, states, scaling)
+        if form == "fused":  # which does not
+            increment_versions(params)
+    counts["pytorch"] += len(entries)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return suits_foreach(tensor) and tensor.layout is torch.strided and not tensor.is_conj()
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def _tensor_scalars(entry: Entry) -> list[str]:
+    if set(map(type, entry.scalars)) == {float}:
+        return []
+    return [name for name, value in zip(entry.graph.scalars, entry.scalars, strict=True) if isinstance(value, Tensor)]
+
+
+def _as_float32(value: Number, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float32)
+    return torch.full((), value, dtype=torch.float32, device=device)
+
+
+def _hyperparameters(entry: Entry, group: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those that are missing or are no plain numbers, as the step has read them."""
+    scalars, read = iter(entry.scalars), {}
+    for own in entry.specialization.rule.hyperparameters:
+        values = tuple(next(scalars) for _ in own.scalars)
+        if type(group.get(own.name)) not in (bool, int, float) or own.is_flag:
+            read[own.name] = values if own.is_tuple else bool(values[0]) if own.is_flag else values[0]
+    return read
+
+
+def _factors(passes: int, statistics: Statistics) -> list[Number]:
+    """Returns what the gradients are multiplied by, in turn."""
+    factors = [reciprocal(statistics.scale)] if passes & Pass.UNSCALE else []
+    if passes & Pass.CLIP:
+        factor = clip_factor(statistics.max_norm, statistics.unscaled_norm())
+        if passes & Pass.SPLIT_FACTOR:
+            factors.append(TINY ** ((factor < TINY) * 1.0))
+            factor = factor / factors[-1]
+        factors.append(factor)
+    return factors
+
+
+def _as_factor_of(factor: Number, tensor: Tensor) -> Number:
+    """Gives it the tensor's dtype, or PyTorch would launch once for each tensor. float16 lacks the range."""
+    if not isinstance(factor, Tensor):
+        return factor
+    dtype = tensor.dtype.to_real()
+    return factor.to(torch.float32 if dtype is torch.float16 else dtype).to(tensor.device)
+
+
+def _batches(entries: list[Entry]) -> list[list[Entry]]:
+    batches: list[list[Entry]] = []
+    room = -1
+    for entry in entries:
+        if (size := entry.tensors[0].numel()) > room:
+            batches.append([])
+            room = _COPIED_ELEMENTS
+        batches[-1].append(entry)
+        room -= size
+    return batches
+
+
+def _with_gradient(param: Tensor, grad: Tensor) -> Tensor:
+    """Returns the parameter, or an alias of it, whose `.grad` this is."""
+    if not (param.is_leaf and param.grad is grad):
+        param = param.detach()
+        param.grad = grad
+    return param

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks import gpu, gradients, iterations, low_memory, others, processes, sharded, steps
+from benchmarks import gpu, gradients, iterations, low_memory, others, processes, sharded, steps, trainer
 
 _USUAL = (
     *(steps.step, steps.clip_step, steps.scaled_step, steps.bfloat16, steps.one_thread, steps.limit),
@@ -14,5 +14,5 @@ _USUAL = (
 )
 USUAL = [table.__name__ for table in _USUAL]
 
-# These compile for minutes, or download a model.
-TABLES = {table.__name__: table for table in (*_USUAL, steps.slow_peers, iterations.whole_runs)}
+# These compile for minutes, download a model, or need transformers and peft.
+TABLES = {table.__name__: table for table in (*_USUAL, steps.slow_peers, iterations.whole_runs, trainer.around_step)}

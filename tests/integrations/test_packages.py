@@ -52,7 +52,8 @@ def test_opacus_trains_as_it_would(way, recwarn, ran):
     with fusestep.patch() if way == "patch" else torch.enable_grad():
         ours, optimizer = train_privately(optim.AdamW if way == "import" else torch.optim.AdamW, prepare)
     torch.testing.assert_close(ours, theirs)
-    assert ran == {"kernel": (3 + 2) * 6}  # the steps, and zeroing in place after the first two
+    # The steps, and zeroing in place after the first two: the optimizer's, and under the patch the model's too.
+    assert ran == {"kernel": (3 + (4 if way == "patch" else 2)) * 6}
     assert optimizer.max_grad_norm == 0.3
     assert not left_alone(recwarn)
 

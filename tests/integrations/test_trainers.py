@@ -10,6 +10,7 @@ from pathlib import Path
 
 import accelerate
 import lightning
+import peft
 import pytest
 import torch
 import transformers
@@ -18,6 +19,7 @@ from torch import nn
 
 import fusestep
 from fusestep import optim
+from fusestep._ops import modules
 
 ROOT = Path(__file__).parents[2]
 
@@ -62,6 +64,84 @@ def test_the_trainer_trains_and_logs_as_it_would(options, tmp_path, monkeypatch,
     if options.get("optim") != "rmsprop":  # its tiny eps blows up the rounding errors of gradients that should be zero
         torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
     assert f"{TENSORS} of {TENSORS} parameters take kernels" in fusestep.explain(ours.optimizer)
+
+
+def with_lora(trainer):
+    config = peft.LoraConfig(r=2, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    return transformers.Trainer(
+        peft.get_peft_model(trainer.model, config), trainer.args, train_dataset=trainer.train_dataset
+    )
+
+
+@pytest.mark.parametrize("way", ["take_over", "patch"])
+def test_peft_trains_as_it_would(way, tmp_path, recwarn, ran):
+    options = {"max_grad_norm": 0.01, "gradient_accumulation_steps": 2}
+    theirs = with_lora(trainer_in(tmp_path, **options))
+    theirs.train()
+    ours = with_lora(trainer_in(tmp_path, **options))
+    with fusestep.patch() if way == "patch" else torch.enable_grad():
+        (fusestep.take_over(ours) if way == "take_over" else ours).train()
+    assert ran == {"kernel": 4 * (4 if way == "take_over" else 8), "kernel norm": 4 * 4}
+    torch.testing.assert_close(logged(ours), logged(theirs), rtol=1e-4, atol=0)
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+    assert ours.state.total_flos == theirs.state.total_flos > 0
+    assert all(param.grad is None for param in ours.model.parameters())
+    assert "zero_grad" not in vars(ours.model)
+    assert not left_alone(recwarn)
+
+
+def test_a_usual_step_walks_no_module(tmp_path, monkeypatch):
+    """The Trainer's own `model.train()` and forward pass aside."""
+    walks, named_modules, training_step = [], nn.Module.named_modules, transformers.Trainer.training_step
+
+    def forgetting_walks(*args, **kwargs):
+        count, loss = len(walks), training_step(*args, **kwargs)
+        del walks[count:]
+        return loss
+
+    class Marking(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            walks.append("step")
+
+    monkeypatch.setattr(transformers.Trainer, "training_step", forgetting_walks)
+    monkeypatch.setattr(nn.Module, "named_modules", lambda *a, **kw: walks.append("python") or named_modules(*a, **kw))
+    monkeypatch.setattr(
+        modules, "module_tensors", lambda *a, walk=modules.module_tensors: walks.append("c") or walk(*a)
+    )
+    trainer = fusestep.take_over(with_lora(trainer_in(tmp_path)))
+    trainer.add_callback(Marking())
+    trainer.train()
+    assert {"python", "c"} <= set(walks[: walks.index("step")])
+    assert walks[walks.index("step") :][:4] == ["step"] * 4
+
+
+def test_a_parameter_that_is_replaced_in_a_run_is_clipped_and_freed(tmp_path):
+    class Replacing(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            assert all(param.grad is None for param in model.parameters())
+            model.transformer.ln_f.weight = nn.Parameter(torch.full((16,), 2.0))
+
+    logs = []
+    for wrap in (fusestep.take_over, lambda trainer: trainer):
+        trainer = wrap(trainer_in(tmp_path, callbacks=[Replacing()], max_grad_norm=0.1))
+        trainer.train()
+        logs.append(logged(trainer))
+    torch.testing.assert_close(*logs, rtol=1e-4, atol=0)
+
+
+def test_a_models_own_zero_grad_is_called_and_an_error_leaves_it_fit_to_pickle(tmp_path):
+    trainer, calls = fusestep.take_over(trainer_in(tmp_path)), []
+    trainer.model.zero_grad = lambda: calls.append(nn.Module.zero_grad(trainer.model))
+    trainer.train()
+    assert len(calls) == 1 + 4
+    del trainer.model.zero_grad
+    trainer._get_learning_rate = lambda: 1 / 0  # between the step and `zero_grad`
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    twin = pickle.loads(pickle.dumps(trainer.model))
+    twin.lm_head.weight.grad = torch.ones_like(twin.lm_head.weight)
+    twin.zero_grad()
+    assert twin.lm_head.weight.grad is None
 
 
 def test_a_callback_before_the_step_still_sees_clipped_gradients(tmp_path, ran):

@@ -1,5 +1,6 @@
 """The benchmark runs, refuses a wrong peer, and redraws the manual. Nothing here looks at a time."""
 
+import argparse
 import json
 import re
 import shutil
@@ -11,7 +12,7 @@ import pytest
 import torch
 from support import with_grad
 
-from benchmarks import gradients, publishing, steps
+from benchmarks import gradients, publishing, steps, trainer
 from benchmarks.contenders import optimizer
 from benchmarks.tables import TABLES
 
@@ -38,6 +39,14 @@ def test_it_prints_tables_writes_json_and_publishes(tmp_path):
     assert f"<!-- step -->\n\n{publishing.markdown(table)}\n\n" in after
     assert re.sub(r"(?m)^\|.*\n", "", after) == re.sub(r"(?m)^\|.*\n", "", before)
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_trainers_table_runs_on_a_small_model(monkeypatch, ran):
+    small = {"vocab_size": 32, "hidden_size": 18, "intermediate_size": 8, "num_hidden_layers": 1}
+    monkeypatch.setattr(trainer, "SMOLLM2", trainer.SMOLLM2 | small)
+    _, *rows = trainer.around_step(argparse.Namespace(seconds=0))
+    assert [row[2][-1] for row in rows] == ["×"] * 3
+    assert set(ran) == {"kernel", "kernel norm"}
 
 
 def test_the_manual_has_a_place_for_each_table():

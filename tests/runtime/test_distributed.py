@@ -145,6 +145,21 @@ def test_orders(on, order):
     on(4, trains, "fsdp over tp", SGD, "in the step", order)
 
 
+def clips_in_a_graph():
+    reference, (model, mesh) = network(), spread("fsdp", network())
+    loss_of(reference, 0).backward()
+    loss_of(model, 0, mesh).backward()
+    params = list(model.parameters())
+    clip = torch.compile(fusestep.clip_grad_norm_, fullgraph=True, backend="aot_eager")
+    found = [whole(clip(params, LIMIT)), *(whole(param.grad) for param in params)]
+    norm = nn.utils.clip_grad_norm_(reference.parameters(), LIMIT)
+    torch.testing.assert_close(found, [norm, *(param.grad for param in reference.parameters())])
+
+
+def test_compiled_clipping(on):
+    on(2, clips_in_a_graph)
+
+
 def scattered(scale=1.0):
     """Parameters on three meshes and on none, with every kind of gradient. Returns them and their plain twins."""
     torch.manual_seed(0)

@@ -3,17 +3,21 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from fusestep._integrations.converting import has_step_options
 from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
 from fusestep._integrations.foreign import is_stock, wrap
 from fusestep._integrations.wrappers import innermost
+from fusestep._ops import zeroing
 from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 from fusestep._ops.gradients import as_list
+from fusestep._ops.modules import ParameterSnapshot
 from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import OVERFLOWED
@@ -87,13 +91,15 @@ def take_over_trainer(trainer: Any, options: dict[str, Any]) -> None:
     if engine:
         return
     _take_over_clipping(trainer.accelerator)
-    for known in [found for found in trainer.callback_handler.callbacks if isinstance(found, _InTheStep)]:
+    for known in [found for found in trainer.callback_handler.callbacks if isinstance(found, _AfterBackward)]:
         trainer.remove_callback(known)
-    callback = type("Fusestep", (_InTheStep, TrainerCallback), {})(trainer, options)
+    callback = type("Fusestep", (_AfterBackward, TrainerCallback), {})(trainer, options)
     trainer.add_callback(callback)
     if all(hasattr(trainer, name) and is_stock(trainer, name, "transformers.") for name in _NORM_METHODS):
         for name in _NORM_METHODS:
-            wrap(trainer, name, _InTheStep.promise, callback)
+            wrap(trainer, name, _AfterBackward.promise, callback)
+    if is_stock(trainer, "floating_point_ops", "transformers."):
+        wrap(trainer, "floating_point_ops", _AfterBackward.count_operations, callback)
 
 
 def _create_optimizer(create: Callable[..., Any], trainer: Any, options: dict[str, Any], *args: Any, **kw: Any) -> Any:
@@ -107,24 +113,59 @@ def _convert_optimizer(trainer: Any, options: dict[str, Any]) -> None:
         convert_if_supported(trainer.optimizer, options, keep_type=bool(_engine_of(trainer.accelerator)))
 
 
-class _InTheStep:
-    """Moves clipping into the step. The Trainer asks for the norm before that, but reads it only afterwards."""
+class _AfterBackward:
+    """Takes over what the Trainer does after `backward()`: counting operations, clipping and freeing gradients.
+
+    Each of the three walks the whole model, which with adapters takes longer than the step. Here they share a snapshot
+    of its parameters. Clipping moves into the step: the Trainer asks for the norm before that, but reads it afterwards.
+    """
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self.trainer, self.options = trainer, options
         self.promised: tuple[Base, Tensor] | None = None
+        self._forget_model()
+
+    def _forget_model(self) -> None:
+        self.snapshot: ParameterSnapshot | None = None
+        self.operations_per_token: int | None = None
+        self.stepped: list[Tensor] = []  # the optimizer's parameters
+        self.unshared: list[Tensor] | None = None  # those that only the model has, or only the optimizer
+
+    def _parameters(self, model: Module) -> list[Tensor]:
+        if self.snapshot is None or not self.snapshot.is_current(model):
+            self._forget_model()
+            self.snapshot = ParameterSnapshot(model)
+        return self.snapshot.params
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._release()  # after an interrupted step
+        self._forget_model()
         _take_over_clipping(self.trainer.accelerator)  # a search over hyperparameters makes new ones
         _convert_optimizer(self.trainer, self.options)
 
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._forget_model()
+
     @staticmethod
-    def promise(measure: Callable[..., Any], callback: "_InTheStep", *args: Any, **kwargs: Any) -> Any:
+    def count_operations(count: Callable[[Any], int], callback: "_AfterBackward", inputs: Any) -> int:
+        """The Trainer's estimate is the size of the main input, times a factor that depends on the parameters alone."""
+        model = callback.trainer.model
+        tokens = inputs.get(getattr(model, "main_input_name", "input_ids"))
+        is_usual = hasattr(model, "num_parameters") and is_stock(model, "num_parameters", "transformers.modeling_utils")
+        if not (is_usual and callback.trainer.is_in_train and isinstance(tokens, Tensor) and tokens.numel()):
+            return count(inputs)
+        callback._parameters(callback.trainer.model_wrapped)
+        if callback.operations_per_token is None:
+            callback.operations_per_token = count(inputs) // tokens.numel()
+        return callback.operations_per_token * tokens.numel()
+
+    @staticmethod
+    def promise(measure: Callable[..., Any], callback: "_AfterBackward", *args: Any, **kwargs: Any) -> Any:
+        """Returns a tensor that will hold the norm after the step, or else lets the Trainer clip in place."""
         trainer = callback.trainer
         if callback.promised is None:
             optimizer = innermost(trainer.optimizer)
-            if kwargs.get("grad_norm") is not None or not callback.goes_unnoticed(optimizer):
+            if kwargs.get("grad_norm") is not None or not callback._can_clip_in_the_step(optimizer):
                 return measure(*args, **kwargs)
             trainer.accelerator.unscale_gradients()
             optimizer.max_grad_norm = trainer.args.max_grad_norm if trainer.args.max_grad_norm > 0 else math.inf
@@ -136,29 +177,56 @@ class _InTheStep:
         if self.promised and (norm := self.promised[0].grad_norm) is not None:
             self.promised[1].copy_(norm)
         self._release()
+        # The Trainer calls `zero_grad` next. The method is replaced for that call alone, and only if no other
+        # callback gets the model first.
+        model, callbacks = self.trainer.model_wrapped, self.trainer.callback_handler.callbacks
+        is_usual = "zero_grad" not in vars(model) and is_stock(model, "zero_grad", "torch.nn.modules.module")
+        if is_usual and _ignore(callbacks[callbacks.index(self) + 1 :], "on_optimizer_step"):
+            vars(model)["zero_grad"] = _NextZeroGrad(model, self)
 
     def _release(self) -> None:
         if self.promised:
             self.promised[0].max_grad_norm = None
         self.promised = None
 
-    def goes_unnoticed(self, optimizer: Any) -> bool:
+    def _can_clip_in_the_step(self, optimizer: Any) -> bool:
         """Whether this step would have the same norm, and no other code would see its gradients unclipped."""
-        trainer, callbacks = self.trainer, self.trainer.callback_handler.callbacks
-        if not (has_step_options(optimizer) and self in callbacks) or has_step_hooks(optimizer):
-            return False
-        events = "on_pre_optimizer_step", "on_optimizer_step"
-        if not all(
-            is_stock(other, event, "transformers.trainer_callback")
-            for other in callbacks
-            if other is not self
-            for event in events
-        ):
-            return False
-        stepped = {id(p) for p in params_of(optimizer.param_groups) if p.grad is not None}
-        is_whole = stepped == {id(p) for p in trainer.model.parameters() if p.grad is not None}
+        callbacks = self.trainer.callback_handler.callbacks
+        others = [callback for callback in callbacks if callback is not self]
         return (
-            is_whole
+            has_step_options(optimizer)
+            and self in callbacks
             and optimizer.max_grad_norm is None
-            and is_stock(trainer.accelerator, "clip_grad_norm_", "accelerate.")
+            and not has_step_hooks(optimizer)
+            and _ignore(others, "on_pre_optimizer_step")
+            and _ignore(others, "on_optimizer_step")
+            and is_stock(self.trainer.accelerator, "clip_grad_norm_", "accelerate.")
+            and self._has_the_models_gradients(optimizer)
         )
+
+    def _has_the_models_gradients(self, optimizer: Base) -> bool:
+        params, stepped = self._parameters(self.trainer.model_wrapped), params_of(optimizer.param_groups)
+        if self.unshared is None or len(stepped) != len(self.stepped) or not all(map(is_, stepped, self.stepped)):
+            shared = set(map(id, params)) & set(map(id, stepped))
+            self.stepped, self.unshared = list(stepped), [p for p in params + stepped if id(p) not in shared]
+        return all(param.grad is None for param in self.unshared)
+
+
+class _NextZeroGrad:
+    """Stands in for a model's `zero_grad`, for one call."""
+
+    def __init__(self, model: Module, callback: _AfterBackward) -> None:
+        self.model, self.params = model, callback._parameters
+
+    def __call__(self, set_to_none: bool = True) -> None:
+        vars(self.model).pop("zero_grad", None)
+        zeroing.reset(self.params(self.model), set_to_none)
+
+    def __reduce__(self) -> Any:
+        """If an error came before that call, the model can still be copied and saved."""
+        return partial, (Module.zero_grad, self.model)
+
+
+def _ignore(callbacks: list[Any], event: str) -> bool:
+    """Whether none of the callbacks has code for an event."""
+    return all(is_stock(callback, event, "transformers.trainer_callback") for callback in callbacks)

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from fusestep._integrations.converting import COUNTERPARTS, convert_in_disguise, unsupported_reason
 from fusestep._integrations.degrading import warn_left_alone
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.wrappers import stepping_optimizers
-from fusestep._ops import clipping
-from fusestep._torch_internals import AFTER_STEP, calling_after_step
+from fusestep._ops import clipping, zeroing
+from fusestep._torch_internals import AFTER_STEP, calling_after_step, is_replica
 from fusestep.optim._base import Base
 
 _FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
@@ -60,6 +62,7 @@ def patch_with(on_other_step: Callable[[str, str], None]) -> Patch:
             for name in _FUNCTIONS:
                 if hasattr(module, name):
                     _replace(module, name, getattr(clipping, name))
+        _replace(Module, "zero_grad", _zeroing(Module.zero_grad))
         _replace(Optimizer, AFTER_STEP, calling_after_step(_watcher(on_other_step)))
     _handles.append(Patch())
     return _handles[-1]
@@ -80,6 +83,17 @@ def _converting(theirs: type[Optimizer]) -> Callable[..., None]:
             convert_in_disguise(self)
 
     return __init__
+
+
+def _zeroing(theirs: Callable[[Module, bool], None]) -> Callable[..., None]:
+    @functools.wraps(theirs)
+    def zero_grad(self: Module, set_to_none: bool = True) -> None:
+        if is_dynamo_compiling() or is_replica(self):  # PyTorch's own compiles whole, and warns of a replica
+            theirs(self, set_to_none)
+        else:
+            zeroing.zero_grad(self, set_to_none)
+
+    return zero_grad
 
 
 def _watcher(on_other_step: Callable[[str, str], None]) -> Callable[[Optimizer], None]:

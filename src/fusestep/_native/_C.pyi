@@ -182,3 +182,15 @@ def connect(
     emulates_gpu: bool,
 ) -> None:
     """Tells C where the running PyTorch has its functions and its tensors' fields."""
+
+def module_tensors(
+    root: Any, tensors_name: str, children_name: str, method_name: str, method: Any, outline: list[Any] | None, /
+) -> list[Tensor] | None:
+    """Lists the tensors in each module's dict `tensors_name`, each once and in PyTorch's order.
+
+    Returns None if a module overrides `method`, or lacks those dicts. `outline` gets the key of each tensor and child,
+    and None at the end of each dict.
+    """
+
+def dicts_hold(dicts: list[dict[str, Any]], values: list[Any], /) -> bool:
+    """Whether the dicts' values, one dict after the other, are these very objects."""

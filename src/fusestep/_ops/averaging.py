@@ -9,6 +9,7 @@ from torch.nn import Module
 from fusestep._compiler.frontend.values import Value
 from fusestep._native import PLAIN_TYPES, Number, Path, Reason
 from fusestep._ops.foreach import Operation, listed
+from fusestep._ops.modules import named_tensors, tensors_of
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed.shards import any_sharded
@@ -36,12 +37,12 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
         weight: the model's share, from 0 to 1: one minus the decay, or a target network's tau.
     """
     share = _read_weight(weight)
-    averages, sources = _tensors_of("average", average), _tensors_of("model", model)
-    names = list(averages) if isinstance(averages, dict) else []
-    if isinstance(sources, dict):  # pruning, say, changes the order of a module's parameters
-        sources = [sources[name] for name in (names if sources.keys() == set(names) else sources)]
-    if isinstance(averages, dict):
-        averages = list(averages.values())
+    averages, outline = _tensors_of("average", average)
+    sources, source_outline = _tensors_of("model", model)
+    if isinstance(average, Module) and isinstance(model, Module) and outline != source_outline:
+        names, named = named_tensors(average), named_tensors(model)
+        if names.keys() == named.keys():  # pruning, say, changes the order of a module's parameters
+            sources = [named[name] for name in names]
     if len(averages) != len(sources):
         raise ValueError(f"average has {len(averages)} tensors, but model has {len(sources)}")
     plan = _TOWARD.plan(averages, sources, share)
@@ -50,7 +51,7 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
         position, reasons = entry.position, entry.reasons
         pair = averages[position], sources[position]
         if fault := _fault(*pair, reasons):
-            name = repr(names[position]) if names else f"tensor {position}"
+            name = repr(list(named_tensors(average))[position]) if isinstance(average, Module) else f"tensor {position}"
             raise RuntimeError(f"cannot average {name}: {fault}")
         others.setdefault(_memory_of(pair[0]) if reasons & Reason.OVERLAP else position, pair)
     execution.run_kernels(plan)
@@ -85,12 +86,12 @@ def _read_weight(weight: float | Tensor) -> Number:
     return share
 
 
-def _tensors_of(name: str, model: Model) -> dict[str, Tensor] | list[Tensor]:
+def _tensors_of(name: str, model: Model) -> tuple[list[Tensor], object]:
     if isinstance(model, Module):
-        return dict(model.named_parameters()) | dict(model.named_buffers())
+        return tensors_of(model)
     if not isinstance(model, Iterable):
         raise TypeError(f"{name} must be a module or a list of tensors, but is {torch.typename(model)}")
-    return [model] if isinstance(model, Tensor) else listed(name, model)
+    return [model] if isinstance(model, Tensor) else listed(name, model), None
 
 
 def _fault(average: Tensor, source: Tensor, reasons: int) -> str | None:

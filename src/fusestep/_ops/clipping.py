@@ -6,23 +6,25 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.ir import Graph
 from fusestep._compiler.passes.scaling import TINY, clip_factor, multiply_in_two_parts
 from fusestep._native import Path
-from fusestep._ops.gradients import Tensors, as_list, gradients_of, readable
+from fusestep._ops import compiled_clipping
+from fusestep._ops.gradients import Parameters, Tensors, as_list, as_parameters, gradients_of, readable
 from fusestep._runtime.arguments import read_norm, read_number, read_order
 from fusestep._runtime.device_support import has_gpu_kernels
 from fusestep._runtime.early import require_not_freed
 from fusestep._runtime.norms import Norm, gradient_norm
 from fusestep._runtime.tensor_list import CLAMP, SCALE, TensorList, trace_rewrite
-from fusestep._torch_internals import uncompiled
+from fusestep._torch_internals import compiled_as
 
 
-@uncompiled
+@compiled_as(compiled_clipping.clip_grad_norm_)
 def clip_grad_norm_(
-    parameters: Tensors,
+    parameters: Parameters,
     max_norm: float,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
@@ -31,7 +33,7 @@ def clip_grad_norm_(
     """Scales the gradients in place so that their total norm is at most `max_norm`.
 
     Args:
-        parameters: tensors whose `.grad` is clipped. One that is listed twice counts once.
+        parameters: a module, or the tensors whose `.grad` is clipped. One that is listed twice counts once.
         max_norm: the largest norm to allow.
         norm_type: the order of the norm; `inf` takes the largest magnitude.
         error_if_nonfinite: raise, and write nothing, if the norm that would be returned is NaN or infinite.
@@ -47,7 +49,7 @@ def clip_grad_norm_(
     return grads.presented(norm.as_tensor())
 
 
-@uncompiled
+@compiled_as(compiled_clipping.get_total_norm)
 def get_total_norm(
     tensors: Tensors,
     norm_type: float | str = 2.0,
@@ -58,13 +60,15 @@ def get_total_norm(
     """The norm of all the tensors' elements together, in `dtype` if given. See `clip_grad_norm_` for the rest."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point dtype, but is {dtype!r}")
+    if isinstance(tensors, Module) and not hasattr(tensors, "__iter__"):
+        raise TypeError("tensors is a module, which could stand for its weights or its gradients: pass one of those")
     found = readable(as_list(tensors), _path(foreach))
     return found.presented(_measure(found, norm_type, error_if_nonfinite, dtype).as_tensor())
 
 
-@uncompiled
+@compiled_as(compiled_clipping.clip_grads_with_norm_)
 def clip_grads_with_norm_(
-    parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
+    parameters: Parameters, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Scales the gradients as `clip_grad_norm_` would if their norm were `total_norm`."""
     max_norm = _limit("max_norm", max_norm)
@@ -72,8 +76,8 @@ def clip_grads_with_norm_(
     _scale(_gradients(parameters, SCALE, foreach), max_norm, norm)
 
 
-@uncompiled
-def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
+@compiled_as(compiled_clipping.clip_grad_value_)
+def clip_grad_value_(parameters: Parameters, clip_value: float, foreach: bool | None = None) -> None:
     """Clamps every element of the gradients to `[-clip_value, clip_value]`, in place. NaN stays NaN."""
     clip_value = _limit("clip_value", clip_value)
     grads = _gradients(parameters, CLAMP, foreach)
@@ -84,8 +88,8 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
         grads.rewrite(clip_value)
 
 
-def _gradients(parameters: Tensors, graph: Graph, foreach: bool | None) -> TensorList:
-    params = as_list(parameters)
+def _gradients(parameters: Parameters, graph: Graph, foreach: bool | None) -> TensorList:
+    params = as_parameters(parameters)
     if not params and isinstance(parameters, Iterator):
         # PyTorch's words, which users' filters match.
         warnings.warn("`parameters` is an empty generator, no gradient clipping will occur.", stacklevel=4)

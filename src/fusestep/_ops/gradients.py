@@ -4,9 +4,11 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from fusestep._compiler.ir import Graph
 from fusestep._native import Entry, Path, Plan, Reason
+from fusestep._ops.modules import parameters_of
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.norms import READ
@@ -15,11 +17,21 @@ from fusestep._runtime.tensor_list import ZERO, TensorList
 from fusestep._runtime.validation import tensor_error
 
 Tensors = Tensor | Iterable[Tensor]
+Parameters = Module | Tensors
 
 
 def as_list(tensors: Tensors) -> list[Tensor]:
     """Returns one tensor, or an iterable of them, as a list."""
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def as_parameters(parameters: Parameters) -> list[Tensor]:
+    """Does the same, or lists a module's parameters. One that iterates over tensors, as a ParameterList, is a list."""
+    if not isinstance(parameters, Module):
+        return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if hasattr(type(parameters), "__iter__") and isinstance(next(iter(parameters), None), Tensor):  # type: ignore[call-overload]
+        return list(parameters)  # type: ignore[call-overload, no-any-return]
+    return parameters_of(parameters)
 
 
 def gradients_of(params: list[Tensor], graph: Graph, path: Path) -> TensorList:

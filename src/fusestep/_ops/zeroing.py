@@ -1,19 +1,30 @@
 """Freeing or zeroing gradients."""
 
+from collections.abc import Callable
 from operator import attrgetter
 
 from torch import Tensor
 from torch.nn import Module
 
 from fusestep._native import Path, free_gradients
-from fusestep._ops.gradients import Tensors, as_list, gradients_of, require_tensors
+from fusestep._ops.gradients import Parameters, Tensors, as_list, gradients_of, require_tensors
+from fusestep._ops.modules import parameters_of
 from fusestep._runtime.tensor_list import ZERO
-from fusestep._torch_internals import base_of, uncompiled
+from fusestep._torch_internals import base_of, compiled_as
 
 _requires_grad = attrgetter("requires_grad")
 
 
-@uncompiled
+def _traced_zero_grad(usual: Callable[..., None], module_or_params: Parameters, set_to_none: bool = True) -> None:
+    params = parameters_of(module_or_params) if isinstance(module_or_params, Module) else as_list(module_or_params)
+    if not (set_to_none and all(isinstance(param, Tensor) for param in params)):
+        usual(params, set_to_none)
+        return
+    for param in params:
+        param.grad = None
+
+
+@compiled_as(_traced_zero_grad)
 def zero_grad(module_or_params: Module | Tensors, set_to_none: bool = True) -> None:
     """Resets the gradients of a module, a tensor or an iterable of tensors.
 
@@ -22,8 +33,10 @@ def zero_grad(module_or_params: Module | Tensors, set_to_none: bool = True) -> N
         set_to_none: True frees them at once. False keeps their memory, cuts them from any graph and fills
             them with zeros, in one threaded call.
     """
-    params = as_list(module_or_params.parameters() if isinstance(module_or_params, Module) else module_or_params)
-    require_tensors(params)
+    if isinstance(module_or_params, Module):
+        params = parameters_of(module_or_params)
+    else:
+        require_tensors(params := as_list(module_or_params))
     reset(params, set_to_none)
 
 

@@ -50,6 +50,11 @@ class EarlyStep:
 _unconfirmed: weakref.WeakSet[EarlyStep] = weakref.WeakSet()
 
 
+def has_unconfirmed_steps() -> bool:
+    """Returns whether `require_not_freed` could raise."""
+    return len(_unconfirmed) > 0
+
+
 def require_not_freed(params: list[Tensor]) -> None:
     """Clipping would quietly do nothing, long after the unclipped gradients were applied."""
     for step in _unconfirmed:

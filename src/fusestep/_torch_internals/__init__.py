@@ -2,6 +2,7 @@
 
 from fusestep._torch_internals.layout import dtype_code, library, release_storage, tensor_layout
 from fusestep._torch_internals.modes import (
+    compiled_as,
     flattened,
     in_default_modes,
     is_recording,
@@ -9,6 +10,7 @@ from fusestep._torch_internals.modes import (
     untransformed,
     without_subclass_handlers,
 )
+from fusestep._torch_internals.modules import BUFFERS, CHILDREN, PARAMETERS, is_replica, overrides_listing
 from fusestep._torch_internals.optimizers import (
     AFTER_STEP,
     calling_after_step,
@@ -29,6 +31,7 @@ from fusestep._torch_internals.optimizers import (
 from fusestep._torch_internals.shortcuts import GRAD_GETTER, find_shortcuts, has_function_mode
 from fusestep._torch_internals.stepping import has_capturable_step, has_fused_step, step_as
 from fusestep._torch_internals.tensors import (
+    assert_on_device,
     base_of,
     foreach_operation,
     has_no_values,
@@ -46,9 +49,14 @@ from fusestep._torch_internals.tensors import (
 
 __all__ = [
     "AFTER_STEP",
+    "BUFFERS",
+    "CHILDREN",
     "GRAD_GETTER",
+    "PARAMETERS",
+    "assert_on_device",
     "base_of",
     "calling_after_step",
+    "compiled_as",
     "dtype_code",
     "find_shortcuts",
     "flattened",
@@ -68,6 +76,7 @@ __all__ = [
     "is_immutable_zero",
     "is_profiling",
     "is_recording",
+    "is_replica",
     "is_transformed",
     "layout_of",
     "leave_overflows_to",
@@ -75,6 +84,7 @@ __all__ = [
     "local_of",
     "loss_scale",
     "note_step_for_schedulers",
+    "overrides_listing",
     "release_storage",
     "renew_step_wrapper",
     "scalar_factors",

@@ -37,6 +37,23 @@ def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return wrapper
 
 
+def compiled_as(traced: Callable[..., Any]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Like `uncompiled`, but `torch.compile` traces `traced(uncompiled_function, *args, **kwargs)` in its place."""
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        disabled = _disable_dynamo(function)
+
+        @functools.wraps(function)
+        def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+            if is_dynamo_compiling():
+                return traced(disabled, *args, **kwargs)
+            return (disabled if frame_callback() else function)(*args, **kwargs)
+
+        return wrapper
+
+    return decorate
+
+
 def untransformed(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Inside `torch.func`'s transforms, even a new tensor would be a wrapper with no memory."""
 

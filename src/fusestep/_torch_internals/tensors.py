@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
+assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
 increment_versions: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 layout_of: Callable[[torch.Tensor], tuple[Any, tuple[Any, ...]]] = attrgetter("_spec.mesh", "_spec.placements")

@@ -199,6 +199,10 @@ PyObject *plan_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *plan_pack(PyObject *self, PyObject *args);
 PyObject *plan_pack_gradients(PyObject *self, PyObject *args);
 
+// modules.c
+PyObject *module_tensors(PyObject *module, PyObject *args);
+PyObject *dicts_hold(PyObject *module, PyObject *args);
+
 // module.c
 extern PyObject *grad_name, *params_name, *float_zero, *float_one, *paths[PATH_COUNT];
 extern PyTypeObject *plan_type, *entry_type, *signature_type, *reader_type;

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import sys
 import weakref
 
 import pytest
@@ -273,6 +275,109 @@ def test_a_weight_that_another_tensor_shares_waits(alias):
         return early, late
 
     both_ways(run)
+
+
+INSIDE = {
+    "step": lambda optimizer, model: optimizer.step(),
+    "zero_grad": lambda optimizer, model: optimizer.zero_grad(),
+    "zeros": lambda optimizer, model: optimizer.zero_grad(set_to_none=False),
+    "the model's zero_grad": lambda optimizer, model: model.zero_grad(),
+    "a new lr": lambda optimizer, model: optimizer.param_groups[0].update(lr=0.5),
+    "an lr changed in place": lambda optimizer, model: optimizer.param_groups[0]["lr"].fill_(0.5),
+    "the rest of a loop": lambda optimizer, model: (optimizer.step(), optimizer.zero_grad(set_to_none=False)),
+}
+
+
+def three_weights():
+    """One is stepped at once, one waits for a `state_dict` that is kept, and one has a gradient from before."""
+    model = nn.ParameterList(torch.ones(100) for _ in range(3))
+    model[2].sum().backward()
+    return model, fusestep.optim.SGD(model.parameters(), lr=torch.tensor(0.1)), model.state_dict()["1"]
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_what_follows_backward_inside_the_block_does_not_change_the_step(name):
+    model, optimizer, _kept = three_weights()
+    with step_in_backward(optimizer):
+        (model[0] + model[1]).sum().backward()
+        INSIDE[name](optimizer, model)
+        assert name != "step" or model[1][0] < 1
+    assert [param[0].item() for param in model] == pytest.approx([0.9] * 3)
+    has_zeros = name in ("zeros", "the rest of a loop")
+    assert all(not param.grad.any() if has_zeros else param.grad is None for param in model)
+
+
+@pytest.mark.parametrize(
+    ("inside", "message"),
+    [
+        (lambda optimizer, model: fusestep.clip_grad_norm_(model[1], 0.1), "cannot be clipped"),
+        (lambda optimizer, model: (INSIDE["a new lr"](optimizer, model), optimizer.step()), "have changed"),
+        (lambda optimizer, model: (optimizer.step(), model[1].sum().backward()), "second gradient for parameter 1"),
+    ],
+)
+def test_a_weight_that_waits_is_refused_what_the_others_are(inside, message):
+    model, optimizer, _kept = three_weights()
+    with pytest.raises(RuntimeError, match=message), step_in_backward(optimizer):
+        model[1].sum().backward()
+        inside(optimizer, model)
+
+
+def test_calls_inside_the_block_before_its_backward_mean_what_they_always_do():
+    model, optimizer, _kept = three_weights()
+    with step_in_backward(optimizer):
+        torch.ones(1, requires_grad=True).backward()  # another network's
+        optimizer.zero_grad()
+        optimizer.step(lambda: model[1].sum().backward())
+    assert [param[0].item() for param in model] == pytest.approx([1, 0.9, 1])
+    model[0].sum().backward()
+    with step_in_backward(optimizer):
+        optimizer.step()
+    assert [param[0].item() for param in model] == pytest.approx([0.9, 0.9, 1])
+
+
+@contextlib.contextmanager
+def interrupted_at(count):
+    """Raises KeyboardInterrupt at that line, among those that set the block up, run it and take it down."""
+    lines = itertools.count()
+    folders = ("/backward/", "_torch_internals/modes", "_torch_internals/tensors", "/early.py", "torch/_tensor.py")
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == count:
+            raise KeyboardInterrupt  # which also ends the tracing
+        return trace if any(folder in frame.f_code.co_filename for folder in folders) else None
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+@pytest.mark.cpu
+def test_nothing_outlives_a_block_that_is_interrupted_at_any_line():
+    modes = torch._C._len_torch_function_stack()
+    for count in itertools.count():
+        model, optimizer, _kept = three_weights()
+        loss = (model[0] + model[1]).sum()
+        try:
+            with interrupted_at(count), step_in_backward(optimizer):
+                loss.backward()
+        except KeyboardInterrupt as error:
+            _traceback = error.__traceback__  # a notebook keeps it, and with it all frames
+        else:
+            break
+        assert torch._C._len_torch_function_stack() == modes
+        assert all(type(param) is nn.Parameter and not param._post_accumulate_grad_hooks for param in model)
+        optimizer.zero_grad()
+        before = model[0][0].item()
+        model[0].sum().backward()
+        assert model[0][0] == before
+        optimizer.step()
+        with step_in_backward(optimizer):
+            pass
+        assert model[0][0].item() == pytest.approx(before - 0.2)
+    assert count > 200
 
 
 def test_zeroed_gradients_keep_an_unused_parameter_moving():

@@ -1,6 +1,7 @@
 """What an optimizer remembers of a step inside `backward()`, until the loop reaches `step()` or `zero_grad()`."""
 
 import weakref
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +12,15 @@ from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import settings_of
 
 Freed = list[tuple[Tensor, torch.dtype, int]]  # parameters, and their gradients' dtypes and sparse dimensions
+
+
+class Listener(Protocol):
+    """What an optimizer tells of its `step()` and `zero_grad()`: an open block, or the step that one has taken."""
+
+    def confirm(self, options: StepOptions) -> None: ...
+
+    def before_zeroing(self, set_to_none: bool) -> "Listener | None":
+        """Returns the listener from now on."""
 
 
 class EarlyStep:
@@ -39,9 +49,10 @@ class EarlyStep:
             return
         raise RuntimeError(f"step_in_backward has taken this step already, and {fault}")
 
-    def restore_gradients(self) -> None:
-        """As zeros. A parameter that goes unused is stepped if it has those, and not if it has None."""
-        for param, dtype, sparse_dim in self.freed:
+    def before_zeroing(self, set_to_none: bool) -> None:
+        """Brings gradients back as zeros, if asked. A parameter that goes unused is stepped only if it has those."""
+        _unconfirmed.discard(self)
+        for param, dtype, sparse_dim in () if set_to_none else self.freed:
             if param.grad is None:
                 zeros = torch.zeros_like(param, dtype=dtype)
                 param.grad = zeros.to_sparse(sparse_dim) if sparse_dim else zeros

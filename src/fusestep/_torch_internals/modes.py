@@ -24,6 +24,16 @@ def is_recording() -> bool:
     return forward_ad._current_level >= 0 or _dispatch_mode(_PROXY) is not None
 
 
+def remove_function_mode(mode: object) -> None:
+    """Takes a mode off this thread's stack, wherever it is, if it is there at all."""
+    stack = [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+    if mode in stack:
+        for _ in stack[stack.index(mode) :]:
+            torch._C._pop_torch_function_stack()
+        for other in stack[stack.index(mode) + 1 :]:
+            torch._C._push_on_torch_function_stack(other)
+
+
 def uncompiled(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Keeps `torch.compile` out of a function. Outside compiled code, Dynamo is neither entered nor imported."""
     disabled = _disable_dynamo(function)

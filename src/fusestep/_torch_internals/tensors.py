@@ -27,6 +27,13 @@ def shares_storage(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > holders
 
 
+def remove_accumulation_hooks(params: list[torch.Tensor], hook: object) -> None:
+    """Needs no handles, one of which an interrupt could lose."""
+    for hooks in filter(None, (param._post_accumulate_grad_hooks for param in params)):
+        for key in [key for key, found in hooks.items() if found == hook]:
+            del hooks[key]
+
+
 def is_immutable_zero(tensor: torch.Tensor) -> bool:
     """Autograd has zero tensors without memory, which cannot be written."""
     return tensor._is_zerotensor()

@@ -15,7 +15,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._ops import zeroing
 from fusestep._runtime import checkpoints
-from fusestep._runtime.early import EarlyStep
+from fusestep._runtime.early import Listener
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.options import DEFAULT_OPTIONS, Nonfinite, check_options, read_options
@@ -72,7 +72,7 @@ class Base(Optimizer):
     _step_options: dict[str, Any]
     _step_result: StepResult
 
-    _early_step: EarlyStep | None = None
+    _early_step: Listener | None = None
     _claimed: set[Tensor] | None = None  # the parameters so far, while the constructor runs
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -203,10 +203,8 @@ class Base(Optimizer):
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Frees the gradients, or zeroes them in place, as `fusestep.zero_grad` does."""
-        if early_step := self._early_step:
-            self._early_step = None
-            if not set_to_none:
-                early_step.restore_gradients()
+        if self._early_step:
+            self._early_step = self._early_step.before_zeroing(set_to_none)
         params = params_of(self.param_groups)
         if is_profiling():
             with torch.profiler.record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):

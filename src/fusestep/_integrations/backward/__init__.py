@@ -1,17 +1,23 @@
 """A `backward()` that is also the step."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusestep._integrations.backward import refusals, spent
+from fusestep._integrations.backward import refusals
 from fusestep._integrations.backward.buckets import Buckets
 from fusestep._runtime.early import EarlyStep
-from fusestep._torch_internals import note_step_for_schedulers, uncompiled
+from fusestep._runtime.options import StepOptions
+from fusestep._torch_internals import (
+    note_step_for_schedulers,
+    remove_accumulation_hooks,
+    remove_function_mode,
+    uncompiled,
+)
 from fusestep.optim._base import Base
 
 
@@ -25,15 +31,21 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """
     block = _Block(optimizer)
     try:
-        with block:
+        try:
+            block.open()
             yield
-        block.finish()
+            block.finish()
+        finally:
+            block.close()
     finally:
-        block.close()
+        block.close()  # again, in case Ctrl-C cut the first short
 
 
 class _Block(TorchFunctionMode):
-    """Sees each `backward()` that the user calls, but none of those that autograd nests in it."""
+    """Sees each `backward()` that the user calls, but none of those that autograd nests in it.
+
+    While it is open it is the optimizer's `_early_step`, so it also hears of `step()` and `zero_grad()`.
+    """
 
     @uncompiled
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
@@ -42,10 +54,18 @@ class _Block(TorchFunctionMode):
             raise TypeError(f"optimizer must be one of fusestep's, but is {torch.typename(optimizer)}")
         refusals.check_optimizer(optimizer)
         self.optimizer, self.buckets = optimizer, Buckets(optimizer)
-        refusals.claim(self.buckets.params)
+        self.early_step = optimizer._early_step  # the last block's, until this one's step begins
+        self.has_begun = self.is_finished = self.is_closed = False
+        self.hooked: list[Tensor] = []
+
+    @uncompiled
+    def open(self) -> None:
+        refusals.claim(self.buckets.params, self)
+        self.optimizer._early_step = self
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.backward or function is torch.autograd.backward:
+        if (function is Tensor.backward or function is torch.autograd.backward) and not self.is_closed:
             return self._backward(function, args, kwargs or {})
         return function(*args, **(kwargs or {}))
 
@@ -54,20 +74,63 @@ class _Block(TorchFunctionMode):
         refusals.check_backward(self.optimizer, args[0], kwargs)
         note_step_for_schedulers(self.optimizer)
         buckets = self.buckets
-        with ExitStack() as stack:
-            for param in {id(param): param for param in buckets.params}.values():
-                if param.requires_grad and not torch.nn.parameter.is_lazy(param):
-                    stack.enter_context(param.register_post_accumulate_grad_hook(buckets.add))
-            buckets.mark = stack.enter_context(spent.marking(buckets.name_of))
-            buckets.mark([param for param, _, _ in buckets.freed])
+        buckets.give_back()
+        unique = {id(param): param for param in buckets.params}.values()
+        self.hooked = [param for param in unique if param.requires_grad and not torch.nn.parameter.is_lazy(param)]
+        try:
+            for param in self.hooked:
+                param.register_post_accumulate_grad_hook(buckets.add)
+            buckets.start_marking()
             function(*args, **kwargs)
-        buckets.step_the_waiting()
+        finally:
+            self._end_backward()
+        if buckets.has_gradients:
+            self._begin()
+            buckets.step_the_waiting()
+            buckets.hold_the_rest()
+
+    def _end_backward(self) -> None:
+        self.buckets.stop_marking()
+        remove_accumulation_hooks(self.hooked, self.buckets.add)
+        self.hooked = []
+
+    def _begin(self) -> None:
+        if not self.has_begun:
+            self.early_step = EarlyStep(self.optimizer._rule, self.optimizer.param_groups, self.buckets.freed)
+            self.has_begun = True
+
+    def confirm(self, options: StepOptions) -> None:
+        """A `step()` inside the block completes the block's step, and then finds nothing to do."""
+        self._begin()
+        self.buckets.step_the_rest()
+        if self.early_step:
+            self.early_step.confirm(options)
+
+    def before_zeroing(self, set_to_none: bool) -> "_Block":
+        """So does a `zero_grad()` that follows a `backward()` in it."""
+        if self.has_begun:
+            self.buckets.step_the_rest()
+        self.early_step = self.early_step and self.early_step.before_zeroing(set_to_none)
+        return self
 
     @uncompiled
     def finish(self) -> None:
+        remove_function_mode(self)  # which would slow the step
+        self._begin()
         self.buckets.step_the_rest()
-        self.optimizer._early_step = EarlyStep(self.optimizer._rule, self.optimizer.param_groups, self.buckets.freed)
+        self.is_finished = True
 
     @uncompiled
     def close(self) -> None:
-        refusals.release(self.buckets.params)
+        """Undoes whatever the block has set up, however far that came. It may be called again."""
+        if self.is_closed:
+            return
+        remove_function_mode(self)
+        self._end_backward()
+        self.buckets.give_back()
+        if self.optimizer._early_step is self:
+            if self.has_begun and not self.is_finished and self.early_step:
+                self.early_step = self.early_step.before_zeroing(True)  # a failed step is none to confirm
+            self.optimizer._early_step = self.early_step
+        refusals.release(self)
+        self.is_closed = True

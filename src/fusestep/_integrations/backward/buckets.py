@@ -2,14 +2,15 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusestep._integrations.backward.spent import Marks
 from fusestep._runtime.early import Freed
-from fusestep._runtime.groups import name_of, params_of
+from fusestep._runtime.groups import Groups, name_of, params_of
 from fusestep._runtime.options import PLAIN
 from fusestep._runtime.planning import plan_step
 from fusestep._runtime.step import step
@@ -27,7 +28,10 @@ class Buckets:
         self.optimizer = optimizer
         self.params = params_of(optimizer.param_groups)
         self.freed: Freed = []
-        self.mark: Callable[[list[Tensor]], None] | None = None  # is told of each update while `backward()` runs
+        self.has_gradients = False  # whether any has come from a `backward()` in the block
+        self._marks: Marks | None = None  # while `backward()` runs
+        self._held: list[tuple[Tensor, Tensor]] = []  # parameters and their gradients; they are the last in `freed`
+        self._held_groups: Groups | None = None  # the hyperparameters to step them with
         self._group_of = {id(p): index for index, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._arrived: set[int] = set()
         self._twice = {key for key, count in Counter(map(id, self.params)).items() if count > 1}
@@ -37,6 +41,15 @@ class Buckets:
 
     def name_of(self, param: Tensor) -> str:
         return name_of(param, self.optimizer.param_groups, self._group_of[id(param)])
+
+    def start_marking(self) -> None:
+        self._marks = Marks(self.name_of)
+        self._marks.add([param for param, _, _ in self.freed])
+
+    def stop_marking(self) -> None:
+        if self._marks:
+            self._marks.clear()
+        self._marks = None
 
     @uncompiled
     def add(self, param: Tensor) -> None:
@@ -49,6 +62,7 @@ class Buckets:
                 )
             if (grad := param.grad) is None:
                 return
+            self.has_gradients = True
             # Another tensor over the same memory may be one that backward() has yet to read, unseen by autograd.
             # So this one waits for the end of the block, and until then more gradients may add up.
             if id(param) in self._twice or shares_storage(param):
@@ -64,31 +78,67 @@ class Buckets:
     def step_the_waiting(self) -> None:
         """After `backward()`, which has made the caller's streams wait for all others."""
         waiting = [param for params in self._waiting.values() for param in params]
-        self.mark = None
         self._waiting.clear()
         self._bytes.clear()
         self._step(waiting)
 
+    def hold_the_rest(self) -> None:
+        """Takes away the gradients that are yet to be stepped, and copies the hyperparameters.
+
+        To the code that follows `backward()`, such a parameter then looks like one that has been stepped.
+        """
+        rest = list({id(param): param for param in self._rest()}.values())
+        if rest and self._held_groups is None:
+            self._held_groups = list(map(_copied, self.optimizer.param_groups))
+        for param in rest:
+            self._held.append((param, self._take_gradient(param)))
+
+    def give_back(self) -> None:
+        """Returns the held gradients to their parameters."""
+        while self._held:
+            param, grad = self._held.pop()
+            param.grad = grad if param.grad is None else param.grad + grad
+            self.freed.pop()
+
     def step_the_rest(self) -> None:
         """Those that had to wait, and those that have a gradient from before the block only."""
-        self.mark = None
-        self._step([param for param in self.params if param.grad is not None and id(param) not in self._arrived])
+        self.give_back()
+        rest, groups, self._held_groups = self._rest(), self._held_groups, None
+        self._arrived.update(map(id, rest))
+        self._step(rest, groups)
 
-    def _step(self, params: list[Tensor]) -> None:
+    def _rest(self) -> list[Tensor]:
+        return [param for param in self.params if id(param) not in self._arrived and param.grad is not None]
+
+    def _take_gradient(self, param: Any) -> Tensor:
+        grad: Tensor = param.grad
+        self.freed.append((param, grad.dtype, grad.sparse_dim()))
+        param.grad = None
+        return grad
+
+    def _step(self, params: list[Tensor], groups: Groups | None = None) -> None:
         optimizer = self.optimizer
-        rule, groups, state = optimizer._rule, optimizer.param_groups, optimizer.state
+        rule, groups, state = optimizer._rule, groups or optimizer.param_groups, optimizer.state
         plan = plan_step(rule, groups, state, optimizer._step_options, chosen=self._by_group(params))
         optimizer._step_result = step(plan, PLAIN, groups, state)
         del plan  # it holds the gradients' memory
         for param in params:
-            if (grad := param.grad) is not None:
-                self.freed.append((param, grad.dtype, grad.sparse_dim()))
-                param.grad = None
-        if self.mark:
-            self.mark(params)
+            if param.grad is not None:
+                self._take_gradient(param)
+        if self._marks:
+            self._marks.add(params)
 
     def _by_group(self, params: Iterable[Tensor]) -> dict[int, list[Tensor]]:
         chosen: dict[int, list[Tensor]] = defaultdict(list)
         for param in params:
             chosen[self._group_of[id(param)]].append(param)
         return chosen
+
+
+def _copied(value: Any) -> Any:
+    """Copies a group's hyperparameters, those in tensors too, which schedulers change in place."""
+    if isinstance(value, dict):
+        return {key: item if key == "params" else _copied(item) for key, item in value.items()}
+    if isinstance(value, Tensor):
+        return value.detach().clone() if value.numel() == 1 else value
+    return type(value)(map(_copied, value)) if type(value) in (tuple, list) else value

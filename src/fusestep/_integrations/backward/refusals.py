@@ -15,7 +15,7 @@ from fusestep._runtime.planning import checked_settings
 from fusestep._torch_internals import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
 from fusestep.optim._base import Base
 
-_claimed: set[int] = set()  # the parameters of open blocks
+_claimed: dict[object, set[int]] = {}  # the parameters of each open block
 _own_factors: weakref.WeakKeyDictionary[Base, set[float]] = weakref.WeakKeyDictionary()  # known to be no scale
 
 
@@ -23,14 +23,14 @@ def _refuse(reason: str) -> NoReturn:
     raise RuntimeError(f"step_in_backward cannot be used: {reason}")
 
 
-def claim(params: list[Tensor]) -> None:
-    if not _claimed.isdisjoint(map(id, params)):
+def claim(params: list[Tensor], block: object) -> None:
+    if not all(others.isdisjoint(map(id, params)) for others in list(_claimed.values())):
         _refuse("some of these parameters are in such a block already, which will free their gradients")
-    _claimed.update(map(id, params))
+    _claimed[block] = set(map(id, params))
 
 
-def release(params: list[Tensor]) -> None:
-    _claimed.difference_update(map(id, params))
+def release(block: object) -> None:
+    _claimed.pop(block, None)
 
 
 def check_optimizer(optimizer: Base) -> None:

@@ -5,8 +5,7 @@ it again, without a gradient flowing back: through `detach()`, say. So until `ba
 a class that refuses to give its values.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -20,24 +19,24 @@ _HARMLESS = {
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}  # the attributes that give values
 
 
-@contextmanager
-def marking(name_of: Callable[[Tensor], str]) -> Iterator[Callable[[list[Tensor]], None]]:
-    """Gives a function that marks parameters, until the block ends."""
-    marked: dict[int, tuple[Tensor, type]] = {}
+class Marks:
+    """The parameters that have such a class."""
 
-    def mark(params: list[Tensor]) -> None:
+    def __init__(self, name_of: Callable[[Tensor], str]) -> None:
+        self._name_of = name_of
+        self._marked: dict[int, tuple[Tensor, type]] = {}
+
+    def add(self, params: list[Tensor]) -> None:
         for param in params:
-            kind = type(param)
-            marked[id(param)] = param, kind
-            _names[id(param)] = name_of
+            _, kind = self._marked.setdefault(id(param), (param, type(param)))
+            _names[id(param)] = self._name_of
             param.__class__ = _spent_classes.get(kind) or _spent_classes.setdefault(kind, _spent_class(kind))
 
-    try:
-        yield mark
-    finally:
-        for key, (param, kind) in marked.items():
+    def clear(self) -> None:
+        for key, (param, kind) in self._marked.items():
             param.__class__ = kind
-            del _names[key]
+            _names.pop(key, None)
+        self._marked.clear()
 
 
 _names: dict[int, Callable[[Tensor], str]] = {}

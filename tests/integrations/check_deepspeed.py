@@ -55,5 +55,5 @@ def test_zero_trains_as_it_would(stage, ways, tmp_path):
     for way in ways:
         ours, messages = train(tmp_path, stage, way)
         torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
-        assert way != "run" or "5 of 5 tensor updates took kernels" in messages
+        assert way != "run" or "AdamW: 5 steps, 5 of 5 tensor updates on kernels" in messages
         assert way != "take_over" or "fusestep leaves clipping under DEEPSPEED as it is" in messages

@@ -261,6 +261,7 @@ def test_a_wrapper_that_shares_its_groups(ran):
     outer.step()
     assert param.item() == pytest.approx(-1)
     assert ran == {"kernel": 1, "kernel norm": 1}
+    assert fusestep.explain(outer) == fusestep.explain(outer.inner)
     with pytest.raises(TypeError, match="If it wraps another optimizer, convert that one"):
         convert(outer)
 

@@ -55,6 +55,7 @@ def test_opacus_trains_as_it_would(way, recwarn, ran):
     # The steps, and zeroing in place after the first two: the optimizer's, and under the patch the model's too.
     assert ran == {"kernel": (3 + (4 if way == "patch" else 2)) * 6}
     assert optimizer.max_grad_norm == 0.3
+    assert fusestep.explain(optimizer).startswith("AdamW: 6 of 6 parameters take kernels")
     assert not left_alone(recwarn)
 
 

@@ -52,6 +52,11 @@ def public_methods(kind):
     return {name for name, value in inspect.getmembers(kind, callable) if name[0] != "_" and name[0].islower()}
 
 
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="eager")
+
+
 def pickled(value):
     return pickle.loads(pickle.dumps(value))
 
@@ -99,6 +104,7 @@ OPTIMIZER_SCENARIOS = {
     "step without gradients": without_gradients,
     "step of a copy": lambda opt: (opt.step(), stepped(copy.deepcopy(opt)), seen(opt)),
     "step of a shallow copy": lambda opt: (opt.step(), stepped(copy.copy(opt)), seen(opt)),
+    "step and zero_grad, compiled": lambda opt: (compiled(lambda: (opt.step(), opt.zero_grad()))(), seen(opt)),
     "step after pickling": lambda opt: (opt.step(), stepped(pickled(opt))),
     "zero_grad": lambda opt: (opt.zero_grad(), opt.zero_grad(False), seen(opt)),
     "zero_grad in place": lambda opt: (opt.zero_grad(set_to_none=False), seen(opt)),
@@ -213,6 +219,7 @@ SCALER_SCENARIOS = {
     "scale": lambda s, opt: (s.scale(torch.ones(2)), s.scale([torch.ones(1), (torch.ones(()),)]), s.scale([])),
     "scale of a number": lambda s, opt: s.scale(1.0),
     "step": iterate,
+    "step in a compiled loop": lambda s, opt: compiled(iterate)(s, opt),
     "step before scale": lambda s, opt: s.step(opt),
     "step twice": lambda s, opt: (started(s).step(opt), s.step(opt)),
     "step with a closure": lambda s, opt: started(s).step(opt, closure=lambda: 7),

@@ -134,14 +134,50 @@ def test_training_is_patched_in_workers_too_and_the_report_names_what_was_not(tm
     result = python(tmp_path, *RUN, "train.py")
     assert (result.returncode, result.stdout) == (0, "1\n"), result.stderr
     assert re.sub(r"process \d+", "process N", result.stderr).splitlines() == [
-        "fusestep (process N): 1 of 1 tensor updates took kernels",
-        "fusestep: 20 of 30 tensor updates took kernels",
+        "fusestep (process N): torch.optim.sgd.SGD: 1 step, 1 of 1 tensor update on kernels",
+        "fusestep: torch.optim.adam.Adam: 5 steps, 5 of 10 tensor updates on kernels",
+        "fusestep: torch.optim.rmsprop.RMSprop took no kernels in 5 steps: fusestep.explain(optimizer) says why",
         "fusestep: __main__.Signed took no kernels in 5 steps: it has its own step, which fusestep has no kernel for",
+        "fusestep: clipping: 5 calls, 15 of 15 gradients on kernels",
     ]
 
 
-def test_a_script_that_imports_fusestep_first(tmp_path):
-    (tmp_path / "train.py").write_text("import fusestep, torch; print(torch.nn.utils.clip_grad_norm_.__module__)")
+OWN = """
+import fusestep, torch
+print(torch.nn.utils.clip_grad_norm_.__module__)
+params = [torch.ones(2, requires_grad=True) for _ in range(2)]
+early, closing = fusestep.optim.SGD(params), fusestep.optim.Lion(params)
+clipping = fusestep.optim.Adam(params, max_grad_norm=1.0)
+scheduler = torch.optim.lr_scheduler.StepLR(early, 1)
+kept = params[0].detach()
+
+def closure():
+    closing.zero_grad(set_to_none=False)
+    sum(params).sum().backward()
+    fusestep.clip_grad_value_(params[0], 0.5)
+    return 7
+
+for _ in range(2):
+    with fusestep.step_in_backward(early):
+        sum(params).sum().backward()
+        early.step()
+    print(closing.step(closure), closing.step(closure=closure))
+    clipping.step()
+"""
+
+
+def test_a_script_that_uses_fusestep_itself_has_each_step_counted_once(tmp_path):
+    (tmp_path / "train.py").write_text(OWN)
     result = python(tmp_path, *RUN, "train.py")
-    assert result.stdout.startswith("fusestep.")
-    assert result.stderr == "fusestep: no optimizer was stepped in this process\n"
+    assert result.stdout == "fusestep._ops.clipping\n7 7\n7 7\n", result.stderr
+    assert re.sub(r"fusestep: (fusestep[.\w]*\.)?", "", result.stderr).splitlines() == [
+        "SGD: 2 steps, 4 of 4 tensor updates on kernels",
+        "Lion: 4 steps, 8 of 8 tensor updates on kernels",
+        "Adam: 2 steps, 4 of 4 tensor updates on kernels",
+        "clipping: 6 calls, 8 of 8 gradients on kernels",
+    ]
+
+
+def test_a_script_that_steps_nothing(tmp_path):
+    (tmp_path / "train.py").write_text("import torch")
+    assert python(tmp_path, *RUN, "train.py").stderr == "fusestep: no optimizer was stepped in this process\n"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._integrations.wrappers import innermost
+from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
 from fusestep._runtime import device_support, kernel_check, pytorch_step, state
 from fusestep._runtime.distributed import shards
@@ -22,10 +22,14 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     """Returns a line for each parameter: the path of its next step, and the reason where that is not a kernel.
 
     Nothing is changed. Gradients have a say in the path, so call it after `backward()`.
+    For a wrapper, such as Opacus's, the lines are those of the optimizers inside it.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
-    optimizer = innermost(optimizer)
+    return "\n\n".join(map(_explain, stepping_optimizers(optimizer)))
+
+
+def _explain(optimizer: Any) -> str:
     title = type(optimizer).__name__
     if not isinstance(optimizer, Base):
         is_pytorchs = type(optimizer).__module__.startswith("torch.")

@@ -73,14 +73,14 @@ class Buckets:
             self._bytes[stream] += grad.numel() * grad.itemsize
             if self._bytes[stream] >= (CPU_BYTES if stream is None else DEVICE_BYTES):
                 del self._bytes[stream]
-                self._step(self._waiting.pop(stream))
+                self.step(self._waiting.pop(stream))
 
     def step_the_waiting(self) -> None:
         """After `backward()`, which has made the caller's streams wait for all others."""
         waiting = [param for params in self._waiting.values() for param in params]
         self._waiting.clear()
         self._bytes.clear()
-        self._step(waiting)
+        self.step(waiting)
 
     def hold_the_rest(self) -> None:
         """Takes away the gradients that are yet to be stepped, and copies the hyperparameters.
@@ -105,7 +105,7 @@ class Buckets:
         self.give_back()
         rest, groups, self._held_groups = self._rest(), self._held_groups, None
         self._arrived.update(map(id, rest))
-        self._step(rest, groups)
+        self.step(rest, groups)
 
     def _rest(self) -> list[Tensor]:
         return [param for param in self.params if id(param) not in self._arrived and param.grad is not None]
@@ -116,7 +116,8 @@ class Buckets:
         param.grad = None
         return grad
 
-    def _step(self, params: list[Tensor], groups: Groups | None = None) -> None:
+    def step(self, params: list[Tensor], groups: Groups | None = None) -> None:
+        """Updates one bucket, and frees its gradients."""
         optimizer = self.optimizer
         rule, groups, state = optimizer._rule, groups or optimizer.param_groups, optimizer.state
         plan = plan_step(rule, groups, state, optimizer._step_options, chosen=self._by_group(params))

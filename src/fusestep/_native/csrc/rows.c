@@ -5,12 +5,13 @@
 #include "native.h"
 
 enum {
-    ROWS_AHEAD = 6,     // rows lie far apart, so their memory is fetched some rows early,
-    VALUES_AHEAD = 12,  // and so is that of the values,
-    LINES_AHEAD = 8,    // up to so many cache lines of each
-    STEP_COST = 3,      // what stepping a row costs, where adding a row of values costs 1
-    NARROWEST = 16,     // a narrower row costs as much as one of so many elements
-    INDEX_COST = 4,     // what grouping an index costs, in elements
+    ROWS_AHEAD = 3,    // rows lie far apart, so their memory is fetched some rows early,
+    VALUES_AHEAD = 8,  // and so is that of the values,
+    LINES_AHEAD = 8,   // up to so many cache lines of each
+    STEP_COST = 3,     // what stepping a row costs, where adding a row of values costs 1
+    NARROWEST = 16,    // a narrower row costs as much as one of so many elements
+    INDEX_COST = 4,    // what grouping an index costs, in elements
+    SLOTS_AHEAD = 16,  // a large hash table is beyond the nearest caches too
 };
 
 struct Rows {
@@ -57,6 +58,7 @@ static bool make_groups(Rows *rows) {
 
     for (int64_t k = 0; k < total; k++) {
         int64_t index = indices[k];
+        if (k + SLOTS_AHEAD < total) PREFETCH(table + (scrambled(indices[k + SLOTS_AHEAD]) >> (64 - bits)));
         size_t slot = scrambled(index) >> (64 - bits);
         while (table[slot] && indices[table[slot] - 1] != index) slot = (slot + 1) & mask;
         uint32_t is_new = !table[slot], group = table[slot] | (-is_new & (count + 1));  // a branch would be a toss-up
@@ -137,7 +139,7 @@ static inline float from_float16(uint16_t raw) {
         for (; at + BLOCK <= width; at += BLOCK) { \
             memcpy(raw, row + at * sizeof *raw, sizeof raw); \
             if (is_first) for (int i = 0; i < BLOCK; i++) sum[at + i] = widen(raw[i]); \
-            else for (int i = 0; i < BLOCK; i++) sum[at + i] += widen(raw[i]); \
+            else _Pragma("GCC unroll 16") for (int i = 0; i < BLOCK; i++) sum[at + i] += widen(raw[i]); \
         } \
         for (; at < width; at++) { \
             memcpy(raw, row + at * sizeof *raw, sizeof *raw); \

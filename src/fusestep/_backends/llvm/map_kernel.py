@@ -8,12 +8,12 @@ import torch
 from llvmlite import ir
 
 from fusestep._backends.dtypes import working_dtype
-from fusestep._backends.llvm import denormals
+from fusestep._backends.llvm import denormals, zeros
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter
 from fusestep._backends.llvm.jit import Target
 from fusestep._backends.llvm.streams import STORED, Stream, float16_conversions
-from fusestep._compiler.ir import Domain, DType, Graph, Node, Op
-from fusestep._compiler.ir.properties import fits_bfloat16
+from fusestep._compiler.ir import GRAD, Domain, DType, Graph, Node, Op
+from fusestep._compiler.ir.properties import can_skip_zeros, fits_bfloat16
 
 VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the processor's
 
@@ -94,7 +94,12 @@ def _element_stage(
     for lanes in (widest, widest // 4, 1) if on_rows else (widest, 1):
         splats = {index: e.splat(value, lanes) for index, value in uniforms.items()}
         loop = denormals.loop if may_stall and lanes == widest else _loop
-        position = loop(e, position, end, lanes, partial(load, lanes), partial(body, lanes, splats))
+        run = partial(loop, e, lanes=lanes, load=partial(load, lanes), body=partial(body, lanes, splats))
+        if lanes == widest and not on_rows and can_skip_zeros(graph):
+            may_skip = zeros.is_harmless(e, graph, uniforms, STORED[working])
+            position = zeros.loop(e, position, end, lanes, streams[graph.positions[GRAD.name]], may_skip, run)
+        else:
+            position = run(position, end)
     e.ret_void()
 
 

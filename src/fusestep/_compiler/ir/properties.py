@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from fusestep._compiler.ir.graph import CACHE_SIZE, Domain, Graph, Operand
+from fusestep._compiler.ir.graph import CACHE_SIZE, GRAD, Domain, Graph, Node, Operand
 from fusestep._compiler.ir.ops import Op
 from fusestep._compiler.ir.verifier import load_of
 
@@ -27,6 +27,26 @@ def ignores_zeros(graph: Graph, sparse: frozenset[Operand]) -> bool:
         for operand, index in graph.outputs
         if operand.domain is not Domain.TENSOR
     )
+
+
+def can_skip_zeros(graph: Graph) -> bool:
+    """Returns whether a zero gradient leaves all finite elements alone, provided that it does so for zeros.
+
+    Beyond `ignores_zeros`, no factor may overflow, and a divisor must be least where the state is zero.
+    """
+    nodes = graph.nodes
+
+    def is_tame(node: Node) -> bool:
+        varying = [arg for arg in node.args if nodes[arg].domain is not Domain.TENSOR]
+        if node.op is Op.DIV and node.args[1] in varying:
+            divisor = nodes[node.args[1]]
+            terms = [nodes[arg].op for arg in divisor.args if nodes[arg].domain is not Domain.TENSOR]
+            return divisor.op is Op.ADD and terms in ([Op.SQRT], [Op.ABS])
+        return len(set(varying)) == 1 if node.op is Op.MUL else node.op in (Op.LOAD, Op.ADD, Op.SUB, *_KEEP_ZERO)
+
+    if GRAD not in graph.operands or not graph.element_outputs:
+        return False
+    return all(is_tame(node) for _, node in graph.nodes_in(Domain.ELEMENT)) and ignores_zeros(graph, frozenset({GRAD}))
 
 
 def guard_of(graph: Graph) -> int | None:

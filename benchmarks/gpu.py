@@ -7,17 +7,19 @@ import torch
 
 import fusestep
 from benchmarks.contenders import clipper, in_turn, optimizer, parameters
-from benchmarks.measuring import Rows, against_ours, median_seconds
+from benchmarks.measuring import Rows, against_ours, cells_against_first, median_seconds
 from benchmarks.probes import in_new_process
 from benchmarks.workloads import CLIPPING_COUNTS, CLIPPING_SIZES, WORKLOADS, among
 
 
 def gpu_host(args: argparse.Namespace) -> Rows:
-    """The host's time for each tensor on the GPU back end, with the launches left out. It needs Triton, but no GPU."""
-    yield ["tensors", "AdamW", "with max_grad_norm", "clip_grad_norm_"]
-    for count in (100, 1000, 10_000):
-        times = in_new_process("host_times", count, args.seconds, FUSESTEP_BACKEND="triton")
-        yield [f"{count:,}", *(f"{float(time) * 1e6:.2f} µs" for time in times)]
+    """The host's time on the GPU back end, with a stand-in driver. It needs Triton, but no GPU."""
+    yield ["tensors", "AdamW", "fused", "with max_grad_norm", "foreach, then fused", "clip_grad_norm_", "foreach"]
+    counts = 6, 100, 1000
+    times = map(float, in_new_process("host_times", counts, args.seconds, FUSESTEP_BACKEND="triton"))
+    for count in counts:
+        pairs = [{"ours": next(times), "theirs": next(times)} for _ in range(3)]
+        yield [f"{count:,}", *(cell for pair in pairs for cell in cells_against_first(pair))]
 
 
 def gpu_step(args: argparse.Namespace) -> Rows:

@@ -7,14 +7,15 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks.contenders import clipper, parameters, stepper
+from benchmarks.contenders import clipper, in_turn, parameters, stepper
 from benchmarks.measuring import Call, median_seconds
+from benchmarks.stand_in import install_driver
 from fusestep import clip_grad_norm_, optim
-from fusestep._backends.triton import jit
 
 
 def in_new_process(probe: str, *args: object, **environment: str) -> list[str]:
@@ -38,15 +39,18 @@ def first_steps(name: str, dtype: torch.dtype) -> list[float]:
     return [seconds(step) + seconds(step)]
 
 
-def host_times(count: int, duration: float) -> list[float]:
-    jit.run = jit.prepare = lambda launches, device: None
-    plain, clipped, alone = (parameters([(256,)] * count, torch.float32) for _ in range(3))
-    calls = {
-        "plain": optim.AdamW(plain).step,
-        "clipped": optim.AdamW(clipped, max_grad_norm=1.0).step,
-        "alone": clipper(clip_grad_norm_, alone),
-    }
-    return [time / count for time in median_seconds(calls, duration).values()]
+def host_times(counts: tuple[int, ...], duration: float) -> list[float]:
+    """For each count: a step, a clipped step and clipping, each by fusestep and then by PyTorch on the CPU."""
+    install_driver("sm_90")
+    times = []
+    for count in counts:
+        plain, clipped, alone, *theirs = (parameters([(8,)] * count, torch.float32) for _ in range(6))
+        fused, fused_clipped = (torch.optim.AdamW(params, fused=True).step for params in theirs[:2])
+        clip, clip_alone = (clipper(torch.nn.utils.clip_grad_norm_, params, foreach=True) for params in theirs[1:])
+        calls = [optim.AdamW(plain).step, fused, optim.AdamW(clipped, max_grad_norm=1.0).step]
+        calls += [in_turn(clip, fused_clipped), partial(clip_grad_norm_, alone, 1.0), clip_alone]
+        times += median_seconds(dict(enumerate(calls)), duration).values()
+    return times
 
 
 def scaling(count: int, grouped: bool) -> list[float]:

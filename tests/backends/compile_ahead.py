@@ -1,40 +1,18 @@
 """Drives the public API against a stand-in for a GPU's driver, and prints what Triton compiled, as JSON.
 
-Usage: FUSESTEP_BACKEND=triton python compile_ahead.py TARGET. Launches go through Triton's own binding of arguments,
-and stop short of the device.
+Usage: FUSESTEP_BACKEND=triton python compile_ahead.py TARGET [norms]
 """
 
 import json
 import math
 import sys
-from types import SimpleNamespace
 
 import torch
 import triton
 from support import FLOATS, SGD, TYPICAL, parameters
-from triton.backends.compiler import GPUTarget
 
 import fusestep
-from fusestep._runtime import device_support
-
-
-def stand_in(name, compiled):
-    def launcher(source, metadata):
-        compiled.append((metadata.name, metadata.hash))
-        return lambda *arguments: None
-
-    target = GPUTarget("hip", name, 64) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), 32)
-    return SimpleNamespace(
-        get_current_target=lambda: target,
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        launcher_cls=launcher,
-        utils=SimpleNamespace(
-            load_binary=lambda *arguments: (1, 1, 0, 0, 1024),
-            unload_module=lambda module: None,
-            get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
-        ),
-    )
+from benchmarks.stand_in import install_driver
 
 
 def use_every_family():
@@ -59,9 +37,12 @@ def use_every_family():
     fusestep.get_total_norm([torch.ones(3, dtype=dtype) for dtype in FLOATS])
 
 
+def use_norms():
+    for order, dtype in ((2, torch.float32), (2, torch.bfloat16), (1, torch.float32), (math.inf, torch.float32)):
+        fusestep.get_total_norm(torch.ones(3, dtype=dtype), order)
+
+
 if __name__ == "__main__":
-    found = []
-    triton.runtime.driver.set_active(stand_in(sys.argv[1], found))
-    device_support.failure_in = lambda *arguments: None  # no check would pass, since no kernel runs
-    use_every_family()
+    found = install_driver(sys.argv[1])
+    use_norms() if sys.argv[2:] == ["norms"] else use_every_family()
     json.dump([(name, triton.runtime.cache.get_cache_manager(key).cache_dir) for name, key in found], sys.stdout)

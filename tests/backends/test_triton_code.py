@@ -71,6 +71,18 @@ def test_nvidia_code(target, compiled):
         assert re.search(r"STACK:0 .*LOCAL:0", usage), (stem, usage)  # no register was spilled
 
 
+def test_a_consumer_chip_sums_norms_in_float32(tmp_path):
+    script = Path(__file__).with_name("compile_ahead.py")
+    run = python(script, "sm_86", "norms", FUSESTEP_BACKEND="triton", TRITON_CACHE_DIR=str(tmp_path), TRITON_DEBUG="1")
+    kernels = [Path(folder, f"{name}.ptx").read_text() for name, folder in json.loads(output_of(run))]
+    parts = [ptx for ptx in kernels if "fusestep_norm_parts" in ptx]
+    assert len(parts) == 4
+    for ptx in parts:
+        assert any(access_widths(body) == {128} and ".f64" not in body for body in loops(ptx))
+        assert "fma." not in ptx  # which would spoil the error terms
+    assert not any("assertfail" in ptx for ptx in kernels)  # TRITON_DEBUG adds no checks of overflow
+
+
 def test_amd_code(compiled):
     assert {name for name, _ in compiled["gfx942"]} == FAMILIES
     for name, stem in compiled["gfx942"]:

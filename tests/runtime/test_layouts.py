@@ -247,7 +247,7 @@ def test_a_parameter_listed_twice_keeps_one_state_when_its_layout_changes():
     results = []
     for module in (optim, torch.optim):
         param = torch.zeros(2, 3, 4, 5)
-        optimizer = module.SGD([param, param], lr=0.1, momentum=0.9)
+        optimizer = module.SGD([param, param], lr=0.1, momentum=0.9, foreach=None if module is optim else False)
         for layout in [torch.contiguous_format] * 2 + [torch.channels_last] * 2:
             param.data = param.contiguous(memory_format=layout)
             param.grad = torch.ones_like(param)

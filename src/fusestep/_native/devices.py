@@ -24,6 +24,7 @@ def number_of(tensor: torch.Tensor) -> int:
     return tensor.get_device() + 1 + EMULATED if tensor.is_cuda or (EMULATED and tensor.is_cpu) else 0
 
 
+@cache
 def device_at(number: int) -> torch.device:
     index = number - 1 - EMULATED
     return torch.device("cuda", index) if index >= 0 else torch.device("cpu")

@@ -11,11 +11,11 @@ from torch.nn import Module
 from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.ir import Graph
 from fusestep._compiler.passes.scaling import TINY, clip_factor, multiply_in_two_parts
-from fusestep._native import Path
+from fusestep._native import Number, Path
 from fusestep._ops import compiled_clipping
 from fusestep._ops.gradients import Parameters, Tensors, as_list, as_parameters, gradients_of, readable
-from fusestep._runtime.arguments import read_norm, read_number, read_order
-from fusestep._runtime.device_support import has_gpu_kernels
+from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
+from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
 from fusestep._runtime.early import require_not_freed
 from fusestep._runtime.norms import Norm, gradient_norm
 from fusestep._runtime.tensor_list import CLAMP, SCALE, TensorList, trace_rewrite
@@ -42,10 +42,10 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping: float32, or float64 if a gradient is.
     """
-    max_norm = _limit("max_norm", max_norm)
+    limit = _max_norm(max_norm)
     grads = _gradients(parameters, SCALE, foreach)
     norm = _measure(grads, norm_type, error_if_nonfinite)
-    _scale(grads, max_norm, norm)
+    _scale(grads, limit, norm)
     return grads.presented(norm.as_tensor())
 
 
@@ -71,9 +71,9 @@ def clip_grads_with_norm_(
     parameters: Parameters, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Scales the gradients as `clip_grad_norm_` would if their norm were `total_norm`."""
-    max_norm = _limit("max_norm", max_norm)
+    limit = _max_norm(max_norm)
     norm = read_norm("total_norm", total_norm)
-    _scale(_gradients(parameters, SCALE, foreach), max_norm, norm)
+    _scale(_gradients(parameters, SCALE, foreach), limit, norm)
 
 
 @compiled_as(compiled_clipping.clip_grad_value_)
@@ -115,6 +115,13 @@ def _path(foreach: bool | None) -> Path:
     return Path.KERNEL if foreach or foreach is None else Path.LOOP
 
 
+def _max_norm(value: float) -> Number:
+    """A tensor on a device stays there, unchecked."""
+    if isinstance(value, Tensor) and not is_on_host(value):
+        return read_scalar("max_norm", value)
+    return _limit("max_norm", value)
+
+
 def _limit(name: str, value: float) -> float:
     limit = read_number(name, value)
     if not limit >= 0:
@@ -137,7 +144,7 @@ def _measure(
     return norm
 
 
-def _scale(grads: TensorList, max_norm: float, norm: Norm) -> None:
+def _scale(grads: TensorList, max_norm: Number, norm: Norm) -> None:
     if grads.graph is _CLIP:
         grads.rewrite(max_norm, norm.value)
         return

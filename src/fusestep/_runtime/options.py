@@ -13,6 +13,7 @@ from fusestep._compiler.passes.state_bits import check_state_bits
 from fusestep._compiler.specialization import check_lazy
 from fusestep._native import Number
 from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
+from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.norms import Norm
 
 Nonfinite = Literal["propagate", "skip", "raise"]
@@ -37,7 +38,7 @@ _IMMUTABLE = (float, type(None), int)
 class StepOptions(NamedTuple):
     """One step's options, checked."""
 
-    max_norm: float = math.inf
+    max_norm: Number = math.inf
     order: float = 2.0
     nonfinite: Nonfinite = "propagate"
     measures: bool = False  # whether the step needs a norm
@@ -82,9 +83,12 @@ def _read(
     order = read_order(norm_type)
     if nonfinite not in _POLICIES:
         raise ValueError(f"nonfinite must be 'propagate', 'skip' or 'raise', but is {nonfinite!r}")
-    max_norm, passes, given_norm = math.inf, 0, None
+    passes, given_norm = 0, None
+    max_norm: Number = math.inf
     scale: Number = 1.0
-    if max_grad_norm is not None:
+    if isinstance(max_grad_norm, Tensor) and not is_on_host(max_grad_norm):  # it stays there, unchecked
+        max_norm, passes = read_scalar("max_grad_norm", max_grad_norm), Pass.CLIP
+    elif max_grad_norm is not None:
         max_norm = read_number("max_grad_norm", max_grad_norm)
         if not max_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, but is {max_grad_norm!r}: None turns clipping off")

@@ -3,6 +3,7 @@
 from fusestep._torch_internals.layout import dtype_code, library, release_storage, tensor_layout
 from fusestep._torch_internals.modes import (
     compiled_as,
+    current_stream,
     flattened,
     in_default_modes,
     is_recording,
@@ -59,6 +60,7 @@ __all__ = [
     "base_of",
     "calling_after_step",
     "compiled_as",
+    "current_stream",
     "dtype_code",
     "find_shortcuts",
     "flattened",

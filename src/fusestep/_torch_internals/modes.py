@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _dispatch_mode, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
+_are_transforms_active = torch._C._are_functorch_transforms_active
 frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 without_subclass_handlers: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 flattened: Callable[[Any], list[Any]] = import_module("torch.utils._pytree").tree_leaves
@@ -69,6 +70,8 @@ def untransformed(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not _are_transforms_active():
+            return function(*args, **kwargs)
         with torch._C._DisableFuncTorch():
             return function(*args, **kwargs)
 
@@ -93,3 +96,8 @@ def in_default_modes(device: torch.device) -> Iterator[None]:
         finally:
             if waiting:
                 torch.cuda.set_sync_debug_mode(waiting)
+
+
+def current_stream(device: torch.device) -> int:
+    """Returns the handle of a GPU's current stream, or 0 for the CPU. `torch.cuda.current_stream` is far slower."""
+    return 0 if (index := device.index) is None else torch._C._cuda_getCurrentRawStream(index)

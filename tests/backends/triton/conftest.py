@@ -42,7 +42,7 @@ def launched(monkeypatch, ran):
 def uploaded(monkeypatch, ran):
     """The size of each table that is copied to the device."""
     sizes, copy = unchecked_list(monkeypatch), table._copy_to
-    monkeypatch.setattr(table, "_copy_to", lambda device, words: sizes.append(len(words)) or copy(device, words))
+    monkeypatch.setattr(table, "_copy_to", lambda *given: sizes.append(len(given[1])) or copy(*given))
     return sizes
 
 

@@ -13,7 +13,7 @@ from fusestep._backends.triton import jit
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
 from fusestep._native import devices
-from fusestep._runtime import device_support
+from fusestep._runtime import device_support, kernel_check
 
 SPECIAL = [0.0, -0.0, 1e-42, 1e-22, 6e-8, 65504.0, 1e19]
 
@@ -93,9 +93,34 @@ def test_a_step_at_any_length_and_alignment(dtype, misplaced, ran):
     assert ran == {"kernel": 1 + len(params)}
 
 
+@pytest.fixture(params=[True, False], ids=["fast float64", "slow float64"])
+def any_chip(request, monkeypatch):
+    """Both ways to sum a norm, each with its own check."""
+    monkeypatch.setattr(jit, "has_fast_float64", lambda device: request.param)
+    monkeypatch.setattr(kernel_check, "_norm_failures", {})
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scale", [0.0, 1e-39, 1e-25, 1e-11, 1e-9, 1e18, 1e37, math.inf, math.nan])
+def test_a_norm_over_all_of_float32s_range(scale, dtype, order, any_chip, ran):
+    values = (torch.randn(3 * TILE) * scale).to(dtype)
+    exact = torch.linalg.vector_norm(values.double(), order).item()
+    norm = fusestep.get_total_norm(values, order, dtype=torch.float64).item()
+    assert norm == pytest.approx(exact, rel=1e-14, abs=0, nan_ok=True)
+    assert ran == {"kernel norm": 1}
+
+
+def test_equal_elements_do_not_add_up_their_roundings(any_chip):
+    """Blocks are summed in float64, so the error of one full block is that of any number of them."""
+    for value in torch.rand(4).tolist():
+        norm = fusestep.get_total_norm(torch.full((BLOCK,), value), dtype=torch.float64).item()
+        assert norm == pytest.approx(value * math.sqrt(BLOCK), rel=1e-13, abs=0)
+
+
 @every_float
 @pytest.mark.parametrize("order", [2, 3, math.inf])
-def test_a_norm_at_any_length_and_alignment(dtype, order):
+def test_a_norm_at_any_length_and_alignment(dtype, order, any_chip):
     values, by_length = torch.randn(2 * TILE - 100, dtype=dtype), {}
     for view in embedded(values)[1]:
         norm = fusestep.get_total_norm(view, order, dtype=torch.float64).item()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from support import (
 import fusestep
 from fusestep import optim
 from fusestep._backends import triton as gpu
-from fusestep._backends.triton import jit
+from fusestep._backends.triton import jit, table
 
 MAP, NORM = ["scalars", "elements"], ["norm_parts", "norm_total"]
 ALLOCATING = {"empty", "_to_copy", "set_", "new_empty", "copy_"}  # the last three by Triton's interpreter
@@ -67,6 +68,29 @@ def test_clipping_and_zeroing(call, expected, launched, no_waiting):
         call(params)
     assert launched == expected
     assert operations <= ALLOCATING
+
+
+def test_a_limit_on_the_device_stays_there(no_waiting):
+    param, limit = with_grad(torch.tensor([6.0, 8.0])), torch.tensor(5.0)
+    optimizer = optim.SGD([param], lr=1, max_grad_norm=limit)
+    with no_waiting():
+        fusestep.clip_grad_norm_([param], limit)
+        limit.mul_(0.1)
+        optimizer.step()
+    torch.testing.assert_close([param.grad, param], [torch.tensor([3.0, 4.0]), torch.tensor([-0.3, -0.4])])
+
+
+def test_a_capture_allocates_no_pinned_memory_and_frees_none(monkeypatch):
+    (param,) = params = parameters(3)
+    optimizer, expected = optim.SGD(params, lr=0.25), param.detach() - param.grad * 0.5
+    optimizer.step()
+    monkeypatch.setattr(jit, "is_capturing", lambda device: True)
+    monkeypatch.setattr(table, "_pinned", lambda size, device: pytest.fail("pinned memory was allocated"))
+    sources, copy_to = [], table._copy_to
+    monkeypatch.setattr(table, "_copy_to", lambda *given: sources.append(weakref.ref(given[2])) or copy_to(*given))
+    optimizer.step()
+    torch.testing.assert_close(param, expected)
+    assert len({source().data_ptr() for source in sources}) == 2
 
 
 def test_the_check_for_waiting_can_fail(no_waiting):
@@ -158,7 +182,7 @@ def test_an_unchanged_table_is_not_uploaded_again(uploaded):
 
 
 @every_optimizer
-def test_state_from_a_skipped_first_step_has_not_started(case, ran):
+def test_a_skipped_first_step_makes_no_state(case, ran):
     # Each is a list of the parameters that have a gradient, and whether it is bad.
     history = [([0, 1], True), ([0, 2], True), ([0], False), ([1, 0], True), ([0, 2], False), ([0, 1, 2], False)]
     params = parameters(20, 20, 20)
@@ -176,7 +200,7 @@ def test_state_from_a_skipped_first_step_has_not_started(case, ran):
     assert set(ran) == {"kernel", "kernel norm"}
 
 
-def test_unstarted_state_stays_so_through_other_changes():
+def test_a_first_step_is_still_to_come_after_a_skip_and_other_changes():
     param = with_grad(torch.full((2, 3), math.inf))
     optimizer = optim.SGD([param], lr=0.1, momentum=0.9, dampening=0.5, nonfinite="skip")
     optimizer.step()

@@ -68,12 +68,14 @@ def _launch(plan: Plan, gpu: int, launches: list[jit.Launch], entries: int, _kep
 def norm(plan: Plan, gpu: int, order: float) -> Measurement:
     """Starts the norm, of a positive order, of one GPU's gradients."""
     device = devices.device_at(gpu)
-    first, second = _norm_kernels(order, plan.gradient_dtypes)
+    first, second, has_probe = _norm_kernels(order, plan.gradient_dtypes, jit.has_fast_float64(device))
     with jit.selected(device):
         words, entries, blocks = plan.pack_gradients(gpu, BLOCK)
         parts = torch.empty(2 * blocks, dtype=torch.float64, device=device)
-        dtypes = torch.float64, torch.float64, norm_dtype(plan.gradient_dtypes)
-        result = Measurement(*(torch.empty((), dtype=dtype, device=device) for dtype in dtypes))
+        total = torch.empty((), dtype=torch.float64, device=device)
+        rounded = torch.empty((), dtype=norm_dtype(plan.gradient_dtypes), device=device)
+        probe = torch.empty((), dtype=torch.float64, device=device) if has_probe else total
+        result = Measurement(total, probe, rounded)
         arguments = upload(words, device), entries, len(words) // 8 // entries, blocks, parts
         jit.run([jit.Launch(first, blocks, arguments), jit.Launch(second, 1, (parts, blocks, *result))], device)
     counts["gpu kernel norm"] += entries
@@ -100,6 +102,8 @@ def _map_kernels(graph: Graph, passes: int, codes: bytes) -> tuple[jit.Kernel, j
 
 
 @lru_cache(CACHE_SIZE)
-def _norm_kernels(order: float, codes: int) -> tuple[jit.Kernel, jit.Kernel]:
+def _norm_kernels(order: float, codes: int, has_fast_float64: bool) -> tuple[jit.Kernel, jit.Kernel, bool]:
+    """Returns the two kernels, and whether the probe is another number than the norm."""
     dtypes = {dtype.to_real() for code, dtype in DTYPES.items() if codes >> code & 1}
-    return jit.load(norm_kernel.parts(order, dtypes)), jit.load(norm_kernel.total(order, dtypes))
+    first, second = norm_kernel.parts(order, dtypes, has_fast_float64), norm_kernel.total(order, dtypes)
+    return jit.load(first), jit.load(second), norm_kernel.needs_scaling(order, dtypes)

@@ -5,27 +5,32 @@ import importlib.util
 import itertools
 import linecache
 import weakref
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from fusestep._compiler.ir import CACHE_SIZE
+from fusestep._torch_internals import current_stream
 
 _THREADS = 128
-_COUNTS = ("entries", "stride", "blocks")  # Triton would compile anew for a count of 1, or a multiple of 16
+_AS_IT_IS = contextlib.nullcontext()
 _serial_numbers = itertools.count()
+
+Launcher = Callable[[int, int, tuple[Any, ...]], None]  # takes a number of programs, a stream and arguments
 
 
 class Kernel(NamedTuple):
     function: Any
     one_warp: bool
-    options: dict[torch.device, dict[str, Any]]  # for each device that it has been compiled for
+    launchers: dict[torch.device, Launcher]  # for each device that it has been compiled for
 
 
 class Launch(NamedTuple):
+    """A kernel's arguments are 32-bit counts and tensors, and have the same dtypes in each of its launches."""
+
     kernel: Kernel
     programs: int
     arguments: tuple[Any, ...]
@@ -43,19 +48,28 @@ def is_interpreted() -> bool:
 
 def is_capturing(device: torch.device) -> bool:
     """Returns whether a CUDA graph is being recorded on the device's current stream."""
-    if device.type != "cuda":
+    if device.index is None:
         return False
-    with torch.cuda.device(device.index):
+    with selected(device):
         return torch.cuda.is_current_stream_capturing()
 
 
 def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Selects a device. Triton launches on the current stream of the current device."""
-    if device.type == "cuda":
-        return torch.cuda.device(device.index)
-    import numpy
+    """Selects a device. Kernels are loaded on the current one."""
+    is_current = (index := device.index) is None or index == torch.cuda.current_device()
+    return _AS_IT_IS if is_current else torch.cuda.device(index)
 
-    return numpy.errstate(all="ignore")  # the interpreter's arithmetic would warn of each NaN
+
+@cache
+def has_fast_float64(device: torch.device) -> bool:
+    """Returns whether float64 runs at about half of float32's rate. On most chips it is a 32nd or less."""
+    import triton
+
+    if is_interpreted():
+        return True
+    with selected(device):
+        target = triton.runtime.driver.active.get_current_target()
+    return target.arch in (70, 80, 90, 100) or str(target.arch).startswith("gfx9")
 
 
 @lru_cache(CACHE_SIZE)
@@ -74,25 +88,41 @@ def load(source: str, one_warp: bool = False) -> Kernel:
     )
     (function,) = defined.values()
     weakref.finalize(function, linecache.cache.pop, filename, None)
-    return Kernel(triton.jit(function, do_not_specialize=_COUNTS), one_warp, {})
+    # One compile serves all launches, so it must assume nothing of their values or their alignment.
+    return Kernel(triton.jit(function, do_not_specialize=range(function.__code__.co_argcount)), one_warp, {})
 
 
 def prepare(launches: Sequence[Launch], device: torch.device) -> None:
     """Compiles and loads the kernels that are new to the device."""
-    for kernel, programs, arguments in launches:
-        if device not in kernel.options:
-            options = _options(kernel)
-            compiled = kernel.function.run(*arguments, grid=(programs,), warmup=True, **options)
-            if compiled is not None:  # the interpreter compiles nothing
-                compiled[programs, 1, 1]  # asking for its launcher loads it
-            kernel.options[device] = options
+    for kernel, _, arguments in launches:
+        if device not in kernel.launchers:
+            kernel.launchers[device] = _launcher(kernel, arguments)
 
 
 def run(launches: Sequence[Launch], device: torch.device) -> None:
     """Launches kernels. All are prepared first, so that an interrupted compile leaves no step half done."""
     prepare(launches, device)
+    stream = current_stream(device)
     for kernel, programs, arguments in launches:
-        kernel.function[(programs,)](*arguments, **kernel.options[device])
+        kernel.launchers[device](programs, stream, arguments)
+
+
+def _launcher(kernel: Kernel, sample: tuple[Any, ...]) -> Launcher:
+    """Compiles a kernel. Its launcher goes past Triton's look-up, which would take longer than a small step."""
+    function, options = kernel.function, _options(kernel)
+    compiled = function.run(*sample, grid=(1,), warmup=True, **options)
+    if compiled is None:
+        return partial(_interpret, function)
+    launch = compiled.run  # asking for it loads the kernel
+    fixed = compiled.function, compiled.packed_metadata, None, None, None  # the last three are for launch hooks
+    return lambda programs, stream, arguments: launch(programs, 1, 1, stream, *fixed, *arguments)
+
+
+def _interpret(function: Any, programs: int, stream: int, arguments: tuple[Any, ...]) -> None:
+    import numpy
+
+    with numpy.errstate(all="ignore"):  # or it would warn of each NaN
+        function[(programs,)](*arguments)
 
 
 def _options(kernel: Kernel) -> dict[str, Any]:

@@ -7,11 +7,15 @@ from collections import OrderedDict
 import torch
 from torch import Tensor
 
+from fusestep._backends.triton import jit
+from fusestep._torch_internals import current_stream
+
 BLOCK = 16384  # elements for one program
 
 # A scalar argument is a kind and a payload. Kind 0 holds a float64's bits, and these hold an address.
 KINDS = {torch.float32: 1, torch.float64: 2}
 
+_SPARE_BYTES = 1 << 20
 _KEPT_BYTES = 32 << 20
 _ENTRY_BYTES = 64 << 10  # charged for each, so that a scheduler's many small ones do not pile up
 
@@ -26,14 +30,16 @@ class _Uploads:
 
     def __call__(self, words: bytes, device: torch.device) -> Tensor:
         """The words on the current device, for kernels on its current stream."""
-        stream = _lasting_stream(device)
-        if stream is None:
-            return _copy_to(device, words)
-        key = words, device, stream  # another stream could run ahead of the copy, or behind the table's release
+        if jit.is_capturing(device):  # a graph needs tables of its own, which PyTorch keeps in the graph's pool
+            with self._lock:
+                return _copy_to(device, words, _captured.take(words, device))
+        # Another stream could run ahead of the copy, or behind the table's release.
+        key = words, device, current_stream(device)
         with self._lock:
             table = self._tables.get(key)
             if table is None:
-                table = self._tables[key] = _copy_to(device, words)
+                _captured.reserve(words, device)
+                table = self._tables[key] = _copy_to(device, words, _pinned(len(words), device))
                 self._size += len(words) + _ENTRY_BYTES
                 while self._size > _KEPT_BYTES and len(self._tables) > 8:
                     (oldest, _, _), _ = self._tables.popitem(last=False)
@@ -46,15 +52,39 @@ class _Uploads:
 upload = _Uploads()
 
 
-def _lasting_stream(device: torch.device) -> int | None:
-    """None during a capture: a graph needs tables of its own, which PyTorch keeps in the graph's pools."""
-    if device.type == "cpu":
-        return 0
-    return None if torch.cuda.is_current_stream_capturing() else int(torch.cuda.current_stream(device).cuda_stream)
+class _CapturedTables:
+    """Pinned memory for tables that a CUDA graph copies at each replay. It is never freed or written again.
+
+    Some is set aside beforehand, since during a capture PyTorch's allocator of pinned memory may not be usable.
+    """
+
+    def __init__(self) -> None:
+        self._spare: Tensor | None = None
+        self._used: list[Tensor] = []
+
+    def reserve(self, words: bytes, device: torch.device) -> None:
+        """Makes sure that several tables of this size could be captured."""
+        if self._spare is None or self._spare.nbytes < max(8 * len(words), _SPARE_BYTES // 2):
+            self._spare = _pinned(max(16 * len(words), _SPARE_BYTES), device)
+
+    def take(self, words: bytes, device: torch.device) -> Tensor:
+        """Returns room for a table."""
+        count = len(words) // 8 + 1
+        if self._spare is None or len(self._spare) < count:
+            self._spare = _pinned(len(words) + _SPARE_BYTES, device)
+        room, self._spare = self._spare[:count], self._spare[count:]
+        self._used.append(room)
+        return room
 
 
-def _copy_to(device: torch.device, words: bytes) -> Tensor:
+_captured = _CapturedTables()
+
+
+def _pinned(size: int, device: torch.device) -> Tensor:
+    return torch.empty(size // 8 + 1, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
+
+
+def _copy_to(device: torch.device, words: bytes, staged: Tensor) -> Tensor:
     # PyTorch does not reuse pinned memory until the copy from it is done.
-    staged = torch.empty(len(words) // 8 + 1, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
     ctypes.memmove(staged.data_ptr(), words, len(words))
     return staged.to(device, non_blocking=True)

@@ -9,6 +9,7 @@ _USUAL = (
     *(gradients.clip, gradients.zero, gradients.sparse),
     *(iterations.iteration, iterations.late, iterations.after_backward),
     *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
+    *(low_memory.state_bits,),
     *(others.operations, others.memory, processes.first, processes.scaling, processes.leaks),
     *((gpu.gpu_step, gpu.gpu_clip) if torch.cuda.is_available() else ()),
 )

@@ -24,6 +24,8 @@ def use_every_family():
         optimizer.step()
     for precision, dtype in (("full", torch.bfloat16), ("full", torch.float16), ("stochastic", torch.bfloat16)):
         TYPICAL[3].ours(parameters(3, dtype=dtype), precision=precision).step()
+    small = TYPICAL[3].ours(parameters(4096, dtype=torch.bfloat16), state_bits=8, nonfinite="skip")
+    small.step()
     fusestep.foreach(lambda x, scalar: x * scalar.exp() * scalar.log())(parameters(3), 2.0)
     (mixed,) = parameters(3, dtype=torch.bfloat16)
     mixed.grad, mixed.grad_dtype = None, torch.float32

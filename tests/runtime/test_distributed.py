@@ -17,7 +17,7 @@ from counting import Ran
 from ranks import World
 from support import ADAGRAD, ADAMW, NADAM, SGD, TYPICAL, bits, randomise_grads, started_scaler
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -524,3 +524,73 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one_and_on_four(on, case, saver,
     on(2, checkpointed, tmp_path, case, saver, precision, False)
     for size in (1, 4):
         on(size, checkpointed, tmp_path, case, loader, precision, True)
+
+
+def wide_network():
+    """Shards of these layers end in the middle of a block, and the last leaves all ranks but the first nothing."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 70), nn.Linear(70, 67), nn.Linear(67, 4100), nn.Linear(4100, 1))
+
+
+def small_state(engine, state_bits):
+    reference, (model, mesh) = wide_network(), spread(engine, wide_network())
+    peer, optimizer = ADAMW.theirs(reference.parameters(), lr=1e-3), ADAMW.ours(model.parameters(), lr=1e-3)
+    optimizer.state_bits, optimizer.max_grad_norm = state_bits, LIMIT
+    for step in range(3):
+        step_whole(reference, peer, step)
+        optimizer.zero_grad()
+        loss_of(model, step, mesh).backward()
+        with counting() as counts:
+            optimizer.step()
+        assert counts.keys() <= {"kernel", "all-reduce"}
+    assert sum("rounding_counter" in state for state in optimizer.state.values()) == 4
+    for param, twin, start in zip(*(own.parameters() for own in (model, reference, wide_network())), strict=True):
+        replicas = [None] * dist.get_world_size()
+        dist.all_gather_object(replicas, whole(param))
+        assert all(torch.equal(replica, replicas[0]) for replica in replicas)
+        assert (replicas[0] - twin).norm() < 0.05 * (twin - start).norm()
+
+
+@pytest.mark.parametrize(("engine", "state_bits"), [("ddp", 8), ("fsdp", 8), ("hybrid", 8), ("hybrid", 16)])
+def test_state_bits(on, engine, state_bits):
+    on(ENGINES[engine][0], small_state, engine, state_bits)
+
+
+def small_checkpoint(folder, resumes):
+    """Takes two steps and saves, or loads. Then it takes one more, and notes the state before and the weights after."""
+    model, _ = spread("fsdp", wide_network())
+    optimizer = ADAMW.ours(model.parameters(), state_bits=8)
+    flat = StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def step(seed):
+        torch.manual_seed(seed)
+        for param in model.parameters():
+            param.grad = distribute_tensor(torch.randn(param.shape), param.device_mesh, param.placements)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for seed in () if resumes else (0, 1):
+        step(seed)
+    weights, state = get_state_dict(model, optimizer, options=flat)
+    (dcp.load if resumes else dcp.save)({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    if resumes:
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state, options=flat)
+    moments = [whole(x) for own in optimizer.state_dict()["state"].values() for k, x in own.items() if "codes" in k]
+    step(2)
+    after = [whole(param) for param in model.parameters()]
+    if not dist.get_rank():
+        torch.save((moments, after), folder / f"{dist.get_world_size() if resumes else 'unbroken'}.pt")
+
+
+def test_8_bit_state_resumes_on_any_number_of_ranks(on, tmp_path):
+    on(2, small_checkpoint, tmp_path, False)
+    moments, weights = torch.load(tmp_path / "unbroken.pt")
+    assert len(moments) == 8
+    for size in (2, 1, 4):
+        on(size, small_checkpoint, tmp_path, True)
+        found = torch.load(tmp_path / f"{size}.pt")
+        if size == 2:
+            torch.testing.assert_close(found, (moments, weights), rtol=0, atol=0)
+        # Other shards have other blocks, and a block with a wider range rounds once more.
+        assert all((x - y).float().norm() < 2**-4 * y.float().norm() for x, y in zip(found[0], moments, strict=True))
+        torch.testing.assert_close(found[1], weights, rtol=0, atol=0.1 * 2**-3)

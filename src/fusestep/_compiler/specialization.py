@@ -2,12 +2,17 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+
+import torch
 
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
 from fusestep._compiler.frontend.slots import Slot, operand_of
-from fusestep._compiler.ir import Graph, Op
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.ir import Domain, Graph, Op, Operand, Role
 from fusestep._compiler.ir.properties import ignores_zeros
-from fusestep._compiler.passes.codecs import Codecs, stored_slots, with_codecs
+from fusestep._compiler.passes.codecs import COUNTER, Codec, Codecs, stored_slots, with_codecs
+from fusestep._compiler.passes.state_bits import small_codecs
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +26,12 @@ class Specialization:
     first_graph: Graph  # for a parameter's first step
     unencoded: tuple[Graph, Graph]  # the same two before the codecs, which hide their arithmetic from proofs
     is_lazy: bool  # whether a sparse gradient moves only its own rows
+    small: Mapping[str, Codec]  # the codecs of the slots that `state_bits` makes small
+
+    @cached_property
+    def own_keys(self) -> tuple[str, ...]:
+        """Those of `slots` that hold the rule's own state."""
+        return tuple(key for key in self.slots if key != COUNTER and key not in self.codecs.weight.buffers())
 
     def ignores_zeros(self, graph: Graph, names: Collection[str]) -> bool:
         """Returns whether one of its graphs leaves alone each element at which the named operands are zero.
@@ -44,7 +55,21 @@ def specialize(rule: Rule, signs: tuple[int, ...], codecs: Codecs, lazy: bool = 
     touched = {node.label for graph in (later, first) for node in graph.nodes if node.op is Op.LOAD}
     touched |= {operand.name for graph in (later, first) for operand, _ in graph.outputs}
     declared = {key: slot for key, slot in rule.slots.items() if operand_of(key, slot).name in touched}
-    graph, first_graph = (with_codecs(graph, declared, codecs) for graph in (later, first))
-    return Specialization(
-        rule, codecs, stored_slots(declared, codecs), graph, first_graph, (later, first), lazy or rule.is_lazy
-    )
+    small = small_codecs(rule, declared, (later, first), codecs.state_bits) if codecs.state_bits else {}
+    graph, first_graph = (with_codecs(graph, declared, codecs, small) for graph in (later, first))
+    slots = stored_slots(declared, codecs, small)
+    return Specialization(rule, codecs, slots, graph, first_graph, (later, first), lazy or rule.is_lazy, small)
+
+
+@cached_in_rule
+def masked_graph(rule: Rule, specialization: Specialization, graph: Graph) -> Graph:
+    """Returns one of its graphs with a mask as one more operand. Where that is zero, the rule changes nothing."""
+    arithmetic, tracer = specialization.unencoded[graph is not specialization.graph], Tracer()
+    mask = Operand(Role.TENSOR, "mask", dtype=torch.uint8)
+    outputs = {
+        operand: new.where(tracer.load(mask), tracer.load(operand)) if operand.domain is Domain.ELEMENT else new
+        for operand, new in tracer.inline(arithmetic, {}).items()
+    }
+    masked = tracer.graph([*arithmetic.operands, mask], arithmetic.scalars, outputs)
+    declared = {key: slot for key, slot in rule.slots.items() if key in {*specialization.slots, *specialization.small}}
+    return with_codecs(masked, declared, specialization.codecs, specialization.small)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from fusestep import optim
 from fusestep._integrations.foreign import class_name, is_instance
 from fusestep._integrations.wrappers import ACCELERATES_WRAPPER, innermost
+from fusestep._runtime import small_state
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import NO_RESULT
 from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
@@ -54,8 +55,11 @@ def convert(optimizer: _Optimizer, **options: Any) -> _Optimizer:
     kind = _converted_class(inner)
     chosen: dict[str, Any] = (inner._step_options if isinstance(inner, Base) else DEFAULT_OPTIONS) | options
     check_options(chosen)
-    checked_settings(kind._rule, inner.param_groups, chosen["precision"])
+    checked_settings(kind._rule, inner.param_groups, chosen)
 
+    old_bits = inner._step_options["state_bits"] if isinstance(inner, Base) else None
+    if chosen["state_bits"] != old_bits:
+        small_state.convert_all(kind._rule, inner.param_groups, inner.state, chosen, was_small=old_bits is not None)
     become(inner, kind, chosen)
     if is_instance(optimizer, ACCELERATES_WRAPPER):
         optimizer.__setstate__({})  # under a scaler it keeps the bound `step`, and takes it anew here
@@ -67,7 +71,7 @@ def unsupported_reason(optimizer: Optimizer) -> str | None:
     if reason := _step_reason(optimizer) or _attribute_reason(optimizer) or _layout_reason(optimizer):
         return reason
     try:
-        checked_settings(_converted_class(optimizer)._rule, optimizer.param_groups, None)
+        checked_settings(_converted_class(optimizer)._rule, optimizer.param_groups, DEFAULT_OPTIONS)
     except (TypeError, ValueError) as error:
         return str(error)
     return None

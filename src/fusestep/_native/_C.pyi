@@ -39,6 +39,8 @@ class Word:
 class Limit:
     MAX_OPERANDS: int
     MAX_SCALARS: int
+    CODE_BLOCK: int
+    LARGE_TENSOR: int
 
 class Signature:
     """A graph's operands, in the form that C reads. An entry whose signature has an error takes no kernel."""
@@ -51,7 +53,8 @@ class Signature:
         graph: Graph,
         specialization: Any,
         error: str | None,
-        operands: tuple[tuple[str | None, bool, bool, int], ...],  # state key, is per element, is written, dtype or -1
+        # Its state key; 0, 1 or 2 for a value per tensor, element or block; whether it is written; its dtype or -1.
+        operands: tuple[tuple[str | None, int, bool, int], ...],
         gradient: int,  # the operand that norms measure
         sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
         /,
@@ -69,7 +72,7 @@ class GroupReader:
         scalars: tuple[tuple[str, bool, int, int, float, float], ...],  # key, is a flag, tuple length, index, range
         path_keys: tuple[str, ...],
         read: Callable[[Mapping[str, Any], int], tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature]]],
-        is_by_class: bool,  # whether signatures depend on a parameter's dtype and number of dimensions
+        is_by_class: bool,  # whether signatures depend on a parameter's dtype, number of dimensions and being large
         /,
     ) -> None: ...
     def read(

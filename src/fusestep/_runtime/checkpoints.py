@@ -6,7 +6,7 @@ takes time quadratic in the number of parameters. So it is left to run the hooks
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -17,16 +17,20 @@ from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import Count, Scalar
-from fusestep._compiler.passes.codecs import stored_slots
+from fusestep._compiler.passes.codecs import COUNTER, stored_slots
 from fusestep._compiler.passes.precision import WEIGHT_KEYS, Precision, codecs_of
+from fusestep._runtime import small_state
 from fusestep._runtime import state as slot_state
 from fusestep._runtime.groups import PATH_KEYS, Groups, name_at
+from fusestep._runtime.planning import settings_of
 from fusestep._runtime.validation import slot_error
 
 
 def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
     """The first hook after saving. With counts on a GPU, PyTorch's default path would wait for each at each step."""
     states = checkpoint["state"]
+    for owner, state in states.items():
+        states[owner] = small_state.portable(rule, state) if isinstance(state, dict) else state
     scalars = [key for key, slot in rule.slots.items() if isinstance(slot, Scalar)]
     for group in checkpoint["param_groups"]:
         for owner in () if group.get("capturable") or group.get("fused") else group["params"]:
@@ -69,9 +73,10 @@ def keyed_by_parameter(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict
 
 @torch.inference_mode(False)
 def adopt(
-    rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups, precision: Precision
+    rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups, options: Mapping[str, Any]
 ) -> None:
     """Prepares the groups and states that are about to replace an optimizer's, or refuses them."""
+    precision = options["precision"]
     # An older checkpoint may lack these. One that lacks others is of another optimizer, and will not step.
     optional = {slot.first for slot in rule.slots.values()}
     optional |= {option.name for option in rule.hyperparameters if option.default is not Parameter.empty}
@@ -86,8 +91,17 @@ def adopt(
             for position, param in enumerate(group["params"]):
                 if (loaded := states.pop(_Owner(id(param)), None)) is None:
                     continue
-                own = states[param] = {}
-                slots = stored_slots(rule.slots, codecs_of(precision, param.dtype))
+                signature_for = settings_of(rule, group, options, index)[2] if options["state_bits"] else None
+                small = signature_for(param).specialization.small if signature_for else {}
+                slots, loaded = stored_slots(rule.slots, codecs_of(precision, param.dtype), small), dict(loaded)
+                try:
+                    wanted = {key: slots.get(key, slot) for key, slot in rule.slots.items()}
+                    own = states[param] = small_state.take_coded(loaded, wanted, small, param)
+                except small_state.DamagedState as error:
+                    name = name_at(position, groups, index)
+                    raise ValueError(f"the loaded state {error.key!r} of {name} {error}") from None
+                if COUNTER not in slots:
+                    loaded.pop(COUNTER, None)
                 for key, value in loaded.items():
                     slot = slots.get(key)
                     is_weight_part = key in WEIGHT_KEYS and key not in rule.slots

@@ -33,6 +33,7 @@ def route_of(entry: Entry, graph: Graph, scalars: tuple[Number, ...], has_neighb
     if (
         entry.path is Path.DIFFERENTIABLE
         or reasons & Reason.OVERLAP
+        or graph.has_blocks
         or not all(count is ... or is_on_host(count) for count in counts)
         or not can_lower(graph, tuple([isinstance(scalar, Tensor) for scalar in scalars]))
     ):

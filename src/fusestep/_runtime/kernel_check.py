@@ -18,6 +18,7 @@ from torch import Tensor
 from fusestep._backends import triton
 from fusestep._backends.aten import interpreter
 from fusestep._backends.aten import norm as operations
+from fusestep._backends.aten.blocks import block_count
 from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.triton.emitter import TILE
@@ -115,6 +116,8 @@ def _layouts() -> list[tuple[Shape, int]]:
 
 def _shape_of(operand: Operand, shape: Shape) -> Shape:
     """Returns an operand's shape in an entry of some shape."""
+    if operand.domain is Domain.BLOCK:
+        return (block_count(math.prod(shape)),)
     return () if operand.domain is Domain.TENSOR else shape
 
 

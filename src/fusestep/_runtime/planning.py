@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
@@ -12,9 +13,11 @@ from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Role
 from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
 from fusestep._compiler.passes.precision import Precision, check_precision, codecs_of, precision_error
 from fusestep._compiler.passes.scaling import Pass
+from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
 from fusestep._compiler.specialization import Specialization, check_lazy, specialize
-from fusestep._native import _C, CODES, Entry, GroupReader, Number, Path, Plan, Signature, devices
+from fusestep._native import _C, CODES, PLAIN_TYPES, Entry, GroupReader, Limit, Number, Path, Plan, Signature, devices
 from fusestep._runtime import device_support
+from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import PATH_KEYS, Groups, name_at, path_of, read_scalars
 from fusestep._torch_internals import is_recording
 
@@ -36,7 +39,7 @@ def plan_step(
     `options` are the optimizer's step options. `chosen` limits the plan to some parameters, by their group's index.
     """
     allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
-    reader = _reader(rule, options["precision"], options["lazy"])
+    reader = _reader(rule, options["precision"], options["state_bits"], options["lazy"])
     plan = _C.plan_groups(reader, groups, states, allowed, writes_gradients, chosen, includes_all)
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
 
@@ -80,9 +83,9 @@ def _on_supported_devices(plan: Plan) -> Plan:
 
 
 @lru_cache(CACHE_SIZE)
-def signature_of(graph: Graph) -> Signature:
-    """Returns what C needs to know of an operation's graph. Norms measure its first operand."""
-    return _signature(graph, None, None, 0)
+def signature_of(graph: Graph, measured: int = 0) -> Signature:
+    """Returns what C needs to know of an operation's graph. Norms measure its operand at the position `measured`."""
+    return _signature(graph, None, None, measured)
 
 
 @cached_in_rule
@@ -90,7 +93,7 @@ def step_signature(rule: Rule, specialization: Specialization, graph: Graph, err
     """Returns the same for one of a specialization's graphs. Norms measure its gradient."""
     gradient = graph.positions[GRAD.name]
     stays_in_rows = specialization.is_lazy or specialization.ignores_zeros(graph, {GRAD.name})
-    return _signature(graph, specialization, error, gradient, stays_in_rows << gradient)
+    return _signature(graph, specialization, error, gradient, (stays_in_rows and not graph.has_blocks) << gradient)
 
 
 def plan_on_rows(entry: Entry, tensors: list[Tensor], gradient: int) -> Plan:
@@ -106,7 +109,7 @@ def _signature(
     operands = tuple(
         (
             operand.key if operand.role is Role.STATE else None,
-            operand.domain is Domain.ELEMENT,
+            (Domain.TENSOR, Domain.ELEMENT, Domain.BLOCK).index(operand.domain),
             position in graph.written,
             -1 if operand.dtype is None else CODES[operand.dtype],
         )
@@ -115,40 +118,51 @@ def _signature(
     return Signature(graph, specialization, error, operands, measured, sparse)
 
 
-def settings_of(rule: Rule, group: Mapping[str, Any], precision: Precision = None, index: int = -1) -> Settings:
-    """Reads one group as a step would. With `index`, errors name the group."""
-    return _reader(rule, precision, False).read(group, index)
+def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
+    """Reads one group as a step with these step options would. With `index`, errors name the group."""
+    return _reader(rule, options.get("precision"), options.get("state_bits"), False).read(group, index)
 
 
-def checked_settings(rule: Rule, groups: Groups, precision: Precision) -> list[Settings]:
-    """Reads all groups ahead of a step. Raises for bad values, and for parameters that cannot have the precision."""
-    check_parameters(groups, precision)
-    return [settings_of(rule, group, precision, index) for index, group in enumerate(groups)]
+def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> list[Settings]:
+    """Reads all groups ahead of a step. Raises for bad values, and for parameters that cannot have the options."""
+    check_parameters(groups, options)
+    return [settings_of(rule, group, options, index) for index, group in enumerate(groups)]
 
 
-def check_parameters(groups: Groups, precision: Precision) -> None:
-    """Raises for a trainable parameter that cannot have the precision."""
-    for index, group in enumerate(groups if precision is not None else ()):
+def check_parameters(groups: Groups, options: Mapping[str, Any]) -> None:
+    """Raises for a trainable parameter that cannot have the `precision` or the `state_bits`."""
+    precision, state_bits = options.get("precision"), options.get("state_bits")
+    for index, group in enumerate(groups if precision is not None or state_bits else ()):
         for position, param in enumerate(group["params"]):
             if param.requires_grad and (
-                error := precision_error(precision, param.dtype, bool(group.get("differentiable")))
+                error := _storage_error(precision, state_bits, param.dtype, bool(group.get("differentiable")))
             ):
                 raise ValueError(f"cannot step {name_at(position, groups, index)}: {error}")
 
 
+def _storage_error(precision: Precision, state_bits: StateBits, dtype: Any, is_differentiable: bool) -> str | None:
+    if state_bits and is_differentiable:
+        return f"state_bits={state_bits} works on bits, which autograd cannot follow for differentiable=True"
+    return precision_error(precision, dtype, is_differentiable)
+
+
 @cached_in_rule
-def _reader(rule: Rule, precision: Precision, lazy: bool) -> GroupReader:
+def _reader(rule: Rule, precision: Precision, state_bits: StateBits, lazy: bool) -> GroupReader:
     check_precision(precision)
+    check_state_bits(state_bits)
     check_lazy(lazy)
     scalars = tuple(
         (own.name, own.is_flag, len(own.ranges) if own.is_tuple else 0, index, limits.low, limits.high)
         for own in rule.hyperparameters
         for index, limits in enumerate(own.ranges)
     )
-    return GroupReader(scalars, PATH_KEYS, partial(_read, rule, precision, lazy), precision is not None)
+    read = partial(_read, rule, precision, state_bits, lazy)
+    return GroupReader(scalars, PATH_KEYS, read, precision is not None or state_bits is not None)
 
 
-def _read(rule: Rule, precision: Precision, lazy: bool, group: Mapping[str, Any], index: int) -> Settings:
+def _read(
+    rule: Rule, precision: Precision, state_bits: StateBits, lazy: bool, group: Mapping[str, Any], index: int
+) -> Settings:
     """Reads a group that C could not read, or whose signs it had not met."""
     try:
         scalars, path = read_scalars(rule.hyperparameters, group), path_of(group)
@@ -158,13 +172,29 @@ def _read(rule: Rule, precision: Precision, lazy: bool, group: Mapping[str, Any]
         if index < 0:
             raise
         raise type(error)(f"in parameter group {index}, {error}") from None
-    return scalars, path, partial(_select, rule, signs, precision, lazy, path)
+    return scalars, path, partial(_select, rule, signs, precision, state_bits, lazy, path)
 
 
 def _select(
-    rule: Rule, signs: tuple[int, ...], precision: Precision, lazy: bool, path: Path, param: Tensor
+    rule: Rule,
+    signs: tuple[int, ...],
+    precision: Precision,
+    state_bits: StateBits,
+    lazy: bool,
+    path: Path,
+    param: Tensor,
 ) -> Signature:
     dtype: Any = getattr(param, "dtype", None)  # what is no tensor is refused later, by name
-    specialization = specialize(rule, signs, codecs_of(precision, dtype), lazy)
-    error = precision_error(precision, dtype, path is Path.DIFFERENTIABLE)
+    codecs = codecs_of(precision, dtype)
+    if state_bits and _may_be_small(param):
+        codecs = codecs._replace(state_bits=state_bits)
+    specialization = specialize(rule, signs, codecs, lazy)
+    error = _storage_error(precision, state_bits, dtype, path is Path.DIFFERENTIABLE)
     return step_signature(rule, specialization, specialization.graph, error)
+
+
+def _may_be_small(param: Any) -> bool:
+    """Returns whether `state_bits` applies to a parameter's state. A DTensor goes by its whole size."""
+    is_known = type(param) in PLAIN_TYPES or any_sharded([param])
+    is_dense = is_known and param.layout is torch.strided and not param.is_nested
+    return is_dense and param.is_floating_point() and param.numel() >= Limit.LARGE_TENSOR

@@ -17,6 +17,7 @@ from fusestep._compiler.ir import Domain, Graph
 from fusestep._compiler.ir.properties import ignores_zeros
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._native import Entry, Number, Path, Plan, Reason, Signature
+from fusestep._runtime import sparse_blocks
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.planning import plan_alone, plan_on_rows, revise
 from fusestep._torch_internals import stored_indices, stored_values
@@ -34,14 +35,18 @@ def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan:
 
     def run_dense(tensors: list[Tensor], index: Callable[[], Tensor] | None = None) -> None:
         if index and lower(graph).indices is not None:  # random bits go by an element's place in the whole tensor
-            return interpreter.run(graph, shared + entry.scalars, tensors, index())
+            return interpreter.run(graph, shared + entry.scalars, tensors, index().int())
         for write in prepare_plan(plan_alone(entry, tensors), passes, shared):
             write()
 
     sparse = {position: tensor for position, tensor in enumerate(entry.tensors) if tensor.is_sparse}
     depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
-    if other_depths or not depth or entry.path is Path.DIFFERENTIABLE or not _stays_in_rows(entry, sparse):
+    is_irregular = other_depths or not depth or (graph.has_blocks and sparse.keys() != {1})
+    if is_irregular or entry.path is Path.DIFFERENTIABLE or not _stays_in_rows(entry, sparse):
         write = partial(_run_everywhere, graph, entry, run_dense)
+    elif graph.has_blocks:
+        positions_of = partial(_element_indices, entry.tensors[0])
+        return [sparse_blocks.prepare(entry, positions_of, lambda plan: prepare_plan(plan, passes, shared))]
     else:
         with torch.no_grad():
             parts = _grown(sparse, graph.written)
@@ -116,7 +121,7 @@ def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
     starts = (indices * indices.new_tensor(shape.stride()[:depth])[:, None]).sum(0)
     for size, stride in zip(shape.shape[depth:], shape.stride()[depth:], strict=True):
         starts = starts[..., None] + stride * torch.arange(size, device=indices.device)
-    return starts.int()
+    return starts
 
 
 def _run_everywhere(graph: Graph, entry: Entry, run_dense: Callable[..., None]) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._backends.aten.blocks import block_count
 from fusestep._backends.aten.tensors import as_real, dense_of
 from fusestep._compiler.frontend.hyperparameters import FINITE
-from fusestep._compiler.frontend.slots import FROM_PARAM, Scalar, Slot, Typed, is_plain_count
+from fusestep._compiler.frontend.slots import FROM_PARAM, PerBlock, Scalar, Slot, Typed, is_plain_count
 from fusestep._compiler.passes.codecs import FROM_POSITION, first_count
 from fusestep._native import PLAIN_TYPES, Entry, Number, Path, Plan, Reason, Signature
 from fusestep._runtime.device_support import has_gpu_kernels
@@ -85,7 +86,7 @@ def is_first_step(entry: Entry) -> bool:
     """Returns whether all of the rule's own state is missing. What a new `precision` adds does not count."""
     specialization = entry.specialization
     state = zip(specialization.slots, entry.tensors[2:], strict=True)
-    return all(tensor is None for key, tensor in state if key in specialization.rule.slots)
+    return all(tensor is None for key, tensor in state if key in specialization.own_keys)
 
 
 def with_state(entry: Entry, new: Mapping[str, Any]) -> list[Any]:
@@ -135,6 +136,9 @@ def initial(
         first = slot.first
     if isinstance(slot, Scalar):
         return scalar_state(first, param, group)
+    if isinstance(slot, PerBlock):
+        (local,) = locals_of([param])
+        return torch.full((block_count(local.numel()),), int(first), dtype=slot.dtype, device=local.device)
     dtype = _dtype_of(slot, param, None if grad is None else grad.dtype)
     if slot.first is None and grad is not None and grad.is_sparse and not lazy:
         return torch.zeros_like(grad, dtype=dtype)
@@ -180,7 +184,7 @@ def _should_migrate(slot: Slot, state: Tensor, entry: Entry) -> bool:
         return True
     if isinstance(slot, Scalar):
         return state.device != param.device and has_gpu_kernels(param) and _is_own(state)
-    if type(state) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES:
+    if isinstance(slot, PerBlock) or type(state) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES:
         return False
     if param.is_sparse or (isinstance(grad, Tensor) and grad.is_sparse and not entry.specialization.is_lazy):
         return False

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
-from fusestep._runtime import execution, pytorch_step, sparse, state
+from fusestep._runtime import execution, pytorch_step, small_state, sparse, state
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
@@ -22,6 +22,7 @@ def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States)
     """Validates, measures and updates the entries of a plan. New state goes into `states`."""
     ranks = sharding.localize(plan, options, groups) if is_distributed() else None
     if plan.fallback_count:  # C vouches for all other entries
+        small_state.convert_stale(plan, groups, states)
         validate(plan, groups)
         if options.measures and not options.passes & Pass.STORE_UNSCALED:  # which has to find the gradients themselves
             sparse.coalesce_once(plan)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._compiler.frontend.slots import Scalar, Slot, is_plain_count, operand_of
+from fusestep._backends.aten.blocks import block_count
+from fusestep._compiler.frontend.slots import PerBlock, Scalar, Slot, is_plain_count, operand_of
 from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
 from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Entry, Path, Plan, Reason
 from fusestep._runtime.device_support import is_captured
@@ -58,7 +59,7 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
     if is_captured(param) and (error := _capture_error(state)):
         return error
     present = {key: tensor for key, tensor in zip(specialization.slots, state, strict=True) if tensor is not None}
-    own = [key for key in specialization.slots if key in specialization.rule.slots]
+    own = specialization.own_keys
     if len({key in present for key in own}) > 1:
         missing, others = next(key for key in own if key not in present), [key for key in own if key in present]
         return (
@@ -109,6 +110,9 @@ def slot_error(slot: Slot, tensor: Tensor, param: Tensor) -> str | None:
     if (wanted := operand_of("", slot).dtype) and tensor.dtype is not wanted:
         name = str(wanted).removeprefix("torch.")
         return f"must be {name}, but is {tensor.dtype}: an optimizer of PyTorch's casts it when loading"
+    if isinstance(slot, PerBlock):
+        shape, needed = tuple(tensor.shape), (block_count(param.numel()),)
+        return None if shape == needed else f"has shape {shape}, but needs {needed}: one word for each block"
     return _shape_error(tensor, param, "the parameter")
 
 

@@ -72,7 +72,7 @@ class Adagrad(Base, torch.optim.Adagrad):
         self._construct(locals())
         # PyTorch has made the state already, but without regard to a group's own initial value, or to `precision`.
         positions = positions_in(self.param_groups)
-        _, _, signature_for = settings_of(self._rule, self.defaults, precision)
+        _, _, signature_for = settings_of(self._rule, self.defaults, self._step_options)
         for group in self.param_groups:
             for param in group["params"]:
                 slots = signature_for(param).specialization.slots

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import Slot
 from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._ops import zeroing
 from fusestep._runtime import checkpoints
 from fusestep._runtime.early import Listener
@@ -23,7 +22,7 @@ from fusestep._runtime.planning import check_parameters, checked_settings, plan_
 from fusestep._runtime.step import step as run_step
 from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
 from fusestep.optim import _constructor
-from fusestep.optim._attributes import Computed, Option
+from fusestep.optim._attributes import Computed, Option, StateBitsOption
 
 OPTIONS_KEY = "_extras"  # of the step options in a pickle
 _OPTION_NAMES = tuple(DEFAULT_OPTIONS)
@@ -65,7 +64,7 @@ class Base(Optimizer):
     norm_type = Option[float]()
     nonfinite = Option[Nonfinite]()
     precision = Option[Precision]()
-    state_bits = Option[StateBits]()
+    state_bits = StateBitsOption()
     lazy = Option[bool]()
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
@@ -105,7 +104,7 @@ class Base(Optimizer):
             if isinstance(slot.first, str) and slot.first not in arguments:
                 raise ValueError(f"the state {key!r} is to start at {slot.first!r}, which is not a hyperparameter")
         self._construct(arguments, lambda params, **defaults: Optimizer.__init__(self, params, defaults))
-        checked_settings(self._rule, self.param_groups, self.precision)
+        checked_settings(self._rule, self.param_groups, self._step_options)
         if arguments["fused"]:
             leave_overflows_to(self)
 
@@ -118,7 +117,7 @@ class Base(Optimizer):
         others = {name: value for name, value in arguments.items() if name != "self" and name not in DEFAULT_OPTIONS}
         (constructor or super().__init__)(**others)
         del self._claimed
-        check_parameters(self.param_groups, self.precision)
+        check_parameters(self.param_groups, self._step_options)
 
     @Computed
     def grad_norm(self) -> Tensor | None:
@@ -234,9 +233,7 @@ class Base(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.
         if state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups):
-            checkpoints.adopt(
-                self._rule, state["param_groups"], state["state"], self.param_groups, self._step_options["precision"]
-            )
+            checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups, self._step_options)
         if OPTIONS_KEY in state:  # an older release's pickle lacks the newer options
             state = dict(state)
             state["_step_options"] = DEFAULT_OPTIONS | state.pop(OPTIONS_KEY)

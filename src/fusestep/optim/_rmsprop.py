@@ -19,7 +19,7 @@ class RMSprop(Base, torch.optim.RMSprop):
 
     state_slots = {
         "step": Scalar(),
-        "square_avg": PerElement(),
+        "square_avg": PerElement(nonnegative=True),
         "momentum_buffer": PerElement(),
         "grad_avg": PerElement(),
     }

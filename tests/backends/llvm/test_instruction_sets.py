@@ -31,7 +31,10 @@ def results():
         optimizer.step()
         norms = [fusestep.get_total_norm(params, order).item() for order in (1, 2, 3, math.inf)]
         found.append((snapshot(optimizer), optimizer.grad_norm.item(), norms))
-    return found
+    small = ADAMW.ours([param for dtype in FLOATS[:3] for param in parameters(4500, dtype=dtype)], state_bits=8)
+    small.step()
+    small.step()
+    return found, snapshot(small)
 
 
 @pytest.mark.parametrize("name", [name for name in TARGETS if set(TARGETS[name].features) <= set(jit.host().features)])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._backends.aten import blocks
 from fusestep._backends.aten.operations import evaluate
 from fusestep._backends.aten.tensors import as_working, element_indices, outline, store
 from fusestep._backends.counters import counts
@@ -20,23 +21,37 @@ from fusestep._native import Number
 
 def run(graph: Graph, scalars: Sequence[Number], tensors: Sequence[Tensor], indices: Tensor | None = None) -> None:
     """Applies the graph to one entry. If it is a part of a larger one, `indices` gives each element's index there."""
+    for piece, own in blocks.pieces(graph, tensors) if graph.has_blocks and indices is None else [(tensors, indices)]:
+        _run(graph, scalars, piece, own)
+    counts["interpreter"] += 1
+
+
+def _run(graph: Graph, scalars: Sequence[Number], tensors: Sequence[Tensor], indices: Tensor | None) -> None:
     device = tensors[0].device
     working = working_dtype(tensors[position].dtype for position in graph.operands_in(Domain.ELEMENT))
     state = {position: tensors[position] for position in graph.operands_in(Domain.TENSOR)}
     values, new_state = scalar_stage(graph, scalars, state, device, working)
     last_use = {arg: index for index, node in enumerate(graph.nodes) for arg in node.args}
     last_use.update((index, -1) for _, index in graph.outputs)
-    for index, node in graph.nodes_in(Domain.ELEMENT):
+    for index, node in enumerate(graph.nodes):
+        if node.domain is Domain.TENSOR:
+            continue
         if node.op is Op.LOAD:  # a copy, since autograd saves operands and the results are about to overwrite them
             values[index] = as_working(tensors[graph.positions[node.label]], working, copy=True)
         elif node.op is Op.INDEX:
             values[index] = element_indices(outline(tensors[0]), device) if indices is None else indices
+        elif node.op is Op.BLOCK_MAXIMUM:
+            values[index] = blocks.block_maxima(values[node.args[0]], tensors[0])
         else:
-            values[index] = evaluate(node, [values[arg] for arg in node.args], working)
+            args = [values[arg] for arg in node.args]
+            for place, arg in enumerate(node.args):
+                if graph.nodes[arg].domain is Domain.BLOCK is not node.domain:
+                    args[place] = blocks.for_each_element(args[place], tensors[0])
+            values[index] = evaluate(node, args, working)
             values.update((arg, None) for arg in node.args if last_use[arg] == index)
-    for position, value in ({position: values[index] for position, index in graph.element_outputs} | new_state).items():
-        store(tensors[position], value)
-    counts["interpreter"] += 1
+    for operand, index in graph.outputs:
+        position = graph.positions[operand.name]
+        store(tensors[position], new_state[position] if position in new_state else values[index])
 
 
 def scalar_stage(

@@ -75,10 +75,14 @@ def alike(lists: Lists, by_value: Collection[int] = ()) -> list[Lists]:
     return [[[tensors[entry] for entry in entries] for tensors in lists] for entries in groups.values()]
 
 
+def bucket_limit(like: Tensor) -> int:
+    """Returns how many elements to work on at once: to stay in a CPU's cache, or to make a launch worthwhile."""
+    return 1 << 19 if like.is_cpu else 1 << 24
+
+
 def buckets(lists: Lists) -> Iterator[Lists]:
     """Packs small entries together and cuts large ones apart, which bounds the size of temporaries."""
-    # On a CPU a bucket should stay in cache. Elsewhere it should make each launch worthwhile.
-    limit = 1 << 19 if lists[0][0].is_cpu else 1 << 24
+    limit = bucket_limit(lists[0][0])
     sizes = [tensor.numel() for tensor in lists[0]]
     if max(sizes) > limit:
         pieces = [piece for entry in zip(*lists, strict=True) for piece in _pieces(entry, limit)]

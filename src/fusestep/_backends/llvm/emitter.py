@@ -140,6 +140,11 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         """Emits the integers from `first` on, one in each lane."""
         return self.add(self.splat(first, lanes), vector(I32, lanes)(list(range(lanes)))) if lanes > 1 else first
 
+    def largest_lane(self, integers: Any) -> Any:
+        if not isinstance(integers.type, ir.VectorType):
+            return integers
+        return self._call(f"llvm.vector.reduce.smax.v{integers.type.count}i32", I32, [integers])
+
     def is_nan(self, value: Any) -> Any:
         return self.fcmp_unordered("!=", value, value)
 

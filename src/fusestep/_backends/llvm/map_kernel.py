@@ -9,6 +9,7 @@ from llvmlite import ir
 
 from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.llvm import denormals, zeros
+from fusestep._backends.llvm.blocks import Blocks
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter
 from fusestep._backends.llvm.jit import Target
 from fusestep._backends.llvm.streams import STORED, Stream, float16_conversions
@@ -55,7 +56,9 @@ def _element_stage(
 ) -> None:
     e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
     data, results, position, end, first_index = e.function.args
-    per_element = {place: dtypes[place] for place in graph.operands_in(Domain.ELEMENT)}
+    per_element = {
+        place: dtypes[place] for place in graph.operands_in(Domain.ELEMENT) + graph.operands_in(Domain.BLOCK)
+    }
     working = working_dtype(per_element.values())
     streams = {
         place: Stream(e, e.item(data, POINTER, place), dtype, target, not on_rows)
@@ -73,18 +76,32 @@ def _element_stage(
     def load(lanes: int, at: Any) -> dict[int, Any]:
         return {index: stream.load(at, lanes, STORED[working]) for index, stream in loads.items()}
 
+    def evaluate(index: int, args: list[Any], at: Any, lanes: int, apply: Callable[..., Any] = e.apply) -> Any:
+        node = graph.nodes[index]
+        if node.op is Op.LOAD:
+            return streams[graph.positions[node.label]].load(at, lanes, STORED[working])
+        if node.op is Op.INDEX:
+            return e.consecutive(e.trunc(e.add(first_index, at), I32), lanes)
+        return _apply(e, apply, node, args, STORED[working], target)
+
+    def store(place: int, index: int, at: Any, value: Any) -> None:
+        streams[place].store(at, value, fits_bfloat16(graph, index))
+
     def body(lanes: int, splats: dict[int, Any], at: Any, inputs: dict[int, Any], apply: Callable[..., Any]) -> None:
         values = splats | inputs
         for index, node in nodes:
-            if node.op is Op.INDEX:
-                values[index] = e.consecutive(e.trunc(e.add(first_index, at), I32), lanes)
-            elif index not in inputs:
-                values[index] = _apply(e, apply, node, [values[arg] for arg in node.args], STORED[working], target)
+            if index not in inputs:
+                values[index] = evaluate(index, [values[arg] for arg in node.args], at, lanes, apply)
         for place, index in graph.element_outputs:
-            streams[place].store(at, values[index], fits_bfloat16(graph, index))
+            store(place, index, at, values[index])
 
     slots = enumerate(graph.uniforms, len(graph.scalar_outputs))
     uniforms = {index: uniform(slot, graph.nodes[index]) for slot, index in slots}
+    if graph.has_blocks:
+        blocks = Blocks(e, graph, uniforms, STORED[working], evaluate, store)
+        blocks.loop(position, end, VECTOR_BYTES // working.itemsize)
+        e.ret_void()
+        return
     may_stall = (
         target.stalls_on_denormals and working is torch.float32 and denormals.may_meet(graph, per_element.values())
     )

@@ -22,6 +22,7 @@ TYPES = {
     torch.int16: "tl.int16",
     torch.int32: "tl.int32",
     torch.uint8: "tl.uint8",
+    torch.int8: "tl.int8",
 }
 
 _OPERATIONS = {

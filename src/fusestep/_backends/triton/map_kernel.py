@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from fusestep._backends.dtypes import working_dtype
+from fusestep._backends.triton.blocks import Blocks
 from fusestep._backends.triton.emitter import TILE, TYPES, Emitter, Place
 from fusestep._backends.triton.table import KINDS
-from fusestep._compiler.ir import Domain, DType, Graph, Op
+from fusestep._compiler.ir import Domain, DType, Graph, Node, Op
 from fusestep._compiler.ir.properties import guard_of
 from fusestep._native import Word
 
@@ -71,18 +72,34 @@ def element_stage(graph: Graph, dtypes: Sequence[torch.dtype]) -> str:
 
     def body(tiles: list[Place]) -> None:
         values, places = dict(uniforms), dict(zip(positions, tiles, strict=True))
-        for index, node in graph.nodes_in(Domain.ELEMENT):
+        blocks = Blocks(e, tiles[0]) if graph.has_blocks else None
+        if blocks:
+            places |= {position: blocks.place(address, dtypes[position]) for position, address in per_block.items()}
+
+        def argument(node: Node, arg: int) -> str:
+            is_spread = graph.nodes[arg].domain is Domain.BLOCK is not node.domain
+            return blocks.for_each_element(values[arg]) if blocks and is_spread else values[arg]
+
+        for index, node in enumerate(graph.nodes):
+            if node.domain is Domain.TENSOR:
+                continue
             if node.op is Op.LOAD:
                 values[index] = e.load(places[graph.positions[node.label]], working)
+            elif blocks and node.op is Op.BLOCK_MAXIMUM:
+                values[index] = blocks.maxima(values[node.args[0]])
             elif node.op is Op.INDEX:
                 values[index] = e.let(f"at.to(tl.int32) + {tiles[0].lanes}")
             elif node.op is Op.WHERE and node.args[0] == guard:
-                values[index] = values[node.args[2]]
+                values[index] = argument(node, node.args[2])
             else:
-                values[index] = e.node(node, working, *(values[arg] for arg in node.args))
-        for position, index in graph.element_outputs:
-            e.store(places[position], values[index])
+                values[index] = e.node(node, working, *(argument(node, arg) for arg in node.args))
+        if blocks:
+            e.write("tl.debug_barrier()")  # many threads read a block's value, and one of them overwrites it
+        for operand, index in graph.outputs:
+            if operand.domain is not Domain.TENSOR:
+                e.store(places[graph.positions[operand.name]], values[index])
 
+    per_block = {at: e.let(f"tl.load(entry + {Word.POINTERS + at})") for at in graph.operands_in(Domain.BLOCK)}
     tensors = [(e.let(f"tl.load(entry + {Word.POINTERS + position})"), dtypes[position]) for position in positions]
     # Were the loops of one width, Triton would lay out both for 128 bits, and the second's loads would scatter.
     e.sweep(tensors, body, TILE // 2)

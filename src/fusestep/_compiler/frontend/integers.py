@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fusestep._compiler.ir import DType, Op
+from fusestep._compiler.ir import Domain, DType, Op
 
 if TYPE_CHECKING:
     from fusestep._compiler.frontend.tracer import Tracer
@@ -41,6 +41,11 @@ class Integer:
         """Returns this where `condition` is not zero, and `other` elsewhere."""
         result: Integer = self.tracer.apply(Op.WHERE, condition, self, other, constants=DType.INT)
         return result
+
+    def block_maximum(self) -> Integer:
+        """Returns the largest value in the element's block."""
+        varies = self.tracer.nodes[self.node].domain is Domain.ELEMENT
+        return self.tracer.apply(Op.BLOCK_MAXIMUM, self) if varies else self
 
     def as_float32(self) -> Value:
         """Returns the float that has these bits."""

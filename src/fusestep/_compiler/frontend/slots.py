@@ -55,6 +55,13 @@ class Typed(PerElement):
     dtype: torch.dtype = torch.float32
 
 
+@dataclass(frozen=True)
+class PerBlock(Typed):
+    """A codec's vector, with a value for each block of the elements that this rank holds."""
+
+    _domain: ClassVar = Domain.BLOCK
+
+
 Slot = PerElement | Scalar
 
 

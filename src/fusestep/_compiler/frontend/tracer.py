@@ -33,6 +33,10 @@ class Tracer:
         """Returns the element's position in its tensor's memory."""
         return Integer(self, self._add(Node(Op.INDEX, (), Domain.ELEMENT, DType.INT)))
 
+    def integer(self, number: int) -> Integer:
+        """Returns an integer constant."""
+        return Integer(self, self._node_of(number, DType.INT))
+
     def value(self, number: Value | float) -> Value:
         """Returns a Python number as a constant, and a traced value as a copy."""
         return Value(self, self._node_of(number), None if isinstance(number, Value) else sign_of(number))

@@ -20,6 +20,7 @@ class Domain(IntFlag):
     """What there is one value for. A result's domain is the union of its arguments'."""
 
     TENSOR = 0
+    BLOCK = 1 << 23  # 256 elements that follow each other in memory
     ELEMENT = 0xFFFFFF
 
 
@@ -86,6 +87,11 @@ class Graph:
         """The positions of the operands that have an output."""
         return frozenset(self.positions[operand.name] for operand, _ in self.outputs)
 
+    @cached_property
+    def has_blocks(self) -> bool:
+        """Whether an operand has a value for each block."""
+        return bool(self.operands_in(Domain.BLOCK))
+
     def operands_in(self, domain: Domain) -> list[int]:
         """The positions of the operands of one domain."""
         return [position for position, operand in enumerate(self.operands) if operand.domain is domain]
@@ -111,7 +117,7 @@ class Graph:
     def uniforms(self) -> tuple[int, ...]:
         """The nodes that are computed once for a tensor, and then read for each of its elements."""
         read = {arg for node in self.nodes if node.domain is not Domain.TENSOR for arg in node.args}
-        read.update(node for _, node in self.element_outputs)
+        read.update(node for operand, node in self.outputs if operand.domain is not Domain.TENSOR)
         return tuple(sorted(node for node in read if self.nodes[node].domain is Domain.TENSOR))
 
     def __str__(self) -> str:

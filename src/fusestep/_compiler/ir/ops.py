@@ -66,6 +66,7 @@ class Op(Enum):
     XOR = (_I, _I), _I
     SHIFT_LEFT = (_I, _I), _I
     SHIFT_RIGHT = (_I, _I), _I  # fills with zeros
+    BLOCK_MAXIMUM = (_I,), _I  # the largest of each block's elements
 
     TO_INT = (_F,), _I  # of a whole number
     TO_FLOAT = (_I,), _F

@@ -25,6 +25,8 @@ def infer(op: Op, args: Sequence[Node]) -> Node | None:
         return None
     if domain is not Domain.TENSOR and not op.type.on_elements:
         return None
+    if op is Op.BLOCK_MAXIMUM:
+        return Node(op, (), Domain.BLOCK, DType.INT) if domain is Domain.ELEMENT else None
     return Node(op, (), domain, op.type.result or shared.pop())
 
 

@@ -19,7 +19,7 @@ _MAGNITUDE, _INFINITY, _NAN, _HIGH_HALF = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, 0x
 class WithRemainder(Codec):
     """Keeps a float32 weight as the nearest bfloat16 and 16 signed bits of remainder."""
 
-    def buffers(self, key: str) -> dict[str, Slot]:
+    def buffers(self) -> dict[str, Slot]:
         return {"remainder": Typed(dtype=torch.int16)}
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
@@ -28,7 +28,7 @@ class WithRemainder(Codec):
         # A weight that the user has overwritten has a stale remainder, which could take 0 or infinity to a NaN.
         return high.where(_is_nan(whole), whole).as_float32()
 
-    def encode(self, value: Value, noise: Integer) -> tuple[Traced, ...]:
+    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
         bits = bits_of(value)
         return _to_bfloat16(bits, 0x8000), (bits & 0xFFFF ^ 0x8000) - 0x8000  # ties go away from zero, so that it fits
 
@@ -36,7 +36,7 @@ class WithRemainder(Codec):
 class WithMasterWeight(Codec):
     """Keeps a float32 copy of a float16 weight, which lacks range as well as digits."""
 
-    def buffers(self, key: str) -> dict[str, Slot]:
+    def buffers(self) -> dict[str, Slot]:
         return {"master_weight": Typed(FROM_PARAM)}
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
@@ -44,7 +44,7 @@ class WithMasterWeight(Codec):
         is_current = bits_of(stored.tracer.apply(Op.ROUND_TO_FLOAT16, master)).equals(weight)  # or the user wrote it
         return bits_of(master).where(is_current, weight).as_float32()
 
-    def encode(self, value: Value, noise: Integer) -> tuple[Traced, ...]:
+    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
         return value, value
 
 
@@ -53,7 +53,7 @@ class StochasticRounding(Codec):
 
     is_random = True
 
-    def encode(self, value: Value, noise: Integer) -> tuple[Traced, ...]:
+    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
         return (_to_bfloat16(bits_of(value), noise),)
 
 
@@ -79,7 +79,7 @@ _CODECS: dict[Any, dict[torch.dtype, Codecs]] = {
     "stochastic": {torch.bfloat16: Codecs(_STOCHASTIC, _STOCHASTIC)},
 }
 
-WEIGHT_KEYS = {key: dtype for dtype, codecs in _CODECS["full"].items() for key in codecs.weight.buffers("")}
+WEIGHT_KEYS = {key: dtype for dtype, codecs in _CODECS["full"].items() for key in codecs.weight.buffers()}
 """The state keys that hold a part of a weight, each with that weight's dtype."""
 
 RESERVED_KEYS = frozenset({COUNTER, *WEIGHT_KEYS})

@@ -1,11 +1,124 @@
-"""Chooses how each state slot of a rule is stored under `state_bits`."""
+"""Chooses how each state slot of a rule is stored under `state_bits`, from what the rule does with it."""
 
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import torch
+
+from fusestep._compiler.frontend.integers import Integer
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, Slot, operand_of
+from fusestep._compiler.frontend.values import Value
+from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op
+from fusestep._compiler.ir.intervals import NONNEGATIVE, Interval, factors_of, intervals
+from fusestep._compiler.passes.block_codes import BLOCK_CODES
+from fusestep._compiler.passes.codecs import Codec, spread_noise
+from fusestep._compiler.passes.precision import StochasticRounding
+
 StateBits = Literal[8, 16] | None
+
+
+class InBfloat16(StochasticRounding):
+    """Stores a slot as bfloat16, rounded at random."""
+
+    def noise(self, count: Value, stream: int) -> Integer:
+        return spread_noise(count, stream) >> 16
+
+
+_IN_BFLOAT16 = InBfloat16(torch.bfloat16)
 
 
 def check_state_bits(state_bits: Any) -> None:
     """Raises unless it is a valid `state_bits`."""
     if state_bits is not None and not (isinstance(state_bits, int) and state_bits in (8, 16)):
         raise ValueError(f"state_bits must be None, 16 or 8, but is {state_bits!r}")
+
+
+def small_codecs(
+    rule: Rule, declared: Mapping[str, Slot], graphs: Sequence[Graph], state_bits: int
+) -> dict[str, Codec]:
+    """Returns the codec of each slot that can be made small. `graphs` are the rule's own, for all steps."""
+    operands = {key: operand_of(key, slot) for key, slot in declared.items()}
+    slots = {
+        operands[key].name: (key, slot)
+        for key, slot in declared.items()
+        if isinstance(slot, PerElement) and operands[key].domain is Domain.ELEMENT
+    }
+    nonnegative = _nonnegative(rule, {name: slot for name, (_, slot) in slots.items()}, graphs)
+    delicate = {name for graph in graphs for name in (*_holding_weights(graph), *_cancelling(graph))}
+    divisors = {graph.nodes[index].label for graph in graphs for index in _in_divisors(graph)}
+
+    codecs: dict[str, Codec] = {}
+    for name, (key, slot) in slots.items():
+        if name in delicate or slot.first == FROM_PARAM or slot.min_bits == 32:
+            continue
+        may_vanish = name in divisors and name not in nonnegative  # the signed code rounds small values to zero
+        if max(state_bits, slot.min_bits) == 16 or may_vanish or slot.first not in (None, 0):  # codes start at zero
+            codecs[key] = _IN_BFLOAT16
+        else:
+            codecs[key] = BLOCK_CODES[torch.uint8 if name in nonnegative else torch.int8]
+    return codecs
+
+
+def _nonnegative(rule: Rule, slots: Mapping[str, PerElement], graphs: Sequence[Graph]) -> set[str]:
+    """Returns the slots that are declared so, or that start so and stay so for all hyperparameters in range."""
+    ranges: dict[str, Interval] = {
+        name: (limits.low, limits.high)
+        for own in rule.hyperparameters
+        for name, limits in zip(own.scalars, own.ranges, strict=True)
+    }
+
+    def starts_so(first: float | str | None) -> bool:
+        return ranges.get(first, (-1, 0))[0] >= 0 if isinstance(first, str) else first is None or first >= 0
+
+    declared = {name for name, slot in slots.items() if slot.nonnegative}
+    assumed = declared | {name for name, slot in slots.items() if starts_so(slot.first)}
+    while True:
+        refuted = set()
+        for graph in graphs:
+            found = intervals(graph, ranges | dict.fromkeys(assumed, NONNEGATIVE))
+            refuted |= {operand.name for operand, index in graph.outputs if found[index][0] < 0}
+        if not (refuted := refuted & assumed - declared):
+            return assumed
+        assumed -= refuted
+
+
+def _holding_weights(graph: Graph) -> Iterator[str]:
+    """Yields the slots that are computed from the new weights, or from the old ones without the gradient."""
+    weights = dict(graph.outputs).get(PARAM)
+    for operand, index in graph.outputs:
+        sources = _sources(graph, index)
+        names = {graph.nodes[source].label for source in sources}
+        is_changed = weights is not None and graph.nodes[weights].op is not Op.LOAD
+        if (is_changed and weights in sources) or (PARAM.name in names and GRAD.name not in names):
+            yield operand.name
+
+
+def _cancelling(graph: Graph) -> Iterator[str]:
+    """Yields the slots whose difference is a divisor, as in a centered variance. Rounding could take that to zero."""
+    state = {operand.name for operand in graph.operands[2:] if operand.domain is Domain.ELEMENT}
+    for index in _in_divisors(graph):
+        if (node := graph.nodes[index]).op is Op.SUB:
+            left, right = ({graph.nodes[source].label for source in _sources(graph, arg)} & state for arg in node.args)
+            yield from left | right if left and right else ()
+
+
+def _in_divisors(graph: Graph) -> set[int]:
+    """Returns the nodes with which an element's divisor or square root could shrink. Squares are not entered."""
+    nodes = graph.nodes_in(Domain.ELEMENT)
+    found = {node.args[-1] for _, node in nodes if node.op in (Op.DIV, Op.SQRT)}
+    for index, node in reversed(nodes):
+        if index in found:
+            powers = factors_of(graph, index) if node.op is Op.MUL else Counter(set(node.args[node.op is Op.WHERE :]))
+            found.update(arg for arg, power in powers.items() if power % 2)
+    return found
+
+
+def _sources(graph: Graph, index: int) -> set[int]:
+    """Returns a node and all with a value for each element from which it is computed."""
+    found = {index}
+    for earlier, node in reversed(graph.nodes_in(Domain.ELEMENT)):
+        if earlier in found:
+            found.update(node.args)
+    return found

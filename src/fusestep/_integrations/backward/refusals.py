@@ -44,7 +44,7 @@ def check_optimizer(optimizer: Base) -> None:
         _refuse("a process group is running, and DDP or FSDP would have yet to average the gradients")
     if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
-    settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options["precision"])
+    settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options)
     if any(path is Path.DIFFERENTIABLE for _, path, _ in settings):
         _refuse("with differentiable=True, a step must be recorded outside backward()")
 

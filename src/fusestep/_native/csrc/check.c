@@ -24,11 +24,18 @@ int compare(const View *view, const View *first) {
     return reasons;
 }
 
+// Returns the reasons not to take a tensor for a vector with a value for each block of another.
+static int compare_blocks(const View *view, const View *first) {
+    if (view->dim != 1 || view->count != (first->count + CODE_BLOCK - 1) / CODE_BLOCK) return MISMATCH;
+    return is_dense(view) ? 0 : LAYOUT;
+}
+
 // Returns the reasons that an operand has beside the entry's first, which is NULL if that could not be seen.
 static int check_operand(Entry *entry, int i, View *view, const View *first) {
     bool is_per_element = entry->signature->per_element >> i & 1;
     int reasons = 0;
     if (!is_per_element) reasons |= view->count == 1 && view->dtype <= CODE_float64 ? 0 : MISMATCH;
+    else if (entry->signature->per_block >> i & 1) reasons |= first ? compare_blocks(view, first) : 0;
     else if (i) reasons |= first ? compare(view, first) : 0;
     else reasons |= is_dense(view) ? 0 : LAYOUT;
     if (i && first && view->device != entry->device)

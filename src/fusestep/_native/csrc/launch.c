@@ -5,7 +5,7 @@
 
 enum {
     ENTRY_COST = 64,     // what starting an entry costs, in elements
-    MAP_UNIT = 256,      // threads part at multiples of this, so that they seldom share a cache line
+    MAP_UNIT = CODE_BLOCK,  // threads part at multiples of this, so that they share no block, and seldom a cache line
     NORM_BLOCK = 8192,   // partial results cover fixed blocks, so that the thread count cannot change a sum
     UNCACHED = 1 << 23,  // fewer elements may be in a core's cache, so each thread keeps to one stretch
 };

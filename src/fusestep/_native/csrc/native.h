@@ -56,6 +56,7 @@ typedef struct {
     signed char dtypes[MAX_OPERANDS];  // the code that an operand must have, or -1 for any floating-point one
     uint32_t per_element, written;     // a bit for each operand
     uint32_t sparse;                   // and for each that may be sparse: the graph then runs on the stored rows
+    uint32_t per_block;                // those of `per_element` whose values each serve a block of elements
     int count, gradient;               // `gradient` is the operand that norms measure
 } Signature;
 

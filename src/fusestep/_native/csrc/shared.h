@@ -18,11 +18,12 @@
 // What the user's flags ask for. An entry that a kernel cannot take has to settle for less.
 #define PATHS(X) X(KERNEL, 0) X(FOREACH, 1) X(LOOP, 2) X(DIFFERENTIABLE, 3)
 
-// PyTorch's name, the code and the size of each dtype. A complex one's code is its real one's plus COMPLEX.
+// PyTorch's name, the code and the size of each dtype. A complex one's code is its real one's plus COMPLEX,
+// a bit that no other code has.
 #define DTYPES(X) \
     X(float32, 0, 4) X(float64, 1, 8) X(float16, 2, 2) X(bfloat16, 3, 2) \
     X(complex64, 4, 8) X(complex128, 5, 16) X(complex32, 6, 4) \
-    X(int64, 8, 8) X(int16, 9, 2) X(int32, 10, 4) X(uint8, 11, 1)
+    X(int64, 8, 8) X(int16, 9, 2) X(int32, 10, 4) X(uint8, 11, 1) X(int8, 16, 1)
 
 // The 64-bit words that describe an entry to a GPU kernel.
 #define WORDS(X) \
@@ -32,7 +33,10 @@
     X(SCALARS, 3)      /* where its scalar arguments begin */ \
     X(POINTERS, 4)     /* one for each operand, from here on */
 
-#define LIMITS(X) X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64)
+#define LIMITS(X) \
+    X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) \
+    X(CODE_BLOCK, 256)     /* the elements that share a value of an operand that has one for each block */ \
+    X(LARGE_TENSOR, 4096)  /* from so many elements on, `state_bits` applies */
 
 #define AS_ENUMERATOR(name, value) name = value,
 #define AS_DTYPE_CODE(name, code, size) CODE_##name = code,

@@ -3,12 +3,15 @@
 
 #include <structmember.h>
 
+enum { PER_TENSOR, PER_ELEMENT, PER_BLOCK };
+
 static int read_operand(Signature *signature, int position, PyObject *operand) {
     PyObject *key;
-    int is_per_element, is_written, dtype;
-    if (!PyArg_ParseTuple(operand, "Oppi", &key, &is_per_element, &is_written, &dtype)) return -1;
+    int extent, is_written, dtype;
+    if (!PyArg_ParseTuple(operand, "Oipi", &key, &extent, &is_written, &dtype)) return -1;
     signature->keys[position] = key == Py_None ? NULL : Py_NewRef(key);
-    signature->per_element |= (uint32_t)is_per_element << position;
+    signature->per_element |= (uint32_t)(extent != PER_TENSOR) << position;
+    signature->per_block |= (uint32_t)(extent == PER_BLOCK) << position;
     signature->written |= (uint32_t)is_written << position;
     signature->dtypes[position] = (signed char)dtype;
     return 0;

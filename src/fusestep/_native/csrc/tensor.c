@@ -248,13 +248,13 @@ bool inspect_sparse(PyObject *tensor, PyObject *param, Sparse *sparse) {
            values->device == HOST && values->dtype < FIRST_INTEGER && values->dim && values->sizes[0] == indices->count;
 }
 
-// Returns a number that tells apart all that a specialization may depend on: the dtype and the number of dimensions.
-// It is -1 for a tensor that only Python can describe.
+// Returns a number that tells apart all that a specialization may depend on: the dtype, the number of dimensions,
+// and whether the tensor is large. It is -1 for a tensor that only Python can describe.
 int class_of(PyObject *param) {
     View view;
     if (inspect(param, &view) & (MISSING | OPAQUE) || view.dtype >= FIRST_INTEGER || view.dim > MAX_CLASS_DIMS)
         return -1;
-    return (int)view.dim * FIRST_INTEGER + view.dtype;
+    return (view.count >= LARGE_TENSOR) * TENSOR_CLASSES / 2 + (int)view.dim * FIRST_INTEGER + view.dtype;
 }
 
 // Returns a tensor's handle, or for NULL that of the parameter's gradient, which is NULL if that is gone.

@@ -73,7 +73,7 @@ def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
             error = (error := shards.gradient_error(found, wanted)) and f"its gradient {error}"
             pending.append(entry)
         for operand, layout, tensor in zip(entry.graph.operands[2:], state, entry.tensors[2:], strict=True):
-            if layout != wanted and tensor is not None and operand.domain is not Domain.TENSOR:
+            if layout != wanted and tensor is not None and operand.domain not in (Domain.TENSOR, Domain.BLOCK):
                 theirs, own = shards.describe(layout), shards.describe(wanted)
                 error = error or f"its state {operand.key!r} is {theirs}, but the parameter is {own}"
         if error:

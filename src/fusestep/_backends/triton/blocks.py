@@ -1,0 +1,33 @@
+"""Values for each block of 256 elements. A tile holds whole blocks, but for the last of a tensor."""
+
+import torch
+
+from fusestep._backends.triton.emitter import TYPES, Emitter, Place
+from fusestep._native import Limit
+
+_SIZE = Limit.CODE_BLOCK
+
+
+class Blocks:
+    """The blocks of the tile that begins at `at`. Their values are a short vector."""
+
+    def __init__(self, e: Emitter, tile: Place) -> None:
+        self.e, self.mask = e, tile.mask
+        self.width = f"{tile.lanes}.shape[0]"
+        self.shape = f"[{self.width} // {_SIZE}, {_SIZE}]"
+        self.lanes = e.let(f"tl.arange(0, {self.width} // {_SIZE})")
+
+    def place(self, address: str, dtype: torch.dtype) -> Place:
+        """Returns where the tile's values lie in the vector at an address."""
+        first = f"({address} + at // {_SIZE} * {dtype.itemsize}).to(tl.pointer_type({TYPES[dtype]}))"
+        mask = self.mask and self.e.let(f"{self.lanes} * {_SIZE} < (end - at).to(tl.int32)")
+        return Place(self.e.let(f"{first} + {self.lanes}"), dtype, mask)
+
+    def for_each_element(self, values: str) -> str:
+        """Emits each element's value from its block's."""
+        return self.e.let(f"tl.reshape(tl.broadcast_to({values}[:, None], {self.shape}), [{self.width}])")
+
+    def maxima(self, integers: str) -> str:
+        """Emits the largest of each block."""
+        present = f"tl.where({self.mask}, {integers}, {self.e.integer(-(2**31))})" if self.mask else integers
+        return self.e.let(f"tl.max(tl.reshape({present}, {self.shape}), 1)")

@@ -1,0 +1,147 @@
+"""The 8-bit codes of `state_bits=8`. docs/memory.md gives their format, which checkpoints share.
+
+A code counts equal steps along float32's bit patterns, so it is nearly logarithmic, and decoding is a shift and an
+addition. Each block of 256 elements has a grid: one word that says where the steps start, and how long they are.
+Every value that a code stands for is a bfloat16.
+"""
+
+from typing import Final
+
+import torch
+from torch import Tensor
+
+from fusestep._compiler.frontend.integers import Integer, bits_of
+from fusestep._compiler.frontend.slots import PerBlock, PerElement, Slot, Typed
+from fusestep._compiler.frontend.tracer import Traced
+from fusestep._compiler.frontend.values import Value
+from fusestep._compiler.passes.codecs import Codec, spread_noise
+
+VERSION: Final = 1  # of the format; it is a grid's second byte
+
+_SIGN, _MAGNITUDE, _OCTAVE, _INFINITY = 0x80000000, 0x7FFFFFFF, 1 << 23, 0x7F800000
+_START, _SHIFT = 0xFFFF0000, 0x1F  # a grid's fields
+_COARSEST = 20  # as a shift: 8 codes an octave
+_HUGE = _INFINITY - 2 * _OCTAVE  # 2**126. From here on a value counts as infinite, and does not stretch its grid
+
+
+def keys_of(key: str) -> tuple[str, str]:
+    """Returns the state keys of a slot's codes and grids.
+
+    The slot's own key stays unused, or an optimizer that knows no codes would take them for its state.
+    """
+    return f"{key}_codes", f"{key}_grids"
+
+
+class BlockCode(Codec):
+    """Stores a slot as a byte for each element and a grid for each block, rounded at random."""
+
+    is_random = True
+    dtype: torch.dtype
+    finest: int  # the least shift
+    lowest: int  # the least start, which keeps denormal numbers out
+
+    def slots(self, key: str, slot: PerElement) -> dict[str, Slot]:
+        first_grid = self.lowest | VERSION << 8 | _COARSEST
+        return dict(zip(keys_of(key), (Typed(0, self.dtype), PerBlock(first_grid, torch.int32)), strict=True))
+
+    def noise(self, count: Value, stream: int) -> Integer:
+        return spread_noise(count, stream)
+
+    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
+        # The old size counts too, so that an element which is just passing through zero does not coarsen its grid.
+        return self.encode_within(value, noise, (bits_of(value) & _MAGNITUDE).maximum(bits_of(old) & _MAGNITUDE))
+
+    def encode_within(self, value: Value, noise: Integer, scale: Integer) -> tuple[Integer, Integer]:
+        """Returns the code and the grid. If it can, the grid tells a value of the size `scale` from zero."""
+        bits = bits_of(value)
+        size = bits & _MAGNITUDE
+        bias = _SIGN - _HUGE  # takes what is huge, infinite or NaN below zero
+        largest = (size + bias).block_maximum().maximum(bias) - bias
+        start, shift = self._grid(largest, size, scale)
+        return self._code(bits, size, start, shift, noise >> 32 - shift), start | VERSION << 8 | shift
+
+    def are_valid(self, grids: Tensor) -> Tensor:
+        """Returns whether each grid is one that `encode` can give, leaving its version aside."""
+        start, shift = grids.long() & _START, grids.long() & 0xFF
+        top = start + (torch.iinfo(self.dtype).max << shift.clamp(max=_COARSEST))
+        return (self.finest <= shift) & (shift <= _COARSEST) & (self.lowest <= start) & (top < _INFINITY)
+
+    def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
+        """Returns a block's start and shift. All sizes are the bits of magnitudes."""
+        raise NotImplementedError
+
+    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, increment: Integer) -> Integer:
+        """Returns an element's code. `increment` is less than one step."""
+        raise NotImplementedError
+
+
+class UnsignedCode(BlockCode):
+    """For state that cannot be negative. Only zero is stored as zero: smaller values take the least code.
+
+    A second moment that rounded to zero under a first moment that did not would make the step explode.
+    """
+
+    finest, lowest = 16, 2 * _OCTAVE
+
+    def decode(self, stored: Traced, *buffers: Traced) -> Value:
+        (grid,) = buffers
+        bits: Integer = (stored << (grid & _SHIFT)) + (grid & _START)
+        return bits.where(stored, 0).as_float32()
+
+    def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
+        """The finest that spans the block, or else the coarsest. It ends at the largest value."""
+        smallest, shift = _least_nonzero(size), largest.tracer.integer(self.finest)
+        for finer in range(self.finest, _COARSEST):
+            shift += _rounded_up(largest, 1 << finer) - (254 << finer) > smallest
+        step = largest.tracer.integer(1) << shift
+        return (_rounded_up(largest, step) - step * 255).maximum(self.lowest), shift
+
+    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, increment: Integer) -> Integer:
+        steps = (size - start + increment).maximum(0) >> shift
+        return steps.minimum(255).maximum(size.minimum(1))
+
+
+class SignedCode(BlockCode):
+    """A sign and 7 bits: a tiny float with 2, 3 or 4 bits of exponent, which the block scales by a power of two.
+
+    As in any float the first octave's codes lie evenly from zero on, so small values keep their mean.
+    """
+
+    finest, lowest = 18, 9 * _OCTAVE
+
+    def decode(self, stored: Traced, *buffers: Traced) -> Value:
+        (grid,) = buffers
+        start: Integer = grid & _START
+        lifted = (((stored & 0x7F) << (grid & _SHIFT)) + start).as_float32()
+        size = bits_of(lifted - start.as_float32()).minimum(bits_of(lifted * 0.5))
+        bits: Integer = size | stored & _SIGN
+        return bits.as_float32()
+
+    def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
+        """The finest whose least code exceeds no element's scale, or else the coarsest."""
+
+        def start_of(shift: Integer) -> Integer:
+            return _rounded_up(largest + _OCTAVE - (tracer.integer(127) << shift), _OCTAVE).maximum(self.lowest)
+
+        tracer = largest.tracer
+        smallest, shift = _least_nonzero(scale), tracer.integer(self.finest)
+        for finer in range(self.finest, _COARSEST):
+            shift += start_of(tracer.integer(finer)) - (23 - finer) * _OCTAVE > smallest
+        return start_of(shift), shift
+
+    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, increment: Integer) -> Integer:
+        lifted = bits_of(size.as_float32() + size.maximum(start).as_float32())  # doubled, or moved up by `start`
+        return (lifted - start + increment >> shift).minimum(127) | bits >> 24 & 0x80
+
+
+def _least_nonzero(size: Integer) -> Integer:
+    """Returns a block's least size above zero. Where there is none, it is above all sizes."""
+    return _SIGN - (_SIGN - size).block_maximum().maximum(1)
+
+
+def _rounded_up(bits: Integer, power_of_two: Integer | int) -> Integer:
+    return bits + power_of_two - 1 & 0 - power_of_two
+
+
+BLOCK_CODES: Final = {torch.uint8: UnsignedCode(torch.uint8), torch.int8: SignedCode(torch.int8)}
+"""Each code, by the dtype of its tensors."""

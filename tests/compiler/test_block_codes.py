@@ -1,0 +1,225 @@
+"""The 8-bit codes: their format, their rounding, and which state gets them."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import PATHS, TYPICAL, bits, every_path, parameters, with_grad
+
+from benchmarks.streams import STREAMS, errors, gradients
+from fusestep import optim
+from fusestep.optim.rules import Fraction, PerElement
+
+SIZE = 4096
+
+
+def decoded(state, key):
+    """The format as the manual gives it, in arithmetic of its own."""
+    codes, grids = state[f"{key}_codes"], state[f"{key}_grids"].repeat_interleave(256)
+    codes, grids = codes.flatten(), grids[: codes.numel()]
+    start, shift = grids >> 16 << 16, grids & 0xFF
+    assert (grids >> 8 & 0xFF == 1).all()
+    if codes.dtype is torch.uint8:
+        return (start + (codes.int() << shift)).view(torch.float32) * (codes != 0)
+    y, c = (start + ((codes.int() & 0x7F) << shift)).view(torch.float32), start.view(torch.float32)
+    return torch.where(y < 2 * c, y - c, y / 2) * torch.where(codes < 0, -1, 1)
+
+
+class Keeper(optim.Base):
+    """Stores the gradient in the signed code, and its size in the unsigned one."""
+
+    state_slots = {"signed": PerElement(), "unsigned": PerElement()}
+
+    @staticmethod
+    def update_rule(param, grad, state):
+        state["signed"], state["unsigned"] = grad, grad.abs()
+        return param
+
+
+def kept(values, steps=1, **flags):
+    """Returns what the two codes make of some values, once for each step."""
+    param = with_grad(values)
+    optimizer, found = Keeper([param], state_bits=8, **flags), []
+    for _ in range(steps):
+        optimizer.step()
+        found.append(torch.stack([decoded(optimizer.state[param], key) for key in Keeper.state_slots]))
+    return torch.stack(found, 1)
+
+
+def wide_range(size=SIZE):
+    """Each block has its own scale and its own spread."""
+    blocks = -(-size // 256)
+    exponents = torch.linspace(0, 12, blocks)[:, None] * torch.rand(blocks, 256) + torch.randn(blocks, 1) * 20
+    return (exponents.exp2() * torch.randn(blocks, 256).sign()).flatten()[:size]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [SIZE, SIZE + 1, SIZE + 255, SIZE + 256 + 17])
+def test_a_value_moves_to_a_neighbouring_code_at_any_length(size, ran):
+    values = wide_range(size)
+    signed, unsigned = kept(values)[:, 0]
+    assert ran == {"kernel": 1}
+    assert (unsigned / values.abs() - 1).abs().max() < 1 / 8
+    for found, wanted in zip(signed.split(256), values.split(256), strict=True):  # near zero its codes lie evenly
+        assert ((found - wanted).abs() < (wanted.abs() / 8).maximum(wanted.abs().min())).all()
+    assert all(torch.equal(found, found.bfloat16().float()) for found in (signed, unsigned))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16], ids=str)
+def test_kernels_and_operations_give_the_same_bits(dtype, ran):
+    values = wide_range(SIZE + 300)
+    values[:6] = torch.tensor([0.0, -0.0, 1e-42, 3e38, torch.inf, -torch.inf])
+    values[256:512] = 0
+    assert bits(kept(values.to(dtype), 2)) == bits(kept(values.to(dtype), 2, foreach=False))
+    assert ran == {"kernel": 2, "interpreter": 2}
+
+
+def test_pieces_and_threads_do_not_change_a_bit(threads):
+    values = wide_range(2**19 + 1000)
+    threads(1)
+    expected = kept(values)
+    threads(3)
+    assert torch.equal(kept(values), expected)
+    assert torch.equal(kept(values, foreach=False), expected)
+
+
+def test_the_grid_is_as_fine_as_the_block_allows():
+    values = 1 + 0.9 * torch.rand(SIZE)
+    signed, unsigned = kept(values)[:, 0]
+    assert (signed - values).abs().max() < 1 / 32
+    assert (unsigned - values).abs().max() < 1 / 128
+
+
+def test_rounding_keeps_the_mean_also_below_the_least_code():
+    values = torch.tensor([1.0, 1.03, -0.777, 3e-6]).repeat(SIZE // 4)
+    signed, unsigned = kept(values, 200).double()
+    assert (signed[:, 3::4] == 0).any()
+    for found, wanted in ((signed, values), (unsigned, values.abs())):
+        # Five deviations of a mean of 200 roundings, each between codes that lie a known distance apart.
+        distance = found.amax(0) - found.amin(0)
+        assert ((found.mean(0) - wanted).abs() <= 5 * distance / 2 / 200**0.5).all()
+        torch.testing.assert_close(found.view(-1, 4).mean(0), wanted[:4].double(), rtol=0.01, atol=0)
+
+
+def test_two_slots_do_not_round_alike():
+    values = torch.tensor([1.0625, 2.0**-30]).repeat(SIZE // 2)  # halfway between two codes of the coarsest grids
+    signed, unsigned = kept(values, 400)[:, :, 0] > values[0]
+    assert 0.35 < (signed == unsigned).float().mean() < 0.65
+
+
+def test_only_zero_is_stored_as_zero_where_state_cannot_be_negative():
+    values = torch.tensor([1e10, 1e-30, 0.0, 1e-44]).repeat(SIZE // 4)
+    assert torch.equal(kept(values, 5)[1] == 0, (values == 0).expand(5, -1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@every_path
+def test_a_value_that_is_not_finite_leaves_its_block_alone(bad, path):
+    values = wide_range()
+    values[5] = 0
+    spoilt = values.clone()
+    spoilt[5] = bad
+    found, expected = kept(spoilt, **PATHS[path]), kept(values, **PATHS[path])
+    assert found.isfinite().all()
+    found[..., 5] = 0
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+def test_adam_stays_true_to_float32(stream, ran):
+    found = errors(optim.Adam, {bits: partial(optim.Adam, state_bits=bits) for bits in (8, 16)}, gradients(stream))
+    assert set(ran) == {"kernel"}
+    assert found[8].largest_step < 1.6
+    assert found[8].late_size == pytest.approx(1, abs=0.05)
+    assert found[8].distance < (0.03 if stream == "equal" else 0.08)
+    assert found[16].largest_step < 1.1
+    assert found[16].late_size == pytest.approx(1, abs=0.01)
+    assert found[16].distance < 0.02
+
+
+def forms(optimizer):
+    """The dtype of each slot's elements after a step."""
+    optimizer.step()
+    (state,) = optimizer.state.values()
+    return {key.removesuffix("_codes"): tensor.dtype for key, tensor in state.items() if tensor.numel() == SIZE}
+
+
+SIGNED, UNSIGNED, HALF, WIDE = torch.int8, torch.uint8, torch.bfloat16, torch.float32
+FORMS = {
+    "SGD": [SIGNED],
+    "Adagrad": [HALF],
+    "Adam": [SIGNED, UNSIGNED, UNSIGNED],
+    "AdamW": [SIGNED, UNSIGNED],
+    "RMSprop": [WIDE, SIGNED, WIDE],  # centered
+    "Adadelta": [UNSIGNED, UNSIGNED],
+    "Adamax": [SIGNED, UNSIGNED],
+    "NAdam": [SIGNED, UNSIGNED],
+    "RAdam": [SIGNED, UNSIGNED],
+    "ASGD": [WIDE],
+    "Rprop": [SIGNED, HALF],
+    "Lion": [SIGNED],
+}
+
+
+@pytest.mark.parametrize("case", [case for case in TYPICAL if case.name in FORMS], ids=lambda case: case.name)
+def test_what_each_optimizer_keeps(case):
+    assert list(forms(case.ours(parameters(SIZE), state_bits=8)).values()) == FORMS[case.name]
+    halves = [form if form is WIDE else HALF for form in FORMS[case.name]]
+    assert list(forms(case.ours(parameters(SIZE), state_bits=16)).values()) == halves
+
+
+def average(param, grad, state, *, beta: Fraction = 0.9):
+    state["x"] = beta * state["x"] + (1 - beta) * grad
+    return param - state["x"]
+
+
+def mean_square(param, grad, state, *, beta: Fraction = 0.9):
+    state["x"] = state["x"].lerp(grad * grad, 1 - beta)
+    return param - grad / state["x"].sqrt()
+
+
+def mean_square_with_any_beta(param, grad, state, *, beta=0.9):
+    return mean_square(param, grad, state, beta=beta)
+
+
+def shifted_square(param, grad, state):
+    state["x"] = grad * grad - 1
+    return param
+
+
+def cube(param, grad, state):
+    state["x"] = grad * grad * grad
+    return param
+
+
+def average_of_weights(param, grad, state):
+    state["x"] = state["x"].lerp(param, 0.01)
+    return param - grad
+
+
+@pytest.mark.parametrize(
+    ("rule", "slot", "form"),
+    [
+        (average, PerElement(), SIGNED),
+        (average, PerElement(min_bits=16), HALF),
+        (average, PerElement(min_bits=32), WIDE),
+        (average, PerElement(1.0), HALF),
+        (mean_square, PerElement(), UNSIGNED),
+        (mean_square_with_any_beta, PerElement(), HALF),
+        (mean_square_with_any_beta, PerElement(nonnegative=True), UNSIGNED),
+        (shifted_square, PerElement(), SIGNED),
+        (cube, PerElement(), SIGNED),
+        (average_of_weights, PerElement(), WIDE),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_what_a_users_rule_keeps(rule, slot, form):
+    kind = type("Own", (optim.Base,), {"state_slots": {"x": slot}, "update_rule": staticmethod(rule)})
+    assert forms(kind(parameters(SIZE), state_bits=8)) == {"x": form}
+
+
+def test_a_slot_refuses_another_width():
+    with pytest.raises(ValueError, match="min_bits must be 8, 16 or 32"):
+        PerElement(min_bits=4)

@@ -1,0 +1,371 @@
+"""`state_bits` beside the other features, and in checkpoints."""
+
+import copy
+import io
+import itertools
+import pickle
+
+import pytest
+import torch
+from support import ADAMW, PATHS, TYPICAL, bits, every_path, parameters, randomise_grads, snapshot, with_grad
+
+import fusestep
+from benchmarks.low_memory import state_bytes
+from benchmarks.measuring import peak_bytes
+from fusestep import optim
+
+SHAPE, WIDTHS = (66, 67), (None, 16, 8)
+every_width = pytest.mark.parametrize("state_bits", [16, 8])
+
+
+def train(optimizer, steps):
+    for step in steps:
+        torch.manual_seed(step)
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = torch.randn(param.shape).to(param.dtype)
+                param.grad = torch.empty_like(param).copy_(param.grad)
+        optimizer.step()
+    return optimizer
+
+
+def weights(optimizer):
+    return optimizer.param_groups[0]["params"]
+
+
+def twins(params):
+    return [param.detach().clone().requires_grad_() for param in params]
+
+
+def saved(optimizer):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def moments(optimizer):
+    """The first parameter's state, by way of a checkpoint that PyTorch's optimizer takes."""
+    wide = optim.AdamW([param.detach().float() for param in weights(optimizer)])
+    wide.load_state_dict(saved(optimizer))
+    return torch.stack([wide.state[weights(wide)[0]][key] for key in ("exp_avg", "exp_avg_sq")])
+
+
+def error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.gpu
+@every_path
+@pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
+def test_every_optimizer_follows_float32(case, path, ran):
+    (start,) = parameters(SHAPE)
+    flags = PATHS[path]
+    expected = weights(train(case.ours(twins([start]), **flags), range(3)))[0] - start
+    for state_bits, rounding in ((16, 2**-7), (8, 2**-3)):
+        ran.clear()
+        found = weights(train(case.ours(twins([start]), state_bits=state_bits, **flags), range(3)))[0] - start
+        assert ("kernel" in ran) == (path == "kernel")
+        # Where the step is a sign, an element that is within a rounding of zero goes the other way.
+        assert error(found, expected) < (rounding**0.5 if case.name in ("Lion", "Rprop") else rounding)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "state_bits", "size"),
+    [
+        (torch.float32, None, 16, 4),
+        (torch.float32, None, 8, 2.04),
+        (torch.bfloat16, "stochastic", 8, 2.04),
+        (torch.bfloat16, "full", 8, 4.04),
+        (torch.float16, "full", 8, 6.04),
+    ],
+    ids=str,
+)
+def test_the_bytes_of_state_and_that_none_is_made_wide_first(dtype, precision, state_bits, size):
+    params = parameters((256, 256), dtype=dtype)
+    optimizer = ADAMW.ours(params, precision=precision, state_bits=state_bits)
+
+    def first_step():
+        optimizer.step()
+        optimizer.state.clear()
+
+    assert peak_bytes(first_step) / params[0].numel() == pytest.approx(size, abs=0.01)
+    assert state_bytes(train(optimizer, [0])) == pytest.approx(size, abs=0.01)
+
+
+@every_width
+def test_small_and_complex_tensors_stay_as_they_are(state_bits, ran):
+    params = [*parameters(4095, 4096, 4095), *parameters(5000, dtype=torch.complex64)]
+    ours, plain = (train(ADAMW.ours(twins(params), state_bits=own), range(2)) for own in (state_bits, None))
+    assert [a == b for a, b in zip(snapshot(ours), snapshot(plain), strict=True)] == [True, False, True, True]
+    assert ran == {"kernel": 16}
+
+
+@pytest.mark.parametrize("precision", ["full", "stochastic"])
+def test_with_precision_small_updates_add_up(precision):
+    param = torch.ones(SHAPE, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = optim.AdamW([param], lr=1e-4, weight_decay=0, precision=precision, state_bits=8)
+    param.grad = torch.ones_like(param)
+    for _ in range(500):
+        optimizer.step()
+    assert param.float().mean().item() == pytest.approx(0.95, abs=2**-9)
+
+
+@pytest.mark.gpu
+@every_width
+@every_path
+def test_clipping_and_skipping(state_bits, path):
+    params = parameters(SHAPE)
+    ours = ADAMW.ours(params, state_bits=state_bits, max_grad_norm=1.0, nonfinite="skip", **PATHS[path])
+    ours.step()
+    assert error(moments(ours)[0], 0.1 * params[0].grad / params[0].grad.norm()) < 2**-3
+    before = snapshot(ours)
+    params[0].grad[3, 3] = torch.inf
+    ours.step()
+    assert ours.step_skipped
+    assert snapshot(ours) == before
+
+
+def test_a_nan_gradient_reaches_only_its_own_weight():
+    optimizer = train(ADAMW.ours(parameters(SHAPE), state_bits=8), range(2))
+    spoilt = copy.deepcopy(optimizer)
+    for own, value in ((optimizer, 0.0), (spoilt, torch.nan)):
+        weights(own)[0].grad = torch.ones(SHAPE)
+        weights(own)[0].grad[1, 1] = value
+        train(own.step() or own, range(3))
+    found, expected = weights(spoilt)[0].detach(), weights(optimizer)[0].detach()
+    assert found.isnan().nonzero().tolist() == [[1, 1]]
+    assert (found - expected).nan_to_num().abs().max() < 0.1 * 2**-3
+
+
+@every_width
+def test_a_step_in_backward_has_the_same_bits(state_bits):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 70), torch.nn.Linear(70, 64))
+    models = model, copy.deepcopy(model)
+    early, late = (ADAMW.ours(own.parameters(), state_bits=state_bits) for own in models)
+    for batch in torch.randn(3, 4, 64):
+        with fusestep.step_in_backward(early):
+            models[0](batch).square().sum().backward()
+        models[1](batch).square().sum().backward()
+        for optimizer in (early, late):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert snapshot(early) == snapshot(late)
+
+
+def lookups(table, rows):
+    indices = torch.tensor([rows])
+    return torch.sparse_coo_tensor(indices, torch.randn(len(rows), table.shape[1]), table.shape, check_invariants=True)
+
+
+@pytest.mark.gpu
+@every_width
+@every_path
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_lazy_step_moves_only_its_rows(state_bits, path, is_transposed):
+    start = torch.randn(67, 66).t() if is_transposed else torch.randn(SHAPE)
+    ours, wide = (ADAMW.ours(twins([start]), lazy=True, state_bits=own, **PATHS[path]) for own in (state_bits, None))
+    for rows in ([0, 1, 2, 30, 65], [65, 1, 1], []):
+        grad, before = lookups(start, rows) if rows else torch.zeros(SHAPE).to_sparse(1), weights(ours)[0].clone()
+        for optimizer in (ours, wide):
+            weights(optimizer)[0].grad = grad
+            optimizer.step()
+        assert (weights(ours)[0] != before).any(1).nonzero().flatten().tolist() == sorted(set(rows))
+    assert error(weights(ours)[0] - start, weights(wide)[0] - start) < 2**-4
+    for found, expected in zip(moments(ours), moments(wide), strict=True):
+        assert error(found, expected) < 2**-4
+        assert not found[expected == 0].any()
+
+
+@every_width
+@pytest.mark.parametrize(("kind", "options"), [(optim.SGD, {"momentum": 0.9}), (optim.Adagrad, {}), (optim.Lion, {})])
+def test_sparse_gradients(kind, options, state_bits):
+    start = torch.randn(SHAPE)
+    ours, wide = (kind(twins([start]), lr=0.1, state_bits=own, **options) for own in (state_bits, None))
+    for rows in ([0, 1, 2, 30, 65], [65, 1, 1], [7]):
+        weights(ours)[0].grad = weights(wide)[0].grad = lookups(start, rows)
+        ours.step()
+        wide.step()
+    assert error(weights(ours)[0] - start, weights(wide)[0] - start) < 2**-3
+    assert torch.equal(weights(ours)[0][8:30], start[8:30])
+
+
+def channels_last():
+    return [torch.randn(16, 33, 3, 3).to(memory_format=torch.channels_last).requires_grad_()]
+
+
+@every_width
+@pytest.mark.parametrize("how", ["checkpoint", "contiguous checkpoint", "pickle"])
+@pytest.mark.parametrize("make", [lambda: parameters(SHAPE, 5, SHAPE), channels_last], ids=["plain", "channels_last"])
+def test_a_resumed_run_repeats_an_unbroken_one(make, how, state_bits, ran):
+    unbroken = train(ADAMW.ours(make(), state_bits=state_bits), range(3))
+    if how == "pickle":
+        resumed = pickle.loads(pickle.dumps(unbroken))
+    else:
+        resumed, checkpoint = ADAMW.ours(twins(weights(unbroken)), state_bits=state_bits), saved(unbroken)
+        for state in checkpoint["state"].values() if how != "checkpoint" else ():  # as safetensors would
+            state.update({key: tensor.contiguous() for key, tensor in state.items()})
+        resumed.load_state_dict(checkpoint)
+    assert snapshot(train(resumed, range(3, 6))) == snapshot(train(unbroken, range(3, 6)))
+    assert set(ran) == {"kernel"}
+
+
+def test_decoded_values_encode_to_themselves():
+    param = with_grad(torch.zeros(256, 256).t())
+    param.data = param.data.t()
+    optimizer = optim.AdamW([param], state_bits=8)
+    for step in range(12):
+        spread = torch.linspace(0, 12 - step, 256) * torch.randn(256, 256) + torch.linspace(-70, 30, 256)
+        param.grad = torch.empty_like(param).copy_(spread.exp2() * torch.randn(256, 256).round())
+        optimizer.step()
+        before = moments(optimizer)
+        optimizer.load_state_dict(saved(optimizer))
+        assert torch.equal(moments(optimizer), before)
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(WIDTHS, WIDTHS)), ids=str)
+@pytest.mark.parametrize("how", ["load", "assign", "convert"])
+def test_state_converts_between_any_two_widths(source, target, how):
+    optimizer = train(ADAMW.ours(parameters(SHAPE, 5), state_bits=source), range(3))
+    before, fresh = moments(optimizer), train(ADAMW.ours(parameters(SHAPE, 5), state_bits=target), [0])
+    if how == "load":
+        checkpoint, optimizer = saved(optimizer), ADAMW.ours(weights(optimizer), state_bits=target)
+        optimizer.load_state_dict(checkpoint)
+    elif how == "assign":
+        optimizer.state_bits = target
+    else:
+        fusestep.convert(optimizer, state_bits=target)
+    rounding = 0 if (target or 32) >= (source or 32) else 2**-8 if target == 16 else 2**-4
+    assert all(error(*pair) <= rounding for pair in zip(moments(optimizer), before, strict=True))
+
+    def kinds(own):
+        return [{key: x.dtype for key, x in state.items() if key != "rounding_counter"} for state in own.state.values()]
+
+    assert kinds(optimizer) == kinds(fresh)
+    train(optimizer, [3])
+    assert [state.keys() for state in optimizer.state.values()] == [state.keys() for state in fresh.state.values()]
+    assert all(state["step"] == 4 for state in optimizer.state.values())
+
+
+@every_width
+def test_to_and_from_pytorchs_optimizer(state_bits):
+    (start,) = parameters(SHAPE)
+    reference = train(ADAMW.theirs(twins([start])), range(6))
+    first = train(ADAMW.theirs(twins([start])), range(2))
+    ours = train(fusestep.convert(first, state_bits=state_bits), range(2, 4))
+    ours.state_bits = None
+    theirs = ADAMW.theirs(weights(ours))
+    theirs.load_state_dict(saved(ours))
+    assert theirs.state[weights(theirs)[0]].keys() == {"step", "exp_avg", "exp_avg_sq"}
+    assert error(weights(train(theirs, range(4, 6)))[0] - start, weights(reference)[0] - start) < 0.03
+
+
+def test_pytorchs_optimizer_cannot_take_codes_for_moments():
+    ours = train(ADAMW.ours(parameters(SHAPE), state_bits=8), [0])
+    theirs = ADAMW.theirs(weights(ours))
+    theirs.load_state_dict(saved(ours))
+    with pytest.raises(KeyError, match="exp_avg"):
+        theirs.step()
+    with pytest.raises(ValueError, match=r"'exp_avg_grids' of parameter 0 must be int32.*PyTorch's casts it"):
+        ours.load_state_dict(saved(theirs))
+
+
+@pytest.mark.parametrize(("source", "target"), [(None, 8), (8, 8), (8, None), (8, 16), (16, 8)], ids=str)
+def test_loading_needs_at_most_one_tensor_more(source, target):
+    params = parameters(*[(128, 128)] * 6)
+    checkpoint = saved(train(ADAMW.ours(params, state_bits=source), [0]))
+    held = state_bytes(train(ADAMW.ours(params, state_bits=target), [0])) * 6 * params[0].numel()
+    assert (
+        peak_bytes(lambda: ADAMW.ours(params, state_bits=target).load_state_dict(checkpoint)) <= held + params[0].nbytes
+    )
+
+
+DAMAGE = {
+    "'exp_avg_grids' of parameter 1 is missing": lambda s: s.pop("exp_avg_grids"),
+    "'exp_avg_codes' of parameter 1 is missing": lambda s: s.pop("exp_avg_codes"),
+    "'exp_avg_codes' of parameter 1 has shape": lambda s: s["exp_avg_codes"].t_(),
+    "'exp_avg_codes' of parameter 1 must be dense int8": lambda s: s.update(exp_avg_codes=s["exp_avg_codes"].float()),
+    "'exp_avg_grids' of parameter 1 has shape": lambda s: s.update(exp_avg_grids=s["exp_avg_grids"][1:]),
+    "'exp_avg_grids' of parameter 1 has version 2": lambda s: s["exp_avg_grids"].add_(256),
+    "'exp_avg_grids' of parameter 1 is damaged": lambda s: s["exp_avg_grids"][3:5].zero_(),
+    "'exp_avg_sq_grids' of parameter 1 is damaged": lambda s: s["exp_avg_sq_grids"][-1:].bitwise_or_(0x7F000000),
+    "'exp_avg_sq_grids' of parameter 1 is damaged:": lambda s: s["exp_avg_sq_grids"][:1].add_(7),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+@pytest.mark.parametrize("target", [8, None])
+def test_a_damaged_checkpoint_is_refused_by_name_and_changes_nothing(message, target):
+    checkpoint = saved(train(ADAMW.ours(parameters(SHAPE, SHAPE), state_bits=8), [0]))
+    optimizer = train(ADAMW.ours(parameters(SHAPE, SHAPE), state_bits=target), [1])
+    before = snapshot(optimizer)
+    DAMAGE[message](checkpoint["state"][1])
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(checkpoint)
+    assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize("key", ["exp_avg_grids", "exp_avg_sq_codes"])
+@pytest.mark.parametrize("spoil", [lambda x: x[1:], lambda x: x.float(), lambda x: None])
+def test_a_step_refuses_damaged_state(key, spoil):
+    optimizer = train(ADAMW.ours(parameters(5, SHAPE), state_bits=8), [0])
+    state, before = optimizer.state[weights(optimizer)[1]], list(map(bits, weights(optimizer)))
+    state[key] = spoil(state[key])
+    with pytest.raises(RuntimeError, match=f"cannot step parameter 1: its state '{key}'"):
+        optimizer.step()
+    assert list(map(bits, weights(optimizer))) == before
+
+
+def test_state_follows_its_parameter_into_another_layout(ran):
+    (param,) = channels_last()
+    optimizer = train(optim.AdamW([param], betas=(0.999, 0.999), state_bits=8), range(3))
+    before = moments(optimizer)
+    param.data, param.grad = param.data.contiguous(), torch.zeros(param.shape)
+    optimizer.step()
+    assert all(error(*pair) < 2**-4 for pair in zip(moments(optimizer), before, strict=True))
+    assert set(ran) == {"kernel"}
+
+
+def test_a_parameter_with_gaps_keeps_its_neighbours():
+    base = torch.randn(66, 80)
+    start, param = base.clone(), base[:, :67].requires_grad_()
+    (dense,) = twins([param])
+    for own in (param, dense):
+        train(ADAMW.ours([own], state_bits=8), range(2))
+    assert torch.equal(base[:, 67:], start[:, 67:])
+    assert error(param - start[:, :67], dense - start[:, :67]) < 1e-3
+
+
+def test_state_widens_when_a_group_needs_it_to():
+    optimizer = train(optim.RMSprop(parameters(SHAPE), state_bits=8), range(2))
+    (state,) = optimizer.state.values()
+    optimizer.param_groups[0]["centered"], state["grad_avg"] = True, torch.zeros(SHAPE)
+    train(optimizer, [2])
+    assert state["square_avg"].dtype is torch.float32
+    assert state["square_avg"].mean().item() == pytest.approx(0.03, rel=0.1)
+    assert "square_avg_codes" not in state
+
+
+def test_zeroing_the_state_in_place_starts_it_again():
+    optimizer = train(ADAMW.ours(parameters(SHAPE), state_bits=8), range(2))
+    fresh = ADAMW.ours(twins(weights(optimizer)), state_bits=8)
+    for tensor in optimizer.state[weights(optimizer)[0]].values():
+        tensor.zero_()
+    assert snapshot(train(optimizer, [2])) == snapshot(train(fresh, [2]))
+
+
+@pytest.mark.parametrize("bad", [4, 32, "8", True, 8.0])
+def test_another_width_is_refused(bad):
+    optimizer = optim.SGD(randomise_grads(parameters(3)))
+    for call in (
+        lambda: optim.SGD(parameters(3), state_bits=bad),
+        lambda: fusestep.convert(optimizer, state_bits=bad),
+        lambda: setattr(optimizer, "state_bits", bad),
+    ):
+        with pytest.raises(ValueError, match="state_bits must be None, 16 or 8"):
+            call()
+
+
+def test_autograd_cannot_follow_it():
+    with pytest.raises(ValueError, match="parameter 0: state_bits=8 works on bits"):
+        optim.Adam(parameters(SHAPE), state_bits=8, differentiable=True)

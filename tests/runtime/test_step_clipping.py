@@ -255,7 +255,7 @@ def test_a_given_norm_decides_the_skip(norm):
 @every_optimizer
 @every_path
 def test_the_update_reads_a_factor_and_a_skip_flag_that_stay_tensors(case, path, monkeypatch, ran):
-    monkeypatch.setattr(step, "_device_can_skip", lambda *_: isinstance(statistics.probe, torch.Tensor))
+    monkeypatch.setattr(step, "_device_can_skip", lambda *given: isinstance(given[-1].probe, torch.Tensor))
     results = []
     for wrap in (float, lambda norm: torch.tensor(norm, dtype=torch.float64).as_subclass(OnDevice)):
         torch.manual_seed(0)

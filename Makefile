@@ -37,17 +37,11 @@ test-deepspeed: $(INSTALLED)
 	    deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
 	PATH=$(CURDIR)/build/deepspeed/bin:$$PATH PYTHONPATH=$(CURDIR)/build/deepspeed $(BIN)/pytest -q tests/integrations/check_deepspeed.py
 
-# Uses $(PYTHON) as it is, and no network. Most of its time is Triton's compiling, which the workers share.
-gpu-check: SHELL := bash
+# Uses $(PYTHON) as it is, and no network.
 gpu-check: OUT ?= out
 gpu-check:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	mkdir -p $(OUT)
-	export PYTHONPATH=$(CURDIR)/src PYTHONUNBUFFERED=1; set -o pipefail; { \
-	    $(PYTHON) -c 'import torch, triton; print(torch.cuda.get_device_name(), "with Triton", triton.__version__)' || exit; \
-	    $(PYTHON) -m benchmarks --tables gpu_step gpu_clip; timed=$$?; \
-	    $(PYTHON) -m pytest -q -n $(GPU_WORKERS) --gpu --tb=short $(GPU_TESTS) && test $$timed = 0; \
-	} 2>&1 | tee $(OUT)/gpu-check.md
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) tests/gpu_check.py --report $(OUT)/gpu-check.md --workers $(GPU_WORKERS) $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict --site-dir build/site

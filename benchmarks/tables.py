@@ -11,7 +11,7 @@ _USUAL = (
     *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
     *(low_memory.state_bits,),
     *(others.operations, others.memory, processes.first, processes.scaling, processes.leaks),
-    *((gpu.gpu_step, gpu.gpu_clip) if torch.cuda.is_available() else ()),
+    *((gpu.gpu_step, gpu.gpu_loop, gpu.gpu_clip) if torch.cuda.is_available() else ()),
 )
 USUAL = [table.__name__ for table in _USUAL]
 

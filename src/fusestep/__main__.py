@@ -1,10 +1,10 @@
-"""With no command: shows what is installed, and a short training run beside PyTorch on each device."""
+"""With no command: shows what is installed, and a short training run beside PyTorch on each device. On a GPU it
+also checks the main optimizers and options, and times them. It exits with 1 if any result is wrong."""
 
 import argparse
 import platform
 import statistics
 import sys
-import time
 from typing import Any
 
 import llvmlite
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import fusestep
 from fusestep import _launcher
 from fusestep._backends.llvm import jit
+from fusestep._integrations import gpu_report
 
 STEPS = 30
 # Of the distance that the weights moved. Rounding alone stays far below it; a wrong rule does not.
@@ -45,11 +46,11 @@ class Run:
 
     def iterate(self) -> None:
         nn.functional.mse_loss(self.model(self.inputs), self.targets).backward()
-        began = _now(self.inputs.device)
+        began = gpu_report.now(self.inputs.device)
         self.clip(self.params, 0.25)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.times.append(_now(self.inputs.device) - began)
+        self.times.append(gpu_report.now(self.inputs.device) - began)
 
 
 def compare(name: str, device: torch.device) -> bool:
@@ -70,12 +71,6 @@ def compare(name: str, device: torch.device) -> bool:
     return agrees
 
 
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
 def _devices() -> list[torch.device]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     others = [torch.device(accelerator.type, i) for i in range(torch.accelerator.device_count())] if accelerator else []
@@ -94,7 +89,7 @@ def main() -> int:
 def self_check() -> int:
     target, devices = jit.host(), _devices()
     print(f"fusestep {fusestep.__version__}, torch {torch.__version__}, llvmlite {llvmlite.__version__}, ", end="")
-    print(f"Python {platform.python_version()}")
+    print(f"Python {platform.python_version()}, {platform.platform()}")
     print(f"devices: {', '.join(map(str, devices))}")
     print(f"processor: {target.cpu}, {target.instruction_set}, {torch.get_num_threads()} threads")
     all_agree = True
@@ -102,6 +97,8 @@ def self_check() -> int:
         print(f"\n{STEPS} iterations of a small network on {device}; clip, step and zero against PyTorch's defaults")
         for name in OPTIMIZERS:
             all_agree &= compare(name, device)
+        if device.type != "cpu":
+            all_agree &= gpu_report.report(device)
     return 0 if all_agree else 1
 
 

@@ -51,7 +51,7 @@ def test_the_trainers_table_runs_on_a_small_model(monkeypatch, ran):
 
 def test_the_manual_has_a_place_for_each_table():
     places = re.findall(r"<!-- (\w+) -->\n\n\|", (ROOT / "docs/performance.md").read_text("utf-8"))
-    assert set(TABLES) - {"gpu_step", "gpu_clip"} <= set(places) <= set(TABLES)
+    assert set(TABLES) - {"gpu_step", "gpu_loop", "gpu_clip"} <= set(places) <= set(TABLES)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

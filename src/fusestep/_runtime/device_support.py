@@ -15,7 +15,7 @@ from fusestep._torch_internals import in_default_modes, is_transformed
 
 allowed = 0 if devices.KERNELS_OFF else devices.ALL  # a bit for each device that is not known to lack kernels
 _reasons: dict[int, str | None] = {}  # for each GPU that has been probed: why it has no kernels, or None
-_warned: set[int] = set()
+_warned: dict[int, str] = {}  # for each GPU that has been warned of, the reason
 
 
 def has_gpu_kernels(tensor: Tensor) -> bool:
@@ -80,12 +80,17 @@ def failure_in(number: int, subject: str, check: Callable[[], str | None]) -> st
 def warn_of_fallback(number: int, reason: str) -> None:
     """Warns once for each GPU, since one cause tends to break many kernels."""
     if number not in _warned:
-        _warned.add(number)
+        _warned[number] = reason
         warnings.warn(
             f"fusestep will use PyTorch operations on {devices.device_at(number)} where its kernels cannot be used: "
             f"{reason}. No tensor was harmed, and fusestep.explain shows which ones this concerns",
             stacklevel=2,
         )
+
+
+def first_failure(device: torch.device) -> str | None:
+    """Returns the reason that was given in a device's warning, if it has had one."""
+    return next((reason for number, reason in _warned.items() if devices.device_at(number) == device), None)
 
 
 def _ruled_out(number: int) -> str | None:

@@ -26,7 +26,7 @@ def unchecked(monkeypatch, ran):
     monkeypatch.setattr(kernel_check, "_passed", WeakKeyDictionary())
     monkeypatch.setattr(kernel_check, "_failed", WeakKeyDictionary())
     monkeypatch.setattr(kernel_check, "_norm_failures", {})
-    monkeypatch.setattr(device_support, "_warned", set())
+    monkeypatch.setattr(device_support, "_warned", {})
     forget()
     yield
     forget()
@@ -76,6 +76,7 @@ def test_a_wrong_kernel_touches_no_weight(fault, miscompile, ran):
     assert reason in the_warning(trio.train)
     assert set(ran) == {"pytorch"}
     assert reason in fusestep.explain(trio.ours).splitlines()[1]
+    assert reason in device_support.first_failure(trio.params[0].device)
 
 
 def test_a_kernel_that_does_not_skip_is_found(miscompile):

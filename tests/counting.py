@@ -19,6 +19,10 @@ class Ran(Mapping):
     def counter(self):
         return Counter({name.removeprefix(self.prefix): n for name, n in (Counter(counts) - self.before).items()})
 
+    def updates(self):
+        """Leaves out the passes that only measure."""
+        return {name: count for name, count in self.items() if "norm" not in name}
+
     def elements(self):
         return self.counter().elements()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from references import Adapter, in_training
 
 import fusestep
 from fusestep import optim
@@ -54,14 +55,16 @@ class Case(NamedTuple):
         optimizer = getattr(optim, self.name)(params, **copy.deepcopy(self.options) | more)
         for group in (optimizer.defaults, *optimizer.param_groups):
             group.update(late | group)
-        return optimizer
+        return in_training(optimizer)
 
     def theirs(self, params, **more):
+        if any(self is case for case in PACKAGED):
+            return Adapter(self.name, params, **copy.deepcopy(self.options) | more)
         kind = Lion if self.name == "Lion" else getattr(torch.optim, self.name)
         return kind(params, **copy.deepcopy(self.options) | (more or {"foreach": False}))
 
-    def graph(self):
-        return graph_of(self.ours(parameters(1)))
+    def graph(self, shape=1):
+        return graph_of(self.ours(parameters(shape)))
 
     def __str__(self):
         return "-".join([self.name, *self.options])
@@ -106,6 +109,28 @@ CASES = [
 TYPICAL = [CASES[index] for index in (3, 7, 10, 13, 16, 18, 20, 22, 25, 27, 29, 31)]
 SGD, ADAGRAD, ADAM, ADAMW, RMSPROP, ADADELTA, ADAMAX, NADAM, RADAM, ASGD, RPROP, LION = TYPICAL
 
+# Those that have reductions, or follow another package. references.py has their yardsticks.
+PACKAGED = [
+    Case("Adafactor", {"lr": 0.5, "weight_decay": 0.1}),
+    Case("Lamb", {"lr": 0.1, "eps": 0.01, "max_grad_norm": None}),
+    Case("Lars", {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.1, "trust_coeff": 0.1}),
+    Case("StableAdamW", {"lr": 0.1, "eps": 0.01, "betas": (0.8, 0.9)}),
+    Case("Prodigy", {"d0": 0.01, "eps": 0.01, "weight_decay": 0.1}),
+    Case("AdamWScheduleFree", {"lr": 0.1, "eps": 0.01, "weight_decay": 0.1, "warmup_steps": 3, "r": 0.5}),
+    Case("AdEMAMix", {"lr": 0.1, "eps": 0.01, "betas": (0.8, 0.9, 0.95)}),
+    Case("Adopt", {"lr": 0.1, "eps": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.1, "decoupled": True}),
+    Case("Adafactor", {"eps": (0.5, 1.0), "d": 1.2, "beta2_decay": -0.5, "maximize": True}),
+    Case("Lamb", {"lr": 0.1, "max_grad_norm": None, "trust_clip": True, "caution": True, "grad_averaging": False}),
+    Case("Lamb", {"max_grad_norm": None, "bias_correction": False, "decoupled_decay": True, "always_adapt": True}),
+    Case("Lars", {"momentum": 0.5, "nesterov": True, "always_adapt": True, "trust_clip": True, "trust_coeff": 1.0}),
+    Case("StableAdamW", {"lr": 0.1, "decouple_lr": True, "max_lr": 0.2, "weight_decay": 0.0009}),
+    Case("Prodigy", {"d0": 0.1, "betas": (0, 0.9), "beta3": 0.5, "growth_rate": 1.1, "safeguard_warmup": True}),
+    Case("Prodigy", {"d0": 0.1, "d_coef": 30.0, "use_bias_correction": True, "weight_decay": 0.1, "decouple": False}),
+    Case("Adopt", {"lr": 0.1, "clip_exp": None, "eps": 0.1, "weight_decay": 0.1, "caution": True}),
+]
+PACKAGED_TYPICAL = PACKAGED[:8]
+ADAFACTOR, LAMB, LARS, STABLE_ADAMW, PRODIGY, SCHEDULE_FREE, ADEMAMIX, ADOPT = PACKAGED_TYPICAL
+
 PATHS = {"kernel": {}, "foreach": {"fused": False}, "loop": {"foreach": False}}
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
@@ -147,7 +172,7 @@ def plan_of(graph, lists, scalars=(), path=Path.KERNEL, **more):
 
 
 def forget_kernels():
-    cpu._map_kernel.cache_clear()
+    cpu.map_kernel_for.cache_clear()
     cpu._norm_kernel.cache_clear()
 
 
@@ -253,8 +278,9 @@ class Trio:
         for twins in zip(self.params, *self.copies, strict=True):
             pools["param", twins[0].dtype].append(twins)
             states = [optimizer.state.get(twin, {}) for optimizer, twin in zip(self.optimizers, twins, strict=True)]
-            assert states[0].keys() == states[1].keys()
-            for key in states[0]:
+            is_adapted = isinstance(self.peers[0], Adapter)  # which leaves out empty tensors, and some count in groups
+            assert states[0].keys() == states[1].keys() or (is_adapted and states[0].keys() > states[1].keys())
+            for key in states[1]:
                 pools[key, twins[0].dtype].append([state[key] for state in states])
         for pool in pools.values():
             assert_accurate(pool)

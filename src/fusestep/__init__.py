@@ -15,6 +15,7 @@ from fusestep._integrations.scaler import GradScaler
 from fusestep._ops.averaging import ema_update_
 from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from fusestep._ops.foreach import foreach
+from fusestep._ops.norms import get_norms
 from fusestep._ops.zeroing import zero_grad
 from fusestep._version import VERSION
 
@@ -33,6 +34,7 @@ __all__ = [
     "ema_update_",
     "explain",
     "foreach",
+    "get_norms",
     "get_total_norm",
     "optim",
     "patch",

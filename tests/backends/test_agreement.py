@@ -79,7 +79,7 @@ def test_rules_lower_to_no_more_calls_and_temporaries_than_pytorch_makes(case, c
 
 @pytest.mark.parametrize(
     ("misuse", "message"),
-    [(bool, "`if` can ask only"), (lambda x: x**2.5, "of scalars only")],
+    [(bool, "`if` can ask only"), (lambda x: x % 2, "on scalars only")],
 )
 def test_what_a_rule_cannot_do_is_an_error(misuse, message):
     with pytest.raises(TypeError, match=message):

@@ -1,14 +1,10 @@
 """Opacus and timm's optimizer factory, as the real packages."""
 
-import importlib
-import importlib.util
-import sys
-import types
-
 import accelerate
 import opacus
 import pytest
 import torch
+from references import timm_optimizers
 from support import left_alone
 from torch import nn
 
@@ -61,16 +57,8 @@ def test_opacus_trains_as_it_would(way, recwarn, ran):
 
 @pytest.fixture(scope="module")
 def timm_optim():
-    """timm's own `__init__` and its models import torchvision, which its optimizers do not need."""
-    package = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
-    models = types.ModuleType("timm.models")
-    models.group_parameters = None  # only for layer-wise decay
-    before = set(sys.modules)
-    sys.modules.update({"timm": package, "timm.models": models})
-    yield importlib.import_module("timm.optim")
-    for name in set(sys.modules) - before:
-        if name.partition(".")[0] == "timm":
-            del sys.modules[name]
+    with timm_optimizers() as package:
+        yield package
 
 
 TAKEN = ["sgd", "momentum", "adam", "adamw", "nadam", "radamw", "adamax", "adadelta", "adagrad", "rmsprop"]

@@ -29,7 +29,7 @@ def test_threads_that_compile_and_step_at_once_get_the_bits_of_one_after_the_oth
         return snapshot(optimizer)
 
     expected = list(map(train, optimizers()))
-    cpu._map_kernel.cache_clear()
+    cpu.map_kernel_for.cache_clear()
     barrier = threading.Barrier(len(expected))
     with ThreadPoolExecutor(len(expected)) as pool:
         assert list(pool.map(lambda optimizer: train(optimizer, barrier.wait), optimizers())) == expected

@@ -1,4 +1,6 @@
-"""Every optimizer, on every path, against PyTorch's loop in float64."""
+"""Every optimizer, on every path, against its reference's loop in float64."""
+
+from itertools import product
 
 import pytest
 import torch
@@ -6,12 +8,13 @@ from support import (
     ADAMW,
     CASES,
     FLOATS,
+    PACKAGED,
+    PACKAGED_TYPICAL,
     PATHS,
+    TYPICAL,
     Trio,
     bits,
-    every_case,
     every_float,
-    every_optimizer,
     every_path,
     parameters,
     plain,
@@ -25,16 +28,35 @@ pytestmark = pytest.mark.gpu
 SHAPES = [(37,), (5, 3, 7), (), (0,), (4, 0, 2), (1,), (130, 3)]
 
 
-@every_case
+def each_of(cases, but=()):
+    return pytest.mark.parametrize("case", [case for case in cases if case.name not in but], ids=str)
+
+
+every_case, every_optimizer = each_of(CASES + PACKAGED), each_of(TYPICAL + PACKAGED_TYPICAL)
+with_rates_of_their_own = each_of(TYPICAL + PACKAGED_TYPICAL, but=["Prodigy"])  # whose reference refuses them
+
+
+def assert_ran(ran, case, path, count):
+    """Off the kernels, a graph with reductions takes the interpreter."""
+    updates = ran.updates()
+    if path != "kernel" and case.graph().is_staged:
+        updates[path] = updates.get(path, 0) + updates.pop("interpreter")
+    assert updates == {path: count}
+
+
 @every_path
-@pytest.mark.parametrize("dtype", [*FLOATS, torch.complex64, torch.complex128], ids=str)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*product(CASES + PACKAGED, FLOATS), *product(CASES, [torch.complex64, torch.complex128])],
+    ids=str,
+)
 def test_follows_the_reference(case, path, dtype, ran):
     steps = 8 if case.name == "RAdam" else 5  # it changes its ways at the sixth
     Trio(case, parameters(*SHAPES, dtype=dtype), **PATHS[path]).train(steps)
-    assert ran == {path: steps * len(SHAPES)}
+    assert_ran(ran, case, path, steps * len(SHAPES))
 
 
-@every_optimizer
+@with_rates_of_their_own
 @every_path
 def test_groups_keep_their_own_options_and_dtypes(case, path, ran):
     def groups(params):
@@ -47,10 +69,10 @@ def test_groups_keep_their_own_options_and_dtypes(case, path, ran):
 
     params = [param for dtype in FLOATS for param in parameters(20, 33, dtype=dtype)]
     Trio(case, params, groups, **PATHS[path]).train()
-    assert ran == {path: 3 * 8}
+    assert_ran(ran, case, path, 3 * 8)
 
 
-@every_optimizer
+@with_rates_of_their_own
 @pytest.mark.parametrize("limit", [None, 1.0, 1e-35])
 def test_a_rate_for_each_parameter(case, limit, ran):
     """Groups that differ only in their numbers are collected together."""
@@ -76,7 +98,7 @@ def test_gradients_come_and_go(case, path, ran):
         for index, param in enumerate(trio.params):
             param.grad = torch.randn_like(param) if index in present else None
         trio.step()
-    assert ran == {path: 11}
+    assert_ran(ran, case, path, 11)
 
 
 @every_optimizer
@@ -95,7 +117,7 @@ def test_hyperparameters_may_change_between_steps(case, path):
 def test_tensors_larger_than_a_thread_or_a_bucket(case, path, ran, threads):
     threads(3)
     Trio(case, parameters((3, 180_001), 7, (33, 1001)), **PATHS[path]).train(2)
-    assert ran == {path: 6}
+    assert_ran(ran, case, path, 6)
 
 
 @every_optimizer
@@ -111,7 +133,7 @@ def test_bits_do_not_depend_on_the_thread_count(case, dtype, threads, ran):
         optimizer.step()
         results.append(snapshot(optimizer))
     assert results[0] == results[1] == results[2]
-    assert ran == {"kernel": 30}
+    assert ran["kernel"] == 30
 
 
 @every_case
@@ -130,7 +152,7 @@ def test_16_bit_kernels_compute_in_float32_and_round_once(case, dtype, ran):
     assert bits(narrow) == bits(single.to(dtype))
     for key, value in optimizer.state.get(narrow, {}).items():
         assert bits(value) == bits(reference.state[single][key].to(value.dtype))
-    assert ran == {"kernel": 3}
+    assert ran["kernel"] == 3
 
 
 @every_path
@@ -184,7 +206,7 @@ def test_state_has_no_history_and_its_own_memory(case, path):
         assert value.data_ptr() != param.grad.data_ptr()
 
 
-@every_optimizer
+@each_of(TYPICAL + PACKAGED_TYPICAL, but=["Prodigy"])  # whose sums need values
 @pytest.mark.cpu
 def test_devices_may_mix(case, ran):
     trio = Trio(case, parameters(20))
@@ -192,5 +214,5 @@ def test_devices_may_mix(case, ran):
     elsewhere.grad = torch.empty_like(elsewhere)
     trio.ours.param_groups[0]["params"].insert(0, elsewhere)
     trio.train()
-    assert (ran["kernel"], ran["pytorch"] + ran["foreach"]) == (3, 3)
+    assert (ran["kernel"], ran["pytorch"] + ran["foreach"] + ran["interpreter"]) == (3, 3)
     assert all(value.is_meta for key, value in trio.ours.state[elsewhere].items() if value.dim())

@@ -71,7 +71,11 @@ def test_the_rest_of_torch_optim_is_there():
 
     assert StepLR is lr_scheduler.StepLR
     theirs = {name for name in torch.optim.__all__ if getattr(optim, name) is getattr(torch.optim, name)}
-    assert set(torch.optim.__all__) - theirs - {"functional"} == {"SparseAdam", *(c.name for c in TYPICAL)} - {"Lion"}
+    assert set(torch.optim.__all__) - theirs - {"functional"} == {
+        "SparseAdam",
+        "Adafactor",
+        *(c.name for c in TYPICAL),
+    } - {"Lion"}
     with pytest.raises(AttributeError):
         optim.Nonesuch  # noqa: B018
     assert set(torch.optim.__all__) <= set(optim.__all__)

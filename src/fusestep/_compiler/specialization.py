@@ -7,9 +7,10 @@ from functools import cached_property
 import torch
 
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
+from fusestep._compiler.frontend.shapes import KindNeeded, TensorKind
 from fusestep._compiler.frontend.slots import Slot, operand_of
 from fusestep._compiler.frontend.tracer import Tracer
-from fusestep._compiler.ir import Domain, Graph, Op, Operand, Role
+from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
 from fusestep._compiler.ir.properties import ignores_zeros
 from fusestep._compiler.passes.codecs import COUNTER, Codec, Codecs, stored_slots, with_codecs
 from fusestep._compiler.passes.state_bits import small_codecs
@@ -27,6 +28,7 @@ class Specialization:
     unencoded: tuple[Graph, Graph]  # the same two before the codecs, which hide their arithmetic from proofs
     is_lazy: bool  # whether a sparse gradient moves only its own rows
     small: Mapping[str, Codec]  # the codecs of the slots that `state_bits` makes small
+    error: str | None = None  # why the rule refuses this kind of tensor
 
     @cached_property
     def own_keys(self) -> tuple[str, ...]:
@@ -49,16 +51,24 @@ def check_lazy(lazy: object) -> None:
 
 
 @cached_in_rule
-def specialize(rule: Rule, signs: tuple[int, ...], codecs: Codecs, lazy: bool = False) -> Specialization:
+def specialize(
+    rule: Rule, signs: tuple[int, ...], codecs: Codecs, lazy: bool = False, kind: TensorKind | None = None
+) -> Specialization:
     """Returns the specialization for hyperparameters with these signs. Their sizes are read at run time."""
-    later, first = rule.trace(signs, is_first=False), rule.trace(signs, is_first=True)
+    try:
+        (later, slots, _), (first, _, _) = rule.trace(signs, False, kind), rule.trace(signs, True, kind)
+    except (IndexError, ValueError) as error:
+        if kind is None:
+            raise
+        nothing = Tracer().graph([PARAM, GRAD], rule.scalars, {})
+        return Specialization(rule, codecs, {}, nothing, nothing, (nothing, nothing), lazy, {}, str(error))
     touched = {node.label for graph in (later, first) for node in graph.nodes if node.op is Op.LOAD}
     touched |= {operand.name for graph in (later, first) for operand, _ in graph.outputs}
-    declared = {key: slot for key, slot in rule.slots.items() if operand_of(key, slot).name in touched}
+    declared = {key: slot for key, slot in slots.items() if operand_of(key, slot).name in touched}
     small = small_codecs(rule, declared, (later, first), codecs.state_bits) if codecs.state_bits else {}
     graph, first_graph = (with_codecs(graph, declared, codecs, small) for graph in (later, first))
-    slots = stored_slots(declared, codecs, small)
-    return Specialization(rule, codecs, slots, graph, first_graph, (later, first), lazy or rule.is_lazy, small)
+    stored = stored_slots(declared, codecs, small)
+    return Specialization(rule, codecs, stored, graph, first_graph, (later, first), lazy or rule.is_lazy, small)
 
 
 @cached_in_rule
@@ -73,3 +83,28 @@ def masked_graph(rule: Rule, specialization: Specialization, graph: Graph) -> Gr
     masked = tracer.graph([*arithmetic.operands, mask], arithmetic.scalars, outputs)
     declared = {key: slot for key, slot in rule.slots.items() if key in {*specialization.slots, *specialization.small}}
     return with_codecs(masked, declared, specialization.codecs, specialization.small)
+
+
+@cached_in_rule
+def needs_kind(rule: Rule, signs: tuple[int, ...]) -> bool:
+    """Returns whether the rule asks for a tensor's number of dimensions or dtype. Raises if it cannot be traced."""
+    try:
+        for is_first in (False, True):
+            rule.trace(signs, is_first)
+    except KindNeeded:
+        return True
+    return False
+
+
+@cached_in_rule
+def group_graph(rule: Rule, signs: tuple[int, ...]) -> Graph:
+    """Returns the graph of a group's own state, which is the same for any tensor."""
+    return rule.trace(signs, False, TensorKind(2, torch.float32)).group_graph
+
+
+def takes_totals(rule: Rule, signs: tuple[int, ...]) -> bool:
+    """Returns whether the rule takes a sum over all tensors."""
+    try:
+        return bool(group_graph(rule, signs).totals)
+    except (IndexError, ValueError):  # it refuses matrices
+        return False

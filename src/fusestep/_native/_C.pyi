@@ -36,7 +36,22 @@ class Word:
     SCALARS: int
     POINTERS: int
 
+class Access:
+    CONSTANT: int
+    TOTAL: int
+    TERM: int
+    SCALAR: int
+    REPEAT: int
+    STORE: int
+    SUM: int
+    SUM_SQUARES: int
+    AMAX: int
+
 class Limit:
+    MAX_TOTALS: int
+    MAX_TEMPORARIES: int
+    MAX_DIMS: int
+    ONE_THREAD: int
     MAX_OPERANDS: int
     MAX_SCALARS: int
     CODE_BLOCK: int
@@ -53,9 +68,11 @@ class Signature:
         graph: Graph,
         specialization: Any,
         error: str | None,
-        # Its state key; 0, 1 or 2 for a value per tensor, element or block; whether it is written; its dtype or -1.
-        operands: tuple[tuple[str | None, int, bool, int], ...],
+        # Its state key; 0, 1 or 2 for a value per tensor, element or block; whether it is written; its dtype or -1;
+        # and a bit for each dimension that it lacks.
+        operands: tuple[tuple[str | None, int, bool, int, int], ...],
         gradient: int,  # the operand that norms measure
+        is_staged: bool,
         sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
         /,
     ) -> None: ...
@@ -63,16 +80,16 @@ class Signature:
 class GroupReader:
     """Reads one rule's hyperparameters from groups.
 
-    `read(group, index)` returns the group's scalars, its path, and a function from a parameter to its signature. It is
+    `read(group, index)` returns the group's scalars, its path, a function from a parameter to its signature, and
+    whether that depends on the parameter's dtype, number of dimensions or being large. It is
     called only for a group whose values are not plain numbers in range, and once for each pattern of signs.
     """
 
     def __init__(
         self,
-        scalars: tuple[tuple[str, bool, int, int, float, float], ...],  # key, is a flag, tuple length, index, range
+        scalars: tuple[tuple[str, int, int, int, float, float], ...],  # key, how it is read, tuple length, index, range
         path_keys: tuple[str, ...],
-        read: Callable[[Mapping[str, Any], int], tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature]]],
-        is_by_class: bool,  # whether signatures depend on a parameter's dtype, number of dimensions and being large
+        read: Callable[[Mapping[str, Any], int], tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature], bool]],
         /,
     ) -> None: ...
     def read(
@@ -98,9 +115,11 @@ class Plan:
     """Checked entries, and which of them kernels take. It holds their memory, so use it at once and drop it."""
 
     size: int
-    host_count: int  # the entries that the host's kernels take
+    host_count: int  # the entries that the host's flat kernels take
     fallback_count: int  # those that no kernel takes
     devices: int  # a bit for each device on which kernels take some
+    mapped_devices: int  # the same for flat graphs alone,
+    staged_devices: int  # and for those with reductions
     measured_count: int  # the entries whose gradient a norm's kernel can read, whatever their state is like
     measured_host_count: int
     measured_devices: int
@@ -120,7 +139,7 @@ class Plan:
     def refuse(self, device: int, positions: list[int], /) -> None:
         """Sends those of some entries that are on a GPU to the fallback, for good. A norm still reads them."""
 
-    def mark_written(self, device: int, /) -> None:
+    def mark_written(self, device: int, is_staged: bool = False, /) -> None:
         """Bumps autograd's versions of what kernels write on a device."""
 
     def map(
@@ -132,11 +151,31 @@ class Plan:
         with the addresses of the scalar stage and the element stage, and the scalar stage's number of results.
         """
 
+    def staged(self, device: int, /) -> tuple[list[int], list[tuple[Graph, bytes, bytes]]]:
+        """Returns the positions of a device's staged entries, and their graphs, dtype codes, and sizes and strides."""
+
+    def staged_graphs(self) -> set[Graph]: ...
+    def run_stages(
+        self,
+        programs: list[Any],  # for each staged entry on the host, a tuple that begins with `encode_program`'s result
+        shared: tuple[Any, ...],
+        totals: tuple[float, ...],
+        terms: int,  # the address of MAX_TOTALS float64 numbers for each entry, or 0 if the programs write tensors
+        workspaces: list[int] | None,  # the address of each entry's, if it has to outlast the call
+        stage: int,  # or -1 for all
+        /,
+    ) -> None: ...
     def reduce(self, kernel_for: Callable[[int], Any], order: float, /) -> float:
         """Adds a kernel's results over the host's gradients, or takes the largest if `order` is infinite."""
 
     def pack(
-        self, device: int, block: int, shared: tuple[Any, ...], locate: Callable[[Tensor], tuple[int, int]], /
+        self,
+        device: int,
+        block: int,
+        shared: tuple[Any, ...],
+        locate: Callable[[Tensor], tuple[int, int]],
+        is_staged: bool = False,
+        /,
     ) -> tuple[list[tuple[Graph, bytes, tuple[bytes, int, int]]], bytes]:
         """Returns a GPU's table for each graph and dtypes, and all of their scalars.
 
@@ -160,7 +199,7 @@ def plan_gradients(
     signature: Signature, params: Iterable[Tensor], scalars: tuple[Any, ...], path: Path, allowed_devices: int, /
 ) -> Plan: ...
 def plan_lists(
-    signature: Signature,
+    signature: Signature | list[Signature],  # for all entries, or for each
     lists: list[list[Any]],
     scalars: tuple[Any, ...],
     path: Path,
@@ -168,6 +207,9 @@ def plan_lists(
     writes_gradients: bool,
     /,
 ) -> Plan: ...
+def encode_program(workspace: int, stages: tuple[tuple[Any, ...], ...], /) -> bytearray:
+    """Returns the structures of csrc/stages.h, from tuples of their fields."""
+
 def free_gradients(params: Iterable[Tensor], /) -> None:
     """Sets each `.grad` to None."""
 

@@ -10,14 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
+from fusestep._compiler.frontend.shapes import FULL, KindNeeded, TensorKind
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.frontend.values import sign_of
 from fusestep._compiler.ir import Graph, Op, Operand, Role
-from fusestep._native import HAS_COMPLEX, Number, Path, Plan
+from fusestep._native import HAS_COMPLEX, Number, Path, Plan, Signature
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed import shards
-from fusestep._runtime.planning import plan_lists, signature_of
+from fusestep._runtime.planning import kind_of, plan_lists, revise, signature_of
 from fusestep._runtime.validation import element_error, write_error
 from fusestep._torch_internals import increment_versions, uncompiled
 
@@ -53,7 +54,7 @@ class Operation:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._graphs: dict[tuple[Any, ...], Graph] = {}
+        self._signatures: dict[tuple[Any, ...], Signature | None] = {}
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Plans a call with these arguments."""
@@ -79,12 +80,22 @@ class Operation:
             else:
                 raise TypeError(f"{self._name(key)} must be a list of tensors or a scalar, but is {value!r}")
         pattern = tuple(kinds)
-        if pattern not in self._graphs:
-            self._graphs[pattern] = self._trace(pattern)
-        graph = self._graphs[pattern]
-        return plan_lists(
-            signature_of(graph), _localized(graph, lists) if shards.is_distributed() else lists, tuple(scalars)
-        )
+        signatures: Any = self._signature(pattern, None)
+        if signatures is None:  # the function asks for its tensors' dimensions or dtype
+            kinds = list(map(kind_of, lists[0]))
+            signatures = list(map({kind: self._signature(pattern, kind) for kind in set(kinds)}.get, kinds))
+        plan = plan_lists(signatures, lists, tuple(scalars))
+        if plan.fallback_count and shards.is_distributed():
+            _localize(plan)
+        return plan
+
+    def _signature(self, pattern: tuple[Any, ...], kind: TensorKind | None) -> Signature | None:
+        if (pattern, kind) not in self._signatures:
+            try:
+                self._signatures[pattern, kind] = signature_of(self._trace(pattern, kind))
+            except KindNeeded:
+                self._signatures[pattern, kind] = None
+        return self._signatures[pattern, kind]
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
         """Returns the arguments in their declared order, so that a call's order does not decide which is written."""
@@ -108,8 +119,8 @@ class Operation:
         is_named = key < len(self._names) and not any(name.startswith("*") for name in self._names[: key + 1])
         return self._names[key] if is_named else f"argument {key}"
 
-    def _trace(self, pattern: tuple[tuple[Any, Any], ...]) -> Graph:
-        tracer, signs = Tracer(), {kind: sign for sign, kind in _SIGNS.items()}
+    def _trace(self, pattern: tuple[tuple[Any, Any], ...], tensor_kind: TensorKind | None) -> Graph:
+        tracer, signs = Tracer(tensor_kind), {kind: sign for sign, kind in _SIGNS.items()}
         operands = {key: Operand(Role.TENSOR, self._name(key)) for key, kind in pattern if kind is _LIST}
         lists = {key: tracer.load(operand) for key, operand in operands.items()}
         scalars = {key: tracer.scalar(self._name(key), signs[kind]) for key, kind in pattern if kind in signs}
@@ -131,6 +142,7 @@ class Operation:
             if old.is_stale and key not in changed:
                 raise TypeError(f"`+=` and the like make a new value and leave {self._name(key)} alone: return it too")
         outputs = {operands[key]: value for key, value in changed.items()}
+        tracer.broadcast([FULL, *(tracer.value(value)._shape for value in changed.values())])
         graph = tracer.graph(list(operands.values()), map(self._name, scalars), outputs)
         _warn_of_captured_numbers(self._function, graph)
         return graph
@@ -157,16 +169,18 @@ def _warn_of_captured_numbers(function: Callable[..., Any], graph: Graph) -> Non
             )
 
 
-def _localized(graph: Graph, lists: list[list[Tensor]]) -> list[list[Tensor]]:
-    """Returns the local parts of DTensors that are all laid out alike. Others are left to their own operations."""
-    first, *others = map(shards.layouts_of, lists) if shards.any_sharded(lists[0]) else [[]]
-    if not first or any(layouts != first for layouts in others):
-        return lists
-    if any(shards.placement_error(layout, may_be_partial=False) for layout in set(first)):
-        return lists
-    for position in graph.written:  # autograd watches a DTensor's own version, not its local tensor's
-        increment_versions(lists[position])
-    return list(map(shards.locals_of, lists))
+def _localize(plan: Plan) -> None:
+    """Puts in the local parts of DTensors that are laid out alike. Others are left to their own operations."""
+    changes: list[tuple[int, list[Any], Signature | None]] = []
+    for entry in plan.fallback():
+        first, *others = shards.layouts_of(entry.tensors)
+        if first and others.count(first) == len(others) and not shards.placement_error(first, may_be_partial=False):
+            # Autograd watches a DTensor's own version, not its local tensor's.
+            increment_versions([entry.tensors[position] for position in entry.graph.written])
+            changes.append((entry.position, shards.locals_of(entry.tensors), None))
+        elif entry.graph.is_staged and shards.any_sharded(entry.tensors):
+            raise RuntimeError(f"the tensors at index {entry.position} must be sharded alike, for sums to span them")
+    revise(plan, changes)
 
 
 def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -6,7 +6,7 @@ takes time quadratic in the number of parameters. So it is left to run the hooks
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter
 from typing import Any, NamedTuple
@@ -19,10 +19,10 @@ from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import Count, Scalar
 from fusestep._compiler.passes.codecs import COUNTER, stored_slots
 from fusestep._compiler.passes.precision import WEIGHT_KEYS, Precision, codecs_of
-from fusestep._runtime import small_state
+from fusestep._runtime import group_state, small_state
 from fusestep._runtime import state as slot_state
 from fusestep._runtime.groups import PATH_KEYS, Groups, name_at
-from fusestep._runtime.planning import settings_of
+from fusestep._runtime.planning import kind_of, settings_of
 from fusestep._runtime.validation import slot_error
 
 
@@ -71,6 +71,20 @@ def keyed_by_parameter(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict
     return checkpoint | {"state": {owners.get(key, key): state for key, state in checkpoint["state"].items()}}
 
 
+def translate(
+    groups: list[dict[str, Any]],
+    states: dict[Any, Any],
+    translate_group: Callable[[dict[str, Any]], None],
+    translate_state: Callable[[dict[str, Any], Tensor], dict[str, Any]],
+) -> None:
+    """Gives another package's groups and states this optimizer's keys and shapes."""
+    for group in groups:
+        translate_group(group)
+        for param in group["params"]:
+            if (owner := _Owner(id(param))) in states:
+                states[owner] = translate_state(dict(states[owner]), param)
+
+
 @torch.inference_mode(False)
 def adopt(
     rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups, options: Mapping[str, Any]
@@ -85,6 +99,7 @@ def adopt(
             group.pop(key, None)
         group.update({key: present[key] for key in PATH_KEYS if key in present})
         group.update({key: present[key] for key in present if key in optional and key not in group})
+        group.update(group_state.first_values(rule, group, groups[:index]))
         if "step" in rule.slots and "step" in group:
             _move_step_into_state(group, states, keep="step" in present)
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
@@ -93,9 +108,10 @@ def adopt(
                     continue
                 signature_for = settings_of(rule, group, options, index)[2] if options["state_bits"] else None
                 small = signature_for(param).specialization.small if signature_for else {}
-                slots, loaded = stored_slots(rule.slots, codecs_of(precision, param.dtype), small), dict(loaded)
+                declared = rule.slots_for(kind_of(param).ndim)
+                slots, loaded = stored_slots(declared, codecs_of(precision, param.dtype), small), dict(loaded)
                 try:
-                    wanted = {key: slots.get(key, slot) for key, slot in rule.slots.items()}
+                    wanted = {key: slots.get(key, slot) for key, slot in declared.items()}
                     own = states[param] = small_state.take_coded(loaded, wanted, small, param)
                 except small_state.DamagedState as error:
                     name = name_at(position, groups, index)

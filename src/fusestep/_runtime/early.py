@@ -30,7 +30,8 @@ class EarlyStep:
         _unconfirmed.add(self)
 
     def _numbers(self) -> list[list[float]]:
-        return [[x for x in settings_of(self.rule, group)[0] if isinstance(x, float)] for group in self.groups]
+        count = len(self.rule.scalars) - len(self.rule.group_slots)  # the step itself changes state in the group
+        return [[x for x in settings_of(self.rule, group)[0][:count] if isinstance(x, float)] for group in self.groups]
 
     def confirm(self, options: StepOptions) -> None:
         """Raises if the `step()` that follows the block was meant to do something else than the block did."""

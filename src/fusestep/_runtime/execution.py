@@ -1,29 +1,33 @@
 """Runs a plan: kernels for the entries that they can take, PyTorch operations for each of the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import filterfalse
+
+from torch import Tensor
 
 from fusestep._backends import llvm
 from fusestep._native import Number, Plan, devices
-from fusestep._runtime import fallback, kernel_check
+from fusestep._runtime import fallback, kernel_check, pytorch_step, staged
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import plan_alone
 
 Write = Callable[[], None]
 
 
-def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Groups = ()) -> None:
+def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Groups = ()) -> Tensor | None:
     """Applies each entry's graph with `passes` around it. Its scalars are `shared`, followed by the entry's own.
 
     Every kernel is compiled, and on a GPU checked, before the first write. With a step's `groups`, PyTorch's own step
-    may take entries.
+    may take entries. Returns the graphs' sums over all entries, if they have any.
     """
-    writes = _prepare_others(plan, passes, shared, groups) if plan.host_count < plan.size else ()
+    writes, totals = _prepare_others(plan, passes, shared, groups) if plan.host_count < plan.size else ((), None)
     if plan.host_count:
         llvm.run(plan, passes, shared)
     for write in writes:
         plan.has_written = True
         write()
+    return totals
 
 
 def run_kernels(plan: Plan) -> None:
@@ -43,9 +47,21 @@ def prepare(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
     """Compiles all that `run` would. Returns the calls that remain, in order."""
     llvm.prepare(plan, passes)
     on_host = [partial(llvm.run, plan, passes, shared)] if plan.host_count else []
-    return [*on_host, *_prepare_others(plan, passes, shared)]
+    return [*on_host, *_prepare_others(plan, passes, shared)[0]]
 
 
-def _prepare_others(plan: Plan, passes: int, shared: tuple[Number, ...], groups: Groups = ()) -> list[Write]:
-    launches = [kernel_check.prepare(plan, number, passes, shared) for number in devices.gpus_in(plan.devices)]
-    return launches + fallback.prepare(plan, passes, shared, prepare, groups) if plan.fallback_count else launches
+def _prepare_others(
+    plan: Plan, passes: int, shared: tuple[Number, ...], groups: Groups = ()
+) -> tuple[Sequence[Write], Tensor | None]:
+    writes = [kernel_check.prepare(plan, number, passes, shared) for number in devices.gpus_in(plan.mapped_devices)]
+    if plan.staged_devices > devices.HOST:
+        kernel_check.admit_staged(plan, passes)
+    by_pytorch, others = (
+        pytorch_step.prepare(plan.fallback(), groups, passes, shared) if plan.fallback_count else ([], [])
+    )
+    in_stages, totals = list(filter(staged.takes, others)), None
+    if in_stages or plan.staged_devices:
+        write, totals = staged.prepare(plan, in_stages, passes, shared)
+        writes.append(write)
+        others = list(filterfalse(staged.takes, others))
+    return writes + by_pytorch + fallback.prepare(plan, others, passes, shared, prepare), totals

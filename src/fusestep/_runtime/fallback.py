@@ -12,9 +12,8 @@ from fusestep._backends.aten.lowering import can_lower
 from fusestep._compiler.ir import Domain, Graph
 from fusestep._compiler.passes.scaling import Pass, with_passes
 from fusestep._native import Entry, Number, Path, Plan, Reason
-from fusestep._runtime import pytorch_step, sparse
+from fusestep._runtime import sparse, staged
 from fusestep._runtime.device_support import is_on_host, suits_foreach
-from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import plan_alone
 
 Write = Callable[[], None]
@@ -25,6 +24,8 @@ Route = Literal["alone", "sparse", "interpreter", "loop", "foreach"]
 def route_of(entry: Entry, graph: Graph, scalars: tuple[Number, ...], has_neighbours: bool) -> Route:
     """Returns where a fallback entry goes. "alone" is a plan of its own, in which a kernel may take it."""
     reasons, tensors = entry.reasons, [x for x in entry.tensors if x is not ...] if entry.reasons else []
+    if staged.takes(entry):
+        return "interpreter"
     if reasons & Reason.OVERLAP and has_neighbours:
         return "alone"
     if reasons & Reason.OPAQUE and any(tensor.is_sparse for tensor in tensors):
@@ -41,13 +42,14 @@ def route_of(entry: Entry, graph: Graph, scalars: tuple[Number, ...], has_neighb
     return "loop" if entry.path is Path.LOOP or not all(map(suits_foreach, tensors)) else "foreach"
 
 
-def prepare(plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare, groups: Groups) -> list[Write]:
-    """Returns the calls that update a plan's fallback entries. The kernels among them are compiled by now.
+def prepare(
+    plan: Plan, entries: list[Entry], passes: int, shared: tuple[Number, ...], prepare_plan: Prepare
+) -> list[Write]:
+    """Returns the calls that update some of a plan's fallback entries. The kernels among them are compiled by now.
 
-    These calls leave gradients scaled, since here one gradient may serve several entries. For the exception, see
-    `pytorch_step.left_scaled`.
+    These calls leave gradients scaled, since here one gradient may serve several entries.
     """
-    writes, entries = pytorch_step.prepare(plan.fallback(), groups, passes, shared)
+    writes: list[Write] = []
     passes &= ~Pass.STORE_UNSCALED
     batches: dict[tuple[Route, Graph, int, Path], list[Entry]] = {}
     previous = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusestep._compiler.frontend.hyperparameters import Hyperparameter, Range
+from fusestep._compiler.frontend.hyperparameters import ANY, Hyperparameter, Range
 from fusestep._native import Number, Path
 from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
 from fusestep._torch_internals import has_no_values
@@ -73,14 +73,17 @@ def read_scalars(hyperparameters: Sequence[Hyperparameter], group: Mapping[str, 
         value = group.get(own.name, own.default)
         if value is Parameter.empty:
             raise ValueError(f"{own.name} is missing")
-        if own.is_flag:
-            scalars.append(1.0 if value else 0.0)
-            continue
         try:
-            members = list(zip(own.scalars, own.ranges, value if own.is_tuple else [value], strict=True))
+            members = [member for member, _ in zip(value, range(own.length), strict=True)] if own.length else [value]
         except (TypeError, ValueError):
-            raise ValueError(f"{own.name} must hold {len(own.ranges)} numbers, but is {value!r}") from None
-        scalars += [read_in_range(name, limits, member, group) for name, limits, member in members]
+            raise ValueError(f"{own.name} must hold {own.length} numbers, but is {value!r}") from None
+        for name, index, reads, limits in own.arguments:
+            if reads in ("flag", "is not None"):
+                scalars.append(float(bool(value) if reads == "flag" else members[index] is not None))
+            elif reads == "number or None" and members[index] is None:
+                scalars.append(0.0)
+            else:
+                scalars.append(read_in_range(name, limits, members[index], group))
     return tuple(scalars)
 
 
@@ -100,6 +103,6 @@ def read_in_range(name: str, limits: Range, value: Any, group: Mapping[str, Any]
         number = math.inf if value > 0 else -math.inf
     except TypeError:
         raise TypeError(f"{name} must be a real number or a tensor, but is {value!r}") from None
-    if not limits.low <= number <= limits.high:
+    if not (limits.low <= number <= limits.high or limits is ANY):
         raise ValueError(f"{name} must be {limits.description}, but is {value!r}")
     return number if kept is None else kept

@@ -21,13 +21,14 @@ from fusestep._backends.aten import norm as operations
 from fusestep._backends.aten.blocks import block_count
 from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import working_dtype
+from fusestep._backends.triton import stages as triton_stages
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Domain, Graph, Operand, Role
 from fusestep._compiler.passes.scaling import Pass, Statistics, with_passes
-from fusestep._native import DTYPES, Entry, Number, Plan, devices, real_dtypes
-from fusestep._runtime import device_support
+from fusestep._native import DTYPES, Entry, Number, Path, Plan, devices, real_dtypes
+from fusestep._runtime import device_support, staged
 from fusestep._runtime.planning import plan_lists, signature_of
 
 Shape = tuple[int, ...]
@@ -38,7 +39,7 @@ _TRIALS = 6
 _CAPTURED = "it was first needed while a CUDA graph was captured, when it cannot be checked: take such a step before"
 
 # For each graph. Passes are part of what has passed, but a kernel that fails with some is not tried with others.
-_passed: WeakKeyDictionary[Graph, set[tuple[int, bytes, int]]] = WeakKeyDictionary()
+_passed: WeakKeyDictionary[Graph, set[tuple[int, bytes, int, int]]] = WeakKeyDictionary()
 _failed: WeakKeyDictionary[Graph, dict[tuple[int, bytes], str]] = WeakKeyDictionary()
 _norm_failures: dict[tuple[int, float, int], str | None] = {}
 
@@ -46,6 +47,13 @@ _norm_failures: dict[tuple[int, float, int], str | None] = {}
 def prepare(plan: Plan, gpu: int, passes: int, shared: tuple[Number, ...]) -> Callable[[], None]:
     """Returns the function that launches one GPU's kernels. The entries of one that fails join `plan.fallback()`."""
     return triton.prepare(plan, gpu, passes, shared, partial(_admit, plan, gpu, passes))
+
+
+def admit_staged(plan: Plan, passes: int) -> None:
+    """Checks the programs of a plan's staged entries on GPUs. The entries of one that fails join `plan.fallback()`."""
+    for gpu in devices.gpus_in(plan.staged_devices):
+        for (graph, codes), ndim in triton_stages.programs_of(plan, gpu).items():
+            _admit(plan, gpu, passes, graph, codes, ndim)
 
 
 def can_measure(plan: Plan, gpu: int, order: float) -> bool:
@@ -67,19 +75,19 @@ def failure_of(entry: Entry) -> str | None:
     return None
 
 
-def _admit(plan: Plan, gpu: int, passes: int, graph: Graph, codes: bytes) -> bool:
+def _admit(plan: Plan, gpu: int, passes: int, graph: Graph, codes: bytes, ndim: int = 1) -> bool:
     """Returns whether a kernel may run. If not, it has taken that kernel's entries off the plan's kernels."""
-    if (gpu, codes, passes) in _passed.get(graph, ()):
+    if (gpu, codes, passes, ndim) in _passed.get(graph, ()):
         return True
     others = {entry.position for entry in plan.fallback()}
     entries = [entry for entry in plan.entries() if entry.position not in others and _takes(entry, graph, codes)]
     if (gpu, codes) not in _failed.get(graph, ()):
         if device_support.is_capturing(gpu):
             device_support.warn_of_fallback(gpu, f"a kernel is left out, since {_CAPTURED}")
-        elif reason := _failure(gpu, "a kernel", partial(_compare_map, gpu, entries[0], passes, codes)):
+        elif reason := _failure(gpu, "a kernel", partial(_compare_map, gpu, entries[0], passes, codes, ndim)):
             _failed.setdefault(graph, {})[gpu, codes] = reason
         else:
-            _passed.setdefault(graph, set()).add((gpu, codes, passes))
+            _passed.setdefault(graph, set()).add((gpu, codes, passes, ndim))
             return True
     plan.refuse(gpu, [entry.position for entry in entries])
     return False
@@ -106,11 +114,14 @@ def _uncounted() -> Iterator[None]:
         counts.update({name: before.get(name, 0) for name in counts})
 
 
-def _layouts() -> list[tuple[Shape, int]]:
+def _layouts(ndim: int = 1) -> list[tuple[Shape, int]]:
     """Returns each scratch entry's shape, and by how many elements it is off alignment.
 
     They reach whole tiles, a tail, the unaligned loop and a second block. The interpreter is too slow for the last.
     """
+    if ndim > 1:  # several tiles of rows and of columns, and then several partial results for each
+        matrices = [((35, 37), 0), ((3, 5), 1), *([] if devices.EMULATED else [((600, 33), 0), ((33, 600), 1)])]
+        return [((2,) * min(ndim - 2, 2) + (1,) * (ndim - 4) + shape, shift) for shape, shift in matrices]
     return [((TILE + 37,), 0), ((53,), 1), *([] if devices.EMULATED else [((BLOCK + TILE + 1,), 0), ((TILE + 3,), 1)])]
 
 
@@ -118,6 +129,8 @@ def _shape_of(operand: Operand, shape: Shape) -> Shape:
     """Returns an operand's shape in an entry of some shape."""
     if operand.domain is Domain.BLOCK:
         return (block_count(math.prod(shape)),)
+    if operand.domain.is_partial:
+        return tuple(size if operand.domain >> len(shape) - 1 - dim & 1 else 1 for dim, size in enumerate(shape))
     return () if operand.domain is Domain.TENSOR else shape
 
 
@@ -142,7 +155,7 @@ class _Scratch(NamedTuple):
         return [self.buffer[start : start + math.prod(shape)].view(shape) for start, shape in self.places]
 
 
-def _compare_map(gpu: int, sample: Entry, passes: int, codes: bytes) -> str | None:
+def _compare_map(gpu: int, sample: Entry, passes: int, codes: bytes, ndim: int) -> str | None:
     """Returns how a kernel's results differ from the interpreter's, or None.
 
     A last bit can flip a sign or a rounding, so a few elements may differ by chance. They then move with the data,
@@ -157,7 +170,7 @@ def _compare_map(gpu: int, sample: Entry, passes: int, codes: bytes) -> str | No
     for scalars in steps:
         suspects: dict[str, Tensor] = {}
         for trial in range(_TRIALS):
-            scratch = _random_operands(graph, real_dtypes(codes), own, generator)
+            scratch = _random_operands(graph, real_dtypes(codes), _layouts(ndim), own, generator)
             found = _run_kernel(gpu, sample, passes, scalars, scratch)
             _run_interpreter(with_passes(graph, passes), scalars, scratch)
             for operand, ours, theirs in zip(graph.operands, found, scratch, strict=True):
@@ -173,12 +186,16 @@ def _compare_map(gpu: int, sample: Entry, passes: int, codes: bytes) -> str | No
 
 
 def _random_operands(
-    graph: Graph, dtypes: tuple[torch.dtype, ...], scalars: tuple[float, ...], generator: torch.Generator
+    graph: Graph,
+    dtypes: tuple[torch.dtype, ...],
+    layouts: list[tuple[Shape, int]],
+    scalars: tuple[float, ...],
+    generator: torch.Generator,
 ) -> list[_Scratch]:
     """Returns operands on the host. Their state has been through a step, so that what a codec stores fits together."""
     operands = []
     for operand, dtype in zip(graph.operands, dtypes, strict=True):
-        scratch = _Scratch.of([(_shape_of(operand, shape), shift) for shape, shift in _layouts()], dtype)
+        scratch = _Scratch.of([(_shape_of(operand, shape), shift) for shape, shift in layouts], dtype)
         if operand.domain is Domain.TENSOR:
             scratch.buffer.random_(2, 9, generator=generator)  # it may be a count
         elif dtype.is_floating_point:
@@ -193,6 +210,9 @@ def _random_operands(
 
 
 def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_Scratch]) -> None:
+    if graph.is_staged:
+        plan = plan_lists(signature_of(graph), [scratch.tensors() for scratch in operands], scalars, Path.LOOP)
+        return staged.prepare(plan, plan.fallback(), 0, ())[0]()
     for tensors in zip(*(scratch.tensors() for scratch in operands), strict=True):
         interpreter.run(graph, scalars, tensors)
 
@@ -206,7 +226,9 @@ def _run_kernel(
     # Every other scalar is read from the device.
     given = tuple(torch.tensor(x, dtype=torch.float64).to(device) if at % 2 else x for at, x in enumerate(scalars))
     plan = plan_lists(sample.signature, [scratch.tensors() for scratch in copies], passes=passes)
-    for number in devices.gpus_in(plan.devices):
+    if plan.staged_devices:
+        staged.prepare(plan, [], passes, given)[0]()
+    for number in devices.gpus_in(plan.mapped_devices):
         triton.prepare(plan, number, passes, given, lambda graph, codes: True)()
     return [scratch.buffer.cpu() for scratch in copies]
 

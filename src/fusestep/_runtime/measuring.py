@@ -21,6 +21,7 @@ class StepResult(NamedTuple):
 
     statistics: Statistics = Statistics()
     norm: Norm | None = None  # as it was measured or given
+    totals: Tensor | None = None  # the rule's sums over all tensors
 
     def grad_norm(self) -> Tensor | None:
         """Returns the norm of the unscaled gradients, if it was measured."""

@@ -64,7 +64,7 @@ def norm_of(tensors: list[Tensor], order: float, path: Path) -> Norm:
     """Returns the norm of tensors of any kind, on any devices."""
     if not tensors:
         return Norm(0.0)
-    rest = [_magnitudes(tensor, order) for tensor in tensors]
+    rest = [magnitudes_of(tensor, order) for tensor in tensors]
     plan = plan_lists(signature_of(READ), [rest], (), path)
     awkward = [entry.position for entry in plan.fallback() if entry.reasons and is_on_host(entry.param)]
     if awkward and path is Path.KERNEL:
@@ -148,7 +148,7 @@ def as_widest(value: Number, device: torch.device) -> Tensor:
     )
 
 
-def _magnitudes(tensor: Tensor, order: float) -> Tensor:
+def magnitudes_of(tensor: Tensor, order: float) -> Tensor:
     """Returns a real, strided tensor with the same norm."""
     if tensor.layout is not torch.strided and order < 0:  # the only orders in which zeros count
         tensor = dense_of(tensor)

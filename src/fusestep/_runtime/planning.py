@@ -2,20 +2,34 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
+from fusestep._compiler.frontend.hyperparameters import Reads
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
+from fusestep._compiler.frontend.shapes import TensorKind
 from fusestep._compiler.frontend.values import sign_of
 from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Role
-from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
 from fusestep._compiler.passes.precision import Precision, check_precision, codecs_of, precision_error
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
-from fusestep._compiler.specialization import Specialization, check_lazy, specialize
-from fusestep._native import _C, CODES, PLAIN_TYPES, Entry, GroupReader, Limit, Number, Path, Plan, Signature, devices
+from fusestep._compiler.specialization import Specialization, check_lazy, needs_kind, specialize
+from fusestep._native import (
+    _C,
+    CODES,
+    FLOAT_DTYPES,
+    PLAIN_TYPES,
+    Entry,
+    GroupReader,
+    Limit,
+    Number,
+    Path,
+    Plan,
+    Signature,
+    devices,
+)
 from fusestep._runtime import device_support
 from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import PATH_KEYS, Groups, name_at, path_of, read_scalars
@@ -51,7 +65,7 @@ def plan_gradients(graph: Graph, params: Iterable[Tensor], path: Path) -> Plan:
 
 
 def plan_lists(
-    signature: Signature,
+    signature: Signature | list[Signature],
     lists: list[list[Any]],
     scalars: tuple[Number, ...] = (),
     path: Path = Path.KERNEL,
@@ -109,13 +123,22 @@ def _signature(
     operands = tuple(
         (
             operand.key if operand.role is Role.STATE else None,
-            (Domain.TENSOR, Domain.ELEMENT, Domain.BLOCK).index(operand.domain),
+            {Domain.TENSOR: 0, Domain.BLOCK: 2}.get(operand.domain, 1),
             position in graph.written,
             -1 if operand.dtype is None else CODES[operand.dtype],
+            Domain.ELEMENT.without(operand.domain) if operand.domain.is_partial else 0,
         )
         for position, operand in enumerate(graph.operands)
     )
-    return Signature(graph, specialization, error, operands, measured, sparse)
+    return Signature(
+        graph, specialization, error, operands, measured, graph.is_staged, 0 if graph.is_staged else sparse
+    )
+
+
+def kind_of(tensor: Any) -> TensorKind:
+    """Returns what a trace may know of a tensor. Anything that is to be refused counts as a float32 matrix."""
+    is_usable = isinstance(tensor, Tensor) and tensor.dtype in FLOAT_DTYPES and not torch.nn.parameter.is_lazy(tensor)
+    return TensorKind(tensor.dim(), tensor.dtype.to_real()) if is_usable else TensorKind(2, torch.float32)
 
 
 def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
@@ -152,27 +175,28 @@ def _reader(rule: Rule, precision: Precision, state_bits: StateBits, lazy: bool)
     check_state_bits(state_bits)
     check_lazy(lazy)
     scalars = tuple(
-        (own.name, own.is_flag, len(own.ranges) if own.is_tuple else 0, index, limits.low, limits.high)
-        for own in rule.hyperparameters
-        for index, limits in enumerate(own.ranges)
+        (own.name, get_args(Reads).index(reads), own.length, member, limits.low, limits.high)
+        for own in rule.inputs
+        for _, member, reads, limits in own.arguments
     )
     read = partial(_read, rule, precision, state_bits, lazy)
-    return GroupReader(scalars, PATH_KEYS, read, precision is not None or state_bits is not None)
+    return GroupReader(scalars, PATH_KEYS, read)
 
 
 def _read(
     rule: Rule, precision: Precision, state_bits: StateBits, lazy: bool, group: Mapping[str, Any], index: int
-) -> Settings:
-    """Reads a group that C could not read, or whose signs it had not met."""
+) -> Any:
+    """Reads a group that C could not read, or whose signs it had not met. `GroupReader` describes the result."""
     try:
-        scalars, path = read_scalars(rule.hyperparameters, group), path_of(group)
+        scalars, path = read_scalars(rule.inputs, group), path_of(group)
         signs = tuple(map(sign_of, scalars))
-        specialize(rule, signs, AS_IN_PYTORCH, lazy)  # raises here for a rule that cannot be traced
+        is_by_kind = needs_kind(rule, signs)
     except (TypeError, ValueError, RuntimeError) as error:
         if index < 0:
             raise
         raise type(error)(f"in parameter group {index}, {error}") from None
-    return scalars, path, partial(_select, rule, signs, precision, state_bits, lazy, path)
+    is_by_class = is_by_kind or precision is not None or state_bits is not None
+    return scalars, path, partial(_select, rule, signs, precision, state_bits, lazy, path), is_by_class
 
 
 def _select(
@@ -188,8 +212,8 @@ def _select(
     codecs = codecs_of(precision, dtype)
     if state_bits and _may_be_small(param):
         codecs = codecs._replace(state_bits=state_bits)
-    specialization = specialize(rule, signs, codecs, lazy)
-    error = _storage_error(precision, state_bits, dtype, path is Path.DIFFERENTIABLE)
+    specialization = specialize(rule, signs, codecs, lazy, kind_of(param) if needs_kind(rule, signs) else None)
+    error = specialization.error or _storage_error(precision, state_bits, dtype, path is Path.DIFFERENTIABLE)
     return step_signature(rule, specialization, specialization.graph, error)
 
 

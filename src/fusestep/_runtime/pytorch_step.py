@@ -47,6 +47,9 @@ def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
         return None
 
     param, dtype = tensors[0], tensors[0].dtype
+    # PyTorch would take sums over one shard, or in 16 bits.
+    if entry.graph.is_staged and (param is not entry.param or dtype.itemsize < 4):
+        return None
     places, can_fuse = set(), not dtype.is_complex  # for each scalar tensor, whether it is on the host
     for operand, tensor in zip(entry.graph.operands, tensors, strict=True):
         if tensor is ...:  # it will be made to suit
@@ -168,12 +171,12 @@ def _as_float32(value: Number, device: torch.device) -> Tensor:
 
 def _hyperparameters(entry: Entry, group: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those that are missing or are no plain numbers, as the step has read them."""
-    scalars, read = iter(entry.scalars), {}
-    for own in entry.specialization.rule.hyperparameters:
-        values = tuple(next(scalars) for _ in own.scalars)
-        if type(group.get(own.name)) not in (bool, int, float) or own.is_flag:
-            read[own.name] = values if own.is_tuple else bool(values[0]) if own.is_flag else values[0]
-    return read
+    scalars = dict(zip(entry.graph.scalars, entry.scalars, strict=True))
+    return {
+        own.name: own.value_from(scalars)
+        for own in entry.specialization.rule.hyperparameters
+        if type(group.get(own.name)) not in (bool, int, float) or own.is_flag
+    }
 
 
 def _factors(passes: int, statistics: Statistics) -> list[Number]:

@@ -10,11 +10,22 @@ from torch import Tensor
 
 from fusestep._backends.aten.blocks import block_count
 from fusestep._backends.aten.tensors import as_real, dense_of
+from fusestep._backends.dtypes import working_dtype
 from fusestep._compiler.frontend.hyperparameters import FINITE
-from fusestep._compiler.frontend.slots import FROM_PARAM, PerBlock, Scalar, Slot, Typed, is_plain_count
+from fusestep._compiler.frontend.slots import (
+    FROM_PARAM,
+    PerBlock,
+    Reduced,
+    Scalar,
+    Slot,
+    Typed,
+    Widened,
+    is_plain_count,
+)
 from fusestep._compiler.passes.codecs import FROM_POSITION, first_count
 from fusestep._native import PLAIN_TYPES, Entry, Number, Path, Plan, Reason, Signature
 from fusestep._runtime.device_support import has_gpu_kernels
+from fusestep._runtime.distributed import reductions
 from fusestep._runtime.distributed.shards import is_distributed, locals_of
 from fusestep._runtime.groups import Groups, params_of, read_in_range, stays_on_device
 from fusestep._runtime.planning import revise, step_signature
@@ -112,6 +123,8 @@ def _make(entry: Entry, key: str, group: Mapping[str, Any], states: States, posi
         return initial(slot, param, entry.tensors[1], group, positions, entry.specialization.is_lazy)
     if isinstance(slot, Scalar):
         return old.to(param.device, non_blocking=True) if isinstance(old, Tensor) else scalar_state(old, param, group)
+    if isinstance(slot, Reduced):
+        return old.contiguous()
     is_retyped = isinstance(slot, Typed) and any(tensor is None for tensor in entry.tensors)
     dtype = slot.dtype if is_retyped else old.dtype
     if _should_migrate(slot, old, entry):
@@ -142,12 +155,17 @@ def initial(
     dtype = _dtype_of(slot, param, None if grad is None else grad.dtype)
     if slot.first is None and grad is not None and grad.is_sparse and not lazy:
         return torch.zeros_like(grad, dtype=dtype)
-    state = torch.zeros_like(param, dtype=dtype)
+    state = _reduced_zeros(slot, param, dtype) if isinstance(slot, Reduced) else torch.zeros_like(param, dtype=dtype)
     if is_copy:
         state.copy_(param)
     elif isinstance(first, Tensor) or first:
         as_real(state).fill_(first)
     return state
+
+
+def _reduced_zeros(slot: Reduced, param: Tensor, dtype: torch.dtype) -> Tensor:
+    zeros = torch.zeros(slot.shape_for(locals_of([param])[0].shape), dtype=dtype, device=param.device)
+    return reductions.beside(param, slot, zeros)
 
 
 def scalar_state(value: Number, param: Tensor, group: Mapping[str, Any]) -> Tensor:
@@ -162,6 +180,8 @@ def loaded(slot: Slot, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) 
         dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
         return tensor.to(tensor.device if tensor.is_meta else _scalar_device(param, group), dtype, copy=True)
     dtype = _dtype_of(slot, param, (param.grad_dtype or tensor.dtype) if param.is_leaf else None)
+    if isinstance(slot, Reduced):
+        return tensor.to(param.device, dtype, copy=True, memory_format=torch.contiguous_format)
     if type(tensor) is not Tensor or type(param) not in PLAIN_TYPES or tensor.is_sparse or param.is_sparse:
         return tensor.to(param.device, dtype, copy=True)
     return torch.empty_like(param, dtype=dtype).copy_(tensor)
@@ -170,6 +190,8 @@ def loaded(slot: Slot, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) 
 def _dtype_of(slot: Slot, param: Tensor, grad_dtype: torch.dtype | None) -> torch.dtype:
     if isinstance(slot, Typed):
         return slot.dtype
+    if isinstance(slot, Reduced | Widened):
+        return working_dtype([param.dtype])
     return torch.promote_types(param.dtype, grad_dtype) if slot.first is None and grad_dtype else param.dtype
 
 
@@ -186,6 +208,8 @@ def _should_migrate(slot: Slot, state: Tensor, entry: Entry) -> bool:
         return state.device != param.device and has_gpu_kernels(param) and _is_own(state)
     if isinstance(slot, PerBlock) or type(state) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES:
         return False
+    if isinstance(slot, Reduced):
+        return not state.is_contiguous() and _is_own(state)
     if param.is_sparse or (isinstance(grad, Tensor) and grad.is_sparse and not entry.specialization.is_lazy):
         return False
     if state.is_sparse:

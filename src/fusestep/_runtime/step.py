@@ -43,14 +43,14 @@ def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States)
     if plan.fallback_count:
         with state.brought_up_to_date(plan, groups, states) as first_steps:
             _load_second_step(first_steps, plan, passes, shared)
-            execution.run(plan, passes, shared, groups)
+            totals = execution.run(plan, passes, shared, groups)
     else:
-        execution.run(plan, passes, shared, groups)
+        totals = execution.run(plan, passes, shared, groups)
     if passes & Pass.STORE_UNSCALED:
         _unscale_fallback_gradients(plan, groups, result.statistics, passes)
     if ranks:
         ranks.bump_versions(plan)
-    return result
+    return result if totals is None else result._replace(totals=totals)
 
 
 def _device_can_skip(plan: Plan, groups: Groups, statistics: Statistics) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten.blocks import block_count
-from fusestep._compiler.frontend.slots import PerBlock, Scalar, Slot, is_plain_count, operand_of
+from fusestep._compiler.frontend.slots import PerBlock, Reduced, Scalar, Slot, is_plain_count, operand_of
 from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
 from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Entry, Path, Plan, Reason
 from fusestep._runtime.device_support import is_captured
@@ -52,6 +52,8 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
         return f"its gradient {error}"
     if grad.is_sparse and (error := _sparse_error(entry, group)):
         return error
+    if entry.graph.is_staged and (error := _reduction_error(entry)):
+        return error
     if not state:
         return None
     if param.is_sparse and specialization.codecs is not AS_IN_PYTORCH:
@@ -70,6 +72,17 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
             continue
         if error := _state_error(specialization.slots[key], tensor, param, reasons) or write_error(tensor, entry.path):
             return f"its state {key!r} {error}"
+    return None
+
+
+def _reduction_error(entry: Entry) -> str | None:
+    param, grad, *_ = entry.tensors
+    if param.is_complex():
+        return "it is complex, but this rule takes sums of real numbers: train torch.view_as_real of it"
+    if grad.is_sparse and entry.specialization.is_lazy:
+        return "this rule takes sums over whole tensors or columns, so it cannot step some rows alone: use lazy=False"
+    if (param.is_sparse or grad.is_sparse) and (entry.graph.totals or any_sharded([entry.param])):
+        return "its gradient is sparse, which a rule with sums over all tensors or over ranks cannot take"
     return None
 
 
@@ -107,6 +120,10 @@ def slot_error(slot: Slot, tensor: Tensor, param: Tensor) -> str | None:
         return (
             None if is_real_number else f"must be one real number, but is {tensor.dtype} of shape {tuple(tensor.shape)}"
         )
+    if isinstance(slot, Reduced):
+        shape = slot.shape_for(param.shape)
+        is_suitable = tensor.shape == shape and tensor.is_floating_point()
+        return None if is_suitable else f"must be real with shape {shape}, but is {tensor.dtype} {tuple(tensor.shape)}"
     if (wanted := operand_of("", slot).dtype) and tensor.dtype is not wanted:
         name = str(wanted).removeprefix("torch.")
         return f"must be {name}, but is {tensor.dtype}: an optimizer of PyTorch's casts it when loading"
@@ -155,7 +172,7 @@ def _state_error(slot: Slot, tensor: Any, param: Tensor, reasons: int) -> str | 
     if not isinstance(tensor, Tensor):
         return tensor_error(tensor, reasons)
     if not isinstance(slot, Scalar):
-        if operand_of("", slot).dtype is None:
+        if operand_of("", slot).dtype is None and not isinstance(slot, Reduced):
             return element_error(tensor, param, reasons)
         if (tensor.device, tensor.layout) != (param.device, param.layout):
             return f"must be a dense tensor on {param.device}"

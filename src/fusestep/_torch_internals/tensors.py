@@ -67,3 +67,9 @@ def sharding_placements() -> tuple[type, ...]:
     """Those under which each rank of a mesh's dimension holds another part."""
     module = import_module("torch.distributed.tensor.placement_types")
     return module.Shard, module._StridedShard
+
+
+def sharded_along(placement: Any, dim: int) -> Any:
+    """Returns the same kind of sharding along another dimension."""
+    is_strided = hasattr(placement, "split_factor")
+    return type(placement)(dim, split_factor=placement.split_factor) if is_strided else type(placement)(dim)

@@ -1,6 +1,6 @@
 """Stands in for `torch.optim`.
 
-`LBFGS`, `Adafactor`, `Muon`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
+`LBFGS`, `Muon`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
 optimizers run on fusestep's kernels, and so does any subclass of `Base`.
 """
 
@@ -8,42 +8,57 @@ import sys
 from typing import TYPE_CHECKING
 
 import torch
-from torch.optim import LBFGS, Adafactor, Muon, Optimizer, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Muon, Optimizer, lr_scheduler, swa_utils
 
 from fusestep.optim import functional, rules
 from fusestep.optim._adadelta import Adadelta
+from fusestep.optim._adafactor import Adafactor
 from fusestep.optim._adagrad import Adagrad
 from fusestep.optim._adam import Adam, AdamW
 from fusestep.optim._adamax import Adamax
+from fusestep.optim._ademamix import AdEMAMix
+from fusestep.optim._adopt import Adopt
 from fusestep.optim._asgd import ASGD
 from fusestep.optim._base import Base
+from fusestep.optim._lamb import Lamb
+from fusestep.optim._lars import Lars
 from fusestep.optim._lion import Lion
 from fusestep.optim._nadam import NAdam
+from fusestep.optim._prodigy import Prodigy
 from fusestep.optim._radam import RAdam
 from fusestep.optim._rmsprop import RMSprop
 from fusestep.optim._rprop import Rprop
+from fusestep.optim._schedule_free import AdamWScheduleFree
 from fusestep.optim._sgd import SGD
 from fusestep.optim._sparse_adam import SparseAdam
+from fusestep.optim._stable_adamw import StableAdamW
 
 __all__ = [
     "ASGD",
     "LBFGS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
+    "Adopt",
     "Base",
+    "Lamb",
+    "Lars",
     "Lion",
     "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",
     "SparseAdam",
+    "StableAdamW",
     "functional",
     "lr_scheduler",
     "rules",

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
+from inspect import Signature
 from typing import Any, ClassVar
 
 import torch
@@ -10,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.rule import Rule
-from fusestep._compiler.frontend.slots import Slot
+from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, PerGroup, Slot
 from fusestep._compiler.passes.precision import Precision
 from fusestep._ops import zeroing
-from fusestep._runtime import checkpoints
+from fusestep._runtime import checkpoints, group_state
 from fusestep._runtime.early import Listener
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import NO_RESULT, StepResult
@@ -52,11 +53,13 @@ class Base(Optimizer):
         lazy: a sparse gradient moves only its own rows and their state. Other rows neither decay nor follow momentum.
     """
 
-    state_slots: ClassVar[Mapping[str, Slot]] = {}
+    state_slots: ClassVar[Mapping[str, Slot | PerGroup]] = {}
     update_rule: ClassVar[Any]
 
     _rule: ClassVar[Rule]
     _sparse_error: ClassVar[Any] = staticmethod(lambda group: None)
+    _default_options: ClassVar[Mapping[str, Any]] = {}  # those step options whose defaults differ
+    _peak_lr_key: ClassVar[str | None] = None  # a hyperparameter that is `lr` unless it is given
     _is_always_lazy: ClassVar[bool] = False
     _differs_from_pytorch: ClassVar[Any] = staticmethod(lambda group: False)  # in more than rounding
 
@@ -81,7 +84,7 @@ class Base(Optimizer):
     @classmethod
     def _declare(cls) -> None:
         """Follows `update_rule` and `state_slots`, which may come from a mixin, or be assigned later in a notebook."""
-        known = hasattr(cls, "_rule") and (cls._rule.function, cls._rule.slots)
+        known = hasattr(cls, "_rule") and (cls._rule.function, cls._rule.declared)
         if hasattr(cls, "update_rule") and known != (cls.update_rule, cls.state_slots):
             rule = Rule(cls.update_rule, cls.state_slots, cls._sparse_error, cls._is_always_lazy)
             _constructor.check_declaration(rule)
@@ -89,20 +92,27 @@ class Base(Optimizer):
                 rule.pytorch_class = lambda group: None if cls._differs_from_pytorch(group) else theirs
             cls._rule = rule
             if cls.__init__ is Base.__init__ or hasattr(cls.__init__, "__signature__"):
-                cls.__init__ = _constructor.showing(_constructor.signature_of(cls._rule), Base.__init__)  # type: ignore[method-assign]
+                cls.__init__ = _constructor.showing(cls._signature(), Base.__init__)  # type: ignore[method-assign]
+
+    @classmethod
+    def _signature(cls) -> Signature:
+        return _constructor.signature_of(cls._rule, cls._default_options)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes `params`, the rule's hyperparameters, PyTorch's flags for a path, and the step options."""
         self._declare()
         if not hasattr(self, "_rule"):
             raise TypeError(f"{type(self).__name__} has no update_rule: subclass Base and define one")
-        arguments = _constructor.arguments_of(self._rule, type(self).__name__, args, kwargs)
-        settings_of(self._rule, arguments)
+        arguments = _constructor.arguments_of(self._signature(), type(self).__name__, args, kwargs)
         if isinstance(lr := arguments.get("lr"), int | float) and lr < 0:  # as in PyTorch, only a group's may be
             raise ValueError(f"lr must not be negative, but is {lr}")
-        for key, slot in self._rule.slots.items():
-            if isinstance(slot.first, str) and slot.first not in arguments:
+        if self._peak_lr_key and arguments[self._peak_lr_key] is None:
+            arguments[self._peak_lr_key] = float(arguments["lr"])
+        for key, slot in self._rule.declared.items():
+            is_copy = slot.first == FROM_PARAM and isinstance(slot, PerElement)
+            if isinstance(slot.first, str) and slot.first not in arguments and not is_copy:
                 raise ValueError(f"the state {key!r} is to start at {slot.first!r}, which is not a hyperparameter")
+        settings_of(self._rule, arguments | group_state.first_values(self._rule, arguments))
         self._construct(arguments, lambda params, **defaults: Optimizer.__init__(self, params, defaults))
         checked_settings(self._rule, self.param_groups, self._step_options)
         if arguments["fused"]:
@@ -158,8 +168,26 @@ class Base(Optimizer):
             if not group.keys().isdisjoint(_OPTION_NAMES):
                 self._warn_of_options(group)
         plan = plan_step(self._rule, groups, state, own, options.passes)
+        advances_groups = self._rule.group_slots and (plan.size or not self._early_step)
+        if advances_groups:
+            self._check_groups()
+            group_state.prepare(self._rule, groups)
         self._step_result = run_step(plan, options, groups, state)
+        if advances_groups:
+            group_state.advance(self._rule, groups, self._step_result)
         return loss
+
+    def _check_groups(self) -> None:
+        """Raises if an optimizer that keeps state in its groups must not step now."""
+
+    @staticmethod
+    def _translate_group(group: dict[str, Any]) -> None:
+        """Rewrites a group that another package's optimizer has saved."""
+
+    @staticmethod
+    def _translate_state(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        """Returns a parameter's state as this optimizer keeps it, given a copy of the dict that was loaded."""
+        return state
 
     def _init_group(self, *args: Any, **kwargs: Any) -> Any:
         """Only PyTorch's own step calls this. Code that took hold of that before `convert` would ignore the options."""
@@ -182,6 +210,7 @@ class Base(Optimizer):
         if not claimed.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
         claimed.update(param_group["params"])
+        param_group.update(group_state.first_values(self._rule, param_group, groups))
         groups.append(param_group)
         self._warn_of_options(param_group)
 
@@ -233,6 +262,7 @@ class Base(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.
         if state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups):
+            checkpoints.translate(state["param_groups"], state["state"], self._translate_group, self._translate_state)
             checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups, self._step_options)
         if OPTIONS_KEY in state:  # an older release's pickle lacks the newer options
             state = dict(state)

@@ -24,11 +24,13 @@ def check_declaration(rule: Rule) -> None:
         raise ValueError(
             f"a hyperparameter cannot be called {min(reserved)}: every optimizer has an argument of that name"
         )
+    if both := rule.group_slots.keys() & {"params", *PATH_OPTIONS, *(own.name for own in rule.hyperparameters)}:
+        raise ValueError(f"state in the group cannot be called {min(both)}: the group has that key already")
     if len(rule.slots) > _MAX_SLOTS or len(rule.scalars) > _MAX_SCALARS:
         raise ValueError(f"a rule can have at most {_MAX_SLOTS} state slots and {_MAX_SCALARS} hyperparameters")
 
 
-def signature_of(rule: Rule) -> Signature:
+def signature_of(rule: Rule, options: Mapping[str, Any]) -> Signature:
     """Returns the signature: `params`, the rule's hyperparameters, then the choice of path and the step options."""
     parameters = [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
     for option in rule.hyperparameters:
@@ -37,13 +39,13 @@ def signature_of(rule: Rule) -> Signature:
         is_keyword = option.is_flag or is_out_of_order or last.kind is Parameter.KEYWORD_ONLY
         kind = Parameter.KEYWORD_ONLY if is_keyword else Parameter.POSITIONAL_OR_KEYWORD
         parameters.append(Parameter(option.name, kind, default=option.default))
-    common = {**PATH_OPTIONS, **DEFAULT_OPTIONS}
+    common = {**PATH_OPTIONS, **DEFAULT_OPTIONS, **options}
     return Signature(parameters + [Parameter(name, Parameter.KEYWORD_ONLY, default=common[name]) for name in common])
 
 
-def arguments_of(rule: Rule, title: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def arguments_of(signature: Signature, title: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Returns all arguments by name. Hyperparameters may also come as PyTorch's `defaults`, among other keys."""
-    signature, defaults = signature_of(rule), {}
+    defaults = {}
     if len(args) == 2 and isinstance(args[1], Mapping):
         defaults, args = dict(args[1]), args[:1]
     defaults |= kwargs.pop("defaults", {})

@@ -8,7 +8,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
-from fusestep.optim._moments import advance_moments, decayed
+from fusestep.optim._steps import advance_moments, decayed
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value
 
 

@@ -9,7 +9,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base
-from fusestep.optim._moments import advance_moments
+from fusestep.optim._steps import advance_moments
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, State, Value
 
 

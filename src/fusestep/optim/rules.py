@@ -1,8 +1,30 @@
-"""What it takes to declare an optimizer: kinds of state, and annotations for a rule and its hyperparameters."""
+"""What it takes to declare an optimizer: kinds of state, annotations, and steps that many rules share."""
 
-from fusestep._compiler.frontend.hyperparameters import Finite, Fraction, NonNegative, Real, Weight
+from fusestep._compiler.frontend.hyperparameters import Finite, Fraction, NonNegative, Positive, Real, Weight
 from fusestep._compiler.frontend.rule import State
-from fusestep._compiler.frontend.slots import PerElement, Scalar
-from fusestep._compiler.frontend.values import Value
+from fusestep._compiler.frontend.slots import PerColumn, PerElement, PerGroup, PerOptimizer, PerRow, Scalar
+from fusestep._compiler.frontend.values import Value, sum_over_tensors
+from fusestep.optim._steps import advance_moments, cautious, decayed, rms, trust_ratio
 
-__all__ = ["Finite", "Fraction", "NonNegative", "PerElement", "Real", "Scalar", "State", "Value", "Weight"]
+__all__ = [
+    "Finite",
+    "Fraction",
+    "NonNegative",
+    "PerColumn",
+    "PerElement",
+    "PerGroup",
+    "PerOptimizer",
+    "PerRow",
+    "Positive",
+    "Real",
+    "Scalar",
+    "State",
+    "Value",
+    "Weight",
+    "advance_moments",
+    "cautious",
+    "decayed",
+    "rms",
+    "sum_over_tensors",
+    "trust_ratio",
+]

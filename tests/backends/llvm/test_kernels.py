@@ -146,11 +146,11 @@ def test_every_16_bit_value_and_every_tie_converts_as_in_pytorch(dtype, target):
 def test_new_numbers_compile_nothing(ran):
     optimizer = ADAMW.ours(parameters(5))
     optimizer.step()
-    compiled = cpu._map_kernel.cache_info().misses
+    compiled = cpu.map_kernel_for.cache_info().misses
     for lr in (0, 0.3, torch.tensor(0.2)):
         optimizer.param_groups[0].update(lr=lr, betas=(0.0, 0.7), weight_decay=0.4)
         optimizer.step()
-    assert cpu._map_kernel.cache_info().misses == compiled
+    assert cpu.map_kernel_for.cache_info().misses == compiled
     assert ran == {"kernel": 4}
 
 

@@ -22,11 +22,14 @@ from fusestep._native import Number
 def run(graph: Graph, scalars: Sequence[Number], tensors: Sequence[Tensor], indices: Tensor | None = None) -> None:
     """Applies the graph to one entry. If it is a part of a larger one, `indices` gives each element's index there."""
     for piece, own in blocks.pieces(graph, tensors) if graph.has_blocks and indices is None else [(tensors, indices)]:
-        _run(graph, scalars, piece, own)
+        evaluate_into(graph, scalars, piece, own)
     counts["interpreter"] += 1
 
 
-def _run(graph: Graph, scalars: Sequence[Number], tensors: Sequence[Tensor], indices: Tensor | None) -> None:
+def evaluate_into(
+    graph: Graph, scalars: Sequence[Number], tensors: Sequence[Any], indices: Tensor | None = None
+) -> None:
+    """Does the same without counting it. Operands that are only read may be broadcast, or be floats."""
     device = tensors[0].device
     working = working_dtype(tensors[position].dtype for position in graph.operands_in(Domain.ELEMENT))
     state = {position: tensors[position] for position in graph.operands_in(Domain.TENSOR)}

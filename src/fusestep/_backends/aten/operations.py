@@ -26,7 +26,7 @@ _COMPARISONS = {Op.LT: operator.lt, Op.LE: operator.le, Op.EQ: operator.eq, Op.N
 _ON_NUMBERS: dict[Op, Callable[..., Any]] = {
     **_OPERATORS,
     **_COMPARISONS,
-    **{op: getattr(math, str(op)) for op in (Op.SQRT, Op.POW, Op.EXP, Op.LOG)},
+    **{op: getattr(math, str(op)) for op in (Op.SQRT, Op.POW, Op.EXP, Op.LOG, Op.TANH, Op.ATAN2, Op.FMOD)},
     Op.ABS: abs,
     Op.WHERE: lambda flag, x, y: x if flag else y,
     Op.MAXIMUM: lambda x, y: x if x > y or x != x else y,

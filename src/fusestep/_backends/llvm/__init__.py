@@ -19,12 +19,12 @@ _SMALLEST_SAFE_SUM = 1e-280
 
 def prepare(plan: Plan, passes: int) -> None:
     """Compiles the kernels that `run` will need."""
-    plan.map(_map_kernel, passes, None)
+    plan.map(map_kernel_for, passes, None)
 
 
 def run(plan: Plan, passes: int, shared: tuple[Number, ...]) -> None:
     """Applies each entry's graph on the host. All kernels are compiled before the first of them writes."""
-    plan.map(_map_kernel, passes, shared)
+    plan.map(map_kernel_for, passes, shared)
     counts["cpu kernel"] += plan.host_count
 
 
@@ -42,7 +42,8 @@ def norm(plan: Plan, order: float) -> float | None:
 
 
 @lru_cache(CACHE_SIZE)
-def _map_kernel(graph: Graph, passes: int, codes: bytes, on_rows: bool) -> tuple[Any, ...]:
+def map_kernel_for(graph: Graph, passes: int, codes: bytes, on_rows: bool) -> tuple[Any, ...]:
+    """Returns a flat graph's kernel, as `Plan.map` asks for it."""
     graph = with_passes(graph, passes)
     module = map_kernel.build(graph, real_dtypes(codes), jit.host(), on_rows)
     library = jit.load(module, "scalar_stage", "element_stage")

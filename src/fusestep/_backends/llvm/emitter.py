@@ -14,7 +14,7 @@ F32, F64 = ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 POINTER = ir.PointerType()
 
-_FLOAT_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv", Op.NEG: "fneg"}
+_FLOAT_INSTRUCTIONS = {Op.ADD: "fadd", Op.SUB: "fsub", Op.MUL: "fmul", Op.DIV: "fdiv", Op.FMOD: "frem", Op.NEG: "fneg"}
 _INT_INSTRUCTIONS = {
     Op.ADD: "add",
     Op.SUB: "sub",
@@ -25,7 +25,7 @@ _INT_INSTRUCTIONS = {
     Op.SHIFT_LEFT: "shl",
     Op.SHIFT_RIGHT: "lshr",
 }
-_INTRINSICS = {Op.SQRT: "sqrt", Op.POW: "pow", Op.EXP: "exp", Op.LOG: "log", Op.ABS: "fabs"}
+_INTRINSICS = {op: str(op) for op in (Op.SQRT, Op.POW, Op.EXP, Op.LOG, Op.TANH, Op.ATAN2)} | {Op.ABS: "fabs"}
 _COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 
 

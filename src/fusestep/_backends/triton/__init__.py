@@ -33,13 +33,8 @@ def prepare(
 
     `admit(graph, dtype codes)` is asked about each kernel first. One that it refuses is left out.
     """
-    device, copies = devices.device_at(gpu), {}
-
-    def locate(scalar: Tensor) -> tuple[int, int]:
-        if id(scalar) not in copies:
-            copies[id(scalar)] = scalar.to(device, working_dtype([scalar.dtype])).resolve_neg()
-        return KINDS[copies[id(scalar)].dtype], copies[id(scalar)].data_ptr()
-
+    device = devices.device_at(gpu)
+    locate = scalar_locator(device)
     with jit.selected(device):
         tables, scalars = plan.pack(gpu, BLOCK, shared, locate)
         tables = [table for table in tables if admit(*table[:2])]
@@ -52,7 +47,19 @@ def prepare(
             launches.append(jit.Launch(scalar_stage, programs, (*table, scalars_there, uniforms)))
             launches.append(jit.Launch(element_stage, blocks, (*table, blocks, uniforms)))
         jit.prepare(launches, device)
-    return partial(_launch, plan, gpu, launches, sum(entries for _, _, (_, entries, _) in tables), copies)
+    return partial(_launch, plan, gpu, launches, sum(entries for _, _, (_, entries, _) in tables), locate)
+
+
+def scalar_locator(device: torch.device) -> Callable[[Tensor], tuple[int, int]]:
+    """Returns the function that gives a scalar tensor's two words. It keeps the copies that it makes on the device."""
+    copies: dict[int, Tensor] = {}
+
+    def locate(scalar: Tensor) -> tuple[int, int]:
+        if id(scalar) not in copies:
+            copies[id(scalar)] = scalar.to(device, working_dtype([scalar.dtype])).resolve_neg()
+        return KINDS[copies[id(scalar)].dtype], copies[id(scalar)].data_ptr()
+
+    return locate
 
 
 @untransformed

@@ -81,7 +81,7 @@ def load(source: str, one_warp: bool = False) -> Kernel:
     # Triton reads a function's text through `inspect`.
     filename = f"<fusestep kernel {next(_serial_numbers)}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    library = SimpleNamespace(pow=_interpreted_pow) if triton.knobs.runtime.interpret else libdevice
+    library = _interpreted_libdevice() if triton.knobs.runtime.interpret else libdevice
     defined: dict[str, Any] = {}
     exec(
         compile(source, filename, "exec"), {"tl": triton.language, "libdevice": library, "__name__": __name__}, defined
@@ -137,7 +137,14 @@ def _options(kernel: Kernel) -> dict[str, Any]:
     return options | ({"enable_reflect_ftz": False} if target.backend == "cuda" else {})
 
 
-def _interpreted_pow(base: Any, exponent: Any) -> Any:
-    """The interpreter has no libdevice."""
-    handle = base.handle
-    return type(base)(type(handle)(handle.data**exponent.handle.data, handle.dtype), base.type)
+def _interpreted_libdevice() -> SimpleNamespace:
+    """Returns NumPy's functions under libdevice's names, since the interpreter has none."""
+    import numpy
+
+    def call(function: Any, *args: Any) -> Any:
+        widest = max(args, key=lambda arg: arg.handle.data.size)
+        result = function(*(arg.handle.data for arg in args))
+        return type(widest)(type(widest.handle)(result, widest.handle.dtype), widest.type)
+
+    names = {"pow": "power", "atan2": "arctan2"} | {name: name for name in ("exp", "log", "tanh", "fmod")}
+    return SimpleNamespace(**{name: partial(call, getattr(numpy, own)) for name, own in names.items()})

@@ -1,6 +1,6 @@
 """Lowers a graph to two kernels. The scalar stage has a lane for each entry, and leaves its results in `uniforms`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -54,45 +54,30 @@ def scalar_stage(graph: Graph) -> str:
     return str(e)
 
 
-def element_stage(graph: Graph, dtypes: Sequence[torch.dtype]) -> str:
-    """Returns the source of the kernel that has a program for each block of elements."""
+def element_stage(
+    graph: Graph, dtypes: Sequence[torch.dtype], gathered: Mapping[int, Callable[..., Place]] | None = None
+) -> str:
+    """Returns the source of the kernel that has a program for each block of elements.
+
+    For operands that do not lie beside the first, `gathered[position](emitter, tile=...)` gives a tile's place.
+    """
     e = Emitter("fusestep_elements", "table", "entries", "stride", "blocks", "uniforms")
     e.find_block()
-    positions, guard = graph.operands_in(Domain.ELEMENT), guard_of(graph)
+    gathered, guard = gathered or {}, guard_of(graph)
+    positions = [position for position in graph.operands_in(Domain.ELEMENT) if position not in gathered]
     working = working_dtype(dtypes[position] for position in positions)
-    uniforms = {}
-    for slot, index in enumerate(graph.uniforms):
-        node, stored = graph.nodes[index], f"tl.load(uniforms + index * {len(graph.uniforms)} + {slot})"
-        if node.dtype is DType.FLOAT:
-            uniforms[index] = e.let(f"{stored}.to({TYPES[working]})")
-        else:
-            uniforms[index] = e.integer(node.constant) if node.op is Op.CONSTANT else e.let(f"{stored}.to(tl.int32)")
+    uniforms = load_uniforms(e, graph, working)
     if guard is not None:
         e.write(f"end = tl.where({uniforms[guard]} != 0, begin, end)")
 
     def body(tiles: list[Place]) -> None:
-        values, places = dict(uniforms), dict(zip(positions, tiles, strict=True))
+        places = dict(zip(positions, tiles, strict=True))
+        places |= {position: gather(e, tile=tiles[0]) for position, gather in gathered.items()}
         blocks = Blocks(e, tiles[0]) if graph.has_blocks else None
         if blocks:
             places |= {position: blocks.place(address, dtypes[position]) for position, address in per_block.items()}
-
-        def argument(node: Node, arg: int) -> str:
-            is_spread = graph.nodes[arg].domain is Domain.BLOCK is not node.domain
-            return blocks.for_each_element(values[arg]) if blocks and is_spread else values[arg]
-
-        for index, node in enumerate(graph.nodes):
-            if node.domain is Domain.TENSOR:
-                continue
-            if node.op is Op.LOAD:
-                values[index] = e.load(places[graph.positions[node.label]], working)
-            elif blocks and node.op is Op.BLOCK_MAXIMUM:
-                values[index] = blocks.maxima(values[node.args[0]])
-            elif node.op is Op.INDEX:
-                values[index] = e.let(f"at.to(tl.int32) + {tiles[0].lanes}")
-            elif node.op is Op.WHERE and node.args[0] == guard:
-                values[index] = argument(node, node.args[2])
-            else:
-                values[index] = e.node(node, working, *(argument(node, arg) for arg in node.args))
+        indices = f"at.to(tl.int32) + {tiles[0].lanes}"
+        values = compute(e, graph, working, uniforms, places.__getitem__, indices, guard, blocks)
         if blocks:
             e.write("tl.debug_barrier()")  # many threads read a block's value, and one of them overwrites it
         for operand, index in graph.outputs:
@@ -104,6 +89,54 @@ def element_stage(graph: Graph, dtypes: Sequence[torch.dtype]) -> str:
     # Were the loops of one width, Triton would lay out both for 128 bits, and the second's loads would scatter.
     e.sweep(tensors, body, TILE // 2)
     return str(e)
+
+
+def load_uniforms(e: Emitter, graph: Graph, working: torch.dtype) -> dict[int, str]:
+    """Emits loads of what the scalar stage has left for the entry `index`. Returns their names by their nodes."""
+    uniforms = {}
+    for slot, index in enumerate(graph.uniforms):
+        node, stored = graph.nodes[index], f"tl.load(uniforms + index * {len(graph.uniforms)} + {slot})"
+        if node.dtype is DType.FLOAT:
+            uniforms[index] = e.let(f"{stored}.to({TYPES[working]})")
+        else:
+            uniforms[index] = e.integer(node.constant) if node.op is Op.CONSTANT else e.let(f"{stored}.to(tl.int32)")
+    return uniforms
+
+
+def compute(
+    e: Emitter,
+    graph: Graph,
+    working: torch.dtype,
+    uniforms: dict[int, str],
+    place_of: Callable[[int], Place],
+    indices: str,
+    guard: int | None = None,
+    blocks: Blocks | None = None,
+) -> dict[int, str]:
+    """Emits a graph's arithmetic on one tile. Returns each node's name. The uniform `guard` is known to be zero.
+
+    Without `blocks`, each element has its own copy of its block's values.
+    """
+    values = dict(uniforms)
+
+    def argument(node: Node, arg: int) -> str:
+        is_spread = graph.nodes[arg].domain is Domain.BLOCK is not node.domain
+        return blocks.for_each_element(values[arg]) if blocks and is_spread else values[arg]
+
+    for index, node in enumerate(graph.nodes):
+        if node.domain is Domain.TENSOR:
+            continue
+        if node.op is Op.LOAD:
+            values[index] = e.load(place_of(graph.positions[node.label]), working)
+        elif blocks and node.op is Op.BLOCK_MAXIMUM:
+            values[index] = blocks.maxima(values[node.args[0]])
+        elif node.op is Op.INDEX:
+            values[index] = e.let(indices)
+        elif node.op is Op.WHERE and node.args[0] == guard:
+            values[index] = argument(node, node.args[2])
+        else:
+            values[index] = e.node(node, working, *(argument(node, arg) for arg in node.args))
+    return values
 
 
 def _either_width(e: Emitter, address: str, *masks: str) -> list[Place]:

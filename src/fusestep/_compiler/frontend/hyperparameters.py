@@ -3,10 +3,10 @@
 import inspect
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 
 @dataclass(frozen=True)
@@ -20,13 +20,27 @@ class Range:
 
 REAL = Range("a number", -math.inf, math.inf)
 FINITE = Range("finite")
+ANY = Range("a number or NaN", -math.inf, math.inf)
 
 # To a type checker these are Any: a hyperparameter is a Value inside its rule, but its default is a float.
 Real = Annotated[Any, REAL]
 Finite = Annotated[Any, FINITE]
 NonNegative = Annotated[Any, Range("finite and not negative", 0.0)]
+Positive = Annotated[Any, Range("finite and positive", math.nextafter(0.0, 1.0))]
 Fraction = Annotated[Any, Range("at least 0 and less than 1", 0.0, math.nextafter(1.0, 0.0))]
 Weight = Annotated[Any, Range("from 0 to 1", 0.0, 1.0)]
+
+
+Reads = Literal["number", "flag", "number or None", "is not None"]  # None is read as the number 0
+
+
+class Argument(NamedTuple):
+    """One scalar argument of a graph, and where in a hyperparameter it comes from."""
+
+    name: str
+    member: int  # of a tuple
+    reads: Reads
+    limits: Range = REAL
 
 
 class Hyperparameter:
@@ -38,15 +52,34 @@ class Hyperparameter:
         members = get_args(annotation) if get_origin(annotation) is tuple else ()
         if (isinstance(default, tuple | list) and len(members) != len(default)) or ... in members:
             members = (members[0] if members else None,) * (len(default) if isinstance(default, tuple | list) else 0)
-        self.is_tuple = bool(members)
-        self.ranges = [REAL] if self.is_flag else [_range_of(member) for member in members or (annotation,)]
-        # It is passed to a graph as these scalar arguments.
-        self.scalars = [f"{name}[{index}]" for index in range(len(members))] or [name]
-        if default is None or isinstance(default, str) or annotation is str:
+        self.length = len(members)  # 0 unless it is a tuple
+        self.arguments: list[Argument] = []
+        for index, member in enumerate(members or (annotation,)):
+            own = f"{name}[{index}]" if members else name
+            if type(None) in get_args(member):
+                self.arguments.append(Argument(own, index, "number or None", _range_of(member)))
+                self.arguments.append(Argument(f"{own} is not None", index, "is not None"))
+            else:
+                self.arguments.append(Argument(own, index, "flag" if self.is_flag else "number", _range_of(member)))
+        if (
+            (default is None and type(None) not in get_args(annotation))
+            or isinstance(default, str)
+            or annotation is str
+        ):
             raise TypeError(
                 f"the hyperparameter {name} must be a number, a tuple of numbers or a bool, but its default is "
-                f"{default!r}. Let 0 stand for None, and a bool choose between two ways"
+                f"{default!r}. Annotate it `Real | None` to allow None, and let a bool choose between two ways"
             )
+
+    def value_from(self, scalars: Mapping[str, Any]) -> Any:
+        """Returns what the rule is given, from the scalar arguments."""
+        members: dict[int, Any] = {}
+        for name, member, reads, _ in self.arguments:
+            if reads != "is not None":
+                members[member] = bool(scalars[name]) if reads == "flag" else scalars[name]
+            elif not scalars[name]:
+                members[member] = None
+        return tuple(members.values()) if self.length else members[0]
 
 
 def hyperparameters_of(function: Callable[..., Any]) -> list[Hyperparameter]:

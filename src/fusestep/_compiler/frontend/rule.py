@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from typing import Any, NoReturn, TypeVar, cast
+from inspect import Parameter
+from typing import Annotated, Any, NamedTuple, NoReturn, TypeVar, cast
 
-from fusestep._compiler.frontend.hyperparameters import hyperparameters_of
-from fusestep._compiler.frontend.slots import Slot, operand_of
+from fusestep._compiler.frontend.hyperparameters import ANY, Hyperparameter, hyperparameters_of
+from fusestep._compiler.frontend.shapes import FULL, SCALAR, Shape, TensorKind
+from fusestep._compiler.frontend.slots import PerGroup, Reduced, Scalar, Slot, operand_of, slot_for
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.frontend.values import Value
-from fusestep._compiler.ir import GRAD, PARAM, Graph
+from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -31,6 +33,14 @@ class State(dict[str, Any]):
     __contains__ = __len__ = setdefault = _refuse_to_look
 
 
+class Trace(NamedTuple):
+    """What one call of a rule computes."""
+
+    graph: Graph
+    slots: Mapping[str, Slot]  # that graph's state
+    group_graph: Graph  # gives the new state of the parameter's group
+
+
 class Rule:
     """An optimizer's arithmetic, and the state that it keeps.
 
@@ -42,59 +52,96 @@ class Rule:
     def __init__(
         self,
         function: Callable[..., Any],
-        slots: Mapping[str, Slot],
+        declared: Mapping[str, Slot | PerGroup],
         sparse_error: Callable[[Mapping[str, Any]], str | None],
         is_lazy: bool = False,
     ) -> None:
-        self.function, self.slots, self.sparse_error, self.is_lazy = function, slots, sparse_error, is_lazy
+        self.function, self.declared, self.sparse_error, self.is_lazy = function, declared, sparse_error, is_lazy
         # For a group, the optimizer of PyTorch's whose step does the same, if there is one.
         self.pytorch_class: Callable[[Mapping[str, Any]], type | None] = lambda group: None
         self.cache: dict[tuple[Any, ...], Any] = {}
         self.hyperparameters = hyperparameters_of(function)
-        self.scalars = [name for hyperparameter in self.hyperparameters for name in hyperparameter.scalars]
-        if not isinstance(slots, Mapping):
-            raise TypeError(f"state_slots must be a dict, but is {slots!r}")
-        for key, slot in slots.items():
-            if not (
-                isinstance(key, str) and isinstance(slot, Slot) and isinstance(slot.first, float | int | str | None)
-            ):
+        if not isinstance(declared, Mapping):
+            raise TypeError(f"state_slots must be a dict, but is {declared!r}")
+        for key, slot in declared.items():
+            is_slot = isinstance(slot, Slot | PerGroup) and isinstance(slot.first, float | int | str | None)
+            if not (isinstance(key, str) and is_slot):
                 raise TypeError(
-                    f"state_slots must map names to PerElement(first) or Scalar(first), but has {key!r}: {slot!r}"
+                    f"state_slots must map names to PerElement(first) or Scalar(first), or to another slot of "
+                    f"fusestep.optim.rules, but has {key!r}: {slot!r}"
                 )
+        self.slots = {key: slot for key, slot in declared.items() if not isinstance(slot, PerGroup)}
+        self.group_slots = {key: slot for key, slot in declared.items() if isinstance(slot, PerGroup)}
+        # A graph gets state in the group as it gets a hyperparameter.
+        in_group = [Hyperparameter(key, Annotated[Any, ANY], Parameter.empty) for key in self.group_slots]
+        self.inputs = self.hyperparameters + in_group
+        self.scalars = [argument.name for own in self.inputs for argument in own.arguments]
 
-    def trace(self, signs: Sequence[int], is_first: bool) -> Graph:
+    def slots_for(self, ndim: int) -> dict[str, Slot]:
+        """Returns the slots of a parameter with so many dimensions."""
+        return {key: slot_for(slot, ndim) for key, slot in self.slots.items()}
+
+    def trace(self, signs: Sequence[int], is_first: bool, kind: TensorKind | None = None) -> Trace:
         """Returns the rule's own arithmetic for scalars with these signs, on a first step or a later one."""
-        tracer = Tracer()
+        tracer = Tracer(kind)
+        has_rows = any(isinstance(slot, Reduced) for slot in self.slots.values())
+        slots = self.slots_for(tracer.kind.ndim) if has_rows else self.slots
         param, grad = tracer.load(PARAM), tracer.load(GRAD)
-        operands = {key: operand_of(key, slot) for key, slot in self.slots.items()}
-        old = {key: tracer.load(operand) for key, operand in operands.items()}
-        arguments = self._arguments(tracer, signs)
+        operands = {key: operand_of(key, slot) for key, slot in slots.items()}
+        old = {key: tracer.shaped(tracer.load(operands[key]).node, _shape_of(slot)) for key, slot in slots.items()}
+        old |= {key: tracer.scalar(key) for key in self.group_slots}
+        scalars = {name: tracer.scalar(name, sign) for name, sign in zip(self.scalars, signs, strict=True)}
+        arguments = {own.name: own.value_from(scalars) for own in self.hyperparameters}
         state = State(old)
-        for key, slot in self.slots.items() if is_first else ():
-            if slot.first is None or slot.first in arguments:  # the hyperparameter itself, not yet rounded as state
-                state[key] = None if slot.first is None else arguments[str(slot.first)].clone()
+        for key, slot in slots.items() if is_first else ():
+            if slot.first is None:
+                state[key] = None
+            elif slot.first in arguments:  # the hyperparameter itself, not yet rounded as state
+                state[key] = tracer.shaped(arguments[str(slot.first)].node, _shape_of(slot))
 
         param = self.function(param, grad, state, **arguments)
         if param is None or isinstance(param, tuple):
             raise TypeError("update_rule must return the new parameter, and assign new state to `state[key]`")
+        tracer.broadcast([FULL, tracer.value(param)._shape])
+        in_group = {key: Operand(Role.GROUP, key, Domain.TENSOR) for key in self.group_slots}
         outputs = {PARAM: param}
         for key, value in state.items():
-            if key not in operands:
+            if key not in old:
                 state.__missing__(key)
             if isinstance(value, Value) and value.is_stale:
                 raise TypeError(f"`+=` and the like make a new value and leave state[{key!r}] alone: assign to it")
             if value is not None and value is not old[key]:
-                outputs[operands[key]] = value
-        return tracer.graph([PARAM, GRAD, *operands.values()], self.scalars, outputs)
+                outputs[(operands | in_group)[key]] = value
+                _check_fit(key, tracer.value(value), old[key])
+        group_outputs = {operand: value for operand, value in outputs.items() if operand.role is Role.GROUP}
+        graph = tracer.graph([PARAM, GRAD, *operands.values()], self.scalars, outputs)
+        group_graph = tracer.graph([*graph.operands, *in_group.values()], self.scalars, group_outputs)
+        _check_group_graph(group_graph)
+        return Trace(graph, slots, group_graph)
 
-    def _arguments(self, tracer: Tracer, signs: Sequence[int]) -> dict[str, Any]:
-        scalars = {name: tracer.scalar(name, sign) for name, sign in zip(self.scalars, signs, strict=True)}
-        arguments: dict[str, Any] = {}
-        for hyperparameter in self.hyperparameters:
-            values = tuple(scalars[name] for name in hyperparameter.scalars)
-            single = bool(values[0]) if hyperparameter.is_flag else values[0]
-            arguments[hyperparameter.name] = values if hyperparameter.is_tuple else single
-        return arguments
+
+def _shape_of(slot: Slot) -> Shape:
+    if isinstance(slot, Reduced):
+        return Shape(slot._domain, 0 if slot.keepdim else Domain.ELEMENT.without(slot._domain))
+    return SCALAR if isinstance(slot, Scalar) else FULL
+
+
+def _check_fit(key: str, new: Value, old: Value) -> None:
+    if old._shape.domain and new.tracer.broadcast([new._shape, old._shape]) != old._shape:
+        raise TypeError(f"the value that is assigned to state[{key!r}] has dimensions that the slot lacks")
+
+
+def _check_group_graph(graph: Graph) -> None:
+    """Raises if state in the group depends on one parameter, other than through a sum over all of them."""
+    is_own: list[bool] = []
+    for node in graph.nodes:
+        is_own.append(node.op in (Op.LOAD, Op.SIZE) or (node.op is not Op.TOTAL and any(is_own[i] for i in node.args)))
+    for operand, index in graph.outputs:
+        if is_own[index]:
+            raise TypeError(
+                f"state[{operand.key!r}] belongs to all parameters alike, so it can depend on one of them only through "
+                "sum_over_tensors"
+            )
 
 
 def cached_in_rule(function: _Function) -> _Function:

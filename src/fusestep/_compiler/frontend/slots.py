@@ -1,5 +1,6 @@
 """The kinds of state that a rule may declare."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Final
 
@@ -15,8 +16,9 @@ FROM_PARAM: Final = "param"
 class PerElement:
     """State with a value for each element of the parameter.
 
-    It starts at `first`: a number, or the name of a hyperparameter. With None, the rule sees None on a
-    parameter's first step and supplies the value itself, from the gradient: so it is as wide and as sparse as that.
+    It starts at `first`: a number, the name of a hyperparameter, or "param" for a copy of the parameter. With None,
+    the rule sees None on a parameter's first step and supplies the value itself, from the gradient: so it is as wide
+    and as sparse as that.
 
     The other two fields matter only under `state_bits`. `nonnegative` promises what the rule does not prove, and buys
     a finer code. `min_bits=16` keeps the state out of the 8-bit code, and `min_bits=32` leaves it as it is.
@@ -49,6 +51,52 @@ class Count(Scalar):
 
 
 @dataclass(frozen=True)
+class Reduced:
+    """State that has the parameter's shape but for one dimension. It is float32, unless the parameter is float64."""
+
+    first: float | str | None = 0.0
+    keepdim: bool = field(default=True, kw_only=True)
+    _dim: ClassVar[int]
+    _domain: ClassVar[Domain]
+
+    def shape_for(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Returns its shape beside a parameter of this one."""
+        dim = len(shape) + self._dim
+        return (*shape[:dim], *[1] * self.keepdim, *shape[dim + 1 :])
+
+
+class PerRow(Reduced):
+    """State with the shape of `param.sum(dim=-1, keepdim=keepdim)`. For a vector it is a `Scalar`."""
+
+    _dim, _domain = -1, Domain.ELEMENT.without(0b01)
+
+
+class PerColumn(Reduced):
+    """State with the shape of `param.sum(dim=-2, keepdim=keepdim)`. For a vector it is `PerElement`."""
+
+    _dim, _domain = -2, Domain.ELEMENT.without(0b10)
+
+
+@dataclass(frozen=True)
+class PerGroup:
+    """State of one number for a parameter group, which is kept in the group. It changes once in a step.
+
+    It starts at `first`: a number, or the name of a hyperparameter. The rule computes it from hyperparameters, other
+    such state and `sum_over_tensors`. An int stays an int.
+    """
+
+    first: float | str = 0.0
+
+
+class PerOptimizer(PerGroup):
+    """State of one number for the whole optimizer. It follows the first group's hyperparameters, and all get a copy."""
+
+
+class Widened(PerElement):
+    """State that is float32 beside a 16-bit parameter too."""
+
+
+@dataclass(frozen=True)
 class Typed(PerElement):
     """State whose dtype a codec has chosen, where other state has the parameter's."""
 
@@ -62,7 +110,14 @@ class PerBlock(Typed):
     _domain: ClassVar = Domain.BLOCK
 
 
-Slot = PerElement | Scalar
+Slot = PerElement | Scalar | Reduced
+
+
+def slot_for(slot: Slot, ndim: int) -> Slot:
+    """Returns a slot as it is beside a parameter with so many dimensions."""
+    if isinstance(slot, Reduced) and ndim < 2:
+        return Scalar(slot.first) if isinstance(slot, PerRow) else PerElement(slot.first)
+    return slot
 
 
 def is_plain_count(slot: Slot, value: object) -> bool:

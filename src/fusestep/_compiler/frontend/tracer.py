@@ -1,25 +1,38 @@
 """Records what is computed from traced values as a graph."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from numbers import Real
+from operator import and_, or_
 from typing import Any
 
 from fusestep._compiler.frontend.integers import Integer
+from fusestep._compiler.frontend.shapes import SCALAR, KindNeeded, Shape, TensorKind
 from fusestep._compiler.frontend.values import Value, sign_of
-from fusestep._compiler.ir import CACHE_SIZE, Domain, DType, Graph, Node, Op, Operand
+from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, DType, Graph, Node, Op, Operand
 from fusestep._compiler.ir.verifier import infer, load_of, verify
 
 Traced = Any  # a Value, or an Integer where the node's dtype is INT
 Outputs = Mapping[Operand, Traced]
 
+MAX_TOTALS = 4  # sums over all of a step's entries, in one graph
+
 
 class Tracer:
     """Hands out a graph's inputs, and records what is computed from them. Equal expressions become one node."""
 
-    def __init__(self) -> None:
+    def __init__(self, kind: TensorKind | None = None) -> None:
         self.nodes: list[Node] = []
         self._indices: dict[Node, int] = {}
+        self._kind = kind
+        self._totals = 0
+
+    @property
+    def kind(self) -> TensorKind:
+        """The kind of the first operand."""
+        if self._kind is None:
+            raise KindNeeded
+        return self._kind
 
     def load(self, operand: Operand) -> Traced:
         """Returns an operand's old value."""
@@ -39,7 +52,39 @@ class Tracer:
 
     def value(self, number: Value | float) -> Value:
         """Returns a Python number as a constant, and a traced value as a copy."""
-        return Value(self, self._node_of(number), None if isinstance(number, Value) else sign_of(number))
+        if isinstance(number, Value):
+            return self.shaped(self._node_of(number), number._shape)
+        return Value(self, self._node_of(number), sign_of(number))
+
+    def shaped(self, node: int, shape: Shape) -> Value:
+        """Returns a node as a value of some shape."""
+        return Value(self, node, None, shape)
+
+    def size(self, axes: int) -> Value:
+        """Returns the product of the sizes of some dimensions, which are given as bits."""
+        return self.shaped(self._add(Node(Op.SIZE, label=hex(axes))), SCALAR) if axes else self.value(1)
+
+    def reduce(self, op: Op, node: int, domain: Domain) -> int:
+        """Records a reduction, and returns its node."""
+        if self.nodes[node].domain in domain:  # there is nothing to reduce
+            return self.apply(Op.MUL, *[self._traced(node)] * 2).node if op is Op.SUM_SQUARES else node
+        return self._add(Node(op, (node,), domain & self.nodes[node].domain))
+
+    def total(self, term: Value) -> Value:
+        """Records the sum of a scalar over all of a step's entries."""
+        needed = self._needed([term.node])
+        if self._totals == MAX_TOTALS or any(self.nodes[index].op is Op.TOTAL for index in needed):
+            raise TypeError(f"a rule can take {MAX_TOTALS} sums over all tensors, none of which depends on another")
+        self._totals += 1
+        return self.shaped(self._add(Node(Op.TOTAL, (term.node,), label=str(self._totals - 1))), SCALAR)
+
+    def broadcast(self, shapes: Sequence[Shape]) -> Shape:
+        """Returns the shape of an operation's result."""
+        result = Shape(reduce(or_, (own.domain for own in shapes)), reduce(and_, (own.dropped for own in shapes)))
+        moved = (own for own in shapes if own.domain and own.dropped != result.dropped)
+        if not all(own.lines_up_in(result, self.kind.ndim) for own in moved):
+            raise TypeError("the dimensions of these values do not line up: reduce with keepdim=True")
+        return result
 
     def apply(self, op: Op, *args: Traced, constants: DType = DType.FLOAT) -> Traced:
         """Records one operation. Python numbers among its arguments get the dtype `constants`."""
@@ -47,32 +92,39 @@ class Tracer:
         if op is Op.WHERE and indices[1] == indices[2]:
             return self._traced(indices[1])
         if (node := infer(op, [self.nodes[index] for index in indices])) is None:
-            raise TypeError(f"{op} cannot take these values" if op.type.on_elements else _SCALARS_ONLY)
+            raise TypeError(f"{op} cannot take these values" if op.type.on_elements else "`%` works on scalars only")
         return self._traced(self._add(node._replace(args=indices)))
+
+    def record(self, node: Node, args: Sequence[Traced]) -> Traced:
+        """Records another graph's node, with these arguments."""
+        if args and node.op not in (*REDUCTIONS, Op.TOTAL):
+            return self.apply(node.op, *args)
+        return self._traced(self._add(node._replace(args=tuple(arg.node for arg in args))))
 
     def inline(self, graph: Graph, inputs: Outputs) -> dict[Operand, Traced]:
         """Records another graph's nodes, with `inputs` in place of some operands' old values. Returns its outputs."""
         replaced = {load_of(operand): value for operand, value in inputs.items()}
         values: list[Traced] = []
         for node in graph.nodes:
-            if node.args:
-                values.append(self.apply(node.op, *(values[arg] for arg in node.args)))
-            else:
-                values.append(replaced[node] if node in replaced else self._traced(self._add(node)))
+            values.append(replaced[node] if node in replaced else self.record(node, [values[i] for i in node.args]))
         return {operand: values[index] for operand, index in graph.outputs}
 
     def graph(self, operands: Sequence[Operand], scalars: Iterable[str], outputs: Outputs) -> Graph:
         """Returns the verified graph that stores `outputs`, less the nodes that they do not need."""
         results = {operand: self._node_of(outputs[operand]) for operand in operands if operand in outputs}
         if any(self.nodes[index].domain not in operand.domain for operand, index in results.items()):
-            raise TypeError("a rule cannot compute scalar state from a tensor's elements")
-        needed = set(results.values())
+            raise TypeError("a rule cannot compute scalar state from a tensor's elements, unless it reduces them")
+        totals = [index for index, node in enumerate(self.nodes) if node.op is Op.TOTAL]  # a group's state may need one
+        new = {old: new for new, old in enumerate(sorted(self._needed([*results.values(), *totals])))}
+        nodes = tuple(self.nodes[old]._replace(args=tuple(new[arg] for arg in self.nodes[old].args)) for old in new)
+        return _interned(tuple(operands), tuple(scalars), nodes, tuple((o, new[old]) for o, old in results.items()))
+
+    def _needed(self, roots: Iterable[int]) -> set[int]:
+        needed = set(roots)
         for index in reversed(range(len(self.nodes))):
             if index in needed:
                 needed.update(self.nodes[index].args)
-        new = {old: new for new, old in enumerate(sorted(needed))}
-        nodes = tuple(self.nodes[old]._replace(args=tuple(new[arg] for arg in self.nodes[old].args)) for old in new)
-        return _interned(tuple(operands), tuple(scalars), nodes, tuple((o, new[old]) for o, old in results.items()))
+        return needed
 
     def _traced(self, index: int) -> Traced:
         return Integer(self, index) if self.nodes[index].dtype is DType.INT else Value(self, index)
@@ -102,9 +154,3 @@ def _interned(*fields: Any) -> Graph:
     graph = Graph(*fields)
     verify(graph)
     return graph
-
-
-_SCALARS_ONLY = (
-    "a rule takes powers, exp and log of scalars only. For elements, write `x * x` or `x.sqrt()`: "
-    "the constant exponents 2, 3, 0.5, -0.5, -1 and -2 work too"
-)

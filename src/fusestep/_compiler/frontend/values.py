@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
+
+from fusestep._compiler.frontend.reductions import Reductions
+from fusestep._compiler.frontend.shapes import SCALAR, Shape
 from fusestep._compiler.ir import Domain, Op
 
 if TYPE_CHECKING:
@@ -13,7 +18,7 @@ if TYPE_CHECKING:
 
 _SUPPORTED = (
     "+ - * /, comparisons, & | ~, torch.where, sqrt, rsqrt, square, reciprocal, abs, sign, minimum, maximum, clamp, "
-    "addcmul, addcdiv and lerp; and, on scalars, **, exp and log"
+    "addcmul, addcdiv, lerp, **, exp, log, tanh, atan2 and nan_to_num; sum, mean, norm and amax; and % on scalars"
 )
 
 
@@ -30,9 +35,9 @@ def _function(op: Op) -> Callable[[Value], Value]:
 
 def _comparison(op: Op, compare: Callable[[int, int], bool], swapped: bool = False) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Value | float) -> Value:
-        node = _operator(op, swapped)(self, other).node
+        result = _operator(op, swapped)(self, other)
         is_known = self._sign is not None and not isinstance(other, Value) and other == 0
-        return Value(self.tracer, node, compare(self._sign or 0, 0) if is_known else None)
+        return Value(self.tracer, result.node, compare(self._sign or 0, 0) if is_known else None, result._shape)
 
     return method
 
@@ -57,24 +62,28 @@ def sign_of(number: Any) -> int:
     return (number > 0) - (number < 0) if isinstance(number, float | int) else 1
 
 
-class Value:
-    """A scalar, or one element of a tensor, while a rule is traced. Methods follow `torch.Tensor`'s.
+class Value(Reductions):
+    """A scalar or a tensor while a rule is traced. Methods follow `torch.Tensor`'s.
 
     A comparison gives 1 or 0.
     """
 
     __array_priority__ = 1  # or a NumPy scalar on the left would wrap this in an array
 
-    def __init__(self, tracer: Tracer, node: int, sign: int | None = None) -> None:
+    def __init__(self, tracer: Tracer, node: int, sign: int | None = None, shape: Shape | None = None) -> None:
         """With `sign`, a Python `if` can compare the value with zero."""
         self.tracer = tracer
         self.node = node
         self.is_stale = False  # set by `+=`, which makes a new value where a tensor would have changed in place
         self._sign = sign
+        domain = int(tracer.nodes[node].domain)
+        self._shape = shape or (Shape(domain, 0) if domain else SCALAR)
 
     def _apply(self, op: Op, *args: Value | float) -> Value:
-        result: Value = self.tracer.apply(op, *args)
-        return result
+        node = self.tracer.apply(op, *args).node
+        return self.tracer.shaped(
+            node, self.tracer.broadcast([x._shape for x in (self, *args) if isinstance(x, Value)])
+        )
 
     __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swapped=True)
     __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, swapped=True)
@@ -84,12 +93,22 @@ class Value:
     __le__, __ge__ = _comparison(Op.LE, operator.le), _comparison(Op.LE, operator.ge, swapped=True)
     __eq__, __ne__ = _comparison(Op.EQ, operator.eq), _comparison(Op.NE, operator.ne)  # type: ignore[assignment]
     __iadd__, __isub__, __imul__, __itruediv__ = map(_augmented, (__add__, __sub__, __mul__, __truediv__))
-    __mod__ = __rmod__ = __floordiv__ = __rfloordiv__ = _refused("Division with a remainder")
+    __floordiv__ = __rfloordiv__ = _refused("//")
     __xor__, __matmul__, __getitem__ = _refused("^"), _refused("@"), _refused("Indexing")
     __rpow__ = _operator(Op.POW, swapped=True)
     maximum, minimum = _operator(Op.MAXIMUM), _operator(Op.MINIMUM)
     __neg__, __abs__ = _function(Op.NEG), _function(Op.ABS)
-    sqrt, sign, exp, log, detach = map(_function, (Op.SQRT, Op.SIGN, Op.EXP, Op.LOG, Op.DETACH))
+    sqrt, sign, exp, log, tanh, detach = map(_function, (Op.SQRT, Op.SIGN, Op.EXP, Op.LOG, Op.TANH, Op.DETACH))
+    atan2 = arctan2 = _operator(Op.ATAN2)
+
+    def __mod__(self, other: Value | float) -> Value:
+        rest = self._apply(Op.FMOD, self, other)  # which has the dividend's sign, where Python's has the divisor's
+        return (rest + other).where((rest != 0) & ((rest < 0) != (other < 0)), rest)
+
+    def __rmod__(self, other: float) -> Value:
+        return self.tracer.value(other) % self
+
+    remainder = __mod__
 
     def __and__(self, other: Value | bool) -> Value:
         return (self != 0) * (other != 0)
@@ -127,8 +146,13 @@ class Value:
     def addcdiv(self, tensor1: Value, tensor2: Value, *, value: Value | float = 1) -> Value:
         return self + value * tensor1 / tensor2
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the arithmetic on elements, for `torch.finfo`: float32, unless the parameter is float64."""
+        return torch.promote_types(self.tracer.kind.dtype, torch.float32)
+
     def clone(self) -> Value:
-        return Value(self.tracer, self.node, self._sign)
+        return Value(self.tracer, self.node, self._sign, self._shape)
 
     def square(self) -> Value:
         return self * self
@@ -147,6 +171,12 @@ class Value:
 
     clip, clamp_min, clamp_max = clamp, maximum, minimum
 
+    def nan_to_num(self, nan: Value | float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Value:
+        largest = torch.finfo(self.tracer.kind.dtype).max if posinf is None or neginf is None else 0.0
+        result = self.where(self != math.inf, largest if posinf is None else posinf)
+        result = result.where(self != -math.inf, -largest if neginf is None else neginf)
+        return result.where(self == self, nan)
+
     def lerp(self, end: Value | float, weight: Value | float) -> Value:
         return self._apply(Op.LERP, self, end, weight)
 
@@ -159,14 +189,16 @@ class Value:
     ) -> Value:
         """Turns `torch.sqrt(x)` into `x.sqrt()`."""
         kwargs, name = dict(kwargs or {}), function.__name__
+        if name in ("norm", "linalg_vector_norm"):
+            name, kwargs = "norm", {"p" if key == "ord" else key: x for key, x in kwargs.items() if x is not None}
         known = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, Value)), None)
-        if known is None or not (name in vars(cls) or name in _FILLS):
+        if known is None or not (name in vars(cls) or name in vars(Reductions) or name in _FILLS):
             raise TypeError(_unsupported(f"torch.{name}"))
         operands = [*args]
         place = 1 if name == "where" else 0
         first = known.tracer.value(operands.pop(place) if len(operands) > place else kwargs.pop("input"))
         if name in _FILLS:
-            return first.tracer.value(_FILLS[name](*operands, **kwargs))
+            return first.tracer.shaped(first.tracer.value(_FILLS[name](*operands, **kwargs)).node, first._shape)
         return getattr(first, name)(*operands, **kwargs)  # type: ignore[no-any-return]
 
     def __bool__(self) -> bool:
@@ -209,8 +241,13 @@ _FILLS: dict[str, Callable[..., Any]] = {
 
 
 def _unsupported(name: str) -> str:
-    if name.rpartition(".")[2] in ("float", "double", "to", "type_as", "dtype"):
+    if name.rpartition(".")[2] in ("float", "double", "to", "type_as"):
         return f"leave out {name}: all values have one float dtype, and a comparison gives 1 or 0 as it is"
     if name.endswith("_") and not name.endswith("__"):
         return f"{name} works in place, but a rule computes new values: for `x.mul_(y)`, write `x = x * y`"
-    return f"{name} is not supported. A rule sees one element of each tensor at a time, and may use {_SUPPORTED}"
+    return f"{name} is not supported. A rule may use {_SUPPORTED}"
+
+
+def sum_over_tensors(value: Value) -> Value:
+    """Returns the sum of a value over its elements, and over all of the optimizer's parameters that have a gradient."""
+    return value.tracer.total(value.sum())

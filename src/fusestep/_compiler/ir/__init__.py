@@ -1,6 +1,6 @@
 """The typed graph that the compiler works on, and that back ends receive."""
 
 from fusestep._compiler.ir.graph import CACHE_SIZE, GRAD, PARAM, Domain, Graph, Node, Operand, Role
-from fusestep._compiler.ir.ops import DType, Op
+from fusestep._compiler.ir.ops import REDUCTIONS, DType, Op
 
-__all__ = ["CACHE_SIZE", "GRAD", "PARAM", "DType", "Domain", "Graph", "Node", "Op", "Operand", "Role"]
+__all__ = ["CACHE_SIZE", "GRAD", "PARAM", "REDUCTIONS", "DType", "Domain", "Graph", "Node", "Op", "Operand", "Role"]

@@ -10,18 +10,38 @@ from typing import NamedTuple
 
 import torch
 
-from fusestep._compiler.ir.ops import DType, Op
+from fusestep._compiler.ir.ops import REDUCTIONS, DType, Op
 
 CACHE_SIZE = 512
 """How many results each cache of graphs or kernels keeps. A program that makes new ones forever stays bounded."""
 
 
 class Domain(IntFlag):
-    """What there is one value for. A result's domain is the union of its arguments'."""
+    """What there is one value for. A result's domain is the union of its arguments'.
+
+    It has a bit for each dimension along which values vary, from the last one up. A reduction clears some bits, so
+    a value for each row is `ELEMENT` without bit 0, however many dimensions the tensor has.
+    """
 
     TENSOR = 0
     BLOCK = 1 << 23  # 256 elements that follow each other in memory
     ELEMENT = 0xFFFFFF
+
+    def without(self, axes: int) -> "Domain":
+        """Returns the domain that is left when some bits are reduced."""
+        return Domain(int(self) & ~int(axes))
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it is a result of reducing some dimensions but not all, as rows and columns are."""
+        return self not in _NAMED
+
+    def __str__(self) -> str:
+        reduced = [str(-1 - axis) for axis in range(Domain.ELEMENT.bit_length()) if not self >> axis & 1]
+        return f"without {' '.join(reduced)}" if self.is_partial else str(self.name).lower()
+
+
+_NAMED = frozenset(Domain.__members__.values())
 
 
 class Role(Enum):
@@ -30,7 +50,8 @@ class Role(Enum):
     PARAM = auto()
     GRAD = auto()
     STATE = auto()
-    TENSOR = auto()  # one of an operation's lists
+    GROUP = auto()  # state in the parameter group
+    TENSOR = auto()  # one of an operation's lists, or a temporary
 
 
 class Operand(NamedTuple):
@@ -92,6 +113,21 @@ class Graph:
         """Whether an operand has a value for each block."""
         return bool(self.operands_in(Domain.BLOCK))
 
+    @cached_property
+    def totals(self) -> tuple[int, ...]:
+        """The nodes that are sums over all of a step's entries."""
+        return tuple(index for index, node in enumerate(self.nodes) if node.op is Op.TOTAL)
+
+    @cached_property
+    def is_staged(self) -> bool:
+        """Whether it looks beyond one element at a time, and so has to be scheduled before a back end can run it."""
+        return self.has_rows or any(node.op in (*REDUCTIONS, Op.SIZE, Op.TOTAL) for node in self.nodes)
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """Whether it has values for rows, columns or any other partial domain."""
+        return any(own.domain.is_partial for owners in (self.operands, self.nodes) for own in owners)
+
     def operands_in(self, domain: Domain) -> list[int]:
         """The positions of the operands of one domain."""
         return [position for position, operand in enumerate(self.operands) if operand.domain is domain]
@@ -126,5 +162,5 @@ class Graph:
         lines = [f"graph({names}):"]
         for index, node in enumerate(self.nodes):
             call = " ".join(filter(None, [str(node.op), node.label, ", ".join(f"%{arg}" for arg in node.args)]))
-            lines.append(f"  %{index}: {node.dtype.name.lower()}[{str(node.domain.name).lower()}] = {call}")
+            lines.append(f"  %{index}: {node.dtype.name.lower()}[{node.domain!s}] = {call}")
         return "\n".join([*lines, *(f"  {operand.name} <- %{node}" for operand, node in self.outputs)])

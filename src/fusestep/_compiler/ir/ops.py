@@ -38,6 +38,7 @@ class Op(Enum):
     SCALAR = (), _F  # a scalar argument, known at run time
     CONSTANT = (), None
     INDEX = (), _I  # the element's position in its tensor's memory
+    SIZE = (), _F  # how many values the domain in its label has, in the whole of a sharded tensor
 
     ADD = (None, None), None
     SUB = (None, None), None
@@ -51,9 +52,18 @@ class Op(Enum):
     MAXIMUM = (None, None), None
     MINIMUM = (None, None), None
     DETACH = (_F,), _F
-    POW = (_F, _F), _F, False
-    EXP = (_F,), _F, False
-    LOG = (_F,), _F, False
+    POW = (_F, _F), _F
+    EXP = (_F,), _F
+    LOG = (_F,), _F
+    TANH = (_F,), _F
+    ATAN2 = (_F, _F), _F
+    FMOD = (_F, _F), _F, False
+
+    # Reductions, from their argument's domain to their own. They accumulate in float64.
+    SUM = (_F,), _F
+    SUM_SQUARES = (_F,), _F
+    AMAX = (_F,), _F
+    TOTAL = (_F,), _F, False  # the sum of a scalar over all of a step's entries; its label counts a rule's totals
 
     LT = (None, None), None
     LE = (None, None), None
@@ -76,3 +86,6 @@ class Op(Enum):
 
     def __str__(self) -> str:
         return self.name.lower()
+
+
+REDUCTIONS = (Op.SUM, Op.SUM_SQUARES, Op.AMAX)

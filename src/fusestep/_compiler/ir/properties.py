@@ -12,6 +12,8 @@ _KEEP_ZERO = (Op.DIV, Op.NEG, Op.SQRT, Op.DETACH, Op.ABS, Op.SIGN)
 @lru_cache(CACHE_SIZE)
 def ignores_zeros(graph: Graph, sparse: frozenset[Operand]) -> bool:
     """Returns whether the graph changes no element where all of the `sparse` operands are zero."""
+    if graph.is_staged:
+        return False
     zeros = set(map(load_of, sparse))
     equals: list[int | None] = []  # for each node: None if it is zero there, or else a node that it equals
     for index, node in enumerate(graph.nodes):

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import or_
 
 from fusestep._compiler.ir.graph import Domain, Graph, Node, Operand
-from fusestep._compiler.ir.ops import DType, Op
+from fusestep._compiler.ir.ops import REDUCTIONS, DType, Op
 
 
 def verify(graph: Graph) -> None:
@@ -35,6 +35,12 @@ def load_of(operand: Operand) -> Node:
     return Node(Op.LOAD, (), operand.domain, DType.FLOAT if operand.dtype is None else DType.INT, operand.name)
 
 
+def _has_its_type(node: Node, inferred: Node | None) -> bool:
+    if inferred is None or inferred.dtype is not node.dtype:
+        return False
+    return node.domain in inferred.domain and (node.domain is not inferred.domain) == (node.op in REDUCTIONS)
+
+
 def _errors(graph: Graph) -> Iterator[str]:
     if not graph.operands or graph.operands[0].domain is not Domain.ELEMENT:
         yield "the first operand must have a value for each element"
@@ -46,9 +52,9 @@ def _errors(graph: Graph) -> Iterator[str]:
         if not all(0 <= arg < index for arg in node.args):
             yield f"%{index} reads a node that does not come before it"
         elif not node.op.type.args:
-            if not (node in leaves or (node.op is Op.CONSTANT and node.domain is Domain.TENSOR)):
+            if not (node in leaves or (node.op in (Op.CONSTANT, Op.SIZE) and node.domain is Domain.TENSOR)):
                 yield f"%{index} is not one of the graph's inputs"
-        elif infer(node.op, [graph.nodes[arg] for arg in node.args]) != node._replace(args=()):
+        elif not _has_its_type(node, infer(node.op, [graph.nodes[arg] for arg in node.args])):
             yield f"%{index} has the wrong arguments or type"
     if len({operand for operand, _ in graph.outputs}) < len(graph.outputs):
         yield "an operand is written twice"

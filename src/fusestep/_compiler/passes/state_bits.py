@@ -64,9 +64,7 @@ def small_codecs(
 def _nonnegative(rule: Rule, slots: Mapping[str, PerElement], graphs: Sequence[Graph]) -> set[str]:
     """Returns the slots that are declared so, or that start so and stay so for all hyperparameters in range."""
     ranges: dict[str, Interval] = {
-        name: (limits.low, limits.high)
-        for own in rule.hyperparameters
-        for name, limits in zip(own.scalars, own.ranges, strict=True)
+        name: (limits.low, limits.high) for own in rule.inputs for name, _, _, limits in own.arguments
     }
 
     def starts_so(first: float | str | None) -> bool:

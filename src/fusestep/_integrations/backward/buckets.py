@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from fusestep._integrations.backward.spent import Marks
+from fusestep._runtime import group_state
 from fusestep._runtime.early import Freed
 from fusestep._runtime.groups import Groups, name_of, params_of
+from fusestep._runtime.measuring import NO_RESULT
 from fusestep._runtime.options import PLAIN
 from fusestep._runtime.planning import plan_step
 from fusestep._runtime.step import step
@@ -28,6 +30,7 @@ class Buckets:
         self.optimizer = optimizer
         self.params = params_of(optimizer.param_groups)
         self.freed: Freed = []
+        self._has_advanced = False  # the state in the groups, which changes once in a step
         self.has_gradients = False  # whether any has come from a `backward()` in the block
         self._marks: Marks | None = None  # while `backward()` runs
         self._held: list[tuple[Tensor, Tensor]] = []  # parameters and their gradients; they are the last in `freed`
@@ -106,6 +109,9 @@ class Buckets:
         rest, groups, self._held_groups = self._rest(), self._held_groups, None
         self._arrived.update(map(id, rest))
         self.step(rest, groups)
+        if self.freed and self.optimizer._rule.group_slots and not self._has_advanced:
+            self._has_advanced = True
+            group_state.advance(self.optimizer._rule, self.optimizer.param_groups, NO_RESULT)
 
     def _rest(self) -> list[Tensor]:
         return [param for param in self.params if id(param) not in self._arrived and param.grad is not None]

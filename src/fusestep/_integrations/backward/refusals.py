@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fusestep._compiler.frontend.values import sign_of
+from fusestep._compiler.specialization import takes_totals
 from fusestep._native import Path
 from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.planning import checked_settings
@@ -47,6 +49,9 @@ def check_optimizer(optimizer: Base) -> None:
     settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options)
     if any(path is Path.DIFFERENTIABLE for _, path, _ in settings):
         _refuse("with differentiable=True, a step must be recorded outside backward()")
+    if any(takes_totals(optimizer._rule, tuple(map(sign_of, scalars))) for scalars, _, _ in settings):
+        _refuse("the rule takes a sum over all tensors, so it needs all gradients before the first update")
+    optimizer._check_groups()
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:

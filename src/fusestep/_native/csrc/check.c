@@ -30,12 +30,38 @@ static int compare_blocks(const View *view, const View *first) {
     return is_dense(view) ? 0 : LAYOUT;
 }
 
+// The same for state that lacks some dimensions, or has size 1 in them. It must be contiguous.
+static int compare_reduced(const View *view, const View *first, uint32_t reduced) {
+    bool keeps_dims = view->dim == first->dim;
+    int64_t own = view->dim - 1, stride = 1, reasons = 0;
+    for (int64_t d = first->dim - 1; d >= 0; d--, reduced >>= 1) {
+        if (reduced & 1 && !keeps_dims) continue;
+        if (own < 0 || view->sizes[own] != (reduced & 1 ? 1 : first->sizes[d])) return MISMATCH;
+        if (view->strides[own] != stride && view->sizes[own] != 1 && view->count) reasons = LAYOUT;
+        stride *= view->sizes[own--];
+    }
+    return own >= 0 || view->dtype & COMPLEX ? MISMATCH : (int)reasons;
+}
+
+// A staged entry's program depends on its shape, which is copied while it is known to be right.
+static int keep_shape(Plan *plan, const Entry *entry, const View *view) {
+    if (!plan->shapes && !(plan->shapes = malloc(plan->size * sizeof *plan->shapes))) return LAYOUT;
+    if (view->dim > MAX_DIMS || view->dtype & COMPLEX) return view->dtype & COMPLEX ? MISMATCH : LAYOUT;
+    int64_t *shape = plan->shapes[entry - plan->entries];
+    shape[0] = view->dim;
+    memcpy(shape + 1, view->sizes, view->dim * sizeof *shape);
+    memcpy(shape + 1 + view->dim, view->strides, view->dim * sizeof *shape);
+    return 0;
+}
+
 // Returns the reasons that an operand has beside the entry's first, which is NULL if that could not be seen.
-static int check_operand(Entry *entry, int i, View *view, const View *first) {
+static int check_operand(Plan *plan, Entry *entry, int i, View *view, const View *first) {
     bool is_per_element = entry->signature->per_element >> i & 1;
     int reasons = 0;
     if (!is_per_element) reasons |= view->count == 1 && view->dtype <= CODE_float64 ? 0 : MISMATCH;
     else if (entry->signature->per_block >> i & 1) reasons |= first ? compare_blocks(view, first) : 0;
+    else if (entry->signature->reduced[i])
+        reasons |= first ? compare_reduced(view, first, entry->signature->reduced[i]) : 0;
     else if (i) reasons |= first ? compare(view, first) : 0;
     else reasons |= is_dense(view) ? 0 : LAYOUT;
     if (i && first && view->device != entry->device)
@@ -43,7 +69,7 @@ static int check_operand(Entry *entry, int i, View *view, const View *first) {
     if (i) return reasons;
     entry->count = view->dtype & COMPLEX ? 2 * view->count : view->count;
     entry->device = (short)view->device;
-    return reasons;
+    return entry->signature->is_staged ? reasons | keep_shape(plan, entry, view) : reasons;
 }
 
 // Fills in the entry and its operands, and appends their spans. Returns the end of the spans.
@@ -53,6 +79,7 @@ static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
     int reasons = signature->error == Py_None ? 0 : UNSUPPORTED, first_reasons = 0;
     View views[2], *first = NULL;
     entry->device = HOST;
+    entry->is_taken = false;
     entry->gradient_reasons = MISSING;
     for (int i = 0; i < signature->count; i++) {
         Py_ssize_t at = entry->first + i;
@@ -73,7 +100,7 @@ static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
                 *spans++ = (Span){begin, begin + view->bytes, index, is_written, view->begins_allocation};
                 hold_storage(plan->storages[at] = view->storage);
             }
-            own |= check_operand(entry, i, view, first);
+            own |= check_operand(plan, entry, i, view, first);
             if (!i) first = view;
         }
         reasons |= own;
@@ -102,7 +129,8 @@ static bool select_entries(Plan *plan, bool on_host) {
         } else if (entry->path == KERNEL && plan->allowed_devices >> entry->device & 1) {
             entry->gradient_reasons |= entry->reasons & OVERLAP;
             if (entry->is_refused) entry->reasons |= NO_KERNEL;
-            if (!entry->reasons) add_to(&plan->mapped, entry);
+            if ((entry->is_taken = !entry->reasons))
+                add_to(entry->signature->is_staged ? &plan->staged : &plan->mapped, entry);
             if (entry->gradient_reasons) continue;
             add_to(&plan->measured, entry);
             plan->gradient_dtypes |= 1 << plan->dtypes[entry->first + entry->signature->gradient];
@@ -117,11 +145,12 @@ int check_plan(Plan *plan) {
     size_t operands = plan->operand_count, size = plan->size;
     Span *spans = allocate(operands, sizeof(Span)), *spans_end = spans;
     if (!spans) return -1;
-    if (!(plan->data = calloc(2 * (operands + size) * sizeof(void *) + operands + 1, 1)))
+    if (!(plan->data = calloc((2 * operands + 3 * size) * sizeof(void *) + operands + 1, 1)))
         return free(spans), PyErr_NoMemory(), -1;
     plan->storages = plan->data + operands;
     plan->mapped.entries = (Entry **)(plan->storages + operands);
-    plan->measured.entries = plan->mapped.entries + size;
+    plan->staged.entries = plan->mapped.entries + size;
+    plan->measured.entries = plan->staged.entries + size;
     plan->dtypes = (unsigned char *)(plan->measured.entries + size);
 
     Py_ssize_t fetched = 0;
@@ -137,7 +166,8 @@ int check_plan(Plan *plan) {
     int failed = mark_overlaps(spans, spans_end - spans, plan->entries);
     free(spans);
     if (select_entries(plan, true)) select_entries(plan, false);
-    plan->fallback_count = plan->size - plan->mapped.count;
+    plan->fallback_count = plan->size - plan->mapped.count - plan->staged.count;
+    plan->devices = plan->mapped.devices | plan->staged.devices;
     return failed;
 }
 
@@ -147,7 +177,7 @@ void forget_checks(Plan *plan) {
     free(plan->data);
     forget_rows(plan);
     plan->data = NULL;
-    plan->mapped = plan->measured = (Selection){0};
+    plan->mapped = plan->staged = plan->measured = (Selection){0};
     plan->gradient_dtypes = 0;
     plan->fallback_count = 0;
     Py_CLEAR(plan->fallback);

@@ -60,7 +60,7 @@ static PyObject *next_state(Walk *walk, PyObject *param) {
 static int add_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t Py_UNUSED(position)) {
     PyObject *own = next_state(walk, param), **objects = NULL;
     if (grad == Py_None && !walk->includes_all) return Py_XDECREF(own), 0;
-    Signature *signature = signature_for(walk->reader, &walk->group, param);
+    Signature *signature = signature_for(&walk->group, param);
     if (signature)
         objects = add_entry(walk->plan, signature, param, walk->group.scalars, walk->group_index, walk->group.path);
     int failed = !objects || (signature->count > 2 && !own && !(own = get(walk->state, param)));
@@ -128,15 +128,15 @@ PyObject *plan_gradients(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
-    Signature *signature;
-    PyObject *lists, *scalars, *columns[MAX_OPERANDS];
+    PyObject *signatures, *lists, *scalars, *columns[MAX_OPERANDS];
     int path, writes_gradients;
     unsigned long long allowed_devices;
-    if (!PyArg_ParseTuple(args, "O!O!O!iKp", signature_type, &signature, &PyList_Type, &lists, &PyTuple_Type, &scalars,
+    if (!PyArg_ParseTuple(args, "OO!O!iKp", &signatures, &PyList_Type, &lists, &PyTuple_Type, &scalars,
                           &path, &allowed_devices, &writes_gradients))
         return NULL;
-    bool is_valid = Py_SIZE(lists) == signature->count;
-    for (int i = 0; is_valid && i < signature->count; i++)
+    int count = Py_SIZE(lists) > MAX_OPERANDS ? 0 : (int)Py_SIZE(lists);
+    bool is_valid = count;
+    for (int i = 0; is_valid && i < count; i++)
         is_valid = PyList_Check(columns[i] = PyList_GetItem(lists, i)) && Py_SIZE(columns[i]) == Py_SIZE(columns[0]);
     if (!is_valid) return PyErr_Format(PyExc_ValueError, "a plan needs a list of one length for each operand");
 
@@ -144,6 +144,9 @@ PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!plan) return NULL;
     plan->writes_gradients = (char)writes_gradients;
     for (Py_ssize_t index = 0; index < Py_SIZE(columns[0]); index++) {
+        Signature *signature = (Signature *)(PyList_Check(signatures) ? PyList_GetItem(signatures, index) : signatures);
+        if (!signature || Py_TYPE((PyObject *)signature) != signature_type || signature->count != count)
+            return PyErr_BadArgument(), finish(plan, true);
         PyObject **objects = add_entry(plan, signature, PyList_GetItem(columns[0], index), scalars, 0, path);
         if (!objects) return finish(plan, true);
         for (int i = 0; i < signature->count; i++) objects[i] = Py_NewRef(PyList_GetItem(columns[i], index));

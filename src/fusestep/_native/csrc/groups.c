@@ -1,13 +1,14 @@
 // Reads a parameter group whose hyperparameters are plain numbers in range. Python reads all others, and raises.
 #include "native.h"
 
+enum { NUMBER, FLAG, NUMBER_OR_NONE, IS_NOT_NONE };  // in the order of `Reads` in hyperparameters.py
 enum { MAX_SIGNS = 39 };  // so many digits of base 3 fit a word, after a leading 1
 
 typedef struct {
     PyObject *key;
     double low, high;
     int length, index;  // of the tuple that holds it, and within it; a length of 0 is a plain value
-    int is_flag;
+    int reads;
 } Scalar;
 
 typedef struct {
@@ -15,7 +16,6 @@ typedef struct {
     PyObject *path_keys, *read, *kinds;  // `kinds` remembers what `read` said for each word of signs
     Scalar scalars[MAX_SCALARS];
     Py_ssize_t count;
-    int is_by_class;
 } Reader;
 
 // Returns a new reference to a float, or NULL if Python must look at the value.
@@ -26,7 +26,9 @@ static PyObject *read_scalar(const Scalar *scalar, PyObject *value, double *numb
         value = is_tuple ? PyTuple_GetItem(value, scalar->index) : PyList_GetItem(value, scalar->index);
     }
     if (!value) return NULL;
-    if (scalar->is_flag) {
+    if (scalar->reads == IS_NOT_NONE || (scalar->reads == NUMBER_OR_NONE && value == Py_None))
+        return Py_NewRef((*number = value != Py_None) ? float_one : float_zero);
+    if (scalar->reads == FLAG) {
         *number = value == Py_True;
         return PyBool_Check(value) ? Py_NewRef(*number ? float_one : float_zero) : NULL;
     }
@@ -62,10 +64,10 @@ static uint64_t read_plain(const Reader *reader, PyObject *options, PyObject *sc
 // Returns a new reference to (path, select, signatures), and gives the group its scalars.
 static PyObject *ask_python(const Reader *reader, PyObject *options, Py_ssize_t index, Group *group) {
     PyObject *answer = PyObject_CallFunction(reader->read, "On", options, index), *scalars, *select, *kind = NULL;
-    int path;
-    if (answer && PyArg_ParseTuple(answer, "O!iO", &PyTuple_Type, &scalars, &path, &select) &&
+    int path, is_by_class;
+    if (answer && PyArg_ParseTuple(answer, "O!iOp", &PyTuple_Type, &scalars, &path, &select, &is_by_class) &&
         ((0 <= path && path < PATH_COUNT) || PyErr_BadArgument())) {
-        PyObject *signatures = PyList_New(reader->is_by_class ? TENSOR_CLASSES : 1);
+        PyObject *signatures = PyList_New(is_by_class ? TENSOR_CLASSES : 1);
         for (Py_ssize_t i = 0; signatures && i < Py_SIZE(signatures); i++)
             PyList_SetItem(signatures, i, Py_NewRef(Py_None));
         kind = Py_BuildValue("iON", path, select, signatures);
@@ -101,8 +103,8 @@ int read_group(PyObject *self, PyObject *options, Py_ssize_t index, Group *group
 }
 
 // Returns a new reference. Python is asked once for each class of tensor, and always about a subclass.
-Signature *signature_for(PyObject *reader, const Group *group, PyObject *param) {
-    int class = ((Reader *)reader)->is_by_class ? class_of(param) : 0;
+Signature *signature_for(const Group *group, PyObject *param) {
+    int class = Py_SIZE(group->signatures) > 1 ? class_of(param) : 0;
     PyObject *found = class < 0 ? Py_None : PyList_GetItem(group->signatures, class);
     if (found != Py_None) return (Signature *)Py_NewRef(found);
     if (!(found = PyObject_CallFunctionObjArgs(group->select, param, NULL))) return NULL;
@@ -126,19 +128,16 @@ static PyObject *reader_read(PyObject *self, PyObject *args) {
 
 static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *scalars, *path_keys, *read;
-    int is_by_class;
-    if (!PyArg_ParseTuple(args, "O!O!Op", &PyTuple_Type, &scalars, &PyTuple_Type, &path_keys, &read, &is_by_class))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &scalars, &PyTuple_Type, &path_keys, &read)) return NULL;
     if (PyTuple_Size(scalars) > MAX_SCALARS) return PyErr_BadArgument(), NULL;
     Reader *reader = (Reader *)PyType_GenericAlloc(type, 0);
     if (!reader) return NULL;
     reader->path_keys = Py_NewRef(path_keys);
     reader->read = Py_NewRef(read);
-    reader->is_by_class = is_by_class;
     bool failed = !(reader->kinds = PyDict_New());
     while (!failed && reader->count < PyTuple_Size(scalars)) {
         Scalar *s = reader->scalars + reader->count;
-        failed = !PyArg_ParseTuple(PyTuple_GetItem(scalars, reader->count), "Upiidd", &s->key, &s->is_flag, &s->length,
+        failed = !PyArg_ParseTuple(PyTuple_GetItem(scalars, reader->count), "Uiiidd", &s->key, &s->reads, &s->length,
                                    &s->index, &s->low, &s->high);
         if (!failed) Py_INCREF(s->key), reader->count++;
     }

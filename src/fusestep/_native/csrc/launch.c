@@ -10,7 +10,6 @@ enum {
     UNCACHED = 1 << 23,  // fewer elements may be in a core's cache, so each thread keeps to one stretch
 };
 
-typedef void (*ScalarStage)(const double *scalars, const double *state, double *results);
 typedef double (*Reduction)(const char *data, int64_t begin, int64_t end, double order);
 
 typedef struct {
@@ -107,21 +106,21 @@ static Py_ssize_t find_kernels(Job *job, PyObject *kernel_for, PyObject *passes,
     return results;
 }
 
-static int read_scalars(PyObject *tuple, double *scalars, Py_ssize_t room) {
+int read_scalars(PyObject *tuple, double *scalars, Py_ssize_t room) {
     Py_ssize_t count = Py_SIZE(tuple);
     if (count > room) PyErr_Format(PyExc_ValueError, "a kernel takes at most %d scalar arguments", MAX_SCALARS);
     for (Py_ssize_t i = 0; i < count && i < room; i++) scalars[i] = PyFloat_AsDouble(PyTuple_GetItem(tuple, i));
     return PyErr_Occurred() ? -1 : 0;
 }
 
-static double load_scalar(const Plan *plan, Py_ssize_t operand) {
+double load_scalar(const Plan *plan, Py_ssize_t operand) {
     float narrow;
     double wide;
     if (plan->dtypes[operand] == CODE_float64) return memcpy(&wide, plan->data[operand], sizeof wide), wide;
     return memcpy(&narrow, plan->data[operand], sizeof narrow), narrow;
 }
 
-static void store_scalar(const Plan *plan, Py_ssize_t operand, double wide) {
+void store_scalar(const Plan *plan, Py_ssize_t operand, double wide) {
     float narrow = (float)wide;
     if (plan->dtypes[operand] == CODE_float64) memcpy(plan->data[operand], &wide, sizeof wide);
     else memcpy(plan->data[operand], &narrow, sizeof narrow);
@@ -176,7 +175,7 @@ static void map_entry(const Job *job, const Entry *entry, const Work *work, int6
 
 static int launch_map(Job *job) {
     if (job->plan->rows && group_rows(job->plan)) return -1;
-    mark_written(job->plan, HOST);
+    mark_written(job->plan, &job->plan->mapped, HOST);
     return launch(job);
 }
 

@@ -9,6 +9,7 @@ static PyMethodDef functions[] = {
     {"plan_groups", (PyCFunction)(void (*)(void))plan_groups, METH_FASTCALL, NULL},
     {"plan_gradients", plan_gradients, METH_VARARGS, NULL},
     {"plan_lists", plan_lists, METH_VARARGS, NULL},
+    {"encode_program", encode_program, METH_VARARGS, NULL},
     {"free_gradients", free_gradients, METH_O, NULL},
     {"module_tensors", module_tensors, METH_VARARGS, NULL},
     {"dicts_hold", dicts_hold, METH_VARARGS, NULL},
@@ -56,6 +57,7 @@ PyMODINIT_FUNC PyInit__C(void) {
         (reader_type = add(module, "GroupReader", PyType_FromSpec(&reader_spec))) && add_paths(module) &&
         add_constants(module, "Reason", DICT_OF(REASONS, AS_ITEM)) &&
         add_constants(module, "Word", DICT_OF(WORDS, AS_ITEM)) &&
+        add_constants(module, "Access", DICT_OF(ACCESSES, AS_ITEM)) &&
         add_constants(module, "Limit", DICT_OF(LIMITS, AS_ITEM)) &&
         add(module, "DTYPE_CODES", DICT_OF(DTYPES, AS_DTYPE_ITEM));
     if (!is_complete) Py_CLEAR(module);

@@ -57,6 +57,8 @@ typedef struct {
     uint32_t per_element, written;     // a bit for each operand
     uint32_t sparse;                   // and for each that may be sparse: the graph then runs on the stored rows
     uint32_t per_block;                // those of `per_element` whose values each serve a block of elements
+    uint32_t reduced[MAX_OPERANDS];    // for state of rows or columns, a bit for each dimension that it lacks
+    bool is_staged;
     int count, gradient;               // `gradient` is the operand that norms measure
 } Signature;
 
@@ -68,12 +70,13 @@ typedef struct {
     Py_ssize_t group;
     int64_t count;     // real numbers in each operand that has a value for each element
     short path, reasons, device;
+    bool is_taken;           // by kernels
     bool is_refused;         // whether its GPU kernel has failed its check
     short gradient_reasons;  // why a norm's kernel cannot read the gradient
     Rows *rows;              // NULL unless the gradient is sparse; rows.c then sets `count` for each job
 } Entry;
 
-// The entries that kernels take, for a map or for a norm.
+// The entries that kernels take.
 typedef struct {
     Entry **entries;  // the host's first
     Py_ssize_t count, host_count;
@@ -89,7 +92,9 @@ typedef struct {
     char **data, **storages;
     unsigned char *dtypes;
 
-    Selection mapped, measured;
+    Selection mapped, staged, measured;  // for one kernel, for a program of several, and for a norm
+    unsigned long long devices;          // of the first two
+    int64_t (*shapes)[1 + 2 * MAX_DIMS];  // for each staged entry: its number of dimensions, sizes and strides
     Py_ssize_t fallback_count;
     PyObject *fallback;  // the list, once it has been asked for
     Rows *rows;          // a list, of the entries that have any
@@ -159,7 +164,7 @@ typedef struct {
 } Group;
 extern PyType_Spec reader_spec;
 int read_group(PyObject *reader, PyObject *options, Py_ssize_t index, Group *group);
-Signature *signature_for(PyObject *reader, const Group *group, PyObject *param);
+Signature *signature_for(const Group *group, PyObject *param);
 
 // collect.c
 PyObject *plan_groups(PyObject *module, PyObject *const *args, Py_ssize_t count);
@@ -172,7 +177,7 @@ extern PyType_Spec plan_spec;
 extern PyStructSequence_Desc entry_description;
 Plan *new_plan(unsigned long long allowed_devices);
 PyObject **add_entry(Plan *plan, Signature *signature, PyObject *param, PyObject *scalars, Py_ssize_t group, int path);
-void mark_written(Plan *plan, int device);
+void mark_written(Plan *plan, const Selection *selection, int device);
 
 // check.c
 bool is_dense(const View *view);
@@ -192,7 +197,17 @@ void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const d
               int64_t end);
 void forget_rows(Plan *plan);
 
+// stages.c
+PyObject *encode_program(PyObject *module, PyObject *args);
+PyObject *plan_staged(PyObject *self, PyObject *device);
+PyObject *plan_staged_graphs(PyObject *self, PyObject *nothing);
+PyObject *plan_run_stages(PyObject *self, PyObject *args);
+
 // launch.c
+typedef void (*ScalarStage)(const double *scalars, const double *state, double *results);
+int read_scalars(PyObject *tuple, double *scalars, Py_ssize_t room);
+double load_scalar(const Plan *plan, Py_ssize_t operand);
+void store_scalar(const Plan *plan, Py_ssize_t operand, double wide);
 PyObject *plan_map(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *plan_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count);
 

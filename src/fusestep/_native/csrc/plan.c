@@ -43,17 +43,18 @@ static void plan_dealloc(PyObject *self) {
     }
     free(plan->entries);
     free(plan->objects);
+    free(plan->shapes);
     PyObject_Free(self);
     Py_DECREF((PyObject *)plan_type);
 }
 
 // A kernel writes behind autograd's back. PyTorch's own function for this takes longer than a small tensor's update.
-void mark_written(Plan *plan, int device) {
+void mark_written(Plan *plan, const Selection *selection, int device) {
     Handle handles[BATCH];
     int count = 0;
     plan->has_written = true;
-    for (Py_ssize_t e = 0; e < plan->mapped.count; e++) {
-        const Entry *entry = plan->mapped.entries[e];
+    for (Py_ssize_t e = 0; e < selection->count; e++) {
+        const Entry *entry = selection->entries[e];
         uint32_t written = entry->device == device ? written_by(plan, entry) & entry->signature->per_element : 0;
         for (int i = 0; written; i++, written >>= 1) {
             if (written & 1 && (handles[count] = handle_now(plan->objects[entry->first + i], entry->param))) count++;
@@ -97,16 +98,20 @@ static PyObject *describe(const Plan *plan, const Entry *entry) {
     return result;
 }
 
-// Returns a list of the entries that are not selected, in their order.
+static const Selection NOTHING;
+
+// Returns a list of the entries that are not selected, in their order. With NULL, those that no kernel takes.
 static PyObject *entries_outside(const Plan *plan, const Selection *selection) {
     PyObject *list = PyList_New(0);
+    bool is_fallback = !selection;
+    if (is_fallback) selection = &NOTHING;
     Py_ssize_t host = 0, gpu = selection->host_count;
     for (Entry *entry = plan->entries; list && entry < plan->entries + plan->size; entry++) {
         if (host < selection->host_count && selection->entries[host] == entry) {
             host++;
         } else if (gpu < selection->count && selection->entries[gpu] == entry) {
             gpu++;
-        } else {
+        } else if (!(is_fallback && entry->is_taken)) {
             PyObject *described = describe(plan, entry);
             if (!described || PyList_Append(list, described)) Py_CLEAR(list);
             Py_XDECREF(described);
@@ -116,12 +121,12 @@ static PyObject *entries_outside(const Plan *plan, const Selection *selection) {
 }
 
 static PyObject *plan_entries(PyObject *self, PyObject *Py_UNUSED(nothing)) {
-    return entries_outside((Plan *)self, &(Selection){0});
+    return entries_outside((Plan *)self, &NOTHING);
 }
 
 static PyObject *plan_fallback(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     Plan *plan = (Plan *)self;
-    if (!plan->fallback) plan->fallback = entries_outside(plan, &plan->mapped);
+    if (!plan->fallback) plan->fallback = entries_outside(plan, NULL);
     return Py_XNewRef(plan->fallback);
 }
 
@@ -184,10 +189,11 @@ static PyObject *plan_refuse(PyObject *self, PyObject *args) {
     return check_plan(plan) ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *plan_mark_written(PyObject *self, PyObject *device) {
-    long number = PyLong_AsLong(device);
-    if (PyErr_Occurred()) return NULL;
-    mark_written((Plan *)self, (int)number);
+static PyObject *plan_mark_written(PyObject *self, PyObject *args) {
+    Plan *plan = (Plan *)self;
+    int device, is_staged = false;
+    if (!PyArg_ParseTuple(args, "i|p", &device, &is_staged)) return NULL;
+    mark_written(plan, is_staged ? &plan->staged : &plan->mapped, device);
     Py_RETURN_NONE;
 }
 
@@ -195,7 +201,9 @@ static PyMemberDef members[] = {
     {"size", T_PYSSIZET, offsetof(Plan, size), READONLY, NULL},
     {"host_count", T_PYSSIZET, offsetof(Plan, mapped.host_count), READONLY, NULL},
     {"fallback_count", T_PYSSIZET, offsetof(Plan, fallback_count), READONLY, NULL},
-    {"devices", T_ULONGLONG, offsetof(Plan, mapped.devices), READONLY, NULL},
+    {"devices", T_ULONGLONG, offsetof(Plan, devices), READONLY, NULL},
+    {"mapped_devices", T_ULONGLONG, offsetof(Plan, mapped.devices), READONLY, NULL},
+    {"staged_devices", T_ULONGLONG, offsetof(Plan, staged.devices), READONLY, NULL},
     {"measured_count", T_PYSSIZET, offsetof(Plan, measured.count), READONLY, NULL},
     {"measured_host_count", T_PYSSIZET, offsetof(Plan, measured.host_count), READONLY, NULL},
     {"measured_devices", T_ULONGLONG, offsetof(Plan, measured.devices), READONLY, NULL},
@@ -211,7 +219,10 @@ static PyMethodDef methods[] = {
     {"params_and_gradients", plan_params_and_gradients, METH_NOARGS, NULL},
     {"revise", plan_revise, METH_VARARGS, NULL},
     {"refuse", plan_refuse, METH_VARARGS, NULL},
-    {"mark_written", plan_mark_written, METH_O, NULL},
+    {"mark_written", plan_mark_written, METH_VARARGS, NULL},
+    {"staged", plan_staged, METH_O, NULL},
+    {"staged_graphs", plan_staged_graphs, METH_NOARGS, NULL},
+    {"run_stages", plan_run_stages, METH_VARARGS, NULL},
     {"map", (PyCFunction)(void (*)(void))plan_map, METH_FASTCALL, NULL},
     {"reduce", (PyCFunction)(void (*)(void))plan_reduce, METH_FASTCALL, NULL},
     {"pack", plan_pack, METH_VARARGS, NULL},

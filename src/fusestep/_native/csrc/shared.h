@@ -33,8 +33,21 @@
     X(SCALARS, 3)      /* where its scalar arguments begin */ \
     X(POINTERS, 4)     /* one for each operand, from here on */
 
+// How a stage gets at a temporary. From REPEAT on, its kernel sees a tile of elements.
+#define ACCESSES(X) \
+    X(CONSTANT, 0)     /* reads a number that the shape gives */ \
+    X(TOTAL, 1)        /* reads a sum over all entries, */ \
+    X(TERM, 2)         /* or writes this entry's term of it */ \
+    X(SCALAR, 3)       /* reads one value */ \
+    X(REPEAT, 4)       /* reads a value for each row, say, once for each element */ \
+    X(STORE, 5)        /* writes a value for each element */ \
+    X(SUM, 6) X(SUM_SQUARES, 7) X(AMAX, 8)
+
 #define LIMITS(X) \
-    X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) \
+    X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) X(MAX_TOTALS, 4) \
+    X(MAX_TEMPORARIES, 24)  /* in one stage */ \
+    X(MAX_DIMS, 8)          /* of a tensor that a kernel reduces */ \
+    X(ONE_THREAD, 65536)    /* the most elements of an entry whose stages all run on one thread */ \
     X(CODE_BLOCK, 256)     /* the elements that share a value of an operand that has one for each block */ \
     X(LARGE_TENSOR, 4096)  /* from so many elements on, `state_bits` applies */
 
@@ -43,5 +56,6 @@
 enum { REASONS(AS_ENUMERATOR) };
 enum { PATHS(AS_ENUMERATOR) PATH_COUNT };
 enum { WORDS(AS_ENUMERATOR) };
+enum { ACCESSES(AS_ENUMERATOR) };
 enum { LIMITS(AS_ENUMERATOR) };
 enum { DTYPES(AS_DTYPE_CODE) DTYPE_CODES, COMPLEX = CODE_complex64, FIRST_INTEGER = CODE_int64 };

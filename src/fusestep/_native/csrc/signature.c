@@ -8,7 +8,8 @@ enum { PER_TENSOR, PER_ELEMENT, PER_BLOCK };
 static int read_operand(Signature *signature, int position, PyObject *operand) {
     PyObject *key;
     int extent, is_written, dtype;
-    if (!PyArg_ParseTuple(operand, "Oipi", &key, &extent, &is_written, &dtype)) return -1;
+    if (!PyArg_ParseTuple(operand, "OipiI", &key, &extent, &is_written, &dtype, signature->reduced + position))
+        return -1;
     signature->keys[position] = key == Py_None ? NULL : Py_NewRef(key);
     signature->per_element |= (uint32_t)(extent != PER_TENSOR) << position;
     signature->per_block |= (uint32_t)(extent == PER_BLOCK) << position;
@@ -19,10 +20,10 @@ static int read_operand(Signature *signature, int position, PyObject *operand) {
 
 static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *graph, *specialization, *error, *operands;
-    int gradient;
+    int gradient, is_staged;
     unsigned sparse = 0;
-    if (!PyArg_ParseTuple(args, "OOOO!i|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
-                          &sparse))
+    if (!PyArg_ParseTuple(args, "OOOO!ip|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
+                          &is_staged, &sparse))
         return NULL;
     Py_ssize_t count = PyTuple_Size(operands);
     if (count > MAX_OPERANDS || gradient < 0 || gradient >= count)
@@ -35,6 +36,7 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     signature->count = (int)count;
     signature->gradient = gradient;
     signature->sparse = sparse;
+    signature->is_staged = is_staged;
     for (int i = 0; signature && i < count; i++)
         if (read_operand(signature, i, PyTuple_GetItem(operands, i))) Py_CLEAR(signature);
     return (PyObject *)signature;

@@ -1,13 +1,17 @@
 """What a step must know of other ranks, and the layouts that it needs of sharded tensors."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fusestep._compiler.ir import Domain
+from torch import Tensor
+
+from fusestep._compiler.frontend.slots import PerBlock, Reduced, Scalar
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._native import Path, Plan
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.distributed.ranks import Partition, Ranks
+from fusestep._runtime.distributed.reductions import layout_beside
 from fusestep._runtime.groups import Groups, name_among, name_of, params_of
 from fusestep._runtime.options import StepOptions
 from fusestep._runtime.planning import revise
@@ -20,9 +24,16 @@ def localize(plan: Plan, options: StepOptions, groups: Groups) -> Ranks | None:
     Returns None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's.
     """
     params, measures = params_of(groups), options.measures and not options.given_norm
-    partition = _partition(groups) if measures else None
-    if measures and params and is_flattened_by_fsdp(params[0]):
-        _refuse_partial_norm("FullyShardedDataParallel")
+    graphs = plan.staged_graphs() | {entry.graph for entry in plan.fallback() if entry.graph.is_staged}
+    partition = None
+    if measures or graphs:
+        partition = _partition(groups, _refuse_reductions if graphs else _refuse_partial_norm, params)
+    if partition and any(graph.totals for graph in graphs):
+        raise RuntimeError(
+            "this rule takes a sum over all tensors, of which a ZeroRedundancyOptimizer gives each rank only some. "
+            "Use DDP alone, or fully_shard"
+        )
+    partition = partition if measures else None
     if not (partition or shards.any_sharded(params)):
         return None
     ranks = Ranks(params, partition)
@@ -35,8 +46,13 @@ def localize(plan: Plan, options: StepOptions, groups: Groups) -> Ranks | None:
     return ranks
 
 
-def _partition(groups: Groups) -> Partition | None:
-    """Looks among the step's callers for an engine that deals out parameters. None of them tells the optimizer so."""
+def _partition(groups: Groups, refuse: Callable[[str], NoReturn], params: list[Tensor]) -> Partition | None:
+    """Looks among the step's callers for an engine that deals out parameters. None of them tells the optimizer so.
+
+    For one that hands out flattened shards, it calls `refuse`.
+    """
+    if params and is_flattened_by_fsdp(params[0]):
+        refuse("FullyShardedDataParallel")
     frame = inspect.currentframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
@@ -46,7 +62,7 @@ def _partition(groups: Groups) -> Partition | None:
                 first = params_of(outer.param_groups)[0]
                 return Partition(outer.process_group, first.device)
         elif module.startswith("deepspeed.runtime.") and module != "deepspeed.runtime.engine":
-            _refuse_partial_norm("DeepSpeed")
+            refuse("DeepSpeed")
         frame = frame.f_back
     return None
 
@@ -55,6 +71,13 @@ def _refuse_partial_norm(engine: str) -> NoReturn:
     raise RuntimeError(
         f"under {engine}, a step sees only a part of the gradients, so max_grad_norm and nonfinite would go by a "
         "partial norm. Leave both to that engine, or pass the whole model's norm: `optimizer.step(grad_norm=norm)`"
+    )
+
+
+def _refuse_reductions(engine: str) -> NoReturn:
+    raise RuntimeError(
+        f"under {engine}, a step sees flattened parts of the parameters, but this rule takes sums over whole tensors, "
+        "rows or columns. Use fully_shard, which keeps their shapes, or an element-wise optimizer"
     )
 
 
@@ -72,10 +95,13 @@ def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
         elif found != wanted and entry.tensors[1] is not None:
             error = (error := shards.gradient_error(found, wanted)) and f"its gradient {error}"
             pending.append(entry)
-        for operand, layout, tensor in zip(entry.graph.operands[2:], state, entry.tensors[2:], strict=True):
-            if layout != wanted and tensor is not None and operand.domain not in (Domain.TENSOR, Domain.BLOCK):
+        for (key, slot), layout, tensor in zip(
+            entry.specialization.slots.items(), state, entry.tensors[2:], strict=True
+        ):
+            suited = layout_beside(wanted, entry.param.dim(), slot) if isinstance(slot, Reduced) else wanted
+            if layout != suited and tensor is not None and not isinstance(slot, Scalar | PerBlock):
                 theirs, own = shards.describe(layout), shards.describe(wanted)
-                error = error or f"its state {operand.key!r} is {theirs}, but the parameter is {own}"
+                error = error or f"its state {key!r} is {theirs}, but the parameter is {own}"
         if error:
             raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
     for entry in pending:

@@ -1,0 +1,96 @@
+"""Runs programs with PyTorch operations, an entry at a time."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fusestep._backends.aten import interpreter
+from fusestep._backends.counters import counts
+from fusestep._backends.dtypes import widest_dtype, working_dtype
+from fusestep._backends.shapes import Shape
+from fusestep._compiler.ir import Domain, Op
+from fusestep._compiler.passes.scaling import with_passes
+from fusestep._compiler.schedule import Stage, Temporary, schedule, schedule_terms
+from fusestep._native import Entry, Limit, Number, Path
+
+_REDUCE: dict[Op, Callable[[Tensor, list[int], torch.dtype], Tensor]] = {
+    Op.SUM: lambda x, dims, wide: x.sum(dims, True, dtype=wide),
+    Op.SUM_SQUARES: lambda x, dims, wide: x.to(wide).square().sum(dims, True),
+    Op.AMAX: lambda x, dims, wide: (x.amax(dims, True) if x.numel() else x.sum(dims, True) - math.inf).to(wide),
+}
+
+
+class Stages:
+    """The programs of some entries that no kernel takes."""
+
+    def __init__(
+        self,
+        entries: list[Entry],
+        passes: int,
+        shared: tuple[Number, ...],
+        of_terms: bool,
+        wholes: list[torch.Size] | None,
+    ) -> None:
+        self.entries, self.shared, self.wholes, self.of_terms = entries, shared, wholes, of_terms
+        self.positions = [entry.position for entry in entries]
+        self.programs = [(schedule_terms if of_terms else schedule)(with_passes(e.graph, passes)) for e in entries]
+        self.values: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry's temporaries, by their nodes
+        self.own_terms = [_zeros(entry.tensors[0].device) for entry in entries] if of_terms else []
+
+    @property
+    def terms(self) -> Tensor:
+        return torch.stack([own.to(self.own_terms[0]) for own in self.own_terms])
+
+    def run(self, stage: int | None, totals: Tensor | None) -> None:
+        for index, (entry, program) in enumerate(zip(self.entries, self.programs, strict=True)):
+            with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
+                for own in program.stages if stage is None else program.stages[stage : stage + 1]:
+                    self._run_stage(index, own, totals)
+            if stage is None:
+                self.values[index].clear()
+        if not stage:
+            counts["operations norm" if self.of_terms else "interpreter"] += len(self.entries)
+
+    def values_of(self, index: int, temporary: Temporary) -> Tensor:
+        return self.values[index][temporary.node]
+
+    def _run_stage(self, index: int, stage: Stage, totals: Tensor | None) -> None:
+        entry, values = self.entries[index], self.values[index]
+        first, wide = entry.tensors[0], widest_dtype(entry.tensors[0].device)
+        shape = Shape(first.shape[::-1], (), (self.wholes[entry.position] if self.wholes else first.shape)[::-1])
+        sizes = _sizes_in(stage.domain, first.shape)
+        pairs = zip(entry.graph.operands, entry.tensors, strict=True)
+        tensors = [x.view(_sizes_in(own.domain, first.shape)) if own.domain.is_partial else x for own, x in pairs]
+        working = working_dtype(tensors[at].dtype for at in entry.graph.operands_in(Domain.ELEMENT))
+        dtype = working if stage.domain is Domain.ELEMENT else wide
+
+        for _, temporary, is_written in stage.accesses():
+            if temporary.op is Op.SIZE:
+                tensors.append(shape.value_of(temporary))
+            elif temporary.op is Op.TOTAL:
+                tensors.append((self.own_terms[index] if totals is None else totals)[int(temporary.label)])
+            elif is_written:
+                tensors.append(first.new_empty(sizes, dtype=dtype))
+            else:
+                tensors.append(values[temporary.node].to(wide if temporary.domain is Domain.TENSOR else dtype))
+        interpreter.evaluate_into(stage.graph, self.shared + entry.scalars, tensors)
+        for position, temporary, is_written in stage.accesses():
+            if is_written and temporary.op is not Op.TOTAL:
+                values[temporary.node] = _reduced(tensors[position], temporary, wide)
+
+
+def _zeros(device: torch.device) -> Tensor:
+    return torch.zeros(Limit.MAX_TOTALS, dtype=widest_dtype(device), device=device)
+
+
+def _sizes_in(domain: Domain, sizes: Sequence[int]) -> list[int]:
+    return [size if domain >> len(sizes) - 1 - dim & 1 else 1 for dim, size in enumerate(sizes)]
+
+
+def _reduced(elements: Tensor, temporary: Temporary, wide: torch.dtype) -> Tensor:
+    if temporary.op not in _REDUCE:
+        return elements
+    dims = [-1 - axis for axis in range(elements.dim()) if not temporary.domain >> axis & 1]
+    return _REDUCE[temporary.op](elements, dims, wide)

@@ -1,0 +1,155 @@
+"""Cuts a graph with reductions into stages, each of which is one pass over a domain.
+
+A stage's graph is *flat*: it has only scalars and elements, so any back end can compile it. Values cross from stage to
+stage in temporaries, which are never as large as the parameter: each stage computes anew the elements that it needs.
+Only the last stages write the entry's tensors.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from fusestep._compiler.frontend.tracer import Traced, Tracer
+from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Node, Op, Operand, Role
+
+Time = tuple[int, int]  # the number of a pass over the elements, and of a pass over a smaller domain after that one
+
+
+class Temporary(NamedTuple):
+    """A node's values for one entry, in float64.
+
+    If the operation is a reduction, the back end reduces what a stage writes. It supplies SIZE and TOTAL itself.
+    A stage that writes a TOTAL gives the entry's own term of it.
+    """
+
+    node: int
+    op: Op
+    domain: Domain
+    label: str
+
+
+class Stage(NamedTuple):
+    """A flat graph, whose elements are those of `domain`.
+
+    Its operands are the entry's, and then `temporaries`. Where one of those has a smaller domain, the back end repeats
+    its values for a read, and reduces the elements for a write.
+    """
+
+    domain: Domain
+    graph: Graph
+    temporaries: tuple[Temporary, ...]
+
+    def accesses(self) -> list[tuple[int, Temporary, bool]]:
+        """Returns each temporary with its position among the operands, and whether it is written."""
+        first = len(self.graph.operands) - len(self.temporaries)
+        return [(at, temporary, at in self.graph.written) for at, temporary in enumerate(self.temporaries, first)]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The stages that one entry goes through, in order."""
+
+    stages: tuple[Stage, ...]
+
+
+@lru_cache(CACHE_SIZE)
+def schedule(graph: Graph) -> Program:
+    """Returns the program that stores a graph's outputs, given its totals."""
+    scheduler = _Scheduler(graph)
+    outputs: dict[Domain, dict[Operand, int]] = defaultdict(dict)
+    for operand, node in graph.outputs:
+        outputs[operand.domain if operand.domain.is_partial else Domain.ELEMENT][operand] = node
+    # Every stage may read scalar state, so that is written last, with the elements.
+    writes = [scheduler.stage(domain, outputs[domain], []) for domain in sorted(outputs)]
+    return Program((*scheduler.stages_before(), *writes))
+
+
+@lru_cache(CACHE_SIZE)
+def schedule_terms(graph: Graph) -> Program:
+    """Returns the program that gives an entry's term of each total, and writes nothing else."""
+    scheduler = _Scheduler(graph)
+    last = scheduler.stage(Domain.ELEMENT, {}, list(graph.totals))
+    return Program((*scheduler.stages_before(), last))
+
+
+class _Scheduler:
+    """Computes each temporary as early as it can, which gives the fewest passes over the elements."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, graph.nodes
+        self.times: dict[int, Time] = {}
+
+    def stages_before(self) -> list[Stage]:
+        """Returns the stages that make the temporaries which those made so far need."""
+        together: dict[tuple[Time, Domain], list[int]] = defaultdict(list)
+        for index, time in sorted(self.times.items()):
+            together[time, self._pass_of(index)].append(index)
+        return [self.stage(domain, {}, together[time, domain]) for time, domain in sorted(together)]
+
+    def stage(self, domain: Domain, outputs: Mapping[Operand, int], made: list[int]) -> Stage:
+        """Returns the stage that stores some outputs and makes some temporaries."""
+        results = {self._flat(operand, domain): index for operand, index in outputs.items()}
+        results |= {self._operand(index, is_written=True): self._source(index) for index in made}
+        computed, read = self._needed(list(results.values()), domain)
+        for index in read:
+            self._time_of(index)
+
+        tracer, reads = Tracer(), [self._operand(index, is_written=False) for index in read]
+        operands = [self._flat(operand, domain) for operand in self.graph.operands]
+        values: dict[int, Traced] = dict(zip(read, map(tracer.load, reads), strict=True))
+        for index in computed:
+            node = self.nodes[index]
+            if node.op is Op.LOAD:
+                values[index] = tracer.load(operands[self.graph.positions[node.label]])
+            else:
+                values[index] = tracer.record(node, [values[arg] for arg in node.args])
+        operands += reads + list(results)[len(outputs) :]
+        graph = tracer.graph(operands, self.graph.scalars, {key: values[index] for key, index in results.items()})
+        temporaries = (Temporary(i, node.op, node.domain, node.label) for i in read + made for node in [self.nodes[i]])
+        return Stage(domain, graph, tuple(temporaries))
+
+    def _needed(self, roots: list[int], domain: Domain) -> tuple[list[int], list[int]]:
+        """Returns the nodes that a pass over `domain` computes for some roots, and those that it reads."""
+        needed, computed, read = set(roots), [], []
+        for index in reversed(range(len(self.nodes))):
+            if index in needed and _comes_from_outside(self.nodes[index], domain):
+                read.append(index)
+            elif index in needed:
+                computed.append(index)
+                needed.update(self.nodes[index].args)
+        return computed[::-1], read[::-1]
+
+    def _time_of(self, index: int) -> Time:
+        """Schedules a temporary, after those that it needs."""
+        if self.nodes[index].op in (Op.SIZE, Op.TOTAL):
+            return 0, 0
+        if index not in self.times:
+            domain = self._pass_of(index)
+            passes, since = max(map(self._time_of, self._needed([self._source(index)], domain)[1]), default=(0, 0))
+            self.times[index] = (passes + 1, 0) if domain is Domain.ELEMENT else (passes, since + 1)
+        return self.times[index]
+
+    def _source(self, index: int) -> int:
+        """Returns the node whose values a stage writes for a temporary."""
+        node = self.nodes[index]
+        return node.args[0] if node.op in REDUCTIONS or node.op is Op.TOTAL else index
+
+    def _pass_of(self, index: int) -> Domain:
+        return self.nodes[self._source(index)].domain
+
+    def _operand(self, index: int, is_written: bool) -> Operand:
+        node = self.nodes[index]
+        is_scalar = node.domain is Domain.TENSOR and not (is_written and node.op in REDUCTIONS)
+        return Operand(Role.TENSOR, f"%{index}", Domain.TENSOR if is_scalar else Domain.ELEMENT)
+
+    @staticmethod
+    def _flat(operand: Operand, domain: Domain) -> Operand:
+        return operand._replace(domain=Domain.ELEMENT) if operand.domain is domain else operand
+
+
+def _comes_from_outside(node: Node, domain: Domain) -> bool:
+    """Returns whether a pass over `domain` finds a node in a temporary."""
+    is_supplied = node.op in REDUCTIONS or node.op in (Op.SIZE, Op.TOTAL)
+    return is_supplied or (node.domain.is_partial and node.domain is not domain)

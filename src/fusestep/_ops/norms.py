@@ -1,0 +1,74 @@
+"""A norm for each tensor of a list."""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fusestep._backends.dtypes import working_dtype
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.ir import Operand, Role
+from fusestep._native import HAS_FLOAT64, Signature
+from fusestep._ops.gradients import Tensors, as_list
+from fusestep._runtime import kernel_check, staged
+from fusestep._runtime.arguments import read_order
+from fusestep._runtime.distributed import shards
+from fusestep._runtime.norms import magnitudes_of
+from fusestep._runtime.planning import plan_lists, revise, signature_of
+from fusestep._runtime.validation import tensor_error
+from fusestep._torch_internals import uncompiled
+
+
+@uncompiled
+@torch.no_grad()
+def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
+    """Returns each tensor's norm, as a vector on the first one's device. It does not wait for a GPU.
+
+    Args:
+        tensors: what to measure, such as `[p.grad for p in model.parameters()]`. A DTensor is measured whole, so all
+            of its ranks must call this.
+        norm_type: the order of the norm, which must be positive; `inf` takes the largest magnitude.
+
+    Returns:
+        The norms in float32, or in float64 if a tensor is.
+    """
+    if not (order := read_order(norm_type)) > 0:
+        raise ValueError(f"norm_type must be positive, but is {norm_type!r}")
+    if not (tensors := as_list(tensors)):
+        return torch.zeros(0)
+    plan = plan_lists(_signature(order, is_scaled=order not in (1, 2, math.inf)), [tensors])
+    dtypes = [torch.float64] if plan.gradient_dtypes & HAS_FLOAT64 else []
+    changes: list[tuple[int, list[Tensor], Signature | None]] = []
+    for entry in plan.fallback():
+        if error := tensor_error(entry.param, entry.reasons):
+            raise RuntimeError(f"tensor {entry.position} {error}")
+        (layout,) = shards.layouts_of([entry.param])
+        if error := shards.placement_error(layout, may_be_partial=False):
+            raise RuntimeError(f"tensor {entry.position} {error}")
+        (local,) = shards.locals_of([entry.param])
+        changes.append(
+            (entry.position, [local.abs() if layout and local.is_complex() else magnitudes_of(local, order)], None)
+        )
+        dtypes.append(entry.param.dtype)
+    if (dtype := working_dtype(dtypes)) is torch.float64 and order != math.inf:  # whose squares can overflow
+        own = {position: tensor for position, tensor, _ in changes}
+        changes = [(at, own.get(at, [tensor]), _signature(order, is_scaled=True)) for at, tensor in enumerate(tensors)]
+    if changes:
+        revise(plan, changes)
+    kernel_check.admit_staged(plan, 0)
+    return staged.terms_of(plan, plan.fallback())[:, 0].to(tensors[0].device, dtype, copy=True)
+
+
+@cache
+def _signature(order: float, is_scaled: bool) -> Signature:
+    """Makes the norm a tensor's term of a sum, which is then left untaken."""
+    tracer, operand = Tracer(), Operand(Role.TENSOR)
+    x = tracer.load(operand)
+    if is_scaled:
+        largest = x.norm(math.inf)
+        scale = largest.where((largest > 0) & (largest < math.inf), 1.0)
+        tracer.total((x / scale).norm(order) * scale)
+    else:
+        tracer.total(x.norm(order))
+    return signature_of(tracer.graph([operand], (), {}))

@@ -1,0 +1,74 @@
+"""Completes a stage's reductions over the ranks that hold other parts of the same tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep._compiler.frontend.slots import Reduced
+from fusestep._compiler.ir import REDUCTIONS, Op
+from fusestep._compiler.schedule import Stage, Temporary
+from fusestep._runtime.distributed.shards import Layout, layouts_of
+from fusestep._torch_internals import sharded_along, sharding_placements
+
+
+class Partial(NamedTuple):
+    """One rank's result of a reduction."""
+
+    values: Tensor
+    op: Op
+    groups: list[Any]  # the process groups over which the reduced dimensions are sharded
+
+
+def spanning_ranks(stage: Stage, layout: Layout, ndim: int) -> Iterator[tuple[Temporary, list[Any]]]:
+    """Gives each of a stage's reductions that runs along a sharded dimension, with its process groups."""
+    if layout is None or (mesh := layout[0]).get_coordinate() is None:
+        return
+    for _, temporary, is_written in stage.accesses():
+        reduced = stage.domain.without(temporary.domain) if is_written and temporary.op in REDUCTIONS else 0
+        groups = [
+            mesh.get_group(mesh_dim)
+            for mesh_dim, placement in enumerate(layout[1])
+            if type(placement) in sharding_placements() and reduced >> ndim - 1 - placement.dim % ndim & 1
+        ]
+        if groups:
+            yield temporary, groups
+
+
+def complete(partials: Iterable[Partial]) -> None:
+    """Replaces partial results with whole ones. All sums of a process group share one all-reduce, as do all maxima."""
+    batches: dict[tuple[Any, bool], list[Tensor]] = defaultdict(list)
+    for values, op, groups in partials:
+        for group in groups:
+            batches[group, op is Op.AMAX].append(values)
+    operations = torch.distributed.ReduceOp
+    for (group, is_maximum), tensors in batches.items():
+        joined = torch.cat([tensor.flatten() for tensor in tensors])
+        torch.distributed.all_reduce(joined, operations.MAX if is_maximum else operations.SUM, group)
+        for tensor, whole in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(whole.view_as(tensor))
+
+
+def layout_beside(layout: Layout, ndim: int, slot: Reduced) -> Layout:
+    """Returns the layout of state for rows or columns. It is replicated where its parameter is sharded along those."""
+    if layout is None:
+        return None
+    reduced, placements = ndim + slot._dim, []
+    for placement in layout[1]:
+        dim = placement.dim % ndim if type(placement) in sharding_placements() else -1
+        if dim == reduced:
+            placement = torch.distributed.tensor.Replicate()
+        elif dim > reduced and not slot.keepdim:
+            placement = sharded_along(placement, dim - 1)
+        placements.append(placement)
+    return layout[0], tuple(placements)
+
+
+def beside(param: Tensor, slot: Reduced, local: Tensor) -> Tensor:
+    """Returns this rank's part of such state as a DTensor, if its parameter is one."""
+    if (layout := layout_beside(layouts_of([param])[0], param.dim(), slot)) is None:
+        return local
+    whole = torch.empty(slot.shape_for(param.shape), device="meta")
+    return torch.distributed.tensor.DTensor.from_local(local, *layout, shape=whole.shape, stride=whole.stride())

@@ -1,0 +1,79 @@
+"""Adafactor (Shazeer and Stern, 2018), as PyTorch has it."""
+
+from typing import Annotated, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._compiler.frontend.hyperparameters import Range
+from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._runtime.options import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim._steps import at_least
+from fusestep.optim.rules import Finite, NonNegative, PerColumn, PerElement, PerRow, Scalar, State, Value, rms
+
+NotPositive = Annotated[Any, Range("finite and not positive", high=0.0)]
+
+
+class Adafactor(Base, torch.optim.Adafactor):
+    """Divides the gradient by its running root mean square, which a matrix keeps only for each row and each column.
+
+    The step is relative to the parameter's own size. Its state and arguments are `torch.optim.Adafactor`'s, plus the
+    step options of `Base`. For 16-bit parameters, `row_var`, `col_var` and the default `eps[0]` are float32's.
+    """
+
+    state_slots = {"step": Scalar(), "row_var": PerRow(), "col_var": PerColumn(), "variance": PerElement()}
+    _sparse_error = refusing_sparse("Adafactor does not support sparse gradients")
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        beta2_decay: NotPositive,
+        eps: tuple[NonNegative | None, NonNegative],
+        d: Finite,
+        weight_decay: NonNegative,
+        maximize: bool,
+    ) -> Value:
+        eps1, eps2 = torch.finfo(param.dtype).eps if eps[0] is None else eps[0], eps[1]
+        if maximize:
+            grad = -grad
+        step = state["step"] = state["step"] + 1
+        share, square = step**beta2_decay, grad * grad
+        if grad.ndim > 1:
+            rows = state["row_var"] = state["row_var"].lerp(square.mean(-1, keepdim=True), share)
+            columns = state["col_var"] = state["col_var"].lerp(square.mean(-2, keepdim=True), share)
+            variance = rows / rows.mean(-2, keepdim=True).clamp(min=eps1) * columns
+        else:
+            variance = state["variance"] = state["variance"].lerp(square, share)
+
+        update = grad / variance.clamp(min=eps1 * eps1).sqrt()
+        rate = at_least(rms(param), eps2) * (step**-0.5).clamp(max=lr) / at_least(rms(update) / d, 1)
+        if weight_decay:
+            param = param * (1 - lr * weight_decay)
+        return param - rate * update
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        beta2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 1e-3),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
+        state_bits: StateBits = None,
+        lazy: bool = False,
+    ) -> None:
+        self._construct(locals())

@@ -1,0 +1,72 @@
+"""StableAdamW (Wortsman et al., 2023), with the arguments and state of optimi's."""
+
+from typing import TYPE_CHECKING, Any
+
+from fusestep.optim._base import Base
+from fusestep.optim._steps import at_least
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, PerGroup, State, Value
+
+if TYPE_CHECKING:
+    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
+
+
+class StableAdamW(Base):
+    """AdamW that lowers a tensor's learning rate whenever its gradient is larger than its running mean square expects.
+
+    That takes the place of gradient clipping. The moments are stored with their bias corrected.
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's mean and of its square's.
+        weight_decay: shrinks the weights by `lr * weight_decay`.
+        eps: is added to the denominator.
+        decouple_lr: shrinks them by `lr / max_lr * weight_decay` instead.
+        max_lr: the peak of the learning rate; by default, `lr`.
+    """
+
+    state_slots = {"step": PerGroup(0), "exp_avg": PerElement(), "exp_avg_sq": PerElement(nonnegative=True)}
+    _peak_lr_key = "max_lr"
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        betas: tuple[Fraction, Fraction] = (0.9, 0.99),
+        weight_decay: NonNegative = 0.01,
+        eps: NonNegative = 1e-6,
+        decouple_lr: bool = False,
+        max_lr: NonNegative | None = None,
+    ) -> Value:
+        step = state["step"] = state["step"] + 1
+        share1, share2 = ((1 - beta) / (1 - beta**step) for beta in betas)
+        exp_avg = state["exp_avg"] = state["exp_avg"].lerp(grad, share1)
+        exp_avg_sq = state["exp_avg_sq"] = (1 - share2) * state["exp_avg_sq"] + share2 * grad * grad
+
+        surprise = (grad * grad / exp_avg_sq.clamp(min=eps * eps)).mean().sqrt()
+        lr = lr / at_least(surprise, 1)
+        if weight_decay:
+            param = param * (1 - (lr / max_lr if decouple_lr else lr) * weight_decay)
+        return param - lr * exp_avg / (exp_avg_sq.sqrt() + eps)
+
+    @staticmethod
+    def _translate_group(group: dict[str, Any]) -> None:
+        if "beta1" in group:
+            group["betas"] = group.pop("beta1"), group.pop("beta2")
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            params: ParamsT,
+            lr: Number,
+            betas: tuple[Number, Number] = ...,
+            weight_decay: float = ...,
+            eps: float = ...,
+            *,
+            decouple_lr: bool = ...,
+            max_lr: float | None = ...,
+            **options: Unpack[Options],
+        ) -> None: ...

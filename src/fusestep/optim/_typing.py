@@ -1,0 +1,35 @@
+"""Types for the constructors that are made from a rule at run time, which a type checker cannot follow."""
+
+from typing import TypedDict
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._runtime.options import Nonfinite
+
+__all__ = ["Number", "Options", "ParamsT", "StepOptions", "Unpack"]
+
+Number = float | Tensor
+
+
+class StepOptions(TypedDict, total=False):
+    """What every optimizer takes beyond PyTorch's arguments. `Base` describes them."""
+
+    max_grad_norm: float | None
+    norm_type: float
+    nonfinite: Nonfinite
+    precision: Precision
+    state_bits: StateBits
+    lazy: bool
+
+
+class Options(StepOptions, total=False):
+    """Those, and PyTorch's flags for a path."""
+
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool

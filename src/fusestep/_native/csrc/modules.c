@@ -18,7 +18,7 @@ static const void **slot_for(const Seen *seen, const void *object) {
 // Returns 1 if the object is new, 0 if it was there, and -1 on an error.
 static int add_new(Seen *seen, const void *object) {
     if (2 * seen->count >= seen->capacity) {
-        Seen larger = {.capacity = seen->capacity ? 8 * seen->capacity : 128, .count = seen->count};
+        Seen larger = {.capacity = seen->capacity ? 4 * seen->capacity : 128, .count = seen->count};
         if (!(larger.slots = calloc(larger.capacity, sizeof *larger.slots))) return PyErr_NoMemory(), -1;
         for (size_t i = 0; i < seen->capacity; i++)
             if (seen->slots[i]) *slot_for(&larger, seen->slots[i]) = seen->slots[i];
@@ -105,7 +105,8 @@ static Status visit_children(ModuleWalk *walk, PyObject *children) {
 }
 
 static Status visit_module(ModuleWalk *walk, Child *child) {
-    int is_new = add_new(&walk->seen, child->module);
+    // A module that only its parent and this walk refer to has no other name, and most are such.
+    int is_new = Py_REFCNT(child->module) == 2 ? 1 : add_new(&walk->seen, child->module);
     if (is_new <= 0) return is_new ? FAILED : DONE;
     if (Py_EnterRecursiveCall(" while listing a module's tensors")) return FAILED;
     Status status = note(walk, child->key);

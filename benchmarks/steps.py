@@ -195,7 +195,7 @@ def limit(args: argparse.Namespace) -> Rows:
             "mul_": (partial(whole.mul_, 1.0), 2 * (written + 1)),
             "add_": (partial(x.add_, y, alpha=0.0), 1.5 * (written + 1)),
             "copy_": (partial(x.copy_, y), written + 1),
-            "streams": (partial(_subtract, *([stream] for stream in streams)), 2 * written + 1),
+            "streams": (partial(subtract, *([stream] for stream in streams)), 2 * written + 1),
         }
         times = median_seconds({label: call for label, (call, _) in calls.items()}, args.seconds)
         rates = {label: calls[label][1] * size / time / 1e9 for label, time in times.items()}
@@ -205,6 +205,6 @@ def limit(args: argparse.Namespace) -> Rows:
 
 
 @fusestep.foreach
-def _subtract(*streams: Any) -> Any:
+def subtract(*streams: Any) -> Any:
     """A step's traffic with next to no arithmetic: it reads all, and writes all but the last."""
     return tuple(streams[-1] - stream for stream in streams[:-1])

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks import gpu, gradients, iterations, low_memory, others, processes, sharded, steps, trainer
+from benchmarks import gpu, gradients, iterations, low_memory, others, processes, reductions, sharded, steps, trainer
 
 _USUAL = (
     *(steps.step, steps.clip_step, steps.scaled_step, steps.bfloat16, steps.one_thread, steps.limit),
@@ -10,6 +10,7 @@ _USUAL = (
     *(iterations.iteration, iterations.late, iterations.after_backward),
     *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
     *(low_memory.state_bits,),
+    reductions.reductions,
     *(others.operations, others.memory, processes.first, processes.scaling, processes.leaks),
     *((gpu.gpu_step, gpu.gpu_loop, gpu.gpu_clip) if torch.cuda.is_available() else ()),
 )

@@ -1,51 +1,8 @@
-"""The optimizers of other packages that ours follow, and an adapter that makes each a yardstick in any dtype."""
-
-import importlib
-import importlib.util
-import sys
-import types
-from contextlib import contextmanager
-from functools import cache, partial
+"""An adapter that makes another package's optimizer a yardstick in any dtype."""
 
 import torch
 
-
-@contextmanager
-def timm_optimizers():
-    """Gives `timm.optim`. timm's own `__init__` and its models import torchvision, which its optimizers do not need."""
-    package = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
-    models = types.ModuleType("timm.models")
-    models.group_parameters = None  # only for layer-wise decay
-    before = set(sys.modules)
-    sys.modules.update({"timm": package, "timm.models": models})
-    try:
-        yield importlib.import_module("timm.optim")
-    finally:
-        for name in set(sys.modules) - before:
-            if name.partition(".")[0] == "timm":
-                del sys.modules[name]
-
-
-@cache
-def reference(name):
-    """Returns the constructor of the optimizer that fusestep's of this name follows."""
-    if name in ("Lamb", "Lars", "Adopt"):
-        with timm_optimizers() as package:
-            return getattr(package, name)
-    module, kind = {
-        "Adafactor": ("torch.optim", "Adafactor"),
-        "StableAdamW": ("optimi", "StableAdamW"),
-        "Prodigy": ("prodigyopt", "Prodigy"),
-        "AdamWScheduleFree": ("schedulefree", "AdamWScheduleFree"),
-        "AdEMAMix": ("bitsandbytes.optim.ademamix", "_ReferenceAdEMAMix"),
-    }[name]
-    constructor = getattr(importlib.import_module(module), kind)
-    return partial(constructor, triton=False, kahan_sum=False) if name == "StableAdamW" else constructor
-
-
-def in_training(optimizer):
-    getattr(optimizer, "train", tuple)()
-    return optimizer
+from benchmarks.references import in_training, reference
 
 
 class Adapter:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from references import Adapter, in_training
+from references import Adapter
 
 import fusestep
+from benchmarks.references import in_training
 from fusestep import optim
 from fusestep._backends import llvm as cpu
 from fusestep._compiler.ir import Operand, Role

@@ -4,11 +4,11 @@ import accelerate
 import opacus
 import pytest
 import torch
-from references import timm_optimizers
 from support import left_alone
 from torch import nn
 
 import fusestep
+from benchmarks.references import timm_optimizers
 from fusestep import optim
 
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from counting import Ran
 from ranks import World
-from support import ADAGRAD, ADAMW, NADAM, SGD, TYPICAL, bits, randomise_grads, started_scaler
+from support import ADAGRAD, ADAMW, NADAM, PACKAGED_TYPICAL, SGD, TYPICAL, bits, randomise_grads, started_scaler
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -594,3 +594,61 @@ def test_8_bit_state_resumes_on_any_number_of_ranks(on, tmp_path):
         # Other shards have other blocks, and a block with a wider range rounds once more.
         assert all((x - y).float().norm() < 2**-4 * y.float().norm() for x, y in zip(found[0], moments, strict=True))
         torch.testing.assert_close(found[1], weights, rtol=0, atol=0.1 * 2**-3)
+
+
+def reduces(engine, name, all_reduces, flags):
+    """Beside one process of our own, which the contract suite holds to the reference."""
+    (case,) = (case for case in PACKAGED_TYPICAL if case.name == name)
+    reference, (model, mesh) = network(), spread(engine, network())
+    peer, optimizer = case.ours(reference.parameters()), case.ours(model.parameters(), **flags)
+    for step in range(3):
+        step_whole(reference, peer, step)
+        optimizer.zero_grad()
+        loss_of(model, step, mesh).backward()
+        fusestep.clip_grad_norm_(model.parameters(), LIMIT)
+        with counting() as counts:
+            optimizer.step()
+        assert counts["interpreter" if flags else "kernel"] == 8
+        assert counts["all-reduce"] <= all_reduces
+    assert_same_weights(model, reference)
+    for param, twin in zip(model.parameters(), reference.parameters(), strict=True):
+        found = {key: whole(value) for key, value in optimizer.state[param].items()}
+        torch.testing.assert_close(found, peer.state[twin], rtol=1e-9, atol=1e-12)
+    norms = [fusestep.get_norms(side.parameters()) for side in (model, reference)]
+    torch.testing.assert_close(*norms)
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "hybrid", "tp", "fsdp over tp"])
+@pytest.mark.parametrize(("name", "stages"), [("Adafactor", 4), ("Lamb", 1), ("Prodigy", 1)])
+@pytest.mark.parametrize("flags", [{}, {"foreach": False}], ids=str)
+def test_reductions_span_whole_tensors(on, engine, name, stages, flags):
+    groups = {"ddp": 0, "fsdp over tp": 2}.get(engine, 1)
+    on(ENGINES[engine][0], reduces, engine, name, stages * groups, flags)
+
+
+def foreach_reduces():
+    mesh, tensors = mesh_of(dp=2), [torch.arange(15.0).view(3, 5) for _ in range(2)]
+    parts = [distribute_tensor(tensor, mesh, [Shard(dim)]) for dim, tensor in enumerate(tensors)]
+    operation = fusestep.foreach(lambda x: x / x.amax(0, True) + x.mean(1, True))
+    operation(parts)
+    operation(tensors)
+    torch.testing.assert_close(list(map(whole, parts)), tensors)
+
+
+def test_foreach_reduces_over_ranks(on):
+    on(2, foreach_reduces)
+
+
+def refuses_parts():
+    params = randomise_grads(list(network().parameters()))
+    with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer gives each rank only some"):
+        ZeroRedundancyOptimizer(params, optim.Prodigy).step()
+    params[0]._fsdp_flattened = True
+    with pytest.raises(RuntimeError, match="flattened parts of the parameters"):
+        optim.Adafactor(params).step()
+
+
+def test_reductions_over_parts_that_an_engine_hands_out_are_refused(on):
+    on(2, refuses_parts)

@@ -19,6 +19,7 @@ from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
 from fusestep._runtime.planning import checked_settings
 from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep.optim._base import OPTIONS_KEY, Base
+from fusestep.optim._transformers_adafactor import TransformersAdafactor
 
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
@@ -27,6 +28,7 @@ COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
     for name in torch.optim.__all__
     if isinstance(ours := getattr(optim, name), type) and issubclass(ours, Base)
 }
+_OF_OTHER_PACKAGES = {"transformers.optimization.Adafactor": TransformersAdafactor}  # by name, to import nothing
 
 
 def convert(optimizer: _Optimizer, **options: Any) -> _Optimizer:
@@ -130,12 +132,17 @@ def _converted_class(optimizer: Optimizer) -> type[Base]:
     if isinstance(optimizer, Base):
         return type(optimizer)
     theirs = _pytorchs_base(kind)
-    return COUNTERPARTS[theirs] if kind is theirs else disguised(kind, COUNTERPARTS[theirs])
+    return COUNTERPARTS[kind] if kind in COUNTERPARTS else disguised(kind, _counterpart(theirs))
 
 
 def _pytorchs_base(kind: type) -> Any:
     """The nearest that has a counterpart, or None."""
-    return next((base for base in kind.__mro__ if base in COUNTERPARTS), None)
+    return next((base for base in kind.__mro__ if _counterpart(base)), None)
+
+
+def _counterpart(kind: type) -> Any:
+    """Returns fusestep's class for one of PyTorch's or of another package, or None."""
+    return COUNTERPARTS.get(kind) or _OF_OTHER_PACKAGES.get(f"{kind.__module__}.{kind.__qualname__}")
 
 
 class Disguised:
@@ -197,4 +204,4 @@ disguised: Callable[..., type[Base]] = cache(_disguised)
 
 def _blank(original: type[Optimizer]) -> Base:
     """Pickles call this by name, so it must stay in this module."""
-    return object.__new__(disguised(original, COUNTERPARTS[_pytorchs_base(original)]))
+    return object.__new__(disguised(original, _counterpart(_pytorchs_base(original))))

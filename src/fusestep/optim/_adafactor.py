@@ -24,7 +24,12 @@ class Adafactor(Base, torch.optim.Adafactor):
     step options of `Base`. For 16-bit parameters, `row_var`, `col_var` and the default `eps[0]` are float32's.
     """
 
-    state_slots = {"step": Scalar(), "row_var": PerRow(), "col_var": PerColumn(), "variance": PerElement()}
+    state_slots = {
+        "step": Scalar(),
+        "row_var": PerRow(),
+        "col_var": PerColumn(),
+        "variance": PerElement(nonnegative=True),
+    }
     _sparse_error = refusing_sparse("Adafactor does not support sparse gradients")
 
     @staticmethod

@@ -13,7 +13,7 @@ class TransformersAdafactor(Base):
         "exp_avg": Widened(),
         "exp_avg_sq_row": PerRow(keepdim=False),
         "exp_avg_sq_col": PerColumn(keepdim=False),
-        "exp_avg_sq": Widened(),
+        "exp_avg_sq": Widened(nonnegative=True),
         "RMS": Scalar(),
     }
     _sparse_error = refusing_sparse("Adafactor does not support sparse gradients.")

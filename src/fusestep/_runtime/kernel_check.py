@@ -36,6 +36,7 @@ Shape = tuple[int, ...]
 _GAP = 16  # elements between scratch tensors, which must stay as they are
 _ROUNDINGS = 128  # by which a result may differ, in the dtype of its arithmetic
 _TRIALS = 6
+_IS_BRIEF = devices.EMULATED  # Triton's interpreter would take a second for a whole block
 _CAPTURED = "it was first needed while a CUDA graph was captured, when it cannot be checked: take such a step before"
 
 # For each graph. Passes are part of what has passed, but a kernel that fails with some is not tried with others.
@@ -117,12 +118,12 @@ def _uncounted() -> Iterator[None]:
 def _layouts(ndim: int = 1) -> list[tuple[Shape, int]]:
     """Returns each scratch entry's shape, and by how many elements it is off alignment.
 
-    They reach whole tiles, a tail, the unaligned loop and a second block. The interpreter is too slow for the last.
+    They reach whole tiles, a tail, the unaligned loop and, unless the check is brief, a second block.
     """
     if ndim > 1:  # several tiles of rows and of columns, and then several partial results for each
-        matrices = [((35, 37), 0), ((3, 5), 1), *([] if devices.EMULATED else [((600, 33), 0), ((33, 600), 1)])]
+        matrices = [((35, 37), 0), ((3, 5), 1), *([] if _IS_BRIEF else [((600, 33), 0), ((33, 600), 1)])]
         return [((2,) * min(ndim - 2, 2) + (1,) * (ndim - 4) + shape, shift) for shape, shift in matrices]
-    return [((TILE + 37,), 0), ((53,), 1), *([] if devices.EMULATED else [((BLOCK + TILE + 1,), 0), ((TILE + 3,), 1)])]
+    return [((TILE + 37,), 0), ((53,), 1), *([] if _IS_BRIEF else [((BLOCK + TILE + 1,), 0), ((TILE + 3,), 1)])]
 
 
 def _shape_of(operand: Operand, shape: Shape) -> Shape:
@@ -146,7 +147,7 @@ class _Scratch(NamedTuple):
         rooms = [(math.prod(shape) // _GAP + 3) * _GAP for shape, _ in layouts]
         starts = accumulate(rooms, initial=_GAP)
         places = [(start + shift, shape) for start, (shape, shift) in zip(starts, layouts, strict=False)]
-        return _Scratch(torch.zeros(_GAP + sum(rooms), dtype=dtype), places)
+        return _Scratch(torch.zeros(_GAP + sum(rooms), dtype=dtype, device="cpu"), places)
 
     def copy(self, device: torch.device) -> "_Scratch":
         return self._replace(buffer=self.buffer.to(device, copy=True))
@@ -224,7 +225,7 @@ def _run_kernel(
     device = devices.device_at(gpu)
     copies = [scratch.copy(device) for scratch in operands]
     # Every other scalar is read from the device.
-    given = tuple(torch.tensor(x, dtype=torch.float64).to(device) if at % 2 else x for at, x in enumerate(scalars))
+    given = tuple(torch.tensor(x, dtype=torch.float64, device=device) if at % 2 else x for at, x in enumerate(scalars))
     plan = plan_lists(sample.signature, [scratch.tensors() for scratch in copies], passes=passes)
     if plan.staged_devices:
         staged.prepare(plan, [], passes, given)[0]()

@@ -12,6 +12,7 @@ import fusestep
 from fusestep._backends import triton as gpu
 from fusestep._backends.triton import jit
 from fusestep._backends.triton.emitter import TILE
+from fusestep._backends.triton.table import BLOCK
 from fusestep._runtime import device_support, kernel_check
 
 
@@ -139,8 +140,19 @@ def test_the_probe_reads_what_it_launched(monkeypatch, unchecked):
 
 def test_the_interpreter_is_never_given_a_devices_pointers(monkeypatch):
     monkeypatch.setattr(jit, "is_interpreted", lambda: True)
-    monkeypatch.setattr(gpu.devices, "device_at", lambda number: torch.device("cuda", 0))
-    assert "TRITON_INTERPRET" in gpu.probe(1)
+    launch = jit.Launch(jit.load("def fusestep_nothing(word):\n    pass\n"), 1, (torch.zeros(1),))
+    with pytest.raises(RuntimeError, match="TRITON_INTERPRET"):
+        jit.run([launch], torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_the_whole_check_reaches_a_second_block(is_broken, miscompile, monkeypatch, ran):
+    monkeypatch.setattr(kernel_check, "_IS_BRIEF", False)
+    miscompile("", f")) * {BLOCK}", f")) * {BLOCK + is_broken}")
+    with torch.inference_mode():
+        step = fusestep.optim.SGD(parameters(3), max_grad_norm=1).step
+        the_warning(step) if is_broken else step()
+    assert set(ran) == ({"pytorch", "operations norm"} if is_broken else {"kernel", "kernel norm"})
 
 
 def test_a_kernel_is_checked_once_and_unseen(monkeypatch, unchecked, no_waiting, ran):

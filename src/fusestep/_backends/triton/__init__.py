@@ -92,10 +92,8 @@ def norm(plan: Plan, gpu: int, order: float) -> Measurement:
 def probe(gpu: int) -> str | None:
     """Launches the smallest of kernels. Returns what is wrong with the result, or None."""
     device = devices.device_at(gpu)
-    if device.type != "cpu" and jit.is_interpreted():  # it would follow the device's pointers on the host
-        return "only interprets kernels, as TRITON_INTERPRET is set"
     kernel = jit.load("def fusestep_probe(word):\n    tl.store(word, tl.load(word) + 1)\n", one_warp=True)
-    word = torch.tensor(6).to(device)
+    word = torch.tensor(6, device=device)
     with jit.selected(device):
         jit.run([jit.Launch(kernel, 1, (word,))], device)
     return None if word.item() == 7 else "launches kernels that do not do what they say"

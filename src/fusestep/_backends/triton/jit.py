@@ -96,7 +96,7 @@ def prepare(launches: Sequence[Launch], device: torch.device) -> None:
     """Compiles and loads the kernels that are new to the device."""
     for kernel, _, arguments in launches:
         if device not in kernel.launchers:
-            kernel.launchers[device] = _launcher(kernel, arguments)
+            kernel.launchers[device] = _launcher(kernel, arguments, device)
 
 
 def run(launches: Sequence[Launch], device: torch.device) -> None:
@@ -107,8 +107,10 @@ def run(launches: Sequence[Launch], device: torch.device) -> None:
         kernel.launchers[device](programs, stream, arguments)
 
 
-def _launcher(kernel: Kernel, sample: tuple[Any, ...]) -> Launcher:
+def _launcher(kernel: Kernel, sample: tuple[Any, ...], device: torch.device) -> Launcher:
     """Compiles a kernel. Its launcher goes past Triton's look-up, which would take longer than a small step."""
+    if device.type != "cpu" and is_interpreted():  # it would follow the device's pointers on the host
+        raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot reach a GPU's memory")
     function, options = kernel.function, _options(kernel)
     compiled = function.run(*sample, grid=(1,), warmup=True, **options)
     if compiled is None:

@@ -144,6 +144,17 @@ def test_a_fused_step_obeys_a_flag_on_the_device():
     assert (work["_fused_adam_"], work["_foreach_sub_"], work["_foreach_mul"], work["_foreach_mul_"]) == (1, 1, 0, 0)
 
 
+@pytest.mark.parametrize(("precision", "device"), [(None, "meta"), ("full", "cpu")])
+def test_counts_go_to_the_device_only_for_a_fused_operation(precision, device):
+    with torch.device("meta"):
+        (param,) = params = parameters(3, dtype=torch.bfloat16)
+    optimizer = ADAM.ours(params, precision=precision)
+    optimizer.step()
+    optimizer.param_groups[0]["fused"] = True
+    optimizer.step()
+    assert optimizer.state[param]["step"].device.type == device
+
+
 def test_scaled_copies_of_gradients_are_bounded(monkeypatch, without_triton):
     monkeypatch.setattr(pytorch_step, "_COPIED_ELEMENTS", 10)
     trio = Trio(ADAMW, parameters(4, 4, 4, 30, 4), max_grad_norm=1.0, fused=True)

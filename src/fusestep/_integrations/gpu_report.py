@@ -60,6 +60,10 @@ CASES = [
     Case("Adagrad"),
     Case("RMSprop"),
     Case("Lion"),
+    Case("Lamb"),
+    Case("Adafactor"),
+    Case("Prodigy", lr=1.0, d0=1e-3),
+    Case("AdamWScheduleFree"),
     Case("SparseAdam", is_sparse=True),
 ]
 
@@ -111,6 +115,8 @@ def _compare(case: Case, device: torch.device) -> tuple[bool, str]:
     ours = getattr(optim, case.name)(params, **options)
     kind = getattr(torch.optim, case.name, None) or getattr(optim, case.name)
     theirs = kind(twins, **{key: value for key, value in options.items() if key not in DEFAULT_OPTIONS})
+    for optimizer in (ours, theirs) if hasattr(ours, "train") else ():
+        optimizer.train()
     for step in range(STEPS):
         is_bad = step == BAD_STEP and ours.nonfinite == "skip"
         for param, twin, grad in zip(params, twins, draw(math.inf if is_bad else 1 + step), strict=True):

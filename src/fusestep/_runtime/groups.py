@@ -61,7 +61,7 @@ def path_of(group: Mapping[str, Any]) -> Path:
 
 def stays_on_device(tensor: Tensor, group: Mapping[str, Any]) -> bool:
     """Returns whether the group's scalars belong on this tensor's device, and not with the host."""
-    if (group.get("capturable") or group.get("fused")) and not tensor.is_cpu:
+    if group.get("capturable") and not tensor.is_cpu:
         return True
     return has_gpu_kernels(tensor) and path_of(group) is Path.KERNEL
 
@@ -93,7 +93,8 @@ def read_in_range(name: str, limits: Range, value: Any, group: Mapping[str, Any]
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, but has shape {tuple(value.shape)}")
-        if has_no_values(value) or (not is_on_host(value) and stays_on_device(value, group)):
+        is_read_there = group.get("fused") or stays_on_device(value, group)
+        if has_no_values(value) or (is_read_there and not is_on_host(value)):
             return value
         kept = value if group.get("differentiable") else None
         value = value.item()

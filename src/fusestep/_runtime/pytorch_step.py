@@ -77,6 +77,14 @@ def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
     return "capturable" if True not in places and has_capturable_step(kind, param.device.type) else None
 
 
+def may_fuse(entry: Entry, group: Mapping[str, Any]) -> bool:
+    """Returns whether an entry's rule, codecs and device allow PyTorch's fused step, whatever its state is like."""
+    specialization, param = entry.specialization, entry.param
+    kind = specialization.rule.pytorch_class(group)
+    is_usual = kind is not None and specialization.codecs is AS_IN_PYTORCH and not param.is_complex()
+    return bool(is_usual and has_fused_step(kind, param.device.type))
+
+
 def not_taken(entries: list[Entry], groups: Groups, passes: int) -> list[Entry]:
     """Returns the fallback entries that PyTorch's step would not take with these passes."""
     return _sorted(entries, groups, passes)[1]

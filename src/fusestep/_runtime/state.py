@@ -24,6 +24,7 @@ from fusestep._compiler.frontend.slots import (
 )
 from fusestep._compiler.passes.codecs import FROM_POSITION, first_count
 from fusestep._native import PLAIN_TYPES, Entry, Number, Path, Plan, Reason, Signature
+from fusestep._runtime import pytorch_step
 from fusestep._runtime.device_support import has_gpu_kernels
 from fusestep._runtime.distributed import reductions
 from fusestep._runtime.distributed.shards import is_distributed, locals_of
@@ -47,11 +48,14 @@ def brought_up_to_date(plan: Plan, groups: Groups, states: States) -> Iterator[l
     changes: list[tuple[int, list[Any], Signature | None]] = []
     first_steps, positions = [], positions_in(groups)
     for entry in plan.fallback():
-        if not (keys := keys_to_make(entry, states)):
+        group = groups[entry.group]
+        moved = _counts_to_move(entry, group, states) if group.get("fused") else []
+        if not (keys := keys_to_make(entry, states) + moved):
             continue
         is_first = is_first_step(entry)
         if entry.param not in made:  # one that is listed twice has one state
-            made[entry.param] = {key: _make(entry, key, groups[entry.group], states, positions) for key in keys}
+            made[entry.param] = {key: _make(entry, key, group, states, positions) for key in keys}
+            made[entry.param].update({key: _on_device_of(entry.param, made[entry.param][key]) for key in moved})
         tensors = with_state(entry, made[entry.param])
         specialization = entry.specialization
         first = step_signature(specialization.rule, specialization, specialization.first_graph) if is_first else None
@@ -91,6 +95,24 @@ def keys_to_make(entry: Entry, states: States) -> list[str]:
         or (is_incomplete and isinstance(slot, Typed) and tensor.dtype is not slot.dtype)  # `precision` has changed
         or (may_migrate and key in stored and _should_migrate(slot, stored[key], entry))
     ]
+
+
+def _counts_to_move(entry: Entry, group: Mapping[str, Any], states: States) -> list[str]:
+    """Returns the keys of the scalar state that PyTorch's fused step is about to need on the parameter's device."""
+    if entry.reasons == Reason.NO_KERNEL or entry.param.is_cpu or not pytorch_step.may_fuse(entry, group):
+        return []
+    stored = states.get(entry.param, {})
+    return [
+        key
+        for (key, slot), tensor in zip(entry.specialization.slots.items(), entry.tensors[2:], strict=True)
+        if isinstance(slot, Scalar)
+        and (tensor is None or (isinstance(tensor, Tensor) and tensor.is_cpu and key in stored and _is_own(tensor)))
+    ]
+
+
+@torch.inference_mode(False)
+def _on_device_of(param: Tensor, scalar: Tensor) -> Tensor:
+    return scalar.to(param.device, non_blocking=True)
 
 
 def is_first_step(entry: Entry) -> bool:

@@ -1,5 +1,8 @@
 """Stochastic gradient descent."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -18,8 +21,6 @@ class SGD(Base, torch.optim.SGD):
     """
 
     state_slots = {"momentum_buffer": PerElement(first=None)}
-    # PyTorch's foreach form then writes to `p.grad`.
-    _differs_from_pytorch = staticmethod(lambda group: group.get("nesterov") and not group.get("fused"))
 
     @staticmethod
     def update_rule(
@@ -44,6 +45,11 @@ class SGD(Base, torch.optim.SGD):
             state["momentum_buffer"] = buffer
             grad = grad + momentum * buffer if nesterov else buffer
         return param - lr * grad
+
+    @staticmethod
+    def _differs_from_pytorch(group: Mapping[str, Any]) -> bool:
+        """With Nesterov momentum its foreach form writes to `p.grad`, unless it has made a copy."""
+        return bool(group.get("nesterov")) and not any(map(group.get, ("fused", "weight_decay", "maximize")))
 
     def __init__(
         self,

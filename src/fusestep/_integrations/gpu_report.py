@@ -107,7 +107,7 @@ def _compare(case: Case, device: torch.device) -> tuple[bool, str]:
     generator = torch.Generator().manual_seed(0)
 
     def draw(scale: float) -> list[Tensor]:
-        return [(torch.randn(shape, generator=generator) * scale).to(case.dtype) for shape in SHAPES]
+        return [(torch.randn(shape, generator=generator, device="cpu") * scale).to(case.dtype) for shape in SHAPES]
 
     starts, options = draw(0.01), {"lr": 0.01} | case.options
     params = [start.to(device, copy=True).requires_grad_() for start in starts]

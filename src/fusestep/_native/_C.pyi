@@ -42,10 +42,7 @@ class Access:
     TERM: int
     SCALAR: int
     REPEAT: int
-    STORE: int
-    SUM: int
-    SUM_SQUARES: int
-    AMAX: int
+    WRITE: int
 
 class Limit:
     MAX_TOTALS: int
@@ -208,7 +205,7 @@ def plan_lists(
     /,
 ) -> Plan: ...
 def encode_program(workspace: int, stages: tuple[tuple[Any, ...], ...], /) -> bytearray:
-    """Returns the structures of csrc/stages.h, from tuples of their fields."""
+    """Returns the structures of csrc/stages.c, from tuples of their fields."""
 
 def free_gradients(params: Iterable[Tensor], /) -> None:
     """Sets each `.grad` to None."""

@@ -36,14 +36,14 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
     total = F64(0.0)
     if order:  # `pow` has no vector form
         position, sums = e.loop(position, end, LANES, partial(body, LANES), ir.VectorType(F64, LANES)(None))
-        total = _fold(e, sums, combine)
+        total = fold(e, sums, combine)
     e.ret(e.loop(position, end, 1, partial(body, 1), total)[1])
     return module
 
 
-def _fold(e: Emitter, sums: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    """Combines a vector's halves until one value is left."""
-    while (half := sums.type.count // 2) > 1:
+def fold(e: Emitter, sums: Any, combine: Callable[[Any, Any], Any], lanes: int = 1) -> Any:
+    """Combines a vector's halves until so many lanes are left."""
+    while (half := sums.type.count // 2) >= max(lanes, 2):
         masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
         sums = combine(*(e.shuffle_vector(sums, sums, mask) for mask in masks))
-    return combine(*(e.extract_element(sums, I32(lane)) for lane in (0, 1)))
+    return sums if lanes > 1 else combine(*(e.extract_element(sums, I32(lane)) for lane in (0, 1)))

@@ -1,7 +1,7 @@
 """Lays out a program for one shape, as _native/csrc/stages.c runs it. Its kernels know nothing of the shape."""
 
 import math
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from fusestep._backends import llvm
 from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import working_dtype
+from fusestep._backends.llvm import jit, tile_kernel
 from fusestep._backends.shapes import Shape, lay_out
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
@@ -83,24 +84,39 @@ def _layout(passes: int, of_terms: bool, whole: torch.Size | None, description: 
         )
         count = shape.count_of(stage.domain) if stage.graph.element_outputs else 0
         scalar_outputs = sum(1 << position for position, _ in stage.graph.scalar_outputs)
-        accesses = tuple(_access(shape, stage, own, is_written, starts) for _, own, is_written in stage.accesses())
+        accesses = tuple(
+            _access(shape, stage, own, is_written, starts, dtype) for _, own, is_written in stage.accesses()
+        )
         sizes = count, _chunk_of(shape, stage), length, scalar_outputs
-        stages.append((*kernels[-1][:2], *sizes, dtype is torch.float64, accesses))
+        stages.append((*kernels[-1][:2], *sizes, dtype.itemsize, accesses))
     length += max(result_count for _, _, result_count, *_ in kernels)
     return _Layout(_C.encode_program(length, tuple(stages)), program, shape, starts, length, kernels)
 
 
-def _access(shape: Shape, stage: Stage, temporary: Temporary, is_written: bool, starts: dict[int, int]) -> Any:
+def _access(
+    shape: Shape, stage: Stage, temporary: Temporary, is_written: bool, starts: dict[int, int], dtype: torch.dtype
+) -> tuple[Any, ...]:
     if temporary.op is Op.SIZE:
-        return Access.CONSTANT, 0, 0, 0, shape.value_of(temporary), ()
+        return Access.CONSTANT, 0, 0, 0, shape.value_of(temporary), 0, 0, ()
     if temporary.op is Op.TOTAL:
-        return Access.TERM if is_written else Access.TOTAL, int(temporary.label), 0, 0, 0.0, ()
-    if is_written:
-        kind = getattr(Access, temporary.op.name) if temporary.op in REDUCTIONS else Access.STORE
-    else:
-        kind = Access.SCALAR if temporary.domain is Domain.TENSOR else Access.REPEAT
-    parts = _parts_of(shape, stage, temporary) if is_written else 0
-    return kind, starts[temporary.node], shape.count_of(temporary.domain), parts, 0.0, _dims(shape, stage, temporary)
+        return Access.TERM if is_written else Access.TOTAL, int(temporary.label), 0, 0, 0.0, 0, 0, ()
+    start, dims, op = starts[temporary.node], _dims(shape, stage, temporary), temporary.op
+    if not is_written and temporary.domain is Domain.TENSOR:
+        return Access.SCALAR, start, 0, 0, 0.0, 0, 0, ()
+    stride = dims[0][1] if dims[0][1] < 2 else None
+    if not is_written:
+        return Access.REPEAT, start, 0, 0, 0.0, _tile_kernel(Op.LOAD, dtype, stride)["move"], 0, dims
+    if op not in REDUCTIONS:
+        return Access.WRITE, start, 0, 0, 0.0, _tile_kernel(None, dtype, 1)["move"], 0, dims
+    join, identity = (op, -math.inf) if op is Op.AMAX else (Op.SUM, 0.0)
+    kernels = _tile_kernel(op, dtype, stride)["move"], _tile_kernel(join, torch.float64, 1)["move"]
+    size, parts = shape.count_of(temporary.domain), _parts_of(shape, stage, temporary)
+    return Access.WRITE, start, size, parts, identity, *kernels, dims
+
+
+@cache
+def _tile_kernel(op: Op | None, dtype: torch.dtype, stride: int | None) -> Any:
+    return jit.load(tile_kernel.build(op, dtype, stride), "move")
 
 
 def _axes_in_memory(shape: Shape, stage: Stage) -> list[int]:

@@ -40,8 +40,7 @@
     X(TERM, 2)         /* or writes this entry's term of it */ \
     X(SCALAR, 3)       /* reads one value */ \
     X(REPEAT, 4)       /* reads a value for each row, say, once for each element */ \
-    X(STORE, 5)        /* writes a value for each element */ \
-    X(SUM, 6) X(SUM_SQUARES, 7) X(AMAX, 8)
+    X(WRITE, 5)        /* writes a value for each element, or reduces them */
 
 #define LIMITS(X) \
     X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) X(MAX_TOTALS, 4) \

@@ -1,8 +1,36 @@
 // Runs programs of several stages on the host. A stage's kernel sees its temporaries as tiles, which stay in cache.
-#include "stages.h"
+#include "native.h"
+
+// A program, as _backends/llvm/stages.py lays it out for one shape. Temporaries are float64, in a workspace.
+
+typedef void (*TileKernel)(void *tile, double *values, int64_t length, int64_t runs, int64_t stride, int64_t run_stride);
+
+// How a stage gets at one of its temporaries.
+typedef struct {
+    int kind, dims;
+    int64_t at;           // in the workspace; for a total, which one
+    int64_t size, parts;  // a reduction's values, and how many chunks each keep their own until they are joined
+    double constant;      // or a reduction's identity
+    TileKernel move, join;
+    int64_t sizes[MAX_DIMS], strides[MAX_DIMS];  // of the stage's elements, innermost first; and in the temporary
+} Access;
+
+typedef struct {
+    ScalarStage scalar_stage;
+    ElementStage element_stage;
+    int64_t count, chunk;     // a thread takes whole chunks, so that the thread count cannot change a sum
+    int64_t results;          // where in the workspace the scalar stage leaves them
+    uint64_t scalar_outputs;  // a bit for each operand
+    int item_size, access_count;
+    Access accesses[];  // for the operands that follow the entry's own
+} Stage;
+
+typedef struct {
+    int64_t workspace, stage_count;  // its stages follow
+} Program;
 
 enum {
-    TILE = 512,            // elements
+    TILE = 1024,           // elements
     STAGE_COST = 256,      // what starting a stage costs, in elements
     ON_THE_STACK = 16384,  // the largest workspace of an entry that goes through all of its stages on one thread
 };
@@ -14,9 +42,13 @@ static const Stage *next_stage(const Stage *stage) { return (const Stage *)(stag
 
 static bool read_access(PyObject *description, Access *access) {
     PyObject *dims;
-    if (!PyArg_ParseTuple(description, "iLLLdO!", &access->kind, &access->at, &access->size, &access->parts,
-                          &access->constant, &PyTuple_Type, &dims))
+    unsigned long long move, join;
+    *access = (Access){0};
+    if (!PyArg_ParseTuple(description, "iLLLdKKO!", &access->kind, &access->at, &access->size, &access->parts,
+                          &access->constant, &move, &join, &PyTuple_Type, &dims))
         return false;
+    access->move = (TileKernel)(uintptr_t)move;
+    access->join = (TileKernel)(uintptr_t)join;
     if ((access->dims = (int)Py_SIZE(dims)) > MAX_DIMS) return PyErr_BadArgument();
     for (int d = 0; d < access->dims; d++)
         if (!PyArg_ParseTuple(PyTuple_GetItem(dims, d), "LL", access->sizes + d, access->strides + d)) return false;
@@ -26,8 +58,8 @@ static bool read_access(PyObject *description, Access *access) {
 static bool read_stage(PyObject *description, Stage *stage) {
     PyObject *accesses;
     unsigned long long scalar_stage, element_stage;
-    if (!PyArg_ParseTuple(description, "KKLLLKpO!", &scalar_stage, &element_stage, &stage->count, &stage->chunk,
-                          &stage->results, &stage->scalar_outputs, &stage->is_wide, &PyTuple_Type, &accesses))
+    if (!PyArg_ParseTuple(description, "KKLLLKiO!", &scalar_stage, &element_stage, &stage->count, &stage->chunk,
+                          &stage->results, &stage->scalar_outputs, &stage->item_size, &PyTuple_Type, &accesses))
         return false;
     stage->scalar_stage = (ScalarStage)(uintptr_t)scalar_stage;
     stage->element_stage = (ElementStage)(uintptr_t)element_stage;
@@ -123,6 +155,29 @@ typedef struct {
     double *workspace;
 } Pass;
 
+static void start_reduction(const Access *access, double *values) {
+    for (int64_t i = 0; i < access->size; i++) values[i] = access->constant;
+}
+
+// Cuts a tile into runs along the innermost dimension. Whole runs that are evenly spaced share a call.
+static void move_tile(const Access *access, int item_size, char *tile, double *values, int64_t begin, int64_t count) {
+    for (int64_t end = begin + count; begin < end;) {
+        int64_t index[MAX_DIMS], offset = 0, rest = begin, last = access->dims - 1;
+        for (int d = 0; d <= last; d++) {
+            index[d] = d == last ? rest : rest % access->sizes[d];
+            rest = d == last ? 0 : rest / access->sizes[d];
+            offset += index[d] * access->strides[d];
+        }
+        int64_t length = access->sizes[0] - index[0], runs = 1;
+        if (length >= end - begin) length = end - begin;
+        else if (!index[0]) runs = (end - begin) / length;
+        if (runs > 1 && runs > access->sizes[1] - index[1]) runs = access->sizes[1] - index[1];
+        access->move(tile, values + offset, length, runs, access->strides[0], access->strides[1]);
+        begin += runs * length;
+        tile += runs * length * item_size;
+    }
+}
+
 static void run_chunk(const Pass *pass, int64_t chunk) {
     const Stage *stage = pass->stage;
     const Entry *entry = pass->work->entry;
@@ -142,13 +197,13 @@ static void run_chunk(const Pass *pass, int64_t chunk) {
         count = has_tiles && end - at > TILE ? TILE : end - at;
         for (int i = 0; i < stage->access_count; i++) {
             const Access *access = stage->accesses + i;
-            data[own + i] = (char *)((uintptr_t)tiles[i] - at * (stage->is_wide ? 8 : 4));  // kernels count from 0
-            if (access->kind == REPEAT) move_tile(access, stage->is_wide, tiles[i], values[i], at, count);
+            data[own + i] = (char *)((uintptr_t)tiles[i] - at * stage->item_size);  // kernels count from 0
+            if (access->kind == REPEAT) move_tile(access, stage->item_size, (char *)tiles[i], values[i], at, count);
         }
         stage->element_stage(data, pass->workspace + stage->results, at, at + count, 0);
         for (int i = 0; i < stage->access_count; i++)
-            if (stage->accesses[i].kind > REPEAT)
-                move_tile(stage->accesses + i, stage->is_wide, tiles[i], values[i], at, count);
+            if (stage->accesses[i].kind == WRITE)
+                move_tile(stage->accesses + i, stage->item_size, (char *)tiles[i], values[i], at, count);
     }
 }
 
@@ -178,8 +233,10 @@ static int run_stage(Pass *pass) {
     if (pass->work->start >= 0) run_chunks(0, stage->count, pass);
     else if (parallel_for(stage->count, stage->count, entry->count, run_chunks, pass)) return -1;
 
-    for (int i = 0; i < stage->access_count; i++)
-        if (stage->accesses[i].parts > 1) join_parts(stage->accesses + i, pass->workspace + stage->accesses[i].at);
+    for (const Access *access = stage->accesses; access < stage->accesses + stage->access_count; access++) {
+        double *first = pass->workspace + access->at;
+        if (access->parts > 1) access->join(first + access->size, first, access->size, access->parts - 1, 1, 0);
+    }
     for (int i = 0; i < own + stage->access_count; i++) {
         if (!(stage->scalar_outputs >> i & 1)) continue;
         if (i < own) store_scalar(plan, entry->first + i, *results++);

@@ -23,7 +23,7 @@ from fusestep._compiler.frontend.slots import (
     is_plain_count,
 )
 from fusestep._compiler.passes.codecs import FROM_POSITION, first_count
-from fusestep._native import PLAIN_TYPES, Entry, Number, Path, Plan, Reason, Signature
+from fusestep._native import PLAIN_TYPES, Entry, Number, Path, Plan, Reason, Signature, pages
 from fusestep._runtime import pytorch_step
 from fusestep._runtime.device_support import has_gpu_kernels
 from fusestep._runtime.distributed import reductions
@@ -150,7 +150,7 @@ def _make(entry: Entry, key: str, group: Mapping[str, Any], states: States, posi
     is_retyped = isinstance(slot, Typed) and any(tensor is None for tensor in entry.tensors)
     dtype = slot.dtype if is_retyped else old.dtype
     if _should_migrate(slot, old, entry):
-        return torch.empty_like(param, dtype=dtype).copy_(dense_of(old))
+        return pages.empty_like(param, dtype).copy_(dense_of(old))
     return old.to(dtype)
 
 
@@ -177,7 +177,7 @@ def initial(
     dtype = _dtype_of(slot, param, None if grad is None else grad.dtype)
     if slot.first is None and grad is not None and grad.is_sparse and not lazy:
         return torch.zeros_like(grad, dtype=dtype)
-    state = _reduced_zeros(slot, param, dtype) if isinstance(slot, Reduced) else torch.zeros_like(param, dtype=dtype)
+    state = _reduced_zeros(slot, param, dtype) if isinstance(slot, Reduced) else pages.empty_like(param, dtype).zero_()
     if is_copy:
         state.copy_(param)
     elif isinstance(first, Tensor) or first:
@@ -206,7 +206,7 @@ def loaded(slot: Slot, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) 
         return tensor.to(param.device, dtype, copy=True, memory_format=torch.contiguous_format)
     if type(tensor) is not Tensor or type(param) not in PLAIN_TYPES or tensor.is_sparse or param.is_sparse:
         return tensor.to(param.device, dtype, copy=True)
-    return torch.empty_like(param, dtype=dtype).copy_(tensor)
+    return pages.empty_like(param, dtype).copy_(tensor)
 
 
 def _dtype_of(slot: Slot, param: Tensor, grad_dtype: torch.dtype | None) -> torch.dtype:

@@ -11,7 +11,7 @@ PYTEST := env OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
 INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
 GPU_TESTS = tests/backends/triton $(shell grep -rl --include='test_*.py' 'pytest.mark.gpu' tests)
 # The tests use only these packages' optimizers. timm's torchvision would have to match the version of torch.
-WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32 bitsandbytes==0.50.2 prodigyopt==1.1.2 schedulefree==1.4.1 torch-optimi==0.3.3
+WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32 bitsandbytes==0.50.2 prodigyopt==1.1.2 schedulefree==1.4.1 torch-optimi==0.3.3 torchrec==1.9.2
 
 .PHONY: check lint test test-interpreted test-deepspeed gpu-check docs demo bench soak sanitize test-versions wheel-check clean
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import runpy
 import sys
 import types
 from contextlib import contextmanager
@@ -31,6 +32,9 @@ def reference(name: str) -> Any:
     if name in ("Lamb", "Lars", "Adopt"):
         with timm_optimizers() as package:
             return getattr(package, name)
+    if name == "RowWiseAdagrad":  # TorchRec's own `__init__` imports FBGEMM, which this file does not need
+        (folder,) = importlib.util.find_spec("torchrec").submodule_search_locations
+        return runpy.run_path(f"{folder}/optim/rowwise_adagrad.py")[name]
     module, kind = {
         "Adafactor": ("torch.optim", "Adafactor"),
         "StableAdamW": ("optimi", "StableAdamW"),

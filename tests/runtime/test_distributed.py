@@ -145,6 +145,28 @@ def test_orders(on, order):
     on(4, trains, "fsdp over tp", SGD, "in the step", order)
 
 
+def steps_lazily():
+    """Each rank looks up other rows. DDP gives all ranks the mean of their sparse gradients."""
+    line = mesh_of(dp=dist.get_world_size())
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Embedding(20, 3, sparse=True), nn.Linear(3, 1)).double()
+    shared, start = nn.parallel.DistributedDataParallel(copy.deepcopy(alone)), alone[0].weight.detach().clone()
+    optimizers, ran = [ADAMW.ours(x.parameters(), lazy=True, max_grad_norm=LIMIT) for x in (alone, shared)], Ran("cpu")
+    for ids in torch.tensor([[[1, 1, 4], [4, 7, 2]], [[9, 1, 1], [3, 3, 3]]]):
+        alone(ids).square().mean().backward()
+        shared(ids[line.get_local_rank()]).square().mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(list(shared.parameters()), list(alone.parameters()))
+    assert (shared.module[0].weight != start).any(1).nonzero().flatten().tolist() == [1, 2, 3, 4, 7, 9]
+    assert ran["kernel"] == 12
+
+
+def test_lazy_steps_under_ddp(on):
+    on(2, steps_lazily)
+
+
 def clips_in_a_graph():
     reference, (model, mesh) = network(), spread("fsdp", network())
     loss_of(reference, 0).backward()

@@ -2,13 +2,34 @@
 
 import copy
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 import torch
-from support import ADAGRAD, ADAMW, ON_GPU, PATHS, SGD, bits, every_optimizer, every_path, parameters, snapshot
+from support import (
+    ADAFACTOR,
+    ADAGRAD,
+    ADAMW,
+    ADEMAMIX,
+    ADOPT,
+    LAMB,
+    ON_GPU,
+    PATHS,
+    PRODIGY,
+    SCHEDULE_FREE,
+    SGD,
+    TYPICAL,
+    bits,
+    every_path,
+    parameters,
+    snapshot,
+)
 
 import fusestep
+from benchmarks.references import reference
 from fusestep import optim
+from fusestep.optim.rules import PerElement, PerRow
 
 pytestmark = pytest.mark.gpu
 
@@ -56,7 +77,7 @@ class Twins:
             torch.testing.assert_close(ours, theirs)
 
 
-@every_optimizer
+@pytest.mark.parametrize("case", [*TYPICAL, ADEMAMIX, ADOPT, SCHEDULE_FREE], ids=lambda case: case.name)
 def test_only_the_stored_rows_move_and_as_a_dense_step_would_move_them(case, ran):
     twins = Twins(case.ours, parameters((ROWS, 21), 9))
     for rows in ([3, 1, 3, 3], [1, 5], [], [0, 5, 3, 0]):
@@ -310,3 +331,126 @@ def test_sparse_adam_continues_pytorchs_run_and_the_reverse(path):
     assert type(converted) is optim.SparseAdam
     assert "error" not in fusestep.explain(converted)
     step_alike(converted, theirs)
+
+
+# Rules with reductions
+
+
+@pytest.mark.cpu
+@every_path
+@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lr": 0.5, "lr_decay": 0.3, "initial_accumulator_value": 0.1, "eps": 0.1, "maximize": True},
+        {"weight_decay": 0.2},
+    ],
+    ids=str,
+)
+def test_row_wise_adagrad_is_torchrecs(options, is_sparse, path):
+    params = parameters((ROWS, 21), (ROWS, 4), dtype=torch.float64)
+    copies = [param.detach().clone() for param in params]
+    ours, theirs = (
+        optim.RowWiseAdagrad(params, **options, **PATHS[path]),
+        reference("RowWiseAdagrad")(copies, **options),
+    )
+    for step in range(3):
+        if step == 2:
+            ours.load_state_dict(theirs.state_dict())
+        for param, twin in zip(params, copies, strict=True):
+            grad = gradient_for(param)
+            param.grad, twin.grad = grad if is_sparse else grad.to_dense(), grad.to_dense()
+        ours.step()
+        theirs.step()
+        torch.testing.assert_close(params, copies, rtol=1e-13, atol=1e-14)
+        torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=1e-13, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"max_grad_norm": 0.5}),
+        pytest.param(torch.float16, {}, marks=pytest.mark.cpu),
+        pytest.param(torch.bfloat16, {"precision": "full", "state_bits": 8}, marks=pytest.mark.cpu),
+    ],
+    ids=str,
+)
+def test_row_wise_adagrad_decays_only_its_rows_and_makes_no_table_dense(dtype, options, monkeypatch, ran):
+    monkeypatch.delattr("fusestep._runtime.sparse.dense_of")
+    params = parameters((ROWS, 21), (ROWS, 400), (ROWS, 2, 3), 9, dtype=dtype)
+    twins = Twins(optim.RowWiseAdagrad, params, weight_decay=0.1, **options)
+    for _ in range(2):
+        twins.assert_close(*map(gradient_for, params[:3]), torch.randn(9, dtype=dtype))
+    assert ran["kernel"] == 16
+    assert ON_GPU or "3 of 4 parameters take kernels" in fusestep.explain(twins.lazy)  # a rule's rows are a matrix's
+
+
+def test_row_wise_adagrad_rounds_at_random_without_bias():
+    param = torch.ones(ROWS, 4096, dtype=torch.bfloat16)
+    param.grad = torch.sparse_coo_tensor([[3]], torch.ones_like(param[:1]), param.shape, check_invariants=True)
+    optim.RowWiseAdagrad([param], lr=2**-10, precision="stochastic").step()
+    assert param[3].double().mean().item() == pytest.approx(1 - 2**-10, abs=2**-13)
+    assert param[4:].unique().tolist() == [1]
+
+
+class WithinRows(optim.Base):
+    """Has each reduction, one that needs another, and state for a row that is a constant."""
+
+    state_slots = {"largest": PerRow(keepdim=False), "seen": PerRow(), "trace": PerElement()}
+
+    @staticmethod
+    def update_rule(param, grad, state, *, lr=0.1):
+        centered = grad - grad.mean(dim=-1, keepdim=True)
+        state["largest"] = state["largest"].maximum((param - 3).amax(dim=-1) + 3)
+        state["trace"] = state["trace"] / 2 + centered / (centered.norm(dim=-1, keepdim=True) + state["seen"] + 1)
+        state["seen"] = lr
+        return param - lr * state["trace"] * state["largest"].unsqueeze(-1)
+
+
+@pytest.mark.cpu
+def test_a_users_rule_with_sums_over_rows(ran):
+    twins = Twins(WithinRows, parameters((ROWS, 37), (ROWS, 3), (ROWS, 16)))
+    for _ in range(3):
+        twins.assert_close(*map(gradient_for, twins.params))
+    assert ran == {"kernel": 18}
+
+
+@pytest.mark.cpu
+def test_sums_over_rows_of_a_gradient_that_stores_single_elements():
+    (param,) = parameters((ROWS, 5))
+    twin = param.detach().clone()
+    twin.grad = torch.eye(ROWS, 5) + torch.eye(ROWS, 5).flip(1)
+    param.grad = twin.grad.to_sparse()
+    with pytest.raises(RuntimeError, match="stores single elements: use lazy=False"):
+        optim.RowWiseAdagrad([param], lazy=True).step()
+    optim.RowWiseAdagrad([param, twin]).step()
+    assert bits(param) == bits(twin)
+
+
+@pytest.mark.parametrize("case", [ADAFACTOR, LAMB, PRODIGY], ids=lambda case: case.name)
+def test_a_rule_that_sums_over_more_than_a_row_refuses(case):
+    params = parameters(9, (ROWS, 5))
+    params[1].grad = gradient_for(params[1])
+    optimizer = case.ours(params, lazy=True)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=r"parameter 1: this rule takes sums over whole tensors .* lazy=False"):
+        optimizer.step()
+    assert snapshot(optimizer) == before
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+def test_a_large_tables_state_asks_for_huge_pages():
+    def is_advised(tensor):
+        mappings = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
+        middle = tensor.data_ptr() + tensor.nbytes // 2
+        return next(" hg" in flags for begin, end, flags in mappings if int(begin, 16) <= middle < int(end, 16))
+
+    table = torch.zeros(2**17, 64)
+    table.grad = gradient_for(table)
+    optimizer = optim.SGD([table], momentum=0.9, lazy=True)
+    optimizer.step()
+    assert is_advised(optimizer.state[table]["momentum_buffer"])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert is_advised(optimizer.state[table]["momentum_buffer"])

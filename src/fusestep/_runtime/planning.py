@@ -12,6 +12,7 @@ from fusestep._compiler.frontend.rule import Rule, cached_in_rule
 from fusestep._compiler.frontend.shapes import TensorKind
 from fusestep._compiler.frontend.values import sign_of
 from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Role
+from fusestep._compiler.ir.properties import keeps_rows_apart
 from fusestep._compiler.passes.precision import Precision, check_precision, codecs_of, precision_error
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
@@ -130,9 +131,8 @@ def _signature(
         )
         for position, operand in enumerate(graph.operands)
     )
-    return Signature(
-        graph, specialization, error, operands, measured, graph.is_staged, 0 if graph.is_staged else sparse
-    )
+    sparse = sparse if keeps_rows_apart(graph) else 0
+    return Signature(graph, specialization, error, operands, measured, graph.is_staged, sparse)
 
 
 def kind_of(tensor: Any) -> TensorKind:

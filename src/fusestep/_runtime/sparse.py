@@ -14,7 +14,7 @@ from fusestep._backends.aten import interpreter
 from fusestep._backends.aten.lowering import lower
 from fusestep._backends.aten.tensors import coalesced, dense_of, outline
 from fusestep._compiler.ir import Domain, Graph
-from fusestep._compiler.ir.properties import ignores_zeros
+from fusestep._compiler.ir.properties import ignores_zeros, keeps_rows_apart
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._native import Entry, Number, Path, Plan, Reason, Signature
 from fusestep._runtime import sparse_blocks
@@ -34,7 +34,8 @@ def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan:
     graph = with_passes(entry.graph, passes)
 
     def run_dense(tensors: list[Tensor], index: Callable[[], Tensor] | None = None) -> None:
-        if index and lower(graph).indices is not None:  # random bits go by an element's place in the whole tensor
+        # Random bits go by an element's place in the whole tensor. Stages cannot be told that, so theirs differ.
+        if index and not graph.is_staged and lower(graph).indices is not None:
             return interpreter.run(graph, shared + entry.scalars, tensors, index().int())
         for write in prepare_plan(plan_alone(entry, tensors), passes, shared):
             write()
@@ -42,6 +43,7 @@ def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan:
     sparse = {position: tensor for position, tensor in enumerate(entry.tensors) if tensor.is_sparse}
     depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
     is_irregular = other_depths or not depth or (graph.has_blocks and sparse.keys() != {1})
+    is_irregular = is_irregular or (graph.is_staged and depth == entry.tensors[0].dim())  # it stores parts of rows
     if is_irregular or entry.path is Path.DIFFERENTIABLE or not _stays_in_rows(entry, sparse):
         write = partial(_run_everywhere, graph, entry, run_dense)
     elif graph.has_blocks:
@@ -94,10 +96,10 @@ def _plan_in_place(entry: Entry, parts: dict[int, Tensor], written: frozenset[in
 def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
     def empty(like: Tensor) -> Tensor:
         is_summed = like.is_sparse and not like.is_coalesced()
-        return torch.empty(
-            0, dtype=torch.promote_types(like.dtype, torch.float32) if is_summed else like.dtype, device=like.device
-        )
+        dtype = torch.promote_types(like.dtype, torch.float32) if is_summed else like.dtype
+        return torch.empty((0, *like.shape[1:]) if has_rows else 0, dtype=dtype, device=like.device)
 
+    has_rows = graph.has_rows and keeps_rows_apart(graph)
     return [
         x if operand.domain is Domain.TENSOR else empty(x) for operand, x in zip(graph.operands, tensors, strict=True)
     ]
@@ -106,12 +108,13 @@ def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
 @torch.no_grad()
 def _run_gathered(graph: Graph, entry: Entry, indices: Tensor, stored: Stored, run_dense: Callable[..., None]) -> None:
     where, tensors, dense = tuple(indices), entry.tensors, list(entry.tensors)
-    for position in graph.operands_in(Domain.ELEMENT):
+    gathered = [position for position, operand in enumerate(graph.operands) if operand.domain is not Domain.TENSOR]
+    for position in gathered:
         values, own = stored.get(position, (tensors[position], where))
         dense[position] = values if own is None else values[own]
     run_dense(dense, partial(_element_indices, tensors[0], indices))
-    for position, _ in graph.element_outputs:
-        if position not in stored:
+    for position in gathered:
+        if position in graph.written and position not in stored:
             tensors[position].index_put_(where, dense[position])
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusestep._backends.aten.blocks import block_count
 from fusestep._compiler.frontend.slots import PerBlock, Reduced, Scalar, Slot, is_plain_count, operand_of
+from fusestep._compiler.ir.properties import keeps_rows_apart
 from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
 from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Entry, Path, Plan, Reason
 from fusestep._runtime.device_support import is_captured
@@ -79,8 +80,10 @@ def _reduction_error(entry: Entry) -> str | None:
     param, grad, *_ = entry.tensors
     if param.is_complex():
         return "it is complex, but this rule takes sums of real numbers: train torch.view_as_real of it"
-    if grad.is_sparse and entry.specialization.is_lazy:
+    if grad.is_sparse and entry.specialization.is_lazy and not keeps_rows_apart(entry.graph):
         return "this rule takes sums over whole tensors or columns, so it cannot step some rows alone: use lazy=False"
+    if grad.is_sparse and entry.specialization.is_lazy and not grad.dense_dim():
+        return "this rule takes sums over rows, but its sparse gradient stores single elements: use lazy=False"
     if (param.is_sparse or grad.is_sparse) and (entry.graph.totals or any_sharded([entry.param])):
         return "its gradient is sparse, which a rule with sums over all tensors or over ranks cannot take"
     return None

@@ -27,6 +27,7 @@ from fusestep.optim._nadam import NAdam
 from fusestep.optim._prodigy import Prodigy
 from fusestep.optim._radam import RAdam
 from fusestep.optim._rmsprop import RMSprop
+from fusestep.optim._row_wise_adagrad import RowWiseAdagrad
 from fusestep.optim._rprop import Rprop
 from fusestep.optim._schedule_free import AdamWScheduleFree
 from fusestep.optim._sgd import SGD
@@ -56,6 +57,7 @@ __all__ = [
     "Prodigy",
     "RAdam",
     "RMSprop",
+    "RowWiseAdagrad",
     "Rprop",
     "SparseAdam",
     "StableAdamW",

@@ -43,7 +43,7 @@ def norm(plan: Plan, order: float) -> float | None:
 
 @lru_cache(CACHE_SIZE)
 def map_kernel_for(graph: Graph, passes: int, codes: bytes, on_rows: bool) -> tuple[Any, ...]:
-    """Returns a flat graph's kernel, as `Plan.map` asks for it."""
+    """Returns the kernel of a flat graph, or of one for rows, as `Plan.map` asks for it."""
     graph = with_passes(graph, passes)
     module = map_kernel.build(graph, real_dtypes(codes), jit.host(), on_rows)
     library = jit.load(module, "scalar_stage", "element_stage")

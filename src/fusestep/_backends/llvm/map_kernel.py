@@ -12,6 +12,7 @@ from fusestep._backends.llvm import denormals, zeros
 from fusestep._backends.llvm.blocks import Blocks
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter
 from fusestep._backends.llvm.jit import Target
+from fusestep._backends.llvm.row_kernel import Row
 from fusestep._backends.llvm.streams import STORED, Stream, float16_conversions
 from fusestep._compiler.ir import GRAD, Domain, DType, Graph, Node, Op
 from fusestep._compiler.ir.properties import can_skip_zeros, fits_bfloat16
@@ -43,6 +44,8 @@ def _scalar_stage(module: ir.Module, graph: Graph, target: Target) -> None:
             values[index] = e.item(scalars, F64, graph.scalars.index(node.label))
         elif node.op is Op.LOAD:
             values[index] = e.item(state, F64, graph.positions[node.label])
+        elif node.op is Op.SIZE:  # only a kernel for rows has one, and their width follows its state
+            values[index] = e.item(state, F64, len(graph.operands))
         else:
             values[index] = _apply(e, e.apply, node, [values[arg] for arg in node.args], F64, target)
     for slot, index in enumerate([*(index for _, index in graph.scalar_outputs), *graph.uniforms]):
@@ -67,9 +70,9 @@ def _element_stage(
     nodes = graph.nodes_in(Domain.ELEMENT)
     loads = {index: streams[graph.positions[node.label]] for index, node in nodes if node.op is Op.LOAD}
 
-    def uniform(slot: int, node: Node) -> Any:
+    def uniform(slot: int, node: Node, dtype: torch.dtype = working) -> Any:
         if node.dtype is DType.FLOAT:
-            return e.convert(e.item(results, F64, slot), STORED[working])
+            return e.convert(e.item(results, F64, slot), STORED[dtype])
         # As immediates, integer constants need no registers, and shifts by them are cheaper.
         return I32(node.constant) if node.op is Op.CONSTANT else e.fptosi(e.item(results, F64, slot), I32)
 
@@ -96,6 +99,17 @@ def _element_stage(
             store(place, index, at, values[index])
 
     slots = enumerate(graph.uniforms, len(graph.scalar_outputs))
+    if on_rows and graph.is_staged:
+        for_rows = {
+            place: Stream(e, e.item(data, POINTER, place), dtypes[place], target)
+            for place, operand in enumerate(graph.operands)
+            if operand.domain.is_partial
+        }
+        widely = partial(_apply, e, e.apply, working=F64, target=target)
+        row = Row(e, graph, end, VECTOR_BYTES // working.itemsize, STORED[working], for_rows, evaluate, widely)
+        row.emit({index: uniform(slot, graph.nodes[index], torch.float64) for slot, index in slots}, store)
+        e.ret_void()
+        return
     uniforms = {index: uniform(slot, graph.nodes[index]) for slot, index in slots}
     if graph.has_blocks:
         blocks = Blocks(e, graph, uniforms, STORED[working], evaluate, store)

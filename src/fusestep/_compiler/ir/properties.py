@@ -3,16 +3,34 @@
 from functools import lru_cache
 
 from fusestep._compiler.ir.graph import CACHE_SIZE, GRAD, Domain, Graph, Node, Operand
-from fusestep._compiler.ir.ops import Op
+from fusestep._compiler.ir.ops import REDUCTIONS, Op
 from fusestep._compiler.ir.verifier import load_of
 
-_KEEP_ZERO = (Op.DIV, Op.NEG, Op.SQRT, Op.DETACH, Op.ABS, Op.SIGN)
+_KEEP_ZERO = (Op.DIV, Op.NEG, Op.SQRT, Op.DETACH, Op.ABS, Op.SIGN, *REDUCTIONS)
+_ROW = Domain.ELEMENT.without(1)
+
+
+@lru_cache(CACHE_SIZE)
+def keeps_rows_apart(graph: Graph) -> bool:
+    """Returns whether the graph looks no further than along the last dimension, so that it can run on some rows."""
+    if not graph.is_staged:
+        return True
+    domains = {own.domain for owners in (graph.operands, graph.nodes) for own in owners}
+    return domains <= {Domain.TENSOR, _ROW, Domain.ELEMENT} and not any(
+        node.op is Op.TOTAL
+        or (node.op in REDUCTIONS and node.domain != _ROW)
+        or (node.op is Op.SIZE and int(node.label, 16) != 1)
+        for node in graph.nodes
+    )
 
 
 @lru_cache(CACHE_SIZE)
 def ignores_zeros(graph: Graph, sparse: frozenset[Operand]) -> bool:
-    """Returns whether the graph changes no element where all of the `sparse` operands are zero."""
-    if graph.is_staged:
+    """Returns whether the graph changes no element where all of the `sparse` operands are zero.
+
+    For a graph with reductions, that goes for whole rows of zeros.
+    """
+    if not keeps_rows_apart(graph):
         return False
     zeros = set(map(load_of, sparse))
     equals: list[int | None] = []  # for each node: None if it is zero there, or else a node that it equals
@@ -46,7 +64,7 @@ def can_skip_zeros(graph: Graph) -> bool:
             return divisor.op is Op.ADD and terms in ([Op.SQRT], [Op.ABS])
         return len(set(varying)) == 1 if node.op is Op.MUL else node.op in (Op.LOAD, Op.ADD, Op.SUB, *_KEEP_ZERO)
 
-    if GRAD not in graph.operands or not graph.element_outputs:
+    if graph.is_staged or GRAD not in graph.operands or not graph.element_outputs:
         return False
     return all(is_tame(node) for _, node in graph.nodes_in(Domain.ELEMENT)) and ignores_zeros(graph, frozenset({GRAD}))
 

@@ -130,7 +130,7 @@ static bool select_entries(Plan *plan, bool on_host) {
             entry->gradient_reasons |= entry->reasons & OVERLAP;
             if (entry->is_refused) entry->reasons |= NO_KERNEL;
             if ((entry->is_taken = !entry->reasons))
-                add_to(entry->signature->is_staged ? &plan->staged : &plan->mapped, entry);
+                add_to(entry->signature->is_staged && !entry->rows ? &plan->staged : &plan->mapped, entry);
             if (entry->gradient_reasons) continue;
             add_to(&plan->measured, entry);
             plan->gradient_dtypes |= 1 << plan->dtypes[entry->first + entry->signature->gradient];

@@ -128,7 +128,7 @@ void store_scalar(const Plan *plan, Py_ssize_t operand, double wide) {
 
 // Neighbours mostly agree in their scalars and step counts, and then share one result.
 static int run_scalar_stages(Job *job, PyObject *shared) {
-    double scalars[MAX_SCALARS], state[MAX_OPERANDS] = {0};
+    double scalars[MAX_SCALARS], state[MAX_OPERANDS + 1] = {0};
     if (read_scalars(shared, scalars, MAX_SCALARS)) return -1;
     const PyObject *current = NULL;
     size_t results = 0, next = 0;
@@ -146,6 +146,10 @@ static int run_scalar_stages(Job *job, PyObject *shared) {
             double value = load_scalar(job->plan, entry->first + i);
             differs |= memcmp(state + i, &value, sizeof value) != 0;
             state[i] = value;
+        }
+        if (entry->rows) {  // a rule may take the mean of a row, so its width follows the state
+            double *width = state + entry->signature->count, last = *width;
+            differs |= (*width = (double)width_of(entry->rows)) != last;
         }
         if (differs) {
             results = next;
@@ -174,7 +178,7 @@ static void map_entry(const Job *job, const Entry *entry, const Work *work, int6
 }
 
 static int launch_map(Job *job) {
-    if (job->plan->rows && group_rows(job->plan)) return -1;
+    if (job->plan->rows && group_rows(job->plan, true)) return -1;
     mark_written(job->plan, &job->plan->mapped, HOST);
     return launch(job);
 }

@@ -191,7 +191,8 @@ int mark_overlaps(Span *spans, size_t count, Entry *entries);
 // rows.c
 typedef void (*ElementStage)(char **data, const double *uniforms, int64_t begin, int64_t end, int64_t first_index);
 Span *check_rows(Plan *plan, Entry *entry, Span *spans, Span *end);
-int group_rows(Plan *plan);
+int64_t width_of(const Rows *rows);
+int group_rows(Plan *plan, bool for_a_step);
 int sum_rows(Plan *plan);
 void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const double *uniforms, int64_t begin,
               int64_t end);

@@ -8,7 +8,6 @@ enum {
     ROWS_AHEAD = 3,    // rows lie far apart, so their memory is fetched some rows early,
     VALUES_AHEAD = 8,  // and so is that of the values,
     LINES_AHEAD = 8,   // up to so many cache lines of each
-    STEP_COST = 3,     // what stepping a row costs, where adding a row of values costs 1
     NARROWEST = 16,    // a narrower row costs as much as one of so many elements
     INDEX_COST = 4,    // what grouping an index costs, in elements
     SLOTS_AHEAD = 16,  // a large hash table is beyond the nearest caches too
@@ -33,6 +32,7 @@ struct Rows {
     uint32_t *members;  // places among the values, group by group
     char *sums;         // a row for each group
     bool are_summed;
+    int step_cost;  // of a row in the present job, where adding a row of values costs 1
     int64_t start;  // among the work of all of a plan's rows
 };
 
@@ -41,6 +41,8 @@ static void free_rows(Rows *rows) {
     free(rows->sums);
     free(rows);
 }
+
+int64_t width_of(const Rows *rows) { return rows->width; }
 
 // Grouping
 
@@ -83,7 +85,7 @@ static void group_stretch(int64_t begin, int64_t end, void *first) {
 
 // The work that comes before a group, in elements. Frequent rows tend to come first, and take longer to sum.
 static int64_t work_before(const Rows *rows, int64_t group) {
-    int64_t units = STEP_COST * group + (rows->are_summed ? 0 : rows->starts[group]);
+    int64_t units = rows->step_cost * group + (rows->are_summed ? 0 : rows->starts[group]);
     return units * (rows->width > NARROWEST ? rows->width : NARROWEST);
 }
 
@@ -97,8 +99,15 @@ static int64_t group_at(const Rows *rows, int64_t place) {
     return low;
 }
 
-// Groups each entry's indices, unless that is done, and makes its count the amount of work that `run_rows` has.
-int group_rows(Plan *plan) {
+// A row that is read and written in a table costs about as much as two that are only read.
+static int step_cost_of(const Signature *signature) {
+    int cost = 1;
+    for (int i = 0; i < signature->count; i++) cost += (signature->per_element & signature->written) >> i & 1 ? 2 : 0;
+    return cost;
+}
+
+// Groups each entry's indices, unless that is done, and makes its count the amount of work in a step, or in summing.
+int group_rows(Plan *plan, bool for_a_step) {
     int64_t total = 0, largest = 0;
     for (Rows *rows = plan->rows; rows; rows = rows->next) {
         int64_t work = rows->count < 0 ? INDEX_COST * rows->value_count + 1 : 0;
@@ -109,6 +118,7 @@ int group_rows(Plan *plan) {
     if (parallel_for(total, total - largest, 0, group_stretch, plan->rows)) return -1;
     for (Rows *rows = plan->rows; rows; rows = rows->next) {
         if (rows->count < 0) return PyErr_NoMemory(), -1;
+        rows->step_cost = for_a_step ? step_cost_of(rows->entry->signature) : 1;
         rows->entry->count = work_before(rows, rows->count);
     }
     return 0;
@@ -186,7 +196,7 @@ static void sum_stretch(int64_t begin, int64_t end, void *first) {
 
 // Makes each entry's gradient a dense array of its sums, for a norm. A step that follows reads them too.
 int sum_rows(Plan *plan) {
-    if (group_rows(plan)) return -1;
+    if (group_rows(plan, false)) return -1;
     int64_t total = 0;
     for (Rows *rows = plan->rows; rows; rows = rows->next) {
         rows->start = total;
@@ -214,7 +224,8 @@ void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const d
     int64_t bytes[MAX_OPERANDS];  // to fetch of each row
     for (int i = 0; i < operands; i++) {
         bool is_scattered = i != gradient && rows->strides[i] && !(rows->packed >> i & 1);
-        bytes[i] = is_scattered ? rows->width * item_size(plan->dtypes[entry->first + i] & ~COMPLEX) : 0;
+        int64_t width = entry->signature->reduced[i] ? 1 : rows->width;
+        bytes[i] = is_scattered ? width * item_size(plan->dtypes[entry->first + i] & ~COMPLEX) : 0;
     }
     for (int64_t group = first - ROWS_AHEAD; group < last && rows->width; group++) {
         for (int i = 0; i < operands && group + ROWS_AHEAD < last; i++)
@@ -301,7 +312,8 @@ static bool suits_rows(Plan *plan, Rows *rows, int i, const Sparse *gradient, Sp
     if (own.table_rows != gradient->table_rows) return false;
     bool is_single = view->sizes[0] <= 1;
     rows->strides[i] = narrow_to_row(view);
-    return !compare(view, &gradient->values) && (is_single || rows->strides[i] >= view->count * item_size(view->dtype));
+    bool is_alike = signature->reduced[i] ? view->count == 1 : !compare(view, &gradient->values);
+    return is_alike && (is_single || rows->strides[i] >= view->count * item_size(view->dtype));
 }
 
 // Takes a second look at an entry that has an opaque operand, and whose spans are [spans, end). If its gradient stores
@@ -322,6 +334,7 @@ Span *check_rows(Plan *plan, Entry *entry, Span *spans, Span *end) {
     if (!is_dense(&stored.values)) return end;
 
     bool is_mapped = signature->sparse && !plan->writes_gradients && !(entry->reasons & ~(OPAQUE | LAYOUT));
+    if (signature->is_staged && values.dim != 2) is_mapped = false;  // a rule's rows are those of a matrix
     for (int i = 0; is_mapped && i < signature->count; i++)
         if (i != gradient && plan->objects[entry->first + i] != Py_Ellipsis)
             is_mapped = suits_rows(plan, &own, i, &stored, state);

@@ -2,11 +2,24 @@
 
 import torch
 
-from benchmarks import gpu, gradients, iterations, low_memory, others, processes, reductions, sharded, steps, trainer
+from benchmarks import (
+    embeddings,
+    gpu,
+    gradients,
+    iterations,
+    low_memory,
+    others,
+    processes,
+    reductions,
+    sharded,
+    steps,
+    trainer,
+)
 
 _USUAL = (
     *(steps.step, steps.clip_step, steps.scaled_step, steps.bfloat16, steps.one_thread, steps.limit),
     *(gradients.clip, gradients.zero, gradients.sparse),
+    *(embeddings.embeddings, embeddings.table_size, embeddings.mostly_zero, embeddings.recommender),
     *(iterations.iteration, iterations.late, iterations.after_backward),
     *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
     *(low_memory.state_bits,),

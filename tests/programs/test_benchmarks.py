@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import with_grad
 
-from benchmarks import gradients, publishing, steps, trainer
+from benchmarks import embeddings, gradients, publishing, steps, trainer
 from benchmarks.contenders import optimizer
 from benchmarks.tables import TABLES
 
@@ -47,6 +47,17 @@ def test_the_trainers_table_runs_on_a_small_model(monkeypatch, ran):
     _, *rows = trainer.around_step(argparse.Namespace(seconds=0))
     assert [row[2][-1] for row in rows] == ["×"] * 3
     assert set(ran) == {"kernel", "kernel norm"}
+
+
+@pytest.mark.parametrize("name", ["embeddings", "table_size", "mostly_zero", "recommender"])
+def test_the_tables_of_embeddings_run(name, monkeypatch):
+    for constant, value in {"ROWS": 100, "LOOKUPS": (4, 8), "CYCLE": 16, "RECOMMENDER": (2, 50, 8, (4,))}.items():
+        monkeypatch.setattr(embeddings, constant, value)
+    monkeypatch.setattr("benchmarks.measuring.TURN_SECONDS", 1e-5)
+    monkeypatch.setattr(embeddings, "find_spec", lambda name: None)  # FBGEMM would stay loaded for the other tests
+    heading, *rows = TABLES[name](argparse.Namespace(dtype=torch.float32, seconds=0))
+    assert {len(row) for row in rows} == {len(heading)}
+    assert all("×" in row[-1] for row in rows[1:])
 
 
 def test_the_manual_has_a_place_for_each_table():

@@ -76,6 +76,14 @@ def test_in_bfloat16_only_a_precision_keeps_up(tmp_path):
     assert max(abs(full - single), abs(stochastic - single)) < (plain - single) / 2
 
 
+def test_the_recommender_learns_alike_with_one_optimizer_and_with_two():
+    result = python("examples/train_recommender.py", "--steps", 60, "--tables", 3, "--rows", 1000, "--batch", 256)
+    assert result.returncode == 0, result.stderr
+    theirs, ours = map(float, re.findall(r" (0\.\d{4}) ", result.stdout))
+    assert ours == pytest.approx(theirs, abs=0.01)
+    assert ours < 0.6  # guessing gives 0.69
+
+
 def examples(page):
     return re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
@@ -104,6 +112,11 @@ def test_the_examples_of_less_memory_run(ran):
     names = {"fusestep": fusestep, "model": torch.nn.Linear(8, 2), "batch": torch.ones(8, dtype=torch.bfloat16)}
     exec("\n".join(examples("docs/memory.md")), names)
     assert ran == {"kernel": 2}
+
+
+def test_the_example_of_lazy_steps_runs(ran):
+    exec(examples("docs/sparse.md")[0], {})
+    assert ran == {"kernel": 3, "kernel norm": 3}
 
 
 def test_the_manuals_loops_before_and_after_agree():

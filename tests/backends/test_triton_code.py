@@ -62,7 +62,8 @@ def test_nvidia_code(target, compiled):
         if name in ("fusestep_elements", "fusestep_norm_parts"):
             assert ".local" not in ptx, stem
             widths = [access_widths(body) for body in loops(ptx)]
-            assert {128} in widths, stem
+            has_codes = any(8 in found for found in widths)  # a thread's 8 codes, and a block's scale, are narrower
+            assert ({32, 64, 128} if has_codes else {128}) in widths, stem
             assert any(found and max(found) <= 64 for found in widths), stem  # and a loop for unaligned tensors
         if name == "fusestep_elements":
             assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", ptx), stem

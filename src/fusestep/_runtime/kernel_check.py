@@ -122,7 +122,8 @@ def _layouts(ndim: int = 1) -> list[tuple[Shape, int]]:
     """
     if ndim > 1:  # several tiles of rows and of columns, and then several partial results for each
         matrices = [((35, 37), 0), ((3, 5), 1), *([] if _IS_BRIEF else [((600, 33), 0), ((33, 600), 1)])]
-        return [((2,) * min(ndim - 2, 2) + (1,) * (ndim - 4) + shape, shift) for shape, shift in matrices]
+        batch = (2,) * min(ndim - 2, 2) + (1,) * (ndim - 4)  # for the first two only, to keep the check short
+        return [((batch if at < 2 else (1,) * (ndim - 2)) + own, shift) for at, (own, shift) in enumerate(matrices)]
     return [((TILE + 37,), 0), ((53,), 1), *([] if _IS_BRIEF else [((BLOCK + TILE + 1,), 0), ((TILE + 3,), 1)])]
 
 

@@ -74,6 +74,7 @@ def test_the_rest_of_torch_optim_is_there():
     assert set(torch.optim.__all__) - theirs - {"functional"} == {
         "SparseAdam",
         "Adafactor",
+        "Muon",
         *(c.name for c in TYPICAL),
     } - {"Lion"}
     with pytest.raises(AttributeError):

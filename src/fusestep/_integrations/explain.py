@@ -46,7 +46,8 @@ def _explain(optimizer: Any) -> str:
         if path in ("foreach", "loop") and (form := pytorch_step.form_of(entry, groups[entry.group])):
             path = "PyTorch's fused" if form == "fused" else "PyTorch's"
         waits = entry.tensors[1] is ... and entry.position not in known
-        notes = "; ".join(["once it has a gradient"] * waits + reasons)
+        method = optimizer._method_of(groups[entry.group])
+        notes = "; ".join(filter(None, [method, *["once it has a gradient"] * waits, *reasons]))
         lines.append((name.removeprefix("parameter ").strip("'"), _describe(entry.param), path, notes))
     on_kernels = sum(line[2] == "kernel" for line in lines)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

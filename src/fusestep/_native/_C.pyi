@@ -69,7 +69,7 @@ class Signature:
         # and a bit for each dimension that it lacks.
         operands: tuple[tuple[str | None, int, bool, int, int], ...],
         gradient: int,  # the operand that norms measure
-        is_staged: bool,
+        stages: int,  # 0 for a flat graph, 1 for one with reductions, 2 for one with a call on matrices
         sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
         /,
     ) -> None: ...
@@ -84,7 +84,8 @@ class GroupReader:
 
     def __init__(
         self,
-        scalars: tuple[tuple[str, int, int, int, float, float], ...],  # key, how it is read, tuple length, index, range
+        # Its key, how it is read, tuple length, index, range, and the strings that it may be.
+        scalars: tuple[tuple[str, int, int, int, float, float, tuple[str | None, ...]], ...],
         path_keys: tuple[str, ...],
         read: Callable[[Mapping[str, Any], int], tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature], bool]],
         /,
@@ -114,6 +115,7 @@ class Plan:
     size: int
     host_count: int  # the entries that the host's flat kernels take
     fallback_count: int  # those that no kernel takes
+    matrix_count: int  # those with a call on matrices, which take other plans' kernels if they take any
     devices: int  # a bit for each device on which kernels take some
     mapped_devices: int  # the same for flat graphs alone,
     staged_devices: int  # and for those with reductions
@@ -198,7 +200,7 @@ def plan_gradients(
 def plan_lists(
     signature: Signature | list[Signature],  # for all entries, or for each
     lists: list[list[Any]],
-    scalars: tuple[Any, ...],
+    scalars: tuple[Any, ...] | list[tuple[Any, ...]],  # likewise
     path: Path,
     allowed_devices: int,
     writes_gradients: bool,

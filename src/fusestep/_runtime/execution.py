@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusestep._backends import llvm
 from fusestep._native import Number, Plan, devices
-from fusestep._runtime import fallback, kernel_check, pytorch_step, staged
+from fusestep._runtime import fallback, kernel_check, matrices, pytorch_step, staged
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import plan_alone
 
@@ -22,6 +22,10 @@ def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Gr
     may take entries. Returns the graphs' sums over all entries, if they have any.
     """
     writes, totals = _prepare_others(plan, passes, shared, groups) if plan.host_count < plan.size else ((), None)
+    if plan.matrix_count:  # first, since the rule's function may raise
+        llvm.prepare(plan, passes)
+        for call in matrices.prepare(plan, passes, shared, prepare):
+            call()
     if plan.host_count:
         llvm.run(plan, passes, shared)
     for write in writes:
@@ -47,7 +51,8 @@ def prepare(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
     """Compiles all that `run` would. Returns the calls that remain, in order."""
     llvm.prepare(plan, passes)
     on_host = [partial(llvm.run, plan, passes, shared)] if plan.host_count else []
-    return [*on_host, *_prepare_others(plan, passes, shared)[0]]
+    on_matrices = matrices.prepare(plan, passes, shared, prepare) if plan.matrix_count else []
+    return [*on_matrices, *on_host, *_prepare_others(plan, passes, shared)[0]]
 
 
 def _prepare_others(
@@ -59,6 +64,8 @@ def _prepare_others(
     by_pytorch, others = (
         pytorch_step.prepare(plan.fallback(), groups, passes, shared) if plan.fallback_count else ([], [])
     )
+    if plan.matrix_count:
+        others = [entry for entry in others if not entry.graph.matrix_call]
     in_stages, totals = list(filter(staged.takes, others)), None
     if in_stages or plan.staged_devices:
         write, totals = staged.prepare(plan, in_stages, passes, shared)

@@ -73,6 +73,11 @@ def read_scalars(hyperparameters: Sequence[Hyperparameter], group: Mapping[str, 
         value = group.get(own.name, own.default)
         if value is Parameter.empty:
             raise ValueError(f"{own.name} is missing")
+        if own.choices:
+            if value not in own.choices:
+                raise ValueError(f"{own.name} must be one of {', '.join(map(repr, own.choices))}, but is {value!r}")
+            scalars += [float(value == choice) for choice in own.choices]
+            continue
         try:
             members = [member for member, _ in zip(value, range(own.length), strict=True)] if own.length else [value]
         except (TypeError, ValueError):

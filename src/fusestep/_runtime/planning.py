@@ -68,7 +68,7 @@ def plan_gradients(graph: Graph, params: Iterable[Tensor], path: Path) -> Plan:
 def plan_lists(
     signature: Signature | list[Signature],
     lists: list[list[Any]],
-    scalars: tuple[Number, ...] = (),
+    scalars: tuple[Number, ...] | list[tuple[Number, ...]] = (),
     path: Path = Path.KERNEL,
     passes: int = 0,
 ) -> Plan:
@@ -132,7 +132,8 @@ def _signature(
         for position, operand in enumerate(graph.operands)
     )
     sparse = sparse if keeps_rows_apart(graph) else 0
-    return Signature(graph, specialization, error, operands, measured, graph.is_staged, sparse)
+    stages = 2 if graph.matrix_call else graph.is_staged
+    return Signature(graph, specialization, error, operands, measured, stages, sparse)
 
 
 def kind_of(tensor: Any) -> TensorKind:
@@ -175,7 +176,7 @@ def _reader(rule: Rule, precision: Precision, state_bits: StateBits, lazy: bool)
     check_state_bits(state_bits)
     check_lazy(lazy)
     scalars = tuple(
-        (own.name, get_args(Reads).index(reads), own.length, member, limits.low, limits.high)
+        (own.name, get_args(Reads).index(reads), own.length, member, limits.low, limits.high, own.choices)
         for own in rule.inputs
         for _, member, reads, limits in own.arguments
     )

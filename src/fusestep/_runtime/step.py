@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
-from fusestep._runtime import execution, pytorch_step, small_state, sparse, state
+from fusestep._runtime import execution, matrices, pytorch_step, small_state, sparse, state
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
@@ -92,7 +92,10 @@ def _load_second_step(first_steps: list[Entry], plan: Plan, passes: int, shared:
 
 def _unscale_fallback_gradients(plan: Plan, groups: Groups, statistics: Statistics, passes: int) -> None:
     """Divides them by the loss scale, each element once: off the kernels they may be shared, expanded or sparse."""
-    if plan.fallback_count and (entries := pytorch_step.left_scaled(plan.fallback(), groups, passes)):
+    entries = pytorch_step.left_scaled(plan.fallback(), groups, passes) if plan.fallback_count else []
+    if plan.matrix_count:
+        entries = [entry for entry in entries if not entry.graph.matrix_call] + matrices.entries_of(plan)
+    if entries:
         factor = reciprocal(statistics.scale)
         if passes & Pass.SKIP:
             factor = torch.where(statistics.skips(), 1.0, factor)

@@ -51,6 +51,8 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
         return f"it {error}"
     if error := element_error(grad, param, reasons):
         return f"its gradient {error}"
+    if entry.graph.matrix_call and (error := _matrix_error(entry, group)):
+        return error
     if grad.is_sparse and (error := _sparse_error(entry, group)):
         return error
     if entry.graph.is_staged and (error := _reduction_error(entry)):
@@ -74,6 +76,15 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
         if error := _state_error(specialization.slots[key], tensor, param, reasons) or write_error(tensor, entry.path):
             return f"its state {key!r} {error}"
     return None
+
+
+def _matrix_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
+    param, grad, *_ = entry.tensors
+    if param.is_complex():
+        return "it is complex, and a rule on whole matrices such as Muon does not support complex parameters"
+    if param.is_sparse or grad.is_sparse:
+        return entry.specialization.rule.sparse_error(group) or "a rule that works on whole matrices needs dense ones"
+    return "autograd cannot follow map_matrices for differentiable=True" if entry.path is Path.DIFFERENTIABLE else None
 
 
 def _reduction_error(entry: Entry) -> str | None:

@@ -73,3 +73,8 @@ def sharded_along(placement: Any, dim: int) -> Any:
     """Returns the same kind of sharding along another dimension."""
     is_strided = hasattr(placement, "split_factor")
     return type(placement)(dim, split_factor=placement.split_factor) if is_strided else type(placement)(dim)
+
+
+def narrows_float32_products() -> bool:
+    """Whether `set_float32_matmul_precision` or its like lets a CPU multiply float32 matrices in fewer bits."""
+    return torch.backends.mkldnn.matmul.fp32_precision in ("bf16", "tf32")  # type: ignore[attr-defined]

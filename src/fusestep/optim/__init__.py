@@ -1,6 +1,6 @@
 """Stands in for `torch.optim`.
 
-`LBFGS`, `Muon`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
+`LBFGS`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
 optimizers run on fusestep's kernels, and so does any subclass of `Base`.
 """
 
@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 import torch
-from torch.optim import LBFGS, Muon, Optimizer, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
 from fusestep.optim import functional, rules
 from fusestep.optim._adadelta import Adadelta
@@ -23,6 +23,8 @@ from fusestep.optim._base import Base
 from fusestep.optim._lamb import Lamb
 from fusestep.optim._lars import Lars
 from fusestep.optim._lion import Lion
+from fusestep.optim._muon import Muon
+from fusestep.optim._muon_adamw import MuonAdamW
 from fusestep.optim._nadam import NAdam
 from fusestep.optim._prodigy import Prodigy
 from fusestep.optim._radam import RAdam
@@ -52,6 +54,7 @@ __all__ = [
     "Lars",
     "Lion",
     "Muon",
+    "MuonAdamW",
     "NAdam",
     "Optimizer",
     "Prodigy",

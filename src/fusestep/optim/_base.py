@@ -181,6 +181,11 @@ class Base(Optimizer):
         """Raises if an optimizer that keeps state in its groups must not step now."""
 
     @staticmethod
+    def _method_of(group: Mapping[str, Any]) -> str:
+        """Returns what `explain` calls a group's update, in an optimizer that has several."""
+        return ""
+
+    @staticmethod
     def _translate_group(group: dict[str, Any]) -> None:
         """Rewrites a group that another package's optimizer has saved."""
 

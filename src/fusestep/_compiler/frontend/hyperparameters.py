@@ -31,20 +31,20 @@ Fraction = Annotated[Any, Range("at least 0 and less than 1", 0.0, math.nextafte
 Weight = Annotated[Any, Range("from 0 to 1", 0.0, 1.0)]
 
 
-Reads = Literal["number", "flag", "number or None", "is not None"]  # None is read as the number 0
+Reads = Literal["number", "flag", "number or None", "is not None", "is chosen"]  # None is read as the number 0
 
 
 class Argument(NamedTuple):
     """One scalar argument of a graph, and where in a hyperparameter it comes from."""
 
     name: str
-    member: int  # of a tuple
+    member: int  # of a tuple, or of `Hyperparameter.choices`
     reads: Reads
     limits: Range = REAL
 
 
 class Hyperparameter:
-    """A keyword parameter of a rule: a flag, a number or a tuple of numbers, as its annotation or default shows."""
+    """A keyword parameter of a rule: a flag, a number, a tuple of numbers or a choice of strings, as annotated."""
 
     def __init__(self, name: str, annotation: Any, default: Any) -> None:
         self.name, self.default = name, default
@@ -54,6 +54,10 @@ class Hyperparameter:
             members = (members[0] if members else None,) * (len(default) if isinstance(default, tuple | list) else 0)
         self.length = len(members)  # 0 unless it is a tuple
         self.arguments: list[Argument] = []
+        self.choices = _choices_in(annotation)
+        if self.choices:
+            self.arguments = [Argument(f"{name} is {own!r}", at, "is chosen") for at, own in enumerate(self.choices)]
+            return
         for index, member in enumerate(members or (annotation,)):
             own = f"{name}[{index}]" if members else name
             if type(None) in get_args(member):
@@ -68,11 +72,13 @@ class Hyperparameter:
         ):
             raise TypeError(
                 f"the hyperparameter {name} must be a number, a tuple of numbers or a bool, but its default is "
-                f"{default!r}. Annotate it `Real | None` to allow None, and let a bool choose between two ways"
+                f"{default!r}. Annotate it `Real | None` to allow None, or `Literal[...]` with the strings to allow"
             )
 
     def value_from(self, scalars: Mapping[str, Any]) -> Any:
         """Returns what the rule is given, from the scalar arguments."""
+        if self.choices:
+            return next(self.choices[member] for name, member, *_ in self.arguments if scalars[name])
         members: dict[int, Any] = {}
         for name, member, reads, _ in self.arguments:
             if reads != "is not None":
@@ -99,6 +105,13 @@ def _evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
         return eval(annotation, globals() | scope) if isinstance(annotation, str) else annotation
     except NameError:
         return Parameter.empty
+
+
+def _choices_in(annotation: Any) -> tuple[str | None, ...]:
+    """Returns the strings of a `Literal`, and None if that is allowed beside them."""
+    parts = (annotation, *get_args(annotation))
+    found = [own for part in parts if get_origin(part) is Literal for own in get_args(part)]
+    return (*found, *[None] * (type(None) in parts)) if any(isinstance(own, str) for own in found) else ()
 
 
 def _range_of(annotation: Any) -> Range:

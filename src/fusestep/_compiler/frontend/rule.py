@@ -117,6 +117,8 @@ class Rule:
         graph = tracer.graph([PARAM, GRAD, *operands.values()], self.scalars, outputs)
         group_graph = tracer.graph([*graph.operands, *in_group.values()], self.scalars, group_outputs)
         _check_group_graph(group_graph)
+        if graph.totals and graph.matrix_call:
+            raise TypeError("a rule cannot use both map_matrices and sum_over_tensors")
         return Trace(graph, slots, group_graph)
 
 

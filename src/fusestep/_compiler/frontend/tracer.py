@@ -97,7 +97,7 @@ class Tracer:
 
     def record(self, node: Node, args: Sequence[Traced]) -> Traced:
         """Records another graph's node, with these arguments."""
-        if args and node.op not in (*REDUCTIONS, Op.TOTAL):
+        if args and node.op not in (*REDUCTIONS, Op.TOTAL, Op.MATRIX_CALL):
             return self.apply(node.op, *args)
         return self._traced(self._add(node._replace(args=tuple(arg.node for arg in args))))
 

@@ -3,10 +3,11 @@
 An entry is one parameter with its gradient and state, or one tensor from each list of an operation.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntFlag, auto
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,6 +72,20 @@ class Operand(NamedTuple):
 PARAM, GRAD = Operand(Role.PARAM), Operand(Role.GRAD)
 
 
+@dataclass(frozen=True)
+class ScalarName:
+    """Stands for one of a graph's scalar arguments."""
+
+    name: str
+
+
+class MatrixCall(NamedTuple):
+    """A PyTorch function of stacked matrices, and its other arguments: constants, `ScalarName`s and tuples of them."""
+
+    function: Callable[..., torch.Tensor]
+    arguments: tuple[Any, ...]
+
+
 class Node(NamedTuple):
     """One value: a leaf, or an operation on earlier nodes."""
 
@@ -79,6 +94,7 @@ class Node(NamedTuple):
     domain: Domain = Domain.TENSOR
     dtype: DType = DType.FLOAT
     label: str = ""  # a leaf's operand name, scalar name or literal; as text, -0.0 and NaN compare properly
+    call: MatrixCall | None = None
 
     @property
     def constant(self) -> float:
@@ -121,7 +137,23 @@ class Graph:
     @cached_property
     def is_staged(self) -> bool:
         """Whether it looks beyond one element at a time, and so has to be scheduled before a back end can run it."""
-        return self.has_rows or any(node.op in (*REDUCTIONS, Op.SIZE, Op.TOTAL) for node in self.nodes)
+        return self.has_rows or any(node.op in (*REDUCTIONS, Op.SIZE, Op.TOTAL) or node.call for node in self.nodes)
+
+    @cached_property
+    def matrix_call(self) -> MatrixCall | None:
+        """Its call of a function on matrices, at which it has to be split before it is scheduled."""
+        return next((node.call for node in self.nodes if node.call), None)
+
+    def bound_call(self, scalars: Sequence[Any]) -> MatrixCall:
+        """Returns that call, with the values of the scalar arguments in place of their names."""
+
+        def bound(argument: Any) -> Any:
+            if isinstance(argument, ScalarName):
+                return scalars[self.scalars.index(argument.name)]
+            return tuple(map(bound, argument)) if isinstance(argument, tuple) else argument
+
+        assert self.matrix_call
+        return MatrixCall(self.matrix_call.function, bound(self.matrix_call.arguments))
 
     @cached_property
     def has_rows(self) -> bool:

@@ -65,6 +65,8 @@ class Op(Enum):
     AMAX = (_F,), _F
     TOTAL = (_F,), _F, False  # the sum of a scalar over all of a step's entries; its label counts a rule's totals
 
+    MATRIX_CALL = (_F,), _F  # what the node's `call` makes of its argument, as a whole matrix
+
     LT = (None, None), None
     LE = (None, None), None
     EQ = (None, None), None

@@ -17,7 +17,7 @@ def keeps_rows_apart(graph: Graph) -> bool:
         return True
     domains = {own.domain for owners in (graph.operands, graph.nodes) for own in owners}
     return domains <= {Domain.TENSOR, _ROW, Domain.ELEMENT} and not any(
-        node.op is Op.TOTAL
+        node.op in (Op.TOTAL, Op.MATRIX_CALL)
         or (node.op in REDUCTIONS and node.domain != _ROW)
         or (node.op is Op.SIZE and int(node.label, 16) != 1)
         for node in graph.nodes

@@ -129,8 +129,11 @@ static bool select_entries(Plan *plan, bool on_host) {
         } else if (entry->path == KERNEL && plan->allowed_devices >> entry->device & 1) {
             entry->gradient_reasons |= entry->reasons & OVERLAP;
             if (entry->is_refused) entry->reasons |= NO_KERNEL;
-            if ((entry->is_taken = !entry->reasons))
+            if ((entry->is_taken = !entry->reasons) && entry->signature->calls_on_matrices)
+                plan->devices |= 1ull << entry->device;
+            else if (entry->is_taken)
                 add_to(entry->signature->is_staged && !entry->rows ? &plan->staged : &plan->mapped, entry);
+            plan->fallback_count -= entry->is_taken;
             if (entry->gradient_reasons) continue;
             add_to(&plan->measured, entry);
             plan->gradient_dtypes |= 1 << plan->dtypes[entry->first + entry->signature->gradient];
@@ -160,14 +163,15 @@ int check_plan(Plan *plan) {
             if (left >= FEWEST_PREFETCHED) prefetch_tensors(plan->objects + fetched, (int)left);
         }
         Span *own_spans = spans_end;
+        plan->matrix_count += entry->signature->calls_on_matrices;
         spans_end = check_entry(plan, entry, own_spans);
         if (entry->reasons & OPAQUE) spans_end = check_rows(plan, entry, own_spans, spans_end);
     }
     int failed = mark_overlaps(spans, spans_end - spans, plan->entries);
     free(spans);
+    plan->fallback_count = plan->size;
     if (select_entries(plan, true)) select_entries(plan, false);
-    plan->fallback_count = plan->size - plan->mapped.count - plan->staged.count;
-    plan->devices = plan->mapped.devices | plan->staged.devices;
+    plan->devices |= plan->mapped.devices | plan->staged.devices;
     return failed;
 }
 
@@ -179,6 +183,6 @@ void forget_checks(Plan *plan) {
     plan->data = NULL;
     plan->mapped = plan->staged = plan->measured = (Selection){0};
     plan->gradient_dtypes = 0;
-    plan->fallback_count = 0;
+    plan->devices = plan->fallback_count = plan->matrix_count = 0;
     Py_CLEAR(plan->fallback);
 }

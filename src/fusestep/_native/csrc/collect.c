@@ -131,8 +131,8 @@ PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *signatures, *lists, *scalars, *columns[MAX_OPERANDS];
     int path, writes_gradients;
     unsigned long long allowed_devices;
-    if (!PyArg_ParseTuple(args, "OO!O!iKp", &signatures, &PyList_Type, &lists, &PyTuple_Type, &scalars,
-                          &path, &allowed_devices, &writes_gradients))
+    if (!PyArg_ParseTuple(args, "OO!OiKp", &signatures, &PyList_Type, &lists, &scalars, &path, &allowed_devices,
+                          &writes_gradients))
         return NULL;
     int count = Py_SIZE(lists) > MAX_OPERANDS ? 0 : (int)Py_SIZE(lists);
     bool is_valid = count;
@@ -145,9 +145,11 @@ PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
     plan->writes_gradients = (char)writes_gradients;
     for (Py_ssize_t index = 0; index < Py_SIZE(columns[0]); index++) {
         Signature *signature = (Signature *)(PyList_Check(signatures) ? PyList_GetItem(signatures, index) : signatures);
-        if (!signature || Py_TYPE((PyObject *)signature) != signature_type || signature->count != count)
+        PyObject *own = PyList_Check(scalars) ? PyList_GetItem(scalars, index) : scalars;
+        if (!signature || Py_TYPE((PyObject *)signature) != signature_type || signature->count != count || !own ||
+            !PyTuple_Check(own))
             return PyErr_BadArgument(), finish(plan, true);
-        PyObject **objects = add_entry(plan, signature, PyList_GetItem(columns[0], index), scalars, 0, path);
+        PyObject **objects = add_entry(plan, signature, PyList_GetItem(columns[0], index), own, 0, path);
         if (!objects) return finish(plan, true);
         for (int i = 0; i < signature->count; i++) objects[i] = Py_NewRef(PyList_GetItem(columns[i], index));
     }

@@ -1,11 +1,11 @@
 // Reads a parameter group whose hyperparameters are plain numbers in range. Python reads all others, and raises.
 #include "native.h"
 
-enum { NUMBER, FLAG, NUMBER_OR_NONE, IS_NOT_NONE };  // in the order of `Reads` in hyperparameters.py
+enum { NUMBER, FLAG, NUMBER_OR_NONE, IS_NOT_NONE, IS_CHOSEN };  // in the order of `Reads` in hyperparameters.py
 enum { MAX_SIGNS = 39 };  // so many digits of base 3 fit a word, after a leading 1
 
 typedef struct {
-    PyObject *key;
+    PyObject *key, *choices;
     double low, high;
     int length, index;  // of the tuple that holds it, and within it; a length of 0 is a plain value
     int reads;
@@ -28,6 +28,10 @@ static PyObject *read_scalar(const Scalar *scalar, PyObject *value, double *numb
     if (!value) return NULL;
     if (scalar->reads == IS_NOT_NONE || (scalar->reads == NUMBER_OR_NONE && value == Py_None))
         return Py_NewRef((*number = value != Py_None) ? float_one : float_zero);
+    if (scalar->reads == IS_CHOSEN) {
+        Py_ssize_t at = value == Py_None || PyUnicode_CheckExact(value) ? PySequence_Index(scalar->choices, value) : -1;
+        return at < 0 ? NULL : Py_NewRef((*number = at == scalar->index) ? float_one : float_zero);
+    }
     if (scalar->reads == FLAG) {
         *number = value == Py_True;
         return PyBool_Check(value) ? Py_NewRef(*number ? float_one : float_zero) : NULL;
@@ -137,9 +141,9 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     bool failed = !(reader->kinds = PyDict_New());
     while (!failed && reader->count < PyTuple_Size(scalars)) {
         Scalar *s = reader->scalars + reader->count;
-        failed = !PyArg_ParseTuple(PyTuple_GetItem(scalars, reader->count), "Uiiidd", &s->key, &s->reads, &s->length,
-                                   &s->index, &s->low, &s->high);
-        if (!failed) Py_INCREF(s->key), reader->count++;
+        failed = !PyArg_ParseTuple(PyTuple_GetItem(scalars, reader->count), "UiiiddO", &s->key, &s->reads, &s->length,
+                                   &s->index, &s->low, &s->high, &s->choices);
+        if (!failed) Py_INCREF(s->key), Py_INCREF(s->choices), reader->count++;
     }
     if (failed) Py_CLEAR(reader);
     return (PyObject *)reader;
@@ -156,7 +160,10 @@ static void reader_dealloc(PyObject *self) {
     Reader *reader = (Reader *)self;
     PyObject *type = (PyObject *)Py_TYPE(self);
     PyObject_GC_UnTrack(self);
-    for (Py_ssize_t i = 0; i < reader->count; i++) Py_DECREF(reader->scalars[i].key);
+    for (Py_ssize_t i = 0; i < reader->count; i++) {
+        Py_DECREF(reader->scalars[i].key);
+        Py_DECREF(reader->scalars[i].choices);
+    }
     Py_DECREF(reader->path_keys);
     Py_DECREF(reader->read);
     Py_XDECREF(reader->kinds);

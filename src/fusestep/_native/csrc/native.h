@@ -58,7 +58,7 @@ typedef struct {
     uint32_t sparse;                   // and for each that may be sparse: the graph then runs on the stored rows
     uint32_t per_block;                // those of `per_element` whose values each serve a block of elements
     uint32_t reduced[MAX_OPERANDS];    // for state of rows or columns, a bit for each dimension that it lacks
-    bool is_staged;
+    bool is_staged, calls_on_matrices;  // with the latter, it is checked here but run by other plans
     int count, gradient;               // `gradient` is the operand that norms measure
 } Signature;
 
@@ -95,7 +95,7 @@ typedef struct {
     Selection mapped, staged, measured;  // for one kernel, for a program of several, and for a norm
     unsigned long long devices;          // of the first two
     int64_t (*shapes)[1 + 2 * MAX_DIMS];  // for each staged entry: its number of dimensions, sizes and strides
-    Py_ssize_t fallback_count;
+    Py_ssize_t fallback_count, matrix_count;
     PyObject *fallback;  // the list, once it has been asked for
     Rows *rows;          // a list, of the entries that have any
     unsigned long long allowed_devices;

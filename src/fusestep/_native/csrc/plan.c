@@ -201,6 +201,7 @@ static PyMemberDef members[] = {
     {"size", T_PYSSIZET, offsetof(Plan, size), READONLY, NULL},
     {"host_count", T_PYSSIZET, offsetof(Plan, mapped.host_count), READONLY, NULL},
     {"fallback_count", T_PYSSIZET, offsetof(Plan, fallback_count), READONLY, NULL},
+    {"matrix_count", T_PYSSIZET, offsetof(Plan, matrix_count), READONLY, NULL},
     {"devices", T_ULONGLONG, offsetof(Plan, devices), READONLY, NULL},
     {"mapped_devices", T_ULONGLONG, offsetof(Plan, mapped.devices), READONLY, NULL},
     {"staged_devices", T_ULONGLONG, offsetof(Plan, staged.devices), READONLY, NULL},

@@ -20,10 +20,10 @@ static int read_operand(Signature *signature, int position, PyObject *operand) {
 
 static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *graph, *specialization, *error, *operands;
-    int gradient, is_staged;
+    int gradient, stages;
     unsigned sparse = 0;
-    if (!PyArg_ParseTuple(args, "OOOO!ip|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
-                          &is_staged, &sparse))
+    if (!PyArg_ParseTuple(args, "OOOO!ii|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
+                          &stages, &sparse))
         return NULL;
     Py_ssize_t count = PyTuple_Size(operands);
     if (count > MAX_OPERANDS || gradient < 0 || gradient >= count)
@@ -36,7 +36,8 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     signature->count = (int)count;
     signature->gradient = gradient;
     signature->sparse = sparse;
-    signature->is_staged = is_staged;
+    signature->is_staged = stages > 0;
+    signature->calls_on_matrices = stages > 1;
     for (int i = 0; signature && i < count; i++)
         if (read_operand(signature, i, PyTuple_GetItem(operands, i))) Py_CLEAR(signature);
     return (PyObject *)signature;

@@ -26,8 +26,8 @@ def localize(plan: Plan, options: StepOptions, groups: Groups) -> Ranks | None:
     params, measures = params_of(groups), options.measures and not options.given_norm
     graphs = plan.staged_graphs() | {entry.graph for entry in plan.fallback() if entry.graph.is_staged}
     partition = None
-    if measures or graphs:
-        partition = _partition(groups, _refuse_reductions if graphs else _refuse_partial_norm, params)
+    if (needs_shapes := graphs or plan.matrix_count) or measures:
+        partition = _partition(groups, _refuse_reductions if needs_shapes else _refuse_partial_norm, params)
     if partition and any(graph.totals for graph in graphs):
         raise RuntimeError(
             "this rule takes a sum over all tensors, of which a ZeroRedundancyOptimizer gives each rank only some. "

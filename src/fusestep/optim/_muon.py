@@ -1,0 +1,87 @@
+"""Muon (Jordan et al., 2024), as PyTorch has it."""
+
+from functools import wraps
+from typing import Annotated, Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from fusestep._compiler.frontend.hyperparameters import Range
+from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._runtime.options import Nonfinite
+from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, orthogonalize
+from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
+
+Steps = Annotated[Any, Range("at least 0 and less than 100", 0.0, 99.0)]
+Adjustment = Literal["original", "match_rms_adamw"] | None
+
+
+def muon_rule(
+    param: Value,
+    grad: Value,
+    state: State,
+    *,
+    lr: Finite,
+    weight_decay: NonNegative,
+    momentum: NonNegative,
+    nesterov: bool,
+    ns_coefficients: tuple[Finite, Finite, Finite],
+    eps: NonNegative,
+    ns_steps: Steps,
+    adjust_lr_fn: Adjustment,
+) -> Value:
+    """A parameter with more than two dimensions counts as a matrix with a row for each index of its first."""
+    buffer = state["momentum_buffer"] = state["momentum_buffer"].lerp(grad, 1 - momentum)
+    update = orthogonalize(grad.lerp(buffer, momentum) if nesterov else buffer, ns_coefficients, ns_steps, eps)
+
+    rows = param.size(0)
+    columns = param.numel() / rows
+    ratio = (
+        0.2 * rows.maximum(columns).sqrt() if adjust_lr_fn == "match_rms_adamw" else (rows / columns).maximum(1).sqrt()
+    )
+    if weight_decay:
+        param = param * (1 - lr * weight_decay)
+    return param - lr * ratio * update
+
+
+class Muon(Base, torch.optim.Muon):
+    """Steps each matrix along its momentum, with the singular values of that brought near 1.
+
+    Its state and arguments are `torch.optim.Muon`'s, plus the step options of `Base`. Matrices of one shape are
+    orthogonalised together: in bfloat16 where the processor has instructions for it, and else in float32.
+    """
+
+    state_slots = {"momentum_buffer": PerElement()}
+    _sparse_error = refusing_sparse("Muon does not support sparse gradients")
+    _differs_from_pytorch = staticmethod(lambda group: True)  # stacks are faster than its step, even without kernels
+
+    @staticmethod
+    @wraps(muon_rule)
+    def update_rule(param: Value, grad: Value, state: State, **hyperparameters: Any) -> Value:
+        if param.ndim != 2:
+            raise ValueError(f"Muon only supports 2D parameters, but it has {param.ndim} dimensions: see MuonAdamW")
+        return muon_rule(param, grad, state, **hyperparameters)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        eps: float = EPS,
+        ns_steps: int = STEPS,
+        adjust_lr_fn: str | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
+        state_bits: StateBits = None,
+        lazy: bool = False,
+    ) -> None:
+        self._construct(locals())

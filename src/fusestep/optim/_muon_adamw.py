@@ -1,0 +1,129 @@
+"""Muon for a model's hidden matrices and AdamW for the rest, as one optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._runtime.options import Nonfinite
+from fusestep._runtime.planning import settings_of
+from fusestep.optim._adam import AdamW
+from fusestep.optim._base import Base
+from fusestep.optim._muon import Adjustment, Muon, Steps, muon_rule
+from fusestep.optim._muon_groups import groups_of
+from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS
+from fusestep.optim.rules import Finite, Fraction, NonNegative, State, Value
+
+_IN_BOTH = "lr", "weight_decay", "eps"  # each has a second default, for Muon's groups
+
+
+class MuonAdamW(Base):
+    """Steps the groups with `use_muon=True` by Muon, and all others by AdamW, with one gradient norm for both.
+
+    Each half has the state and the results of `Muon` or `AdamW`. A convolution's weight counts as a matrix with a row
+    for each output channel. It also takes the step options of `Base`.
+
+    Args:
+        params: parameter groups, or a model. Of a model, Muon gets the matrices and convolutions of the hidden layers.
+            AdamW gets embeddings, the output layer, tied weights and vectors. `fusestep.explain` shows the split.
+        lr: AdamW's, as are `betas`, `eps`, `weight_decay` and `amsgrad`.
+        muon_lr: the `lr` of Muon's groups. `muon_weight_decay` and `muon_eps` are their `weight_decay` and `eps`.
+        momentum: Muon's, as are `nesterov`, `ns_coefficients`, `ns_steps` and `adjust_lr_fn`.
+    """
+
+    state_slots = {**Muon.state_slots, **AdamW.state_slots}
+    _sparse_error = staticmethod(lambda group: (Muon if group["use_muon"] else AdamW)._rule.sparse_error(group))
+
+    @staticmethod
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        use_muon: bool,
+        lr: Finite,
+        weight_decay: NonNegative,
+        eps: NonNegative,
+        betas: tuple[Fraction, Fraction],
+        amsgrad: bool,
+        momentum: NonNegative,
+        nesterov: bool,
+        ns_coefficients: tuple[Finite, Finite, Finite],
+        ns_steps: Steps,
+        adjust_lr_fn: Adjustment,
+    ) -> Value:
+        both = {"lr": lr, "weight_decay": weight_decay, "eps": eps}
+        if use_muon:
+            iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
+            return muon_rule(param, grad, state, momentum=momentum, nesterov=nesterov, **both, **iteration)
+        flags = {"amsgrad": amsgrad, "decoupled_weight_decay": True, "maximize": False}
+        return AdamW.update_rule(param, grad, state, betas=betas, **both, **flags)
+
+    def __init__(
+        self,
+        params: ParamsT | nn.Module,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        muon_lr: float | Tensor = 0.02,
+        muon_weight_decay: float = 0.1,
+        muon_eps: float = EPS,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        ns_steps: int = STEPS,
+        adjust_lr_fn: str | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        max_grad_norm: float | None = None,
+        norm_type: float = 2.0,
+        nonfinite: Nonfinite = "propagate",
+        precision: Precision = None,
+        state_bits: StateBits = None,
+        lazy: bool = False,
+    ) -> None:
+        defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
+        defaults["use_muon"] = False
+        if muon_lr < 0:
+            raise ValueError(f"muon_lr must not be negative, but is {muon_lr}")
+        try:
+            settings_of(self._rule, defaults | {name: defaults[f"muon_{name}"] for name in _IN_BOTH})
+        except (TypeError, ValueError) as error:
+            is_muons = str(error).startswith(_IN_BOTH)
+            settings_of(self._rule, defaults)
+            raise type(error)(f"muon_{error}" if is_muons else error) from None
+        if isinstance(params, nn.Module):
+            params = groups_of(params)
+        elif not isinstance(params, Tensor):
+            params = list(params)  # type: ignore[assignment]
+            if params and not any(isinstance(group, dict) and "use_muon" in group for group in params):
+                raise ValueError(
+                    "no parameter group says use_muon, so Muon would step nothing. Pass the model itself, or groups "
+                    "such as {'params': matrices, 'use_muon': True}"
+                )
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group. With `use_muon=True`, its `lr`, `weight_decay` and `eps` default to Muon's."""
+        uses_muon = isinstance(param_group, dict) and param_group.get("use_muon")
+        for name in _IN_BOTH if uses_muon else ():
+            param_group.setdefault(name, param_group.get(f"muon_{name}", self.defaults[f"muon_{name}"]))
+        super().add_param_group(param_group)
+        for name in _IN_BOTH:  # in a group they would look like settings, and change nothing
+            del param_group[f"muon_{name}"]
+        if uses_muon and (vectors := [param for param in param_group["params"] if param.dim() < 2]):
+            self.param_groups.pop()
+            raise ValueError(
+                f"use_muon needs at least 2 dimensions, but a parameter has shape {tuple(vectors[0].shape)}"
+            )
+
+    @staticmethod
+    def _method_of(group: Mapping[str, Any]) -> str:
+        return "Muon" if group["use_muon"] else "AdamW"

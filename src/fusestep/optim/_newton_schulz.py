@@ -1,0 +1,75 @@
+"""Orthogonalises matrices by a Newton-Schulz iteration (Jordan et al., 2024), with as few products as is accurate."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._compiler.frontend.matrices import map_matrices
+from fusestep._compiler.frontend.values import Value
+from fusestep._torch_internals.tensors import narrows_float32_products
+
+COEFFICIENTS, STEPS, EPS = (3.4445, -4.775, 2.0315), 5, 1e-7
+
+_LARGEST_ERROR = 0.05  # to which a rounding of the Gram matrix may grow, before that is computed anew
+
+
+def orthogonalize(update: Value, coefficients: Any = COEFFICIENTS, steps: Any = STEPS, eps: Any = EPS) -> Value:
+    """Returns an update with its singular values brought near 1, as in Muon. It is the rule's use of `map_matrices`."""
+    return map_matrices(newton_schulz, update / update.norm().clamp(min=eps), coefficients, steps)
+
+
+def newton_schulz(stack: Tensor, coefficients: Sequence[float] = COEFFICIENTS, steps: float = STEPS) -> Tensor:
+    """Applies `x -> a x + b x^3 + c x^5` so many times to the singular values of each matrix, which must be at most 1.
+
+    A step multiplies X by a polynomial P of its Gram matrix A, and the next Gram matrix is P A P. So for an oblong X,
+    several steps can work on the small A alone, and their factors are applied to X at once. It overwrites the stack.
+    """
+    (a, b, c), left = map(float, coefficients), int(steps)
+    is_tall = stack.size(1) > stack.size(2)
+    x = stack.to(product_dtype(stack))
+    longest = _longest_run(x, a) if 2 * max(x.shape[1:]) > 3 * min(x.shape[1:]) else 1
+    while left:
+        run = min(left, longest)
+        factor = _factor(x.mT @ x if is_tall else x @ x.mT, a, b, c, run)
+        x = torch.baddbmm(x, *((x, factor) if is_tall else (factor, x)), beta=a**run)
+        left -= run
+    return x
+
+
+def _factor(gram: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
+    """Returns the product of some steps' polynomials, less its constant term, beside which it would lose digits."""
+    factor = term = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    for done in range(1, steps):
+        half = torch.baddbmm(gram, term, gram, beta=a)
+        gram = torch.baddbmm(half, half, term, beta=a)
+        term = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor = torch.baddbmm(factor, term, factor, beta=a).add_(term, alpha=a**done)
+    return factor
+
+
+def _longest_run(x: Tensor, slope: float) -> int:
+    """Returns how many steps may share a Gram matrix. Each multiplies its rounding errors by the slope squared."""
+    is_narrowed = x.dtype is torch.float32 and x.is_cpu and narrows_float32_products()
+    error, run = torch.finfo(torch.bfloat16 if is_narrowed else x.dtype).eps * slope**4, 1
+    while error < _LARGEST_ERROR and run < STEPS:
+        error, run = error * slope**2, run + 1
+    return run
+
+
+def product_dtype(stack: Tensor) -> torch.dtype:
+    """Returns bfloat16 for a float32 stack on a processor with instructions for it, and else the stack's own dtype."""
+    return torch.bfloat16 if stack.dtype is torch.float32 and has_bfloat16(stack.device) else stack.dtype
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Returns whether a device multiplies bfloat16 matrices in hardware. An unknown one is taken to."""
+    if device.type == "cpu":
+        features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+        return torch.backends.mkldnn.is_available() and any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    if device.type == "cuda" and not torch.version.hip:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return True

@@ -1,0 +1,111 @@
+"""Matrix stages on sharded parameters. Each function without `test_` runs on every rank, beside one process's step."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from counting import Ran
+from ranks import World
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from fusestep import optim
+from fusestep._runtime import matrices
+from fusestep.optim import _newton_schulz
+from fusestep.optim.rules import PerRow, orthogonalize
+
+
+@pytest.fixture(scope="module")
+def on(tmp_path_factory):
+    world = World(4, tmp_path_factory)
+    yield world.run
+    world.stop()
+
+
+def assert_same(sharded, wholes):
+    torch.testing.assert_close([param.full_tensor() for param in sharded], list(wholes), rtol=0, atol=1e-11)
+
+
+def trains(shape):
+    """The layers' 8, 5 and 2 rows give even, uneven and empty shards."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    widths = [(12, 8), (8, 8), (8, 8), (8, 5), (5, 2), (2, 3)]
+    reference = nn.Sequential(nn.Conv1d(2, 6, 3), nn.Flatten(), *(nn.Linear(*own) for own in widths)).double()
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
+    model = fully_shard(copy.deepcopy(reference), mesh=mesh)
+    peer, ours = (optim.MuonAdamW(own, max_grad_norm=0.01) for own in (reference, model))
+    for _ in range(3):
+        batch = torch.randn(8, 2, 4, dtype=torch.float64)
+        reference(batch).square().mean().backward()
+        model(batch.chunk(4)[dist.get_rank()]).square().mean().backward()
+        peer.step()
+        ran = Ran()
+        with (
+            mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as all_to_all,
+            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
+            mock.patch.object(_newton_schulz, "product_dtype", wraps=_newton_schulz.product_dtype) as stacks,
+        ):
+            ours.step()
+        assert_same(model.parameters(), reference.parameters())
+        assert ran.updates() == {"kernel": 2 * 6 + 8}
+        assert (all_to_all.call_count, all_reduce.call_count) == (2, len(shape) + 1)  # the clipping's, and the norms'
+        owned = torch.tensor(sum(len(call.args[0]) for call in stacks.call_args_list))
+        assert 0 < owned < 6
+        dist.all_reduce(owned, group=mesh.get_group("shards"))
+        assert owned == 6
+        ours.zero_grad()
+        peer.zero_grad()
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["fsdp", "hybrid"])
+def test_each_matrix_is_orthogonalised_whole_by_one_rank(on, shape):
+    on(trains, shape)
+
+
+class ByRows(optim.Base):
+    """Has sums after its matrix stage, along rows and over the whole tensor."""
+
+    state_slots = {"squares": PerRow()}
+
+    @staticmethod
+    def update_rule(param, grad, state):
+        update = orthogonalize(grad)
+        state["squares"] += update.square().mean(-1, keepdim=True)
+        update = update / state["squares"].sqrt()
+        return param - update / update.norm() * param.size(0)
+
+
+def follows(shape, placements, bucket):
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", shape)
+    wholes = [torch.randn(size, dtype=torch.float64) for size in [(5, 7)] * 6 + [(1, 2), (9, 3)]]
+    sharded = [distribute_tensor(whole.clone(), mesh, placements) for whole in wholes]
+    optimizers = ByRows(wholes), ByRows(sharded)
+    for _ in range(2):
+        for whole, param in zip(wholes, sharded, strict=True):
+            whole.grad = torch.randn_like(whole)
+            param.grad = distribute_tensor(whole.grad, mesh, placements)
+        with mock.patch.object(matrices, "LARGE_BUCKET", bucket):
+            for optimizer in optimizers:
+                optimizer.step()
+    assert_same(sharded, wholes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "placements", "bucket"),
+    [
+        ((4,), [Shard(0)], 35),
+        ((4,), [Shard(1)], 1000),
+        ((4,), [Replicate()], 1000),
+        ((2, 2), [Shard(0), Shard(1)], 100),
+        ((2, 2), [Shard(0), Shard(0)], 1000),
+    ],
+    ids=str,
+)
+def test_any_placement_gives_the_result_of_one_process(on, shape, placements, bucket):
+    on(follows, shape, placements, bucket)

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 import torch
 
 import fusestep
-from benchmarks.contenders import optimizer, params_of, stepper
-from benchmarks.measuring import Call, Rows, against_ours, duration, median_seconds, peak_bytes
+from benchmarks.contenders import stepper
+from benchmarks.measuring import Call, Rows, duration, median_seconds, peak_bytes
 from benchmarks.workloads import among
 from examples.gpt import GPT
 
@@ -31,26 +31,6 @@ def precision(args: argparse.Namespace) -> Rows:
             yield [workload, str(choice), duration(times[choice]), *ratios]
 
 
-def state_bits(args: argparse.Namespace) -> Rows:
-    """AdamW with small state, against PyTorch's fused=True in float32. Bytes are the state's, for each parameter."""
-    yield ["workload", "weights", "precision", "state_bits", "bytes", "fusestep", "fused=True"]
-    ways = [(torch.float32, None, 16), (torch.float32, None, 8)]
-    ways += [(torch.bfloat16, choice, 8) for choice in (None, "stochastic", "full")]
-    for workload in among(args, "lora", "gpt2"):
-        peer = stepper(torch.optim, "AdamW", workload, torch.float32, fused=True)
-        for dtype, choice, bits in ways:  # one at a time, for memory's sake
-            ours = optimizer(fusestep.optim, "AdamW", workload, dtype, precision=choice, state_bits=bits)
-            cells = against_ours({"ours": ours.step, "fused": peer}, args.seconds)
-            name = str(dtype).removeprefix("torch.")
-            yield [workload, name, str(choice), str(bits), f"{state_bytes(ours):.2f}", *cells]
-
-
-def state_bytes(opt: torch.optim.Optimizer) -> float:
-    """For each element of the parameters."""
-    held = sum(tensor.nbytes for state in opt.state.values() for tensor in state.values())
-    return held / sum(param.numel() for param in params_of(opt))
-
-
 def backward(args: argparse.Namespace) -> Rows:
     """A GPT under AdamW in float32: an iteration's time, and its peak memory beyond weights and state, in MB."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -65,13 +45,13 @@ def backward(args: argparse.Namespace) -> Rows:
 
 
 def _iteration(model: GPT, way: str, text: torch.Tensor) -> Call:
-    opt = fusestep.optim.AdamW(model.parameters(), lr=1e-5)
+    optimizer = fusestep.optim.AdamW(model.parameters(), lr=1e-5)
 
     def call() -> None:
         loss = model(text)
-        with fusestep.step_in_backward(opt) if way == "step_in_backward" else nullcontext():
+        with fusestep.step_in_backward(optimizer) if way == "step_in_backward" else nullcontext():
             loss.backward()
-        opt.step()
-        opt.zero_grad(set_to_none=way != "set_to_none=False")
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=way != "set_to_none=False")
 
     return call

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 ELEMENTS, STEPS, LATE = 8192, 2000, 100  # the last so many steps count as late
+DRIFT = 0.3
 STREAMS = ("equal", "log-normal", "outliers", "rare outliers", "tiny", "idle")
 
 Maker = Callable[[list[Tensor]], torch.optim.Optimizer]
@@ -20,7 +21,7 @@ class Errors(NamedTuple):
     distance: float  # the relative error of the whole distance moved, in the 2-norm
 
 
-def gradients(stream: str, drift: float = 0.3, steps: int = STEPS) -> Iterator[Tensor]:
+def gradients(stream: str, drift: float = DRIFT, steps: int = STEPS) -> Iterator[Tensor]:
     """Each element's gradient is its scale times the sum of fresh noise and a fixed mean, whose size is `drift`.
 
     equal: all scales are 1. log-normal: their logarithms have a deviation of 2. outliers: one in 16 is 1,000. rare

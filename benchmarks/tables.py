@@ -12,6 +12,7 @@ from benchmarks import (
     processes,
     reductions,
     sharded,
+    small_state,
     steps,
     trainer,
 )
@@ -22,12 +23,13 @@ _USUAL = (
     *(embeddings.embeddings, embeddings.table_size, embeddings.mostly_zero, embeddings.recommender),
     *(iterations.iteration, iterations.late, iterations.after_backward),
     *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
-    *(low_memory.state_bits,),
+    *(small_state.state_bits, small_state.state_bits_peer, small_state.state_memory),
     reductions.reductions,
     *(others.operations, others.memory, processes.first, processes.scaling, processes.leaks),
     *((gpu.gpu_step, gpu.gpu_loop, gpu.gpu_clip) if torch.cuda.is_available() else ()),
 )
 USUAL = [table.__name__ for table in _USUAL]
 
-# These compile for minutes, download a model, or need transformers and peft.
-TABLES = {table.__name__: table for table in (*_USUAL, steps.slow_peers, iterations.whole_runs, trainer.around_step)}
+# These compile for minutes, download a model, or need transformers, peft or torchao.
+_OTHERS = steps.slow_peers, iterations.whole_runs, trainer.around_step, small_state.state_errors
+TABLES = {table.__name__: table for table in (*_USUAL, *_OTHERS)}

@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from support import PATHS, TYPICAL, bits, every_path, parameters, with_grad
+from references import in_training
+from support import PACKAGED_TYPICAL, PATHS, TYPICAL, bits, every_path, parameters, snapshot, with_grad
 
 from benchmarks.streams import STREAMS, errors, gradients
 from fusestep import optim
@@ -139,6 +140,67 @@ def test_adam_stays_true_to_float32(stream, ran):
     assert found[16].distance < 0.02
 
 
+def momentum_over_root(param, grad, state, *, beta=0.999):
+    """Nothing bounds `beta`, so the second moment keeps 16 bits, and with them its whole range."""
+    state["m"], state["v"] = state["m"].lerp(grad, 0.1), beta * state["v"] + (1 - beta) * grad * grad
+    return param - state["m"] * (state["v"] + 1e-38).rsqrt()
+
+
+class Unproved(optim.Base):
+    state_slots = {"m": PerElement(), "v": PerElement()}
+    update_rule = staticmethod(momentum_over_root)
+
+
+@pytest.mark.parametrize(
+    "make", [partial(optim.Adam, eps=1e-30), partial(optim.Adamax, eps=1e-30), Unproved], ids=["Adam", "Adamax", "own"]
+)
+def test_no_step_explodes_where_a_block_spans_more_than_the_codes_do(make):
+    scales = torch.logspace(-12, 0, 256).repeat(32)
+    grads = (scales * grad for grad in gradients("equal", steps=300))
+    assert errors(make, {8: partial(make, state_bits=8)}, grads)[8].largest_step < 1.6
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(optim.Adam, amsgrad=True),
+        partial(optim.RMSprop, momentum=0.9),
+        partial(optim.SGD, momentum=0.9),
+        *(optim.Adagrad, optim.Adadelta, optim.Adamax, optim.Lion, optim.Rprop),
+    ],
+    ids=lambda make: getattr(make, "func", make).__name__,
+)
+def test_other_state_stays_true_too_though_some_only_accumulates(make):
+    found = errors(make, {8: partial(make, state_bits=8)}, gradients("log-normal"))[8]
+    assert found.largest_step < 1.6
+    assert found.late_size == pytest.approx(1, abs=0.05)
+    assert found.distance < 0.08
+
+
+@pytest.mark.parametrize("kind", [optim.Prodigy, optim.AdamWScheduleFree, optim.AdEMAMix, optim.Lamb, optim.Adopt])
+def test_optimizers_that_read_the_weights_stay_true_on_a_noisy_quadratic(kind):
+    target, scales = torch.randn(SIZE), (2 * torch.randn(SIZE)).exp()
+    start = torch.randn(SIZE)
+    params = [start.clone().requires_grad_() for _ in range(2)]
+    optimizers = [in_training(kind([param], state_bits=own)) for param, own in zip(params, (8, None), strict=True)]
+    for noise in torch.randn(600, SIZE):
+        for param, optimizer in zip(params, optimizers, strict=True):
+            param.grad = scales * (param.detach() - target + 3 * noise)
+            optimizer.step()
+    assert (params[0] - params[1]).norm() < 0.08 * (params[1] - start).norm()
+    if kind is optim.Prodigy:
+        assert optimizers[0].param_groups[0]["d"] == pytest.approx(optimizers[1].param_groups[0]["d"], rel=0.05)
+
+
+def test_state_that_holds_weights_or_cancels_keeps_its_bits():
+    for make in (partial(optim.ASGD, t0=0), partial(optim.RMSprop, centered=True)):
+        ours, wide = (make([with_grad(torch.linspace(1, 2, SIZE))], state_bits=own) for own in (8, None))
+        for _ in range(20):
+            ours.step()
+            wide.step()
+        assert snapshot(ours) == snapshot(wide)
+
+
 def forms(optimizer):
     """The dtype of each slot's elements after a step."""
     optimizer.step()
@@ -154,16 +216,24 @@ FORMS = {
     "AdamW": [SIGNED, UNSIGNED],
     "RMSprop": [WIDE, SIGNED, WIDE],  # centered
     "Adadelta": [UNSIGNED, UNSIGNED],
-    "Adamax": [SIGNED, UNSIGNED],
+    "Adamax": [HALF, UNSIGNED],
     "NAdam": [SIGNED, UNSIGNED],
     "RAdam": [SIGNED, UNSIGNED],
     "ASGD": [WIDE],
     "Rprop": [SIGNED, HALF],
     "Lion": [SIGNED],
+    "Adafactor": [UNSIGNED],  # of a vector
+    "Lamb": [SIGNED, UNSIGNED],
+    "Lars": [SIGNED],
+    "StableAdamW": [SIGNED, UNSIGNED],
+    "Prodigy": [HALF, WIDE, SIGNED, UNSIGNED],
+    "AdamWScheduleFree": [WIDE, UNSIGNED],
+    "AdEMAMix": [SIGNED, HALF, UNSIGNED],
+    "Adopt": [SIGNED, UNSIGNED],
 }
 
 
-@pytest.mark.parametrize("case", [case for case in TYPICAL if case.name in FORMS], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", TYPICAL + PACKAGED_TYPICAL, ids=lambda case: case.name)
 def test_what_each_optimizer_keeps(case):
     assert list(forms(case.ours(parameters(SIZE), state_bits=8)).values()) == FORMS[case.name]
     halves = [form if form is WIDE else HALF for form in FORMS[case.name]]

@@ -7,11 +7,24 @@ import pickle
 
 import pytest
 import torch
-from support import ADAMW, PATHS, TYPICAL, bits, every_path, parameters, randomise_grads, snapshot, with_grad
+from support import (
+    ADAMW,
+    LAMB,
+    PACKAGED_TYPICAL,
+    PATHS,
+    SCHEDULE_FREE,
+    TYPICAL,
+    bits,
+    every_path,
+    parameters,
+    randomise_grads,
+    snapshot,
+    with_grad,
+)
 
 import fusestep
-from benchmarks.low_memory import state_bytes
 from benchmarks.measuring import peak_bytes
+from benchmarks.small_state import state_bytes
 from fusestep import optim
 
 SHAPE, WIDTHS = (66, 67), (None, 16, 8)
@@ -57,7 +70,7 @@ def error(found, expected):
 
 @pytest.mark.gpu
 @every_path
-@pytest.mark.parametrize("case", TYPICAL, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", TYPICAL + PACKAGED_TYPICAL, ids=lambda case: case.name)
 def test_every_optimizer_follows_float32(case, path, ran):
     (start,) = parameters(SHAPE)
     flags = PATHS[path]
@@ -190,6 +203,16 @@ def test_sparse_gradients(kind, options, state_bits):
     assert torch.equal(weights(ours)[0][8:30], start[8:30])
 
 
+def test_a_sparse_gradient_in_a_rule_with_norms():
+    start = torch.randn(SHAPE)
+    ours, wide = (LAMB.ours(twins([start]), state_bits=own) for own in (8, None))
+    for rows in ([0, 1, 2, 30, 65], [65, 1, 1]):
+        weights(ours)[0].grad = weights(wide)[0].grad = lookups(start, rows)
+        ours.step()
+        wide.step()
+    assert error(weights(ours)[0] - start, weights(wide)[0] - start) < 2**-4
+
+
 def channels_last():
     return [torch.randn(16, 33, 3, 3).to(memory_format=torch.channels_last).requires_grad_()]
 
@@ -208,6 +231,36 @@ def test_a_resumed_run_repeats_an_unbroken_one(make, how, state_bits, ran):
         resumed.load_state_dict(checkpoint)
     assert snapshot(train(resumed, range(3, 6))) == snapshot(train(unbroken, range(3, 6)))
     assert set(ran) == {"kernel"}
+
+
+@pytest.mark.parametrize("case", TYPICAL + PACKAGED_TYPICAL, ids=lambda case: case.name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_every_optimizer_resumes_and_converts(case, dtype, threads):
+    threads(1)
+    unbroken = train(case.ours(parameters((200, 201), 4100, dtype=dtype), state_bits=8), range(2))
+    resumed, wide = (case.ours(twins(weights(unbroken)), state_bits=own) for own in (8, None))
+    for optimizer in (resumed, wide):
+        optimizer.load_state_dict(saved(unbroken))
+    widened = copy.deepcopy(unbroken)
+    widened.state_bits = None
+    assert snapshot(widened) == snapshot(wide)
+    wide.state_bits = 8
+    assert [set(state) | {"rounding_counter"} for state in wide.state.values()] == [
+        set(state) | {"rounding_counter"} for state in unbroken.state.values()
+    ]
+    train(unbroken, [2])
+    threads(3)
+    assert snapshot(train(resumed, [2])) == snapshot(unbroken)
+
+
+def test_schedule_free_switches_modes_and_leaves_its_state_alone():
+    optimizer = train(SCHEDULE_FREE.ours(parameters(SHAPE), state_bits=8), range(3))
+    ((_, state),), (before,) = snapshot(optimizer), twins(weights(optimizer))
+    optimizer.eval()
+    assert not torch.equal(weights(optimizer)[0], before)
+    optimizer.train()
+    torch.testing.assert_close(weights(optimizer)[0], before)
+    assert snapshot(optimizer)[0][1] == state
 
 
 def test_decoded_values_encode_to_themselves():

@@ -11,7 +11,7 @@ from fusestep._backends.aten.blocks import block_count
 from fusestep._backends.aten.tensors import dense_of, outline
 from fusestep._compiler.frontend.integers import bits_of
 from fusestep._compiler.frontend.rule import Rule
-from fusestep._compiler.frontend.slots import PerElement, Slot, Typed, operand_of
+from fusestep._compiler.frontend.slots import PerElement, Slot, operand_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import PARAM, Graph
 from fusestep._compiler.passes.block_codes import BLOCK_CODES, VERSION, BlockCode, keys_of
@@ -21,8 +21,8 @@ from fusestep._native import Plan, Reason
 from fusestep._runtime import execution
 from fusestep._runtime.distributed.shards import describe, layouts_of, locals_of
 from fusestep._runtime.groups import Groups, name_at, name_of
-from fusestep._runtime.planning import plan_lists, revise, settings_of, signature_of
-from fusestep._runtime.state import States, loaded, with_state
+from fusestep._runtime.planning import kind_of, plan_lists, revise, settings_of, signature_of
+from fusestep._runtime.state import States, dtype_of, loaded, with_state
 from fusestep._runtime.validation import slot_error
 
 _MAY_BE_STALE = Reason.MISSING | Reason.MISMATCH | Reason.LAYOUT
@@ -128,13 +128,13 @@ def _suit(codes: Any, codec: Codec | None, param: Tensor) -> bool:
 @torch.no_grad()
 def _convert(state: dict[str, Any], specialization: Specialization, param: Tensor, retypes: bool) -> None:
     """Converts one parameter's state in place. With `retypes`, bfloat16 that no codec asks for is widened too."""
-    for key, declared in specialization.rule.slots.items():
+    for key, declared in specialization.rule.slots_for(kind_of(param).ndim).items():
         slot, codec, value = specialization.slots.get(key, declared), specialization.small.get(key), state.get(key)
         if _is_stale(state, key, specialization, param) or (codec is None and _has_codes(state, key)):
             state.update(take_coded(state, {key: slot}, specialization.small, param))
         elif isinstance(slot, PerElement) and isinstance(value, Tensor) and value.is_floating_point():
             is_retyped = codec is not None or (retypes and value.dtype is torch.bfloat16)
-            state[key] = value.to(slot.dtype if isinstance(slot, Typed) else param.dtype) if is_retyped else value
+            state[key] = value.to(dtype_of(slot, param, None)) if is_retyped else value
 
 
 @torch.no_grad()

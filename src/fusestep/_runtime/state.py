@@ -174,7 +174,7 @@ def initial(
     if isinstance(slot, PerBlock):
         (local,) = locals_of([param])
         return torch.full((block_count(local.numel()),), int(first), dtype=slot.dtype, device=local.device)
-    dtype = _dtype_of(slot, param, None if grad is None else grad.dtype)
+    dtype = dtype_of(slot, param, None if grad is None else grad.dtype)
     if slot.first is None and grad is not None and grad.is_sparse and not lazy:
         return torch.zeros_like(grad, dtype=dtype)
     state = _reduced_zeros(slot, param, dtype) if isinstance(slot, Reduced) else pages.empty_like(param, dtype).zero_()
@@ -201,7 +201,7 @@ def loaded(slot: Slot, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) 
     if isinstance(slot, Scalar):
         dtype = torch.float64 if tensor.dtype is torch.float64 else torch.float32
         return tensor.to(tensor.device if tensor.is_meta else _scalar_device(param, group), dtype, copy=True)
-    dtype = _dtype_of(slot, param, (param.grad_dtype or tensor.dtype) if param.is_leaf else None)
+    dtype = dtype_of(slot, param, (param.grad_dtype or tensor.dtype) if param.is_leaf else None)
     if isinstance(slot, Reduced):
         return tensor.to(param.device, dtype, copy=True, memory_format=torch.contiguous_format)
     if type(tensor) is not Tensor or type(param) not in PLAIN_TYPES or tensor.is_sparse or param.is_sparse:
@@ -209,7 +209,8 @@ def loaded(slot: Slot, tensor: Tensor, param: Tensor, group: Mapping[str, Any]) 
     return pages.empty_like(param, dtype).copy_(tensor)
 
 
-def _dtype_of(slot: Slot, param: Tensor, grad_dtype: torch.dtype | None) -> torch.dtype:
+def dtype_of(slot: Slot, param: Tensor, grad_dtype: torch.dtype | None) -> torch.dtype:
+    """Returns the dtype in which a slot is stored beside a parameter."""
     if isinstance(slot, Typed):
         return slot.dtype
     if isinstance(slot, Reduced | Widened):

@@ -46,7 +46,7 @@ class Prodigy(Base):
 
     state_slots = {
         "step": Scalar(),
-        "s": PerElement(),
+        "s": PerElement(min_bits=16),  # the rounding errors of 8 bits would add to its norm
         "p0": PerElement("param", min_bits=32),
         "exp_avg": PerElement(),
         "exp_avg_sq": PerElement(nonnegative=True),

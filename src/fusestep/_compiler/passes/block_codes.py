@@ -1,10 +1,11 @@
-"""The 8-bit codes of `state_bits=8`. docs/memory.md gives their format, which checkpoints share.
+"""The 8-bit codes of `state_bits=8`. docs/state-bits.md gives their format, which checkpoints share.
 
 A code counts equal steps along float32's bit patterns, so it is nearly logarithmic, and decoding is a shift and an
 addition. Each block of 256 elements has a grid: one word that says where the steps start, and how long they are.
 Every value that a code stands for is a bfloat16.
 """
 
+from collections.abc import Sequence
 from typing import Final
 
 import torch
@@ -45,20 +46,21 @@ class BlockCode(Codec):
         return dict(zip(keys_of(key), (Typed(0, self.dtype), PerBlock(first_grid, torch.int32)), strict=True))
 
     def noise(self, count: Value, stream: int) -> Integer:
-        return spread_noise(count, stream)
+        """Every eighth element of a block gets the same bits, so that a vector unit makes them once a block."""
+        index = count.tracer.index()
+        return spread_noise(count, stream, index.block_maximum() + (index & 7))
 
-    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
-        # The old size counts too, so that an element which is just passing through zero does not coarsen its grid.
-        return self.encode_within(value, noise, (bits_of(value) & _MAGNITUDE).maximum(bits_of(old) & _MAGNITUDE))
+    def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
+        return self.encode_within(value, noise, self._scale(self._size(bits_of(value)), *old))
 
     def encode_within(self, value: Value, noise: Integer, scale: Integer) -> tuple[Integer, Integer]:
         """Returns the code and the grid. If it can, the grid tells a value of the size `scale` from zero."""
         bits = bits_of(value)
-        size = bits & _MAGNITUDE
+        size = self._size(bits)
         bias = _SIGN - _HUGE  # takes what is huge, infinite or NaN below zero
         largest = (size + bias).block_maximum().maximum(bias) - bias
         start, shift = self._grid(largest, size, scale)
-        return self._code(bits, size, start, shift, noise >> 32 - shift), start | VERSION << 8 | shift
+        return self._code(bits, size, start, shift, (noise >> 32 - shift) - start), start | VERSION << 8 | shift
 
     def are_valid(self, grids: Tensor) -> Tensor:
         """Returns whether each grid is one that `encode` can give, leaving its version aside."""
@@ -66,12 +68,20 @@ class BlockCode(Codec):
         top = start + (torch.iinfo(self.dtype).max << shift.clamp(max=_COARSEST))
         return (self.finest <= shift) & (shift <= _COARSEST) & (self.lowest <= start) & (top < _INFINITY)
 
+    def _size(self, bits: Integer) -> Integer:
+        """Returns the bits of what the grid has to span. Negative ones count as zero."""
+        return bits
+
+    def _scale(self, size: Integer, old_code: Integer, old_grid: Integer) -> Integer:
+        """Returns the size that an element's grid should tell from zero."""
+        return size
+
     def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
         """Returns a block's start and shift. All sizes are the bits of magnitudes."""
         raise NotImplementedError
 
-    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, increment: Integer) -> Integer:
-        """Returns an element's code. `increment` is less than one step."""
+    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
+        """Returns an element's code. `offset` is a random part of one step, less `start`."""
         raise NotImplementedError
 
 
@@ -96,8 +106,8 @@ class UnsignedCode(BlockCode):
         step = largest.tracer.integer(1) << shift
         return (_rounded_up(largest, step) - step * 255).maximum(self.lowest), shift
 
-    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, increment: Integer) -> Integer:
-        steps = (size - start + increment).maximum(0) >> shift
+    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
+        steps = size.maximum(start) + offset >> shift
         return steps.minimum(255).maximum(size.minimum(1))
 
 
@@ -110,12 +120,20 @@ class SignedCode(BlockCode):
     finest, lowest = 18, 9 * _OCTAVE
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
-        (grid,) = buffers
-        start: Integer = grid & _START
-        lifted = (((stored & 0x7F) << (grid & _SHIFT)) + start).as_float32()
-        size = bits_of(lifted - start.as_float32()).minimum(bits_of(lifted * 0.5))
-        bits: Integer = size | stored & _SIGN
+        bits: Integer = self._decoded_size(stored, *buffers) | stored & _SIGN
         return bits.as_float32()
+
+    def _decoded_size(self, code: Integer, grid: Integer) -> Integer:
+        start = grid & _START
+        lifted = (((code & 0x7F) << (grid & _SHIFT)) + start).as_float32()
+        return bits_of(lifted - start.as_float32()).minimum(bits_of(lifted * 0.5))
+
+    def _size(self, bits: Integer) -> Integer:
+        return bits & _MAGNITUDE
+
+    def _scale(self, size: Integer, old_code: Integer, old_grid: Integer) -> Integer:
+        """The old size counts too, so that an element which is just passing through zero does not coarsen its grid."""
+        return size.maximum(self._decoded_size(old_code, old_grid))
 
     def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
         """The finest whose least code exceeds no element's scale, or else the coarsest."""
@@ -129,9 +147,9 @@ class SignedCode(BlockCode):
             shift += start_of(tracer.integer(finer)) - (23 - finer) * _OCTAVE > smallest
         return start_of(shift), shift
 
-    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, increment: Integer) -> Integer:
+    def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
         lifted = bits_of(size.as_float32() + size.maximum(start).as_float32())  # doubled, or moved up by `start`
-        return (lifted - start + increment >> shift).minimum(127) | bits >> 24 & 0x80
+        return (lifted + offset >> shift).minimum(127) | bits >> 24 & 0x80
 
 
 def _least_nonzero(size: Integer) -> Integer:

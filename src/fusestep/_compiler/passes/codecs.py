@@ -1,6 +1,6 @@
 """Codecs say how a weight or a state slot is stored. One pass puts them around a rule, which knows of none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
 import torch
@@ -41,8 +41,8 @@ class Codec:
         """Returns the random bits that `encode` takes. Each of an entry's tensors has a stream of its own."""
         return _hashed_noise(count, stream)
 
-    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
-        """Returns what to store in place of `old`, and then the same for each buffer."""
+    def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
+        """Returns what to store, and then the same for each buffer. `old` is what they hold now."""
         return (value,)
 
 
@@ -91,7 +91,7 @@ def with_codecs(graph: Graph, declared: Mapping[str, Slot], codecs: Codecs, smal
     for operand, value in results.items():
         codec, own = parts[operand]
         noise = codec.noise(count, streams.index(operand) if operand in streams else 0)
-        outputs.update(zip(own, codec.encode(value, noise, decoded[operand]), strict=True))
+        outputs.update(zip(own, codec.encode(value, noise, list(map(tracer.load, own))), strict=True))
     if COUNTER in stored:
         outputs[stored[COUNTER]] = (count + 1).where(count < _PERIOD - 1, 0)
     others = [operand for operand in graph.operands if operand.role is Role.TENSOR]
@@ -104,13 +104,13 @@ def first_count(position: int) -> int:
     return position * golden_section % _PERIOD
 
 
-def spread_noise(count: Value, stream: int) -> Integer:
-    """Returns 32 random bits for each element, for the price of one hash a tensor. The high ones are the good ones.
+def spread_noise(count: Value, stream: int, place: Integer) -> Integer:
+    """Returns 32 random bits for each place, for the price of one hash a tensor. The high ones are the good ones.
 
-    An element's bits are uniform, and independent from count to count. Its neighbours' lie far from them.
+    A place's bits are uniform, and independent from count to count. Its neighbours' lie far from them.
     """
     golden_section = 0x9E3779B9
-    return count.tracer.index() * golden_section + _mix((integer_of(count) << 4) + stream)
+    return place * golden_section + _mix((integer_of(count) << 4) + stream)
 
 
 def _hashed_noise(count: Value, stream: int) -> Integer:

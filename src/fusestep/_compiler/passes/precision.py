@@ -1,5 +1,6 @@
 """The codecs behind `precision`, by which 16-bit weights train as accurately as float32 ones."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -28,7 +29,7 @@ class WithRemainder(Codec):
         # A weight that the user has overwritten has a stale remainder, which could take 0 or infinity to a NaN.
         return high.where(_is_nan(whole), whole).as_float32()
 
-    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
+    def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
         bits = bits_of(value)
         return _to_bfloat16(bits, 0x8000), (bits & 0xFFFF ^ 0x8000) - 0x8000  # ties go away from zero, so that it fits
 
@@ -44,7 +45,7 @@ class WithMasterWeight(Codec):
         is_current = bits_of(stored.tracer.apply(Op.ROUND_TO_FLOAT16, master)).equals(weight)  # or the user wrote it
         return bits_of(master).where(is_current, weight).as_float32()
 
-    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
+    def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
         return value, value
 
 
@@ -53,7 +54,7 @@ class StochasticRounding(Codec):
 
     is_random = True
 
-    def encode(self, value: Value, noise: Integer, old: Value) -> tuple[Traced, ...]:
+    def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
         return (_to_bfloat16(bits_of(value), noise),)
 
 

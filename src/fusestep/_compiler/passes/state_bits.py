@@ -23,10 +23,11 @@ class InBfloat16(StochasticRounding):
     """Stores a slot as bfloat16, rounded at random."""
 
     def noise(self, count: Value, stream: int) -> Integer:
-        return spread_noise(count, stream) >> 16
+        return spread_noise(count, stream, count.tracer.index()) >> 16
 
 
 _IN_BFLOAT16 = InBfloat16(torch.bfloat16)
+_BYTES = (torch.int8, torch.uint8)
 
 
 def check_state_bits(state_bits: Any) -> None:
@@ -58,7 +59,10 @@ def small_codecs(
             codecs[key] = _IN_BFLOAT16
         else:
             codecs[key] = BLOCK_CODES[torch.uint8 if name in nonnegative else torch.int8]
-    return codecs
+
+    signed, unsigned = ({operands[key].name for key in codecs if codecs[key] is BLOCK_CODES[dtype]} for dtype in _BYTES)
+    magnified = {name for graph in graphs for name in _magnified(graph, signed, unsigned)}
+    return codecs | {slots[name][0]: _IN_BFLOAT16 for name in magnified}
 
 
 def _nonnegative(rule: Rule, slots: Mapping[str, PerElement], graphs: Sequence[Graph]) -> set[str]:
@@ -102,6 +106,29 @@ def _cancelling(graph: Graph) -> Iterator[str]:
             yield from left | right if left and right else ()
 
 
+def _magnified(graph: Graph, signed: set[str], unsigned: set[str]) -> Iterator[str]:
+    """Yields the signed slots that are divided by state which could be far below their least code.
+
+    The root of an unsigned code cannot: it spans no more octaves than the signed code does.
+    """
+    state = {operand.name for operand in graph.operands[2:] if operand.domain is not Domain.TENSOR}
+
+    def names(nodes: set[int]) -> set[str]:
+        return {graph.nodes[index].label for index in nodes} & state
+
+    def may_be_tiny(divisor: int) -> bool:
+        return bool((names(_sources(graph, divisor)) - unsigned | names(_sources(graph, divisor, Op.SQRT))) - signed)
+
+    nodes = graph.nodes_in(Domain.ELEMENT)
+    quotients = {index for index, node in enumerate(graph.nodes) if node.op is Op.DIV and may_be_tiny(node.args[1])}
+    for index, node in nodes:
+        if index in quotients:
+            yield from names(_sources(graph, node.args[0])) & signed
+        for factor, other in (node.args, node.args[::-1]) if node.op is Op.MUL else ():
+            if graph.nodes[other].domain is not Domain.TENSOR and quotients & _sources(graph, other):
+                yield from names(_sources(graph, factor)) & signed
+
+
 def _in_divisors(graph: Graph) -> set[int]:
     """Returns the nodes with which an element's divisor or square root could shrink. Squares are not entered."""
     nodes = graph.nodes_in(Domain.ELEMENT)
@@ -113,10 +140,10 @@ def _in_divisors(graph: Graph) -> set[int]:
     return found
 
 
-def _sources(graph: Graph, index: int) -> set[int]:
-    """Returns a node and all with a value for each element from which it is computed."""
+def _sources(graph: Graph, index: int, stop: Op | None = None) -> set[int]:
+    """Returns a node and those from which it is computed. Scalars, and the operation `stop`, are not looked into."""
     found = {index}
-    for earlier, node in reversed(graph.nodes_in(Domain.ELEMENT)):
-        if earlier in found:
+    for earlier, node in reversed(list(enumerate(graph.nodes))):
+        if earlier in found and node.domain is not Domain.TENSOR and node.op is not stop:
             found.update(node.args)
     return found

@@ -24,6 +24,7 @@ nav:
   - clipping.md
   - trainers.md
   - memory.md
+  - state-bits.md
   - distributed.md
   - tutorial.md
   - rules.md

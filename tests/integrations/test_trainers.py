@@ -24,9 +24,9 @@ from fusestep._ops import modules
 ROOT = Path(__file__).parents[2]
 
 
-def trainer_in(folder, dtype=torch.float32, callbacks=(), **options):
+def trainer_in(folder, dtype=torch.float32, callbacks=(), width=16, **options):
     torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=width, n_layer=1, n_head=2)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (32, 8)).tolist()]
     usual = {"max_steps": 4, "learning_rate": 0.01, "weight_decay": 0.3, "adam_epsilon": 1e-4, "save_strategy": "no"}
     quiet = {"logging_steps": 1, "report_to": "none", "use_cpu": True, "disable_tqdm": True}
@@ -221,6 +221,17 @@ def test_the_trainer_resumes(dtype, precision, tmp_path):
         stock = trainer_in(tmp_path)
         stock.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
         torch.testing.assert_close(stock.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_the_trainer_resumes_with_small_state(tmp_path):
+    unbroken, resumed = (
+        fusestep.take_over(trainer_in(tmp_path, width=32, save_strategy="steps", save_steps=2), state_bits=8)
+        for _ in range(2)
+    )
+    unbroken.train()
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
+    assert sum("exp_avg_codes" in state for state in resumed.optimizer.state.values()) == 2
+    assert list(map(bits, resumed.model.parameters())) == list(map(bits, unbroken.model.parameters()))
 
 
 def test_an_optimizer_without_kernels_is_left_and_clipping_is_still_taken(tmp_path, recwarn, ran):

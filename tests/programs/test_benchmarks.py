@@ -12,13 +12,13 @@ import pytest
 import torch
 from support import with_grad
 
-from benchmarks import embeddings, gradients, publishing, steps, trainer
+from benchmarks import embeddings, gradients, publishing, small_state, steps, trainer
 from benchmarks.contenders import optimizer
 from benchmarks.tables import TABLES
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["step", "clip_step", "scaled_step", "bfloat16", "one_thread", "limit", "zero", "unfused", "own_code"]
-QUICK += ["after_backward", "precision", "operations", "memory", "gpu_host", "first"]
+QUICK += ["after_backward", "precision", "operations", "memory", "gpu_host", "first", "state_bits", "state_bits_peer"]
 
 
 def test_it_prints_tables_writes_json_and_publishes(tmp_path):
@@ -60,9 +60,15 @@ def test_the_tables_of_embeddings_run(name, monkeypatch):
     assert all("×" in row[-1] for row in rows[1:])
 
 
+def test_the_table_of_small_states_memory_runs_on_a_small_model(monkeypatch):
+    monkeypatch.setattr(small_state, "DEMO", small_state.DEMO | {"width": 64, "depth": 1})
+    _, wide, half, byte, *_ = small_state.state_memory(argparse.Namespace())
+    assert float(wide[4]) > float(half[4]) > float(byte[4]) > 10
+
+
 def test_the_manual_has_a_place_for_each_table():
     places = re.findall(r"<!-- (\w+) -->\n\n\|", (ROOT / "docs/performance.md").read_text("utf-8"))
-    assert set(TABLES) - {"gpu_step", "gpu_loop", "gpu_clip"} <= set(places) <= set(TABLES)
+    assert set(TABLES) - {"state_errors", "gpu_step", "gpu_loop", "gpu_clip"} <= set(places) <= set(TABLES)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -1,6 +1,7 @@
 """The commands that a user runs."""
 
 import copy
+import math
 import re
 import socket
 import subprocess
@@ -84,6 +85,13 @@ def test_the_recommender_learns_alike_with_one_optimizer_and_with_two():
     assert ours < 0.6  # guessing gives 0.69
 
 
+def test_small_state_follows_float32(tmp_path):
+    result = python("examples/train_small_state.py", "--steps", 5, "--seeds", 1, "--plot", tmp_path / "plot.png")
+    assert result.returncode == 0, result.stderr
+    wide, half, byte = map(float, re.findall(r"\d\.\d{4}$", result.stdout, re.MULTILINE))
+    assert max(abs(half - wide), abs(byte - wide)) < 0.01 * (math.log(256) - wide)
+
+
 def examples(page):
     return re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
@@ -117,6 +125,17 @@ def test_the_examples_of_less_memory_run(ran):
 def test_the_example_of_lazy_steps_runs(ran):
     exec(examples("docs/sparse.md")[0], {})
     assert ran == {"kernel": 3, "kernel norm": 3}
+
+
+def test_the_examples_of_small_state_run():
+    model = torch.nn.Linear(64, 64)
+    names, (making, leaving) = {"fusestep": fusestep, "torch": torch, "model": model}, examples("docs/state-bits.md")
+    exec(making, names)
+    model(torch.ones(64)).sum().backward()
+    names["opt"].step()
+    assert "exp_avg_codes" in names["opt"].state[model.weight]
+    exec(leaving, names)
+    assert "exp_avg" in names["opt"].state[model.weight]
 
 
 def test_the_manuals_loops_before_and_after_agree():

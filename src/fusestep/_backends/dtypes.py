@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from fusestep._native import HAS_FLOAT64
+from fusestep._native import FLOAT_DTYPES, HAS_FLOAT64
 
 LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
@@ -15,9 +15,8 @@ def working_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:
     return torch.float64 if wide else torch.float32
 
 
-def norm_dtype(codes: int) -> torch.dtype:
-    """Returns the dtype in which a user gets the norm of tensors, given a bit for each of their dtype codes."""
-    return torch.float64 if codes & HAS_FLOAT64 else torch.float32
+NORM_DTYPES = [torch.float64 if codes & HAS_FLOAT64 else torch.float32 for codes in range(1 << len(FLOAT_DTYPES))]
+"""The dtype in which a user gets the norm of tensors, by a number with a bit for each of their dtype codes."""
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:

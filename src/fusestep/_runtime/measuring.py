@@ -11,7 +11,7 @@ from fusestep._compiler.passes.scaling import Statistics
 from fusestep._native import Number, Plan, devices
 from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.groups import Groups, name_of
-from fusestep._runtime.norms import Norm, gradient_norm, norm_of, probe_of
+from fusestep._runtime.norms import Norm, gradient_norm, make, norm_of, probe_of
 from fusestep._runtime.options import StepOptions
 from fusestep._torch_internals import has_no_values
 
@@ -43,18 +43,19 @@ OVERFLOWED = StepResult(Statistics(found_inf=1.0), Norm(math.inf))
 def measure(plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | None) -> StepResult:
     """Takes the norm that the options ask for, and raises for `nonfinite="raise"`. It writes nothing."""
     max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, _, _ = options
-    norm_for = partial(ranks.gradient_norm if ranks else gradient_norm, plan)
+    norm_of_plan = ranks.gradient_norm if ranks else gradient_norm
     probe: Number = 0.0  # finite exactly if all gradients are
     norm_scale: Number = 1.0
     if norm is not None:
         probe = norm.value
         if finds_inf:  # the given norm need not cover all of these gradients
-            given, own = _on_one_device(probe, probe_of(norm_for(math.inf), math.inf, norm_for))
+            own = probe_of(norm_of_plan(plan, math.inf), math.inf, partial(norm_of_plan, plan))
+            given, own = _on_one_device(probe, own)
             probe = given * 0 + own
     elif measures:
-        norm = norm_for(order)
+        norm = norm_of_plan(plan, order)
         if nonfinite != "propagate":
-            probe = probe_of(norm, order, norm_for)
+            probe = probe_of(norm, order, partial(norm_of_plan, plan))
         if order != 0:  # order 0 counts, and a count has no scale
             norm_scale = scale
     if nonfinite == "raise" and is_set(Statistics(probe=probe).skips()) and not is_set(found_inf):  # not an overflow
@@ -64,7 +65,7 @@ def measure(plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | Non
     if Tensor in map(type, values):
         on_host = plan.devices & devices.HOST  # the host's kernels need the values themselves
         return StepResult(Statistics(*(map(_waited_for, values) if on_host else _on_one_device(*values))), norm)
-    return StepResult(Statistics(*values), norm)
+    return make(StepResult, (make(Statistics, values), norm, None))
 
 
 def is_set(flag: Number) -> bool:

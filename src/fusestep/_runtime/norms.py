@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from fusestep._backends import llvm, triton
 from fusestep._backends.aten import norm as operations
 from fusestep._backends.aten.tensors import as_real, coalesced, dense_of
-from fusestep._backends.dtypes import LARGEST_FLOAT16, norm_dtype, widest_dtype, working_dtype
+from fusestep._backends.dtypes import LARGEST_FLOAT16, NORM_DTYPES, widest_dtype, working_dtype
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Operand, Role
 from fusestep._native import HAS_COMPLEX, Entry, Number, Path, Plan, devices
@@ -20,6 +20,9 @@ from fusestep._runtime.planning import plan_lists, signature_of
 from fusestep._torch_internals import stored_values
 
 _CPU = torch.device("cpu")
+
+make: Callable[..., Any] = tuple.__new__
+"""Makes a NamedTuple from all of its fields. Its own constructor is a Python call, which shows in a small step."""
 
 READ = Tracer().graph([Operand(Role.TENSOR)], (), {})
 """The graph of a plan that is only measured."""
@@ -115,12 +118,12 @@ def _kernel_norm(plan: Plan, order: float) -> Norm | None:
     """Returns the norm of the gradients that kernels can read, or None where kernels cannot give it."""
     if not (order == 2 or (order > 0 and not plan.gradient_dtypes & HAS_COMPLEX)):
         return None
-    dtype, parts = norm_dtype(plan.gradient_dtypes), []
+    dtype, parts = NORM_DTYPES[plan.gradient_dtypes], []
     if plan.measured_devices & devices.HOST or not plan.measured_devices:
         if (value := llvm.norm(plan, order)) is None:
             return None
         if plan.measured_devices <= devices.HOST:
-            return Norm(value, dtype)
+            return make(Norm, (value, dtype, _CPU, None, None))
         parts.append(Norm(value, dtype))
     for number in devices.gpus_in(plan.measured_devices):
         if not kernel_check.can_measure(plan, number, order):

@@ -35,6 +35,7 @@ from fusestep._torch_internals.stepping import has_capturable_step, has_fused_st
 from fusestep._torch_internals.tensors import (
     assert_on_device,
     base_of,
+    default_process_group,
     foreach_operation,
     has_no_values,
     increment_versions,
@@ -62,6 +63,7 @@ __all__ = [
     "calling_after_step",
     "compiled_as",
     "current_stream",
+    "default_process_group",
     "dtype_code",
     "find_shortcuts",
     "flattened",

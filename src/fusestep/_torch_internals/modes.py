@@ -15,6 +15,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _dispatch_mode, _PROXY = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY
 _are_transforms_active = torch._C._are_functorch_transforms_active
+_mode_count = torch._C._len_torch_dispatch_stack  # which is much cheaper to ask
 frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 without_subclass_handlers: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 flattened: Callable[[Any], list[Any]] = import_module("torch.utils._pytree").tree_leaves
@@ -22,7 +23,7 @@ flattened: Callable[[Any], list[Any]] = import_module("torch.utils._pytree").tre
 
 def is_recording() -> bool:
     """Whether a tracer or forward-mode autograd is following operations. A kernel would go unseen."""
-    return forward_ad._current_level >= 0 or _dispatch_mode(_PROXY) is not None
+    return forward_ad._current_level >= 0 or (_mode_count() > 0 and _dispatch_mode(_PROXY) is not None)
 
 
 def remove_function_mode(mode: object) -> None:

@@ -16,7 +16,7 @@ _Step = TypeVar("_Step", bound=Callable[..., Any])
 _optimizer_module = import_module("torch.optim.optimizer")
 _global_pre_hooks = _optimizer_module._global_optimizer_pre_hooks
 _global_post_hooks = _optimizer_module._global_optimizer_post_hooks
-is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+is_profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 _SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 
 
@@ -54,7 +54,9 @@ def hooked_on_demand(step: _Step) -> _Step:
 
     @functools.wraps(step)
     def wrapper(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or is_dynamo_compiling() or frame_callback() or has_step_hooks(self) or is_profiling():
+        has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks  # a call costs a microsecond
+        has_hooks = has_hooks or _global_pre_hooks or _global_post_hooks
+        if args or kwargs or is_dynamo_compiling() or frame_callback() or has_hooks or is_profiling():
             return watched(self, *args, **kwargs)
         return step(self)
 

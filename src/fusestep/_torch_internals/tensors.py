@@ -14,6 +14,10 @@ increment_versions: Callable[[list[torch.Tensor]], None] = torch._C._increment_v
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 layout_of: Callable[[torch.Tensor], tuple[Any, tuple[Any, ...]]] = attrgetter("_spec.mesh", "_spec.placements")
 local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")  # `to_local()` costs microseconds
+# `is_initialized()` reads this through three Python calls.
+default_process_group: Callable[[], Any] = bool
+if torch.distributed.is_available():
+    default_process_group = functools.partial(getattr, torch.distributed.distributed_c10d._world, "_default_pg")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.counters import counts
-from fusestep._backends.dtypes import norm_dtype, working_dtype
+from fusestep._backends.dtypes import NORM_DTYPES, working_dtype
 from fusestep._backends.triton import jit, map_kernel, norm_kernel
 from fusestep._backends.triton.table import BLOCK, KINDS, upload
 from fusestep._compiler.ir import CACHE_SIZE, Graph
@@ -80,7 +80,7 @@ def norm(plan: Plan, gpu: int, order: float) -> Measurement:
         words, entries, blocks = plan.pack_gradients(gpu, BLOCK)
         parts = torch.empty(2 * blocks, dtype=torch.float64, device=device)
         total = torch.empty((), dtype=torch.float64, device=device)
-        rounded = torch.empty((), dtype=norm_dtype(plan.gradient_dtypes), device=device)
+        rounded = torch.empty((), dtype=NORM_DTYPES[plan.gradient_dtypes], device=device)
         probe = torch.empty((), dtype=torch.float64, device=device) if has_probe else total
         result = Measurement(total, probe, rounded)
         arguments = upload(words, device), entries, len(words) // 8 // entries, blocks, parts

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._torch_internals import layout_of, local_of, sharding_placements
+from fusestep._torch_internals import default_process_group, layout_of, local_of, sharding_placements
 
 Layout = tuple[Any, tuple[Any, ...]] | None  # a mesh, and a placement for each of its dimensions; None if plain
 
-is_distributed = torch.distributed.is_initialized if torch.distributed.is_available() else bool
+is_distributed = default_process_group  # for its truth value
 
 
 def any_sharded(tensors: Iterable[Any]) -> bool:

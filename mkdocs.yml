@@ -21,6 +21,7 @@ plugins:
 nav:
   - index.md
   - usage.md
+  - newer-optimizers.md
   - clipping.md
   - trainers.md
   - memory.md

@@ -26,7 +26,10 @@ def use_every_family():
         TYPICAL[3].ours(parameters(3, dtype=dtype), precision=precision).step()
     small = TYPICAL[3].ours(parameters(4096, dtype=torch.bfloat16), state_bits=8, nonfinite="skip")
     small.step()
-    fusestep.foreach(lambda x, scalar: x * scalar.exp() * scalar.log())(parameters(3), 2.0)
+    fusestep.foreach(lambda x, scalar: x * scalar.exp() * scalar.log() * (scalar % 2))(parameters(3), 2.0)
+    fusestep.optim.Adafactor(parameters((2, 3, 4)), nonfinite="skip").step()
+    fusestep.optim.Lars(parameters(4096), momentum=0.9, always_adapt=True, state_bits=8).step()
+    fusestep.get_norms(parameters(3), 3)
     (mixed,) = parameters(3, dtype=torch.bfloat16)
     mixed.grad, mixed.grad_dtype = None, torch.float32
     mixed.grad = torch.ones(3)

@@ -11,6 +11,7 @@ import pytest
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 FAMILIES = {"fusestep_scalars", "fusestep_elements", "fusestep_norm_parts", "fusestep_norm_total"}
+FAMILIES |= {"fusestep_reduce", "fusestep_join"}
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only")
 

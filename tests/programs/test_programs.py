@@ -106,7 +106,12 @@ def test_the_readmes_example_runs(ran):
 
 def test_the_tutorial_runs(ran):
     exec("\n".join(examples("docs/tutorial.md")), {})
-    assert ran == {"kernel": 200 * 4 + 10 + 2, "kernel norm": 200 * 4}
+    assert ran == {"kernel": 200 * 4 + 10 + 2 + 2 + 4, "kernel norm": 200 * 4 + 8}
+
+
+def test_the_example_of_the_newer_optimizers_runs(ran):
+    exec(*examples("docs/newer-optimizers.md"), {})
+    assert ran["kernel"] == 400
 
 
 def test_the_examples_of_operations_run(ran):

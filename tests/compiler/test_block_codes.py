@@ -240,6 +240,10 @@ def test_what_each_optimizer_keeps(case):
     assert list(forms(case.ours(parameters(SIZE), state_bits=16)).values()) == halves
 
 
+def test_what_goes_into_a_matrix_stage_keeps_16_bits():
+    assert forms(optim.Muon(parameters((64, 64)), state_bits=8)) == {"momentum_buffer": HALF}
+
+
 def average(param, grad, state, *, beta: Fraction = 0.9):
     state["x"] = beta * state["x"] + (1 - beta) * grad
     return param - state["x"]

@@ -26,6 +26,7 @@ import fusestep
 from benchmarks.measuring import peak_bytes
 from benchmarks.small_state import state_bytes
 from fusestep import optim
+from fusestep.optim.rules import PerElement
 
 SHAPE, WIDTHS = (66, 67), (None, 16, 8)
 every_width = pytest.mark.parametrize("state_bits", [16, 8])
@@ -211,6 +212,27 @@ def test_a_sparse_gradient_in_a_rule_with_norms():
         ours.step()
         wide.step()
     assert error(weights(ours)[0] - start, weights(wide)[0] - start) < 2**-4
+
+
+class RowNormalized(optim.Base):
+    state_slots = {"momentum": PerElement()}
+
+    @staticmethod
+    def update_rule(param, grad, state):
+        state["momentum"] = 0.9 * state["momentum"] + grad / grad.norm(dim=-1, keepdim=True)
+        return param - state["momentum"]
+
+
+def test_a_lazy_rule_with_sums_over_rows_steps_and_resumes():
+    start = torch.randn(SHAPE)
+    ours, wide = (RowNormalized(twins([start]), lazy=True, state_bits=own) for own in (8, None))
+    for rows in ([0, 1, 2, 30, 65], [65, 1, 1]):
+        weights(ours)[0].grad = weights(wide)[0].grad = lookups(start, rows)
+        ours.step()
+        wide.step()
+        ours.load_state_dict(saved(ours))
+        assert ours.state[weights(ours)[0]]["momentum"].dtype is torch.bfloat16
+    assert error(weights(ours)[0] - start, weights(wide)[0] - start) < 2**-7
 
 
 def channels_last():

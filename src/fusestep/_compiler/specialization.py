@@ -11,7 +11,7 @@ from fusestep._compiler.frontend.shapes import KindNeeded, TensorKind
 from fusestep._compiler.frontend.slots import Slot, operand_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
-from fusestep._compiler.ir.properties import ignores_zeros
+from fusestep._compiler.ir.properties import ignores_zeros, keeps_rows_apart
 from fusestep._compiler.passes.codecs import COUNTER, Codec, Codecs, stored_slots, with_codecs
 from fusestep._compiler.passes.state_bits import small_codecs
 
@@ -65,7 +65,10 @@ def specialize(
     touched = {node.label for graph in (later, first) for node in graph.nodes if node.op is Op.LOAD}
     touched |= {operand.name for graph in (later, first) for operand, _ in graph.outputs}
     declared = {key: slot for key, slot in slots.items() if operand_of(key, slot).name in touched}
-    small = small_codecs(rule, declared, (later, first), codecs.state_bits) if codecs.state_bits else {}
+    # Blocks cross from row to row, so sums over the rows of a sparse gradient could not run on those rows alone.
+    sums_rows = (lazy or rule.is_lazy) and later.is_staged and keeps_rows_apart(later)
+    state_bits = codecs.state_bits and (16 if sums_rows else codecs.state_bits)
+    small = small_codecs(rule, declared, (later, first), state_bits) if state_bits else {}
     graph, first_graph = (with_codecs(graph, declared, codecs, small) for graph in (later, first))
     stored = stored_slots(declared, codecs, small)
     return Specialization(rule, codecs, stored, graph, first_graph, (later, first), lazy or rule.is_lazy, small)

@@ -144,7 +144,8 @@ def kind_of(tensor: Any) -> TensorKind:
 
 def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
     """Reads one group as a step with these step options would. With `index`, errors name the group."""
-    return _reader(rule, options.get("precision"), options.get("state_bits"), False).read(group, index)
+    reader = _reader(rule, options.get("precision"), options.get("state_bits"), options.get("lazy", False))
+    return reader.read(group, index)
 
 
 def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> list[Settings]:

@@ -62,6 +62,7 @@ def small_codecs(
 
     signed, unsigned = ({operands[key].name for key in codecs if codecs[key] is BLOCK_CODES[dtype]} for dtype in _BYTES)
     magnified = {name for graph in graphs for name in _magnified(graph, signed, unsigned)}
+    magnified |= {name for graph in graphs for name in _in_matrices(graph)} & (signed | unsigned)
     return codecs | {slots[name][0]: _IN_BFLOAT16 for name in magnified}
 
 
@@ -127,6 +128,13 @@ def _magnified(graph: Graph, signed: set[str], unsigned: set[str]) -> Iterator[s
         for factor, other in (node.args, node.args[::-1]) if node.op is Op.MUL else ():
             if graph.nodes[other].domain is not Domain.TENSOR and quotients & _sources(graph, other):
                 yield from names(_sources(graph, factor)) & signed
+
+
+def _in_matrices(graph: Graph) -> Iterator[str]:
+    """Yields what goes into a matrix stage. Muon's would raise rounding errors as it raises small singular values."""
+    for node in graph.nodes:
+        if node.op is Op.MATRIX_CALL:
+            yield from (graph.nodes[source].label for source in _sources(graph, node.args[0]))
 
 
 def _in_divisors(graph: Graph) -> set[int]:

@@ -1,12 +1,14 @@
 """What `patch()` cannot speed up still runs, and is named once."""
 
+import functools
+import inspect
 import pickle
 
 import pytest
 import torch
 from support import left_alone, parameters
 
-from fusestep import optim, patch
+from fusestep import convert, optim, patch
 
 
 class Preset(torch.optim.SGD):
@@ -74,3 +76,30 @@ def test_a_wrapper_is_named_only_if_it_has_parameters_of_its_own(own, names, rec
         Several([first, second, *parameters(*[2] * own)], [torch.optim.SGD([first]), OwnStep([second])]).step()
     assert left_alone(recwarn) == ["test_degrading.OwnStep", *names]
     assert ran == {"kernel": 1}
+
+
+@pytest.mark.parametrize(("owner", "name"), [(torch.optim.Adam, "step"), (torch.optim.Optimizer, "zero_grad")])
+def test_a_method_that_was_replaced_on_pytorchs_class_is_still_called(owner, name, monkeypatch, recwarn):
+    original, calls = getattr(owner, name), []
+
+    @functools.wraps(original)
+    def replacement(self):
+        calls.append(self)
+        original(self)
+
+    monkeypatch.setattr(owner, name, replacement)
+    with patch():
+        optimizer = torch.optim.Adam(parameters(2))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert calls == [optimizer]
+    assert left_alone(recwarn) == ["torch.optim.adam.Adam"]
+    with pytest.raises(TypeError, match=f"replaced `{name}` on PyTorch's class"):
+        convert(optimizer)
+
+
+@pytest.mark.parametrize("subject", [lambda: torch.optim.AdamW, lambda: torch.optim.AdamW.__init__])
+def test_a_factory_still_finds_the_constructors_arguments(subject):
+    before = inspect.getfullargspec(subject())
+    with patch():
+        assert inspect.getfullargspec(subject()) == before

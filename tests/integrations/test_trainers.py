@@ -402,6 +402,13 @@ def test_lightning_clips_in_place_for_a_hook_and_not_at_all_once_told_so():
     assert norms == pytest.approx([0.01] * 8, rel=1e-4)
 
 
+def test_lightnings_limit_ends_with_its_training():
+    module = fit(fusestep.take_over(Regression(torch.optim.AdamW)), gradient_clip_val=0.01)
+    (optimizer,) = module.trainer.optimizers
+    assert optimizer.grad_norm > 0.01
+    assert optimizer.max_grad_norm is None
+
+
 def test_lightnings_wrapper_passes_options_on_and_own_clipping_stays():
     class Own(Regression):
         def on_train_start(self):

@@ -103,11 +103,20 @@ def _step_reason(optimizer: Optimizer) -> str | None:
         return None
     kind = type(optimizer)
     theirs = _pytorchs_base(kind)
+    for name in ("step", "zero_grad") if theirs else ():
+        if not _is_pytorchs(getattr(theirs, name)):
+            return f"other code has replaced `{name}` on PyTorch's class, and would no longer be called"
     if theirs is None or has_own_step(kind, theirs):
         return "it has its own step, which fusestep has no kernel for"
     if unwrapped_step(optimizer) is not kind.step:
         return "other code has replaced its `step`, and would go on calling PyTorch's"
     return None
+
+
+def _is_pytorchs(function: Any) -> bool:
+    """Whether a function and all that it wraps are PyTorch's. `__module__` cannot tell: `functools.wraps` copies it."""
+    is_own = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+    return is_own and (not hasattr(function, "__wrapped__") or _is_pytorchs(function.__wrapped__))
 
 
 def _attribute_reason(optimizer: Optimizer) -> str | None:
@@ -136,7 +145,7 @@ def _converted_class(optimizer: Optimizer) -> type[Base]:
 
 
 def _pytorchs_base(kind: type) -> Any:
-    """The nearest that has a counterpart, or None."""
+    """Returns the nearest base class that fusestep has a counterpart of, or None."""
     return next((base for base in kind.__mro__ if _counterpart(base)), None)
 
 

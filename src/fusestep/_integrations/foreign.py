@@ -7,7 +7,7 @@ from typing import Any
 
 
 def is_instance(value: object, *paths: str) -> bool:
-    """Each path is a module's name, a dot and a class's."""
+    """Is `isinstance` for classes given as "module.Class". It imports nothing."""
     for path in paths:
         module, _, name = path.rpartition(".")
         if module in sys.modules and isinstance(value, getattr(sys.modules[module], name)):
@@ -21,7 +21,7 @@ def class_name(value: object) -> str:
 
 
 def in_lightning(path: str) -> list[str]:
-    """It is published under two names."""
+    """Returns a path under each of the two names that Lightning is published with."""
     return [f"{package}.{path}" for package in ("lightning.pytorch", "pytorch_lightning")]
 
 

@@ -1,4 +1,4 @@
-"""transformers' `Trainer`, and accelerate."""
+"""Takes over the optimizers and the clipping of transformers' `Trainer`, and of accelerate."""
 
 import math
 from collections.abc import Callable

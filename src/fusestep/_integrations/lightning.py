@@ -1,4 +1,4 @@
-"""A `LightningModule`."""
+"""Takes over a `LightningModule`: converts its optimizers, and moves its clipping into their steps."""
 
 import weakref
 from collections.abc import Callable, Mapping
@@ -25,6 +25,7 @@ def take_over(module: Any, options: dict[str, Any]) -> None:
     wrap(module, "configure_optimizers", _configure_optimizers, options, module)
     if is_stock(module, "configure_gradient_clipping", *_PACKAGES):
         module.configure_gradient_clipping = partial(_clip_in_the_step, module)
+        wrap(module, "on_train_end", _end_training, module)
 
 
 def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any], module: Any = None) -> Any:
@@ -46,9 +47,7 @@ def _clip_in_the_step(
     module: Any, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
 ) -> None:
     """Lightning calls this after `backward()`, from the closure: before the step reads its limit."""
-    if optimizer in _limited:
-        _limited.remove(optimizer)
-        optimizer.max_grad_norm = None
+    _remove_limit(optimizer)
     by_norm = (gradient_clip_val or 0) > 0 and (gradient_clip_algorithm or "norm") == "norm" and _clips_as_usual(module)
     if by_norm and has_step_options(optimizer) and optimizer.max_grad_norm is None and not has_step_hooks(optimizer):
         _limited.add(optimizer)
@@ -57,6 +56,19 @@ def _clip_in_the_step(
         clip_grad_norm_(module.trainer.precision_plugin.main_params(optimizer), gradient_clip_val)
     else:
         module.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+
+def _end_training(on_train_end: Callable[[], Any], module: Any) -> Any:
+    """Code that goes on stepping these optimizers has not asked for Lightning's clipping."""
+    for optimizer in module.trainer.optimizers:
+        _remove_limit(optimizer)
+    return on_train_end()
+
+
+def _remove_limit(optimizer: Any) -> None:
+    if optimizer in _limited:
+        _limited.remove(optimizer)
+        optimizer.max_grad_norm = None
 
 
 def _clips_as_usual(module: Any) -> bool:

@@ -5,6 +5,7 @@ convert what they have made.
 """
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -82,6 +83,8 @@ def _converting(theirs: type[Optimizer]) -> Callable[..., None]:
         if type(self) is theirs and not unsupported_reason(self):  # a subclass may rely on PyTorch's internals
             convert_in_disguise(self)
 
+    # Factories pick their arguments with `inspect.getfullargspec`, which does not follow `__wrapped__`.
+    __init__.__signature__ = inspect.signature(construct)  # type: ignore[attr-defined]
     return __init__
 
 

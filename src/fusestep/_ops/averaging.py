@@ -50,9 +50,9 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
     for entry in plan.fallback():
         position, reasons = entry.position, entry.reasons
         pair = averages[position], sources[position]
-        if fault := _fault(*pair, reasons):
+        if error := _pair_error(*pair, reasons):
             name = repr(list(named_tensors(average))[position]) if isinstance(average, Module) else f"tensor {position}"
-            raise RuntimeError(f"cannot average {name}: {fault}")
+            raise RuntimeError(f"cannot average {name}: {error}")
         others.setdefault(_memory_of(pair[0]) if reasons & Reason.OVERLAP else position, pair)
     execution.run_kernels(plan)
     if others:
@@ -94,12 +94,12 @@ def _tensors_of(name: str, model: Model) -> tuple[list[Tensor], object]:
     return [model] if isinstance(model, Tensor) else listed(name, model), None
 
 
-def _fault(average: Tensor, source: Tensor, reasons: int) -> str | None:
+def _pair_error(average: Tensor, source: Tensor, reasons: int) -> str | None:
     for role, tensor in (("the average's", average), ("the model's", source)):
         if not isinstance(tensor, Tensor):
             return f"{role} must be a tensor, but is {type(tensor).__name__}"
-        if _is_inexact(tensor) and (fault := element_error(tensor, tensor, reasons)):
-            return f"{role} {fault}"
+        if _is_inexact(tensor) and (error := element_error(tensor, tensor, reasons)):
+            return f"{role} {error}"
     if any_sharded([average]) != any_sharded([source]):
         return "the average's and the model's must both be DTensors, or neither"
     if average.shape != source.shape:
@@ -108,7 +108,7 @@ def _fault(average: Tensor, source: Tensor, reasons: int) -> str | None:
         return f"the average's is {average.dtype}, but the model's is {source.dtype}"
     if source.is_meta and not average.is_meta:
         return "the model's is on meta, and has no values"
-    return (fault := write_error(average, Path.KERNEL)) and f"the average's {fault}"
+    return (error := write_error(average, Path.KERNEL)) and f"the average's {error}"
 
 
 def _is_inexact(tensor: Tensor) -> bool:

@@ -26,7 +26,7 @@ def as_list(tensors: Tensors) -> list[Tensor]:
 
 
 def as_parameters(parameters: Parameters) -> list[Tensor]:
-    """Does the same, or lists a module's parameters. One that iterates over tensors, as a ParameterList, is a list."""
+    """Returns tensors, or a module's parameters, as a list. A module that iterates over tensors gives those."""
     if not isinstance(parameters, Module):
         return [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if hasattr(type(parameters), "__iter__") and isinstance(next(iter(parameters), None), Tensor):  # type: ignore[call-overload]

@@ -108,14 +108,16 @@ GRADIENTS = {
     "rank 6": lambda: torch.randn(200, 6) @ torch.randn(6, 48),
     "constant": lambda: torch.ones(48, 200),
     "ill-conditioned": lambda: with_singular_values(48, 200, torch.logspace(0, -5, 48)),
-    "large": lambda: with_singular_values(260, 400, torch.logspace(0, -2, 260)),
+    "graded": lambda: with_singular_values(200, 50, torch.logspace(0, -2, 50)),
     "zero": lambda: torch.zeros(12, 40),
 }
 
 
 @pytest.mark.parametrize("kind", GRADIENTS)
 @pytest.mark.parametrize("has_bfloat16", [False, True])
-def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, monkeypatch):
+@pytest.mark.parametrize("least_for_strips", [1, 1000])
+def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, least_for_strips, monkeypatch):
+    monkeypatch.setattr(_newton_schulz, "_LEAST_FOR_STRIPS", least_for_strips)
     monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: has_bfloat16)
     grad, errors = GRADIENTS[kind](), []
     for module in (optim, torch.optim):

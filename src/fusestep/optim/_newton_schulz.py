@@ -1,5 +1,6 @@
 """Orthogonalises matrices by a Newton-Schulz iteration (Jordan et al., 2024), with as few products as is accurate."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from fusestep._torch_internals.tensors import narrows_float32_products
 COEFFICIENTS, STEPS, EPS = (3.4445, -4.775, 2.0315), 5, 1e-7
 
 _LARGEST_ERROR = 0.05  # to which a rounding of the Gram matrix may grow, before that is computed anew
+_STRIPS, _LEAST_FOR_STRIPS = 4, 320  # in smaller products, copying the strips costs what they save
 
 
 def orthogonalize(update: Value, coefficients: Any = COEFFICIENTS, steps: Any = STEPS, eps: Any = EPS) -> Value:
@@ -33,7 +35,7 @@ def newton_schulz(stack: Tensor, coefficients: Sequence[float] = COEFFICIENTS, s
     longest = _longest_run(x, a) if 2 * max(x.shape[1:]) > 3 * min(x.shape[1:]) else 1
     while left:
         run = min(left, longest)
-        factor = _factor(x.mT @ x if is_tall else x @ x.mT, a, b, c, run)
+        factor = _factor(_symmetric(x.mT, x) if is_tall else _symmetric(x, x.mT), a, b, c, run)
         x = torch.baddbmm(x, *((x, factor) if is_tall else (factor, x)), beta=a**run)
         left -= run
     return x
@@ -41,13 +43,30 @@ def newton_schulz(stack: Tensor, coefficients: Sequence[float] = COEFFICIENTS, s
 
 def _factor(gram: Tensor, a: float, b: float, c: float, steps: int) -> Tensor:
     """Returns the product of some steps' polynomials, less its constant term, beside which it would lose digits."""
-    factor = term = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    factor = term = _symmetric(gram, gram, c, gram, b)
     for done in range(1, steps):
-        half = torch.baddbmm(gram, term, gram, beta=a)
-        gram = torch.baddbmm(half, half, term, beta=a)
-        term = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor = torch.baddbmm(factor, term, factor, beta=a).add_(term, alpha=a**done)
+        half = _symmetric(term, gram, 1, gram, a)
+        gram = _symmetric(half, term, 1, half, a)
+        term = _symmetric(gram, gram, c, gram, b)
+        factor = _symmetric(term, factor, 1, factor, a).add_(term, alpha=a**done)
     return factor
+
+
+def _symmetric(left: Tensor, right: Tensor, alpha: float = 1, added: Tensor | None = None, beta: float = 0) -> Tensor:
+    """Returns `alpha * left @ right + beta * added`, which must be symmetric, as all polynomials of a Gram matrix are.
+
+    A CPU computes a large one in strips that end at the diagonal, and mirrors them.
+    """
+    size = left.size(1)
+    if not (left.is_cpu and size >= _LEAST_FOR_STRIPS):
+        return left @ right if added is None else torch.baddbmm(added, left, right, beta=beta, alpha=alpha)
+    result, height = left.new_empty(len(left), size, size), 16 * math.ceil(size / _STRIPS / 16)
+    for top in range(0, size, height):
+        rows, columns = slice(top, top + height), slice(top + height)
+        factors = left[:, rows], right[:, :, columns]
+        strip = torch.bmm(*factors) if added is None else added[:, rows, columns].baddbmm(*factors, beta=beta, alpha=alpha)
+        result[:, rows, columns], result[:, :top, rows] = strip, strip[:, :, :top].mT
+    return result
 
 
 def _longest_run(x: Tensor, slope: float) -> int:

@@ -29,7 +29,7 @@ def timm_optimizers() -> Any:
 @cache
 def reference(name: str) -> Any:
     """Returns the constructor of the optimizer that fusestep's of this name follows."""
-    if name in ("Lamb", "Lars", "Adopt"):
+    if name in ("Lamb", "Lars", "Adopt", "Muon"):
         with timm_optimizers() as package:
             return getattr(package, name)
     if name == "RowWiseAdagrad":  # TorchRec's own `__init__` imports FBGEMM, which this file does not need

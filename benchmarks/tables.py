@@ -8,6 +8,7 @@ from benchmarks import (
     gradients,
     iterations,
     low_memory,
+    muon,
     others,
     processes,
     reductions,
@@ -25,6 +26,7 @@ _USUAL = (
     *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
     *(small_state.state_bits, small_state.state_bits_peer, small_state.state_memory),
     reductions.reductions,
+    muon.muon,
     *(others.operations, others.memory, processes.first, processes.scaling, processes.leaks),
     *((gpu.gpu_step, gpu.gpu_loop, gpu.gpu_clip) if torch.cuda.is_available() else ()),
 )

@@ -35,7 +35,7 @@ def main() -> None:
         for trainer in trainers:
             trainer.iterate(batch.to(device))
     if dist.get_rank() == 0:
-        report(*trainers)
+        report(dict(zip(("PyTorch", "fusestep"), trainers, strict=True)))
     dist.destroy_process_group()
 
 

@@ -66,6 +66,32 @@ def test_the_trainer_trains_and_logs_as_it_would(options, tmp_path, monkeypatch,
     assert f"{TENSORS} of {TENSORS} parameters take kernels" in fusestep.explain(ours.optimizer)
 
 
+def test_the_trainer_takes_muon_and_adamw_as_one_optimizer_and_resumes_it(tmp_path, ran):
+    def trainer(**options):
+        plain = trainer_in(tmp_path, max_grad_norm=0.2, **options)
+        optimizer = optim.MuonAdamW(plain.model, lr=0.01, eps=1e-4)
+        return transformers.Trainer(
+            plain.model, plain.args, train_dataset=plain.train_dataset, optimizers=(optimizer, None)
+        )
+
+    alone = trainer()
+    alone.train()
+    ran.clear()
+    ours = fusestep.take_over(trainer(save_strategy="steps", save_steps=2))
+    ours.train()
+    assert ran == {"kernel": 4 * (TENSORS + 4), "kernel norm": 4 * TENSORS}
+    assert re.findall(r"(\w+)\.weight .* Muon", fusestep.explain(ours.optimizer)) == [
+        "c_attn",
+        "c_proj",
+        "c_fc",
+        "c_proj",
+    ]
+    torch.testing.assert_close(logged(ours), logged(alone), rtol=1e-3, atol=0)
+    resumed = fusestep.take_over(trainer())
+    resumed.train(str(tmp_path / "checkpoint-2"))
+    assert list(map(bits, resumed.model.parameters())) == list(map(bits, ours.model.parameters()))
+
+
 def with_lora(trainer):
     config = peft.LoraConfig(r=2, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, task_type="CAUSAL_LM")
     return transformers.Trainer(
@@ -385,6 +411,24 @@ def test_lightning(precision, algorithm, way, ran):
     assert (steps < 8) == (precision == "16")  # the first steps overflow
     in_the_step = way == "taken over" and algorithm != "value"
     assert ran == {"kernel": 2 * steps} | ({"kernel norm": 2 * steps} if in_the_step else {})
+
+
+class WithMuon(Regression):
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.layer = nn.Sequential(nn.Linear(4, 6, bias=False), nn.Linear(6, 2, bias=False))
+
+    def configure_optimizers(self):
+        return optim.MuonAdamW(self) if self.kind is optim.MuonAdamW else self.kind(self.parameters())
+
+
+@pytest.mark.parametrize(("kind", "kernels"), [(optim.MuonAdamW, 3), (torch.optim.Muon, 4)], ids=["one", "pytorchs"])
+def test_lightning_with_muon(kind, kernels, ran):
+    alone = fit(WithMuon(getattr(optim, kind.__name__)), gradient_clip_val=0.05)
+    ran.clear()
+    ours = fit(fusestep.take_over(WithMuon(kind)), gradient_clip_val=0.05)
+    assert ran == {"kernel": 8 * kernels, "kernel norm": 8 * 2}
+    torch.testing.assert_close(ours.state_dict(), alone.state_dict(), rtol=0, atol=1e-3)  # bfloat16 products magnify
 
 
 def test_lightning_clips_in_place_for_a_hook_and_not_at_all_once_told_so():

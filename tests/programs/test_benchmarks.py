@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import with_grad
 
-from benchmarks import embeddings, gradients, publishing, small_state, steps, trainer
+from benchmarks import embeddings, gradients, muon, publishing, small_state, steps, trainer
 from benchmarks.contenders import optimizer
 from benchmarks.tables import TABLES
 
@@ -64,6 +64,13 @@ def test_the_table_of_small_states_memory_runs_on_a_small_model(monkeypatch):
     monkeypatch.setattr(small_state, "DEMO", small_state.DEMO | {"width": 64, "depth": 1})
     _, wide, half, byte, *_ = small_state.state_memory(argparse.Namespace())
     assert float(wide[4]) > float(half[4]) > float(byte[4]) > 10
+
+
+def test_the_table_of_muon_runs(monkeypatch):
+    monkeypatch.setattr(muon, "MATRICES", {"small": [(8, 24), (24, 8)]})
+    monkeypatch.setattr("benchmarks.measuring.TURN_SECONDS", 1e-5)
+    heading, row = muon.muon(argparse.Namespace(seconds=0))
+    assert [cell[-1] for cell in row[heading.index("fusestep") + 1 :]] == ["×"] * 3
 
 
 def test_the_manual_has_a_place_for_each_table():

@@ -64,7 +64,9 @@ def _symmetric(left: Tensor, right: Tensor, alpha: float = 1, added: Tensor | No
     for top in range(0, size, height):
         rows, columns = slice(top, top + height), slice(top + height)
         factors = left[:, rows], right[:, :, columns]
-        strip = torch.bmm(*factors) if added is None else added[:, rows, columns].baddbmm(*factors, beta=beta, alpha=alpha)
+        strip = (
+            torch.bmm(*factors) if added is None else added[:, rows, columns].baddbmm(*factors, beta=beta, alpha=alpha)
+        )
         result[:, rows, columns], result[:, :top, rows] = strip, strip[:, :, :top].mT
     return result
 

@@ -22,6 +22,7 @@ nav:
   - index.md
   - usage.md
   - newer-optimizers.md
+  - muon.md
   - clipping.md
   - trainers.md
   - memory.md

@@ -4,7 +4,9 @@
 import sys
 
 from fusestep._launcher import launch_if_asked
+from fusestep._requirements import check_requirements
 
+check_requirements()
 launch_if_asked()  # before torch is imported
 
 from fusestep import optim
@@ -21,8 +23,7 @@ from fusestep._version import VERSION
 
 __version__ = VERSION
 
-# Pickles name the public module, so that private files stay free to move. Those of 0.1 name a private one.
-GradScaler.__module__ = __name__
+# The pickles of 0.1 name this module.
 sys.modules[f"{__name__}._scaler"] = sys.modules[__name__]
 
 __all__ = [

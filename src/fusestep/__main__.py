@@ -81,6 +81,7 @@ def main() -> int:
     if sys.argv[1:2] == ["run"]:  # through a tool such as a profiler: Python's own `-m` does not get this far
         _launcher.launch(sys.argv[2:], [])
     parser = argparse.ArgumentParser(prog="python -m fusestep", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"fusestep {fusestep.__version__}")
     parser.add_subparsers().add_parser("run", help=_launcher.HELP)
     parser.parse_args()
     return self_check()

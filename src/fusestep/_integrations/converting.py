@@ -4,7 +4,7 @@ import copy
 import copyreg
 from collections.abc import Callable
 from functools import cache
-from typing import Any, ClassVar, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
@@ -21,6 +21,9 @@ from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrappe
 from fusestep.optim._base import OPTIONS_KEY, Base
 from fusestep.optim._transformers_adafactor import TransformersAdafactor
 
+if TYPE_CHECKING:
+    from fusestep.optim._typing import StepOptions, Unpack
+
 _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
 COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
@@ -31,7 +34,7 @@ COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
 _OF_OTHER_PACKAGES = {"transformers.optimization.Adafactor": TransformersAdafactor}  # by name, to import nothing
 
 
-def convert(optimizer: _Optimizer, **options: Any) -> _Optimizer:
+def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimizer:
     """Makes a PyTorch optimizer one of fusestep's, in place and at any point of a run. Returns it.
 
     Its state, groups and hooks stay, and so do the schedulers and wrappers that hold it. The wrappers of accelerate and
@@ -55,7 +58,7 @@ def convert(optimizer: _Optimizer, **options: Any) -> _Optimizer:
     if reason := _attribute_reason(inner) or _layout_reason(inner):
         raise ValueError(f"cannot convert {class_name(inner)}: {reason}")
     kind = _converted_class(inner)
-    chosen: dict[str, Any] = (inner._step_options if isinstance(inner, Base) else DEFAULT_OPTIONS) | options
+    chosen: dict[str, Any] = (inner._step_options if isinstance(inner, Base) else DEFAULT_OPTIONS) | dict(options)
     check_options(chosen)
     checked_settings(kind._rule, inner.param_groups, chosen)
 

@@ -1,18 +1,25 @@
 """One line for each framework that builds the optimizer and clips by itself."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
+from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._integrations import hugging_face, lightning
 from fusestep._integrations.foreign import in_lightning, is_instance
-from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
+from fusestep._runtime.options import DEFAULT_OPTIONS, Nonfinite, check_options
 
 _Owner = TypeVar("_Owner")
 
 
 def take_over(
-    owner: _Owner, *, nonfinite: Any = "propagate", precision: Any = None, state_bits: Any = None, lazy: bool = False
+    owner: _Owner,
+    *,
+    nonfinite: Nonfinite = "propagate",
+    precision: Precision = None,
+    state_bits: StateBits = None,
+    lazy: bool = False,
 ) -> _Owner:
     """Hands a framework's optimizers and its gradient clipping to fusestep, and returns `owner`.
 
@@ -21,10 +28,10 @@ def take_over(
 
     Args:
         owner: a Hugging Face `Trainer`, an `Accelerator`, or a `LightningModule`.
-        nonfinite: as for fusestep's optimizers.
-        precision: likewise.
-        state_bits: likewise.
-        lazy: likewise.
+        nonfinite: what a NaN or infinite gradient does: "propagate", "skip" or "raise".
+        precision: how 16-bit parameters and their state are stored: None, "full" or "stochastic".
+        state_bits: 16 or 8 keeps the optimizer's state in so many bits.
+        lazy: a sparse gradient moves only its own rows. `fusestep.optim.Base` describes all four in full.
     """
     given = {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy}
     check_options(given)

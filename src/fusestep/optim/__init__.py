@@ -4,13 +4,12 @@
 optimizers run on fusestep's kernels, and so does any subclass of `Base`.
 """
 
-import sys
 from typing import TYPE_CHECKING
 
 import torch
-from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Optimizer
 
-from fusestep.optim import functional, rules
+from fusestep.optim import functional, lr_scheduler, rules, swa_utils
 from fusestep.optim._adadelta import Adadelta
 from fusestep.optim._adafactor import Adafactor
 from fusestep.optim._adagrad import Adagrad
@@ -20,6 +19,7 @@ from fusestep.optim._ademamix import AdEMAMix
 from fusestep.optim._adopt import Adopt
 from fusestep.optim._asgd import ASGD
 from fusestep.optim._base import Base
+from fusestep.optim._docstrings import add_shared_arguments
 from fusestep.optim._lamb import Lamb
 from fusestep.optim._lars import Lars
 from fusestep.optim._lion import Lion
@@ -75,12 +75,6 @@ if not TYPE_CHECKING:  # whatever else this version of PyTorch has
     globals().update({name: getattr(torch.optim, name) for name in _others})
     __all__ += _others
 
-# So that `from fusestep.optim.lr_scheduler import ...` works.
-sys.modules[f"{__name__}.lr_scheduler"] = lr_scheduler
-sys.modules[f"{__name__}.optimizer"] = sys.modules[Optimizer.__module__]
-sys.modules[f"{__name__}.swa_utils"] = swa_utils
-
-# A pickle then names the public module, and private files stay free to move.
 for _public in map(globals().get, __all__):
-    if isinstance(_public, type) and issubclass(_public, Base):
-        _public.__module__ = __name__
+    if isinstance(_public, type) and issubclass(_public, Base) and _public is not Base:
+        add_shared_arguments(_public)

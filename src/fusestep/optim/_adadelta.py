@@ -14,7 +14,19 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State,
 class Adadelta(Base, torch.optim.Adadelta):
     """Scales the gradient by the ratio of past steps' size to past gradients' size.
 
-    Its state and arguments are `torch.optim.Adadelta`'s, plus the step options of `Base`.
+    It replaces `torch.optim.Adadelta`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        square_avg = rho * square_avg + (1 - rho) * grad**2
+        delta = sqrt(acc_delta + eps) / sqrt(square_avg + eps) * grad
+        acc_delta = rho * acc_delta + (1 - rho) * delta**2
+        param = param - lr * delta
+
+    Args:
+        lr: the learning rate.
+        rho: the decay rate of both running means.
+        eps: is added under both roots.
+        weight_decay: adds this multiple of the weights to the gradient.
     """
 
     state_slots = {"step": Scalar(), "square_avg": PerElement(), "acc_delta": PerElement()}

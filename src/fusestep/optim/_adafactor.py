@@ -20,8 +20,25 @@ NotPositive = Annotated[Any, Range("finite and not positive", high=0.0)]
 class Adafactor(Base, torch.optim.Adafactor):
     """Divides the gradient by its running root mean square, which a matrix keeps only for each row and each column.
 
-    The step is relative to the parameter's own size. Its state and arguments are `torch.optim.Adafactor`'s, plus the
-    step options of `Base`. For 16-bit parameters, `row_var`, `col_var` and the default `eps[0]` are float32's.
+    The step is relative to the parameter's own size. A vector keeps its whole `variance`. For 16-bit parameters,
+    `row_var`, `col_var` and the default `eps[0]` are float32's.
+
+    It replaces `torch.optim.Adafactor`, with the same arguments and state. At each step, counted from 1:
+
+        share = step**beta2_decay
+        row_var = (1 - share) * row_var + share * mean_of_each_row(grad**2)
+        col_var = (1 - share) * col_var + share * mean_of_each_column(grad**2)
+        variance = row_var * col_var / max(mean(row_var), eps[0])
+        update = grad / sqrt(max(variance, eps[0] ** 2))
+        rate = max(rms(param), eps[1]) * min(lr, 1 / sqrt(step))
+        param = param * (1 - lr * weight_decay) - rate * update / max(rms(update) / d, 1)
+
+    Args:
+        lr: the largest step, as a share of the parameter's root mean square.
+        beta2_decay: how fast a new gradient's share of the running means falls.
+        eps: the smallest denominator (None is the dtype's epsilon), and the smallest size that a parameter counts as.
+        d: an update is scaled down until its root mean square is at most this.
+        weight_decay: shrinks the weights by `lr * weight_decay`.
     """
 
     state_slots = {

@@ -19,7 +19,18 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State,
 class Adagrad(Base, torch.optim.Adagrad):
     """Divides each element's step by the root of its summed squared gradients.
 
-    Its state and arguments are `torch.optim.Adagrad`'s, plus the step options of `Base`.
+    It replaces `torch.optim.Adagrad`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        sum = sum + grad**2
+        param = param - lr / (1 + (step - 1) * lr_decay) * grad / (sqrt(sum) + eps)
+
+    Args:
+        lr: the learning rate.
+        lr_decay: how fast the learning rate falls with the number of steps.
+        weight_decay: adds this multiple of the weights to the gradient.
+        initial_accumulator_value: where `sum` starts.
+        eps: is added to the denominator.
     """
 
     state_slots = {"step": Scalar(), "sum": PerElement("initial_accumulator_value")}

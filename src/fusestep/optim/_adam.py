@@ -15,7 +15,21 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class Adam(Base, torch.optim.Adam):
     """Steps along the gradient's running mean, divided by its running root mean square.
 
-    Its state and arguments are `torch.optim.Adam`'s, plus the step options of `Base`.
+    It replaces `torch.optim.Adam`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+        denom = sqrt(exp_avg_sq / (1 - beta2**step)) + eps
+        param = param - lr * exp_avg / (1 - beta1**step) / denom
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's running mean and of its square's.
+        eps: is added to the denominator.
+        weight_decay: adds this multiple of the weights to the gradient.
+        amsgrad: divides by the largest `exp_avg_sq` so far, in place of the latest.
+        decoupled_weight_decay: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
     """
 
     state_slots = {
@@ -78,9 +92,22 @@ class Adam(Base, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """Adam that decays the weights themselves.
+    """Adam with decoupled weight decay, which shrinks the weights and leaves the gradient alone.
 
-    Its state and arguments are `torch.optim.AdamW`'s, plus the step options of `Base`.
+    It replaces `torch.optim.AdamW`, with the same arguments and state. At each step, counted from 1:
+
+        param = param * (1 - lr * weight_decay)
+        exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+        denom = sqrt(exp_avg_sq / (1 - beta2**step)) + eps
+        param = param - lr * exp_avg / (1 - beta1**step) / denom
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's running mean and of its square's.
+        eps: is added to the denominator.
+        weight_decay: shrinks the weights by `lr * weight_decay`.
+        amsgrad: divides by the largest `exp_avg_sq` so far, in place of the latest.
     """
 
     def __init__(

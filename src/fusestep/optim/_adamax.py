@@ -14,7 +14,18 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class Adamax(Base, torch.optim.Adamax):
     """Adam with a decaying maximum in place of the root mean square.
 
-    Its state and arguments are `torch.optim.Adamax`'s, plus the step options of `Base`.
+    It replaces `torch.optim.Adamax`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+        exp_inf = max(beta2 * exp_inf, abs(grad) + eps)
+        param = param - lr * exp_avg / (1 - beta1**step) / exp_inf
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's running mean and of the maximum.
+        eps: keeps the maximum above zero.
+        weight_decay: adds this multiple of the weights to the gradient.
     """
 
     state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_inf": PerElement()}

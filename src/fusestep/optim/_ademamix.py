@@ -14,6 +14,14 @@ if TYPE_CHECKING:
 class AdEMAMix(Base):
     """AdamW with a second, much slower mean of the gradients, which it adds to the fast one.
 
+    Its arguments are those of bitsandbytes' AdEMAMix. At each step, counted from 1:
+
+        param = param * (1 - lr * weight_decay)
+        m1 = beta1 * m1 + (1 - beta1) * grad
+        m2 = beta3 * m2 + (1 - beta3) * grad
+        nu = beta2 * nu + (1 - beta2) * grad**2
+        param = param - lr * (m1 / (1 - beta1**step) + alpha * m2) / (sqrt(nu / (1 - beta2**step)) + eps)
+
     Args:
         lr: the learning rate.
         betas: the decay rates of the fast mean, of the mean square, and of the slow mean.

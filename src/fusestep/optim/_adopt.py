@@ -12,19 +12,28 @@ if TYPE_CHECKING:
 class Adopt(Base):
     """Adam that divides each gradient by the root mean square of the earlier ones, and only then averages it.
 
-    The first step only measures the gradient, and moves nothing.
+    The first step only measures the gradient, and moves nothing. Its arguments and state are those of timm's Adopt. At
+    each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        if step == 1:
+            exp_avg_sq = grad**2
+        else:
+            limit = (step - 1) ** clip_exp
+            exp_avg = beta1 * exp_avg + (1 - beta1) * clamp(grad / max(sqrt(exp_avg_sq), eps), -limit, limit)
+            exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+            param = param - lr * exp_avg
 
     Args:
         lr: the learning rate.
         betas: the decay rates of the normalised gradient's mean, and of the squared gradient's.
         eps: the smallest denominator.
-        clip_exp: at step t, normalised gradients are clamped to `(t - 1) ** clip_exp`. None does not clamp.
-        weight_decay: joins the gradient,
-        decoupled: or with this, shrinks the weights by `lr * weight_decay` themselves.
-        corrected_weight_decay: multiplies that by `lr / max_lr_snapshot`.
+        clip_exp: how fast the limit on normalised gradients grows. None does not clamp.
+        weight_decay: adds this multiple of the weights to the gradient.
+        decoupled: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
+        corrected_weight_decay: multiplies the decoupled weight decay by `lr / max_lr_snapshot`.
         max_lr_snapshot: the peak of the learning rate; by default, `lr`.
         caution: moves only the elements whose update has the gradient's sign.
-        maximize: climbs the objective.
     """
 
     state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_avg_sq": PerElement(None, nonnegative=True)}

@@ -14,7 +14,19 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, 
 class ASGD(Base, torch.optim.ASGD):
     """SGD at a decaying rate, which keeps in `ax` the mean of the weights since step `t0`.
 
-    Its state and arguments are `torch.optim.ASGD`'s, plus the step options of `Base`.
+    It replaces `torch.optim.ASGD`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        eta = lr / (1 + lambd * lr * (step - 1)) ** alpha
+        param = param * (1 - lambd * eta) - eta * grad
+        ax = ax + (param - ax) / max(step - 1 - t0, 1)
+
+    Args:
+        lr: the first learning rate.
+        lambd: how fast the rate falls. It also shrinks the weights.
+        alpha: the power with which the rate falls.
+        t0: the step at which averaging begins.
+        weight_decay: adds this multiple of the weights to the gradient.
     """
 
     state_slots = {"step": Scalar(), "eta": Scalar("lr"), "mu": Scalar(1.0), "ax": PerElement()}

@@ -40,11 +40,20 @@ class Base(Optimizer):
     - `update_rule(param, grad, state, *, hyperparameters...)`, a static method that assigns to `state` and returns the
       new parameter. Its keyword parameters and their defaults become the constructor's.
 
-    Every constructor also takes these step options, which become attributes.
+    Every constructor also takes the step options, which are listed under Attributes and can be assigned between steps.
+    In the built-in optimizers' algorithms, state starts at zero, and flags that are not shown have their defaults.
+
+    Keyword Args:
+        params (Iterable): the tensors to optimize, or dicts that each have `"params"` and a group's own options.
+        maximize (bool): negates the gradient, to maximize the objective.
+        foreach (bool | None): False steps one tensor at a time, with PyTorch operations, unless `fused` is True.
+        fused (bool | None): False steps with PyTorch operations in place of kernels, which are the default.
+        capturable (bool): pass True if a CUDA graph is to capture the step. It has no effect on a CPU.
+        differentiable (bool): steps with operations that autograd can follow.
 
     Attributes:
-        max_grad_norm: clip by the norm of all groups' gradients, inside the step. `p.grad` itself is not clipped.
-            None turns clipping off, and `inf` only measures.
+        max_grad_norm: clips the gradients to this total norm, over all groups, inside the step. `p.grad` itself is
+            not clipped. None turns clipping off, and `inf` only measures the norm.
         norm_type: the order of that norm.
         nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
         precision: how 16-bit parameters and their state are stored. None is as in PyTorch. "full" keeps float32
@@ -260,6 +269,13 @@ class Base(Optimizer):
             self.register_load_state_dict_pre_hook(checkpoints.keyed_by_parameter),
         ):
             super().load_state_dict(state_dict)
+
+    def __repr__(self) -> str:
+        """Returns PyTorch's text, and after its groups the step options that are in use."""
+        in_use = {name: value for name, value in self._step_options.items() if value != DEFAULT_OPTIONS[name]}
+        lines = "".join(f"    {name}: {value}\n" for name, value in in_use.items())
+        text = super().__repr__()
+        return f"{text.removesuffix(')')}\nStep Options\n{lines})" if in_use else text
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {OPTIONS_KEY: dict(self._step_options)}

@@ -22,20 +22,27 @@ if TYPE_CHECKING:
 class Lamb(Base):
     """Adam, with each tensor's step made `lr` times as long as the tensor. It is meant for large batches.
 
-    Unlike other optimizers, it clips by default: `max_grad_norm` is 1.
+    Unlike other optimizers, it clips by default: `max_grad_norm` is 1. Its arguments and state are those of timm's
+    Lamb. At each step, counted from 1:
+
+        exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+        denom = sqrt(exp_avg_sq / (1 - beta2**step)) + eps
+        update = exp_avg / (1 - beta1**step) / denom + weight_decay * param
+        param = param - lr * norm(param) / norm(update) * update
 
     Args:
         lr: the learning rate.
-        bias_correction: whether to correct the moments for their start at zero.
-        betas: the decay rates of the gradient's mean and of its square's.
+        bias_correction: corrects the running means for their start at zero.
+        betas: the decay rates of the gradient's running mean and of its square's.
         eps: is added to the denominator.
-        weight_decay: joins the update before its length is set. A group without it steps as Adam does,
-        always_adapt: unless this is set.
+        weight_decay: adds this multiple of the weights to the update. A group with 0 steps as Adam does.
         grad_averaging: False adds whole gradients to the mean, in place of `1 - betas[0]` of each.
         trust_clip: never makes a step longer than Adam's.
+        always_adapt: applies the ratio of norms also where `weight_decay` is 0.
         caution: moves only the elements whose update has the gradient's sign.
-        decoupled_decay: shrinks the weights by `lr * weight_decay` themselves.
-        corrected_weight_decay: multiplies that by `lr / max_lr_snapshot`.
+        decoupled_decay: shrinks the weights by `lr * weight_decay`, and adds nothing to the update.
+        corrected_weight_decay: multiplies the decoupled weight decay by `lr / max_lr_snapshot`.
         max_lr_snapshot: the peak of the learning rate; by default, `lr`.
     """
 

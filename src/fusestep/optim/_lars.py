@@ -12,16 +12,23 @@ if TYPE_CHECKING:
 class Lars(Base):
     """SGD with momentum, in which each tensor's gradient is first scaled by the tensor's norm over its own.
 
+    Its arguments and state are those of timm's Lars. At each step, counted from 1:
+
+        ratio = trust_coeff * norm(param) / (norm(grad) + weight_decay * norm(param) + eps)
+        grad = ratio * (grad + weight_decay * param)
+        momentum_buffer = grad if step == 1 else momentum * momentum_buffer + (1 - dampening) * grad
+        param = param - lr * momentum_buffer
+
     Args:
         lr: the learning rate.
         momentum: the decay rate of the running sum of scaled gradients.
-        dampening: the share of each gradient that is left out of that sum.
-        weight_decay: joins the gradient before it is scaled. A group without it steps as SGD does,
-        always_adapt: unless this is set.
-        nesterov: looks one step of momentum ahead.
+        dampening: the share of each gradient that is left out of the momentum.
+        weight_decay: adds this multiple of the weights to the gradient. A group with 0 steps as SGD does.
+        nesterov: uses Nesterov's momentum, which looks one step ahead.
         trust_coeff: the scaled gradient's norm, as a share of the tensor's.
-        eps: is added to the gradient's norm.
+        eps: is added to the denominator.
         trust_clip: never makes a step longer than SGD's (LARC).
+        always_adapt: applies the ratio of norms also where `weight_decay` is 0.
     """
 
     state_slots = {"momentum_buffer": PerElement(None)}

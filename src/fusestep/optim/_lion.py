@@ -1,13 +1,28 @@
 """Lion (Chen et al., 2023)."""
 
+from typing import TYPE_CHECKING
+
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, State, Value
 
+if TYPE_CHECKING:
+    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
+
 
 class Lion(Base):
-    """Moves every element by `lr`, against the sign of a blend of gradient and momentum. Weight decay is decoupled.
+    """Moves every element by `lr`, against the sign of a blend of gradient and momentum.
 
-    Its steps are larger than Adam's, so the paper divides AdamW's `lr` by 3 to 10 and multiplies its decay alike.
+    Its steps are larger than Adam's, so the paper divides AdamW's `lr` by 3 to 10 and multiplies its decay alike. At
+    each step, counted from 1:
+
+        param = param * (1 - lr * weight_decay)
+        param = param - lr * sign(beta1 * exp_avg + (1 - beta1) * grad)
+        exp_avg = beta2 * exp_avg + (1 - beta2) * grad
+
+    Args:
+        lr: the learning rate.
+        betas: the momentum's share of the blend, and its decay rate.
+        weight_decay: shrinks the weights by `lr * weight_decay`.
     """
 
     state_slots = {"exp_avg": PerElement()}
@@ -32,3 +47,16 @@ class Lion(Base):
         direction = (beta1 * state["exp_avg"] + (1 - beta1) * grad).sign()
         state["exp_avg"] = beta2 * state["exp_avg"] + (1 - beta2) * grad
         return param - lr * direction
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            params: ParamsT,
+            lr: Number = ...,
+            betas: tuple[Number, Number] = ...,
+            weight_decay: float = ...,
+            *,
+            maximize: bool = ...,
+            **options: Unpack[Options],
+        ) -> None: ...

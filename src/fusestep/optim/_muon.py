@@ -48,10 +48,28 @@ def muon_rule(
 
 
 class Muon(Base, torch.optim.Muon):
-    """Steps each matrix along its momentum, with the singular values of that brought near 1.
+    """Steps each matrix along its momentum, after a Newton-Schulz iteration has brought its singular values near 1.
 
-    Its state and arguments are `torch.optim.Muon`'s, plus the step options of `Base`. Matrices of one shape are
-    orthogonalised together: in bfloat16 where the processor has instructions for it, and else in float32.
+    Matrices of one shape are orthogonalised together: in bfloat16 where the processor has instructions for it, and else
+    in float32. It takes only matrices: `MuonAdamW` trains a whole model.
+
+    It replaces `torch.optim.Muon`, with the same arguments and state. At each step, counted from 1:
+
+        param = param * (1 - lr * weight_decay)
+        momentum_buffer = momentum * momentum_buffer + (1 - momentum) * grad
+        update = (1 - momentum) * grad + momentum * momentum_buffer if nesterov else momentum_buffer
+        param = param - lr * sqrt(max(rows / columns, 1)) * orthogonalize(update)
+
+    Args:
+        lr: the learning rate.
+        weight_decay: shrinks the weights by `lr * weight_decay`.
+        momentum: the decay rate of the gradient's running mean.
+        nesterov: uses Nesterov's momentum, which looks one step ahead.
+        ns_coefficients: those of the polynomial in the Newton-Schulz iteration.
+        eps: the smallest norm that an update is divided by before the iteration.
+        ns_steps: the number of Newton-Schulz iterations.
+        adjust_lr_fn: how the rate follows a matrix's shape. None and "original" are as above. "match_rms_adamw"
+            multiplies by `0.2 * sqrt(max(rows, columns))` instead, so that a rate tuned for AdamW fits.
     """
 
     state_slots = {"momentum_buffer": PerElement()}

@@ -24,14 +24,36 @@ class MuonAdamW(Base):
     """Steps the groups with `use_muon=True` by Muon, and all others by AdamW, with one gradient norm for both.
 
     Each half has the state and the results of `Muon` or `AdamW`. A convolution's weight counts as a matrix with a row
-    for each output channel. It also takes the step options of `Base`.
+    for each output channel. A group of Muon's has the values of `muon_lr`, `muon_weight_decay` and `muon_eps` as its
+    `lr`, `weight_decay` and `eps`. At each step, counted from 1:
+
+        param = param * (1 - lr * weight_decay)
+        if use_muon:
+            momentum_buffer = momentum * momentum_buffer + (1 - momentum) * grad
+            update = (1 - momentum) * grad + momentum * momentum_buffer if nesterov else momentum_buffer
+            param = param - lr * sqrt(max(rows / columns, 1)) * orthogonalize(update)
+        else:
+            exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+            exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+            denom = sqrt(exp_avg_sq / (1 - beta2**step)) + eps
+            param = param - lr * exp_avg / (1 - beta1**step) / denom
 
     Args:
         params: parameter groups, or a model. Of a model, Muon gets the matrices and convolutions of the hidden layers.
             AdamW gets embeddings, the output layer, tied weights and vectors. `fusestep.explain` shows the split.
-        lr: AdamW's, as are `betas`, `eps`, `weight_decay` and `amsgrad`.
-        muon_lr: the `lr` of Muon's groups. `muon_weight_decay` and `muon_eps` are their `weight_decay` and `eps`.
-        momentum: Muon's, as are `nesterov`, `ns_coefficients`, `ns_steps` and `adjust_lr_fn`.
+        lr: AdamW's learning rate.
+        betas: AdamW's decay rates of the gradient's running mean and of its square's.
+        eps: is added to AdamW's denominator.
+        weight_decay: AdamW's weight decay.
+        amsgrad: makes AdamW divide by the largest `exp_avg_sq` so far.
+        muon_lr: Muon's learning rate.
+        muon_weight_decay: Muon's weight decay.
+        muon_eps: the smallest norm that Muon divides an update by.
+        momentum: Muon's decay rate of the gradient's running mean.
+        nesterov: gives Muon Nesterov's momentum.
+        ns_coefficients: those of the polynomial in the Newton-Schulz iteration.
+        ns_steps: the number of Newton-Schulz iterations.
+        adjust_lr_fn: how Muon's rate follows a matrix's shape: see `Muon`.
     """
 
     state_slots = {**Muon.state_slots, **AdamW.state_slots}

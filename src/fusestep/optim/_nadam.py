@@ -15,7 +15,24 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class NAdam(Base, torch.optim.NAdam):
     """Adam with Nesterov momentum, which warms up on a schedule.
 
-    Its state and arguments are `torch.optim.NAdam`'s, plus the step options of `Base`.
+    It replaces `torch.optim.NAdam`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+        mu = beta1 * (1 - 0.5 * 0.96 ** (step * momentum_decay))
+        next_mu = beta1 * (1 - 0.5 * 0.96 ** ((step + 1) * momentum_decay))
+        mu_product = mu if step == 1 else mu_product * mu
+        ahead = (1 - mu) / (1 - mu_product) * grad + next_mu / (1 - mu_product * next_mu) * exp_avg
+        param = param - lr * ahead / (sqrt(exp_avg_sq / (1 - beta2**step)) + eps)
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's running mean and of its square's.
+        eps: is added to the denominator.
+        weight_decay: adds this multiple of the weights to the gradient.
+        momentum_decay: how fast the momentum warms up.
+        decoupled_weight_decay: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
     """
 
     state_slots = {"step": Scalar(), "mu_product": Scalar(1.0), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}

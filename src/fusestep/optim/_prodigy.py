@@ -28,20 +28,31 @@ if TYPE_CHECKING:
 class Prodigy(Base):
     """Adam that finds its own learning rate: it estimates the distance `d` from the first weights to a solution.
 
-    Leave `lr` at 1, and schedule it as usual. The estimate is `optimizer.param_groups[0]["d"]`.
+    Leave `lr` at 1, and schedule it as usual. The estimate is `optimizer.param_groups[0]["d"]`, and starts at `d0`.
+    Below, `p0` is the first weights, and `total` sums over all of the optimizer's tensors.
+
+    Its arguments and state are those of prodigyopt's Prodigy. At each step, counted from 1:
+
+        rate = d * lr
+        exp_avg = beta1 * exp_avg + (1 - beta1) * d * grad
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * (d * grad) ** 2
+        s = beta3 * s + d / d0 * rate * grad
+        d_numerator = beta3 * d_numerator + d / d0 * rate * total(grad * (p0 - param))
+        d = max(d, d_coef * d_numerator / total(abs(s)))
+        param = param * (1 - rate * weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq) + d * eps)
 
     Args:
         lr: multiplies the estimate. A group with 0 is left alone.
-        betas: the decay rates of the gradient's mean and of its square's.
-        beta3: that of the sums behind the estimate; by default, the root of `betas[1]`.
+        betas: the decay rates of the gradient's running mean and of its square's.
+        beta3: the decay rate of the sums behind the estimate; by default, the root of `betas[1]`.
         eps: is added to the denominator, times `d`.
-        weight_decay: shrinks the weights by `d * lr * weight_decay`,
-        decouple: or without this, joins the gradient.
-        use_bias_correction: corrects the moments for their start at zero.
+        weight_decay: shrinks the weights by `d * lr * weight_decay`.
+        decouple: False adds `weight_decay` times the weights to the gradient instead.
+        use_bias_correction: corrects the running means for their start at zero.
         safeguard_warmup: keeps a warm-up of `lr` from inflating the estimate.
         d0: the first estimate.
         d_coef: multiplies each new estimate.
-        growth_rate: the largest factor by which it grows in a step.
+        growth_rate: the largest factor by which the estimate grows in a step.
     """
 
     state_slots = {

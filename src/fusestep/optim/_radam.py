@@ -15,7 +15,25 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scal
 class RAdam(Base, torch.optim.RAdam):
     """Takes momentum steps until the variance can be estimated, and then damped Adam steps.
 
-    Its state and arguments are `torch.optim.RAdam`'s, plus the step options of `Base`.
+    It replaces `torch.optim.RAdam`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+        limit = 2 / (1 - beta2) - 1
+        length = limit - 2 * step * beta2**step / (1 - beta2**step)
+        update = exp_avg / (1 - beta1**step)
+        if length > 5:
+            damping = sqrt((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length))
+            update = update * damping * sqrt(1 - beta2**step) / (sqrt(exp_avg_sq) + eps)
+        param = param - lr * update
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's running mean and of its square's.
+        eps: is added to the denominator.
+        weight_decay: adds this multiple of the weights to the gradient.
+        decoupled_weight_decay: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
     """
 
     state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}

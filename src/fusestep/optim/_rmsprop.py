@@ -14,7 +14,20 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State,
 class RMSprop(Base, torch.optim.RMSprop):
     """Divides the gradient by its running root mean square.
 
-    Its state and arguments are `torch.optim.RMSprop`'s, plus the step options of `Base`.
+    It replaces `torch.optim.RMSprop`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        square_avg = alpha * square_avg + (1 - alpha) * grad**2
+        momentum_buffer = momentum * momentum_buffer + grad / (sqrt(square_avg) + eps)
+        param = param - lr * momentum_buffer
+
+    Args:
+        lr: the learning rate.
+        alpha: the decay rate of the running means.
+        eps: is added to the denominator.
+        weight_decay: adds this multiple of the weights to the gradient.
+        momentum: the decay rate of the running sum of updates.
+        centered: divides by the gradient's running standard deviation instead.
     """
 
     state_slots = {

@@ -12,15 +12,19 @@ if TYPE_CHECKING:
 class RowWiseAdagrad(Base):
     """Divides each row's step by the root of its summed mean squared gradients. A vector counts as one row.
 
-    It keeps one number for each row of an embedding table, and takes sparse and dense gradients.
+    It keeps one number for each row of an embedding table, and takes sparse and dense gradients. Its arguments and
+    state are those of TorchRec's RowWiseAdagrad. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        sum = sum + mean_of_each_row(grad**2)
+        param = param - lr / (1 + (step - 1) * lr_decay) * grad / (sqrt(sum) + eps)
 
     Args:
-        lr: the learning rate,
-        lr_decay: which is divided by one plus this times the number of earlier steps.
-        weight_decay: joins the gradient. It moves every row, unless the optimizer is `lazy`.
-        initial_accumulator_value: where the sums start.
-        eps: is added to the root.
-        maximize: ascends in place of descending.
+        lr: the learning rate.
+        lr_decay: how fast the learning rate falls with the number of steps.
+        weight_decay: adds this multiple of the weights to the gradient. It moves every row, unless `lazy` is set.
+        initial_accumulator_value: where `sum` starts.
+        eps: is added to the denominator.
     """
 
     state_slots = {"step": Scalar(), "sum": PerRow("initial_accumulator_value")}

@@ -14,7 +14,17 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, 
 class Rprop(Base, torch.optim.Rprop):
     """Gives each element a step size, which grows while its gradient keeps its sign and shrinks when it turns.
 
-    Its state and arguments are `torch.optim.Rprop`'s, plus the step options of `Base`.
+    It replaces `torch.optim.Rprop`, with the same arguments and state. At each step, counted from 1:
+
+        change = where(grad * prev < 0, etas[0], where(grad * prev > 0, etas[1], 1))
+        step_size = clamp((lr if step == 1 else step_size) * change, step_sizes[0], step_sizes[1])
+        prev = where(grad * prev < 0, 0, grad)
+        param = param - step_size * sign(prev)
+
+    Args:
+        lr: the first step size.
+        etas: the factors by which a step size shrinks and grows.
+        step_sizes: the smallest and the largest step size.
     """
 
     state_slots = {"step": Scalar(), "prev": PerElement(), "step_size": PerElement("lr")}

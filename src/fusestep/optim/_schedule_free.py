@@ -12,17 +12,25 @@ if TYPE_CHECKING:
 class AdamWScheduleFree(Base):
     """AdamW that needs no decay of its learning rate, since it averages the weights instead.
 
-    Gradients are taken between that average and the latest point, `z`. Call `train()` before training, and `eval()`
-    before evaluating or saving: it puts the average into the parameters.
+    Gradients are taken between that average and the latest point, `z`, which starts at the first weights. Call
+    `train()` before training, and `eval()` before evaluating or saving: it puts the average into the parameters.
+
+    Its arguments and state are those of schedulefree's AdamWScheduleFree. At each step, counted from 1:
+
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+        update = grad / (sqrt(exp_avg_sq / (1 - beta2**step)) + eps) + weight_decay * param
+        z = z - lr * update
+        average = average + (z - average) / step
+        param = beta1 * average + (1 - beta1) * z
 
     Args:
         lr: the learning rate.
         betas: how near to the average gradients are taken, and the decay rate of their mean square.
         eps: is added to the denominator.
-        weight_decay: joins the update.
+        weight_decay: adds this multiple of the weights to the update.
         warmup_steps: the steps over which the learning rate rises from zero.
-        r: step t counts `t ** r` times in the average,
-        weight_lr_power: and the highest learning rate so far to this power.
+        r: a step's weight in the average is multiplied by `step**r`.
+        weight_lr_power: a step's weight is also multiplied by the highest learning rate so far, to this power.
     """
 
     state_slots = {

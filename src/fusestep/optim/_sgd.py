@@ -17,7 +17,18 @@ from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 class SGD(Base, torch.optim.SGD):
     """Stochastic gradient descent with momentum.
 
-    Its state and arguments are `torch.optim.SGD`'s, plus the step options of `Base`.
+    It replaces `torch.optim.SGD`, with the same arguments and state. At each step, counted from 1:
+
+        grad = grad + weight_decay * param
+        momentum_buffer = grad if step == 1 else momentum * momentum_buffer + (1 - dampening) * grad
+        param = param - lr * (grad + momentum * momentum_buffer if nesterov else momentum_buffer)
+
+    Args:
+        lr: the learning rate.
+        momentum: the decay rate of the running sum of gradients. With 0, no state is kept.
+        dampening: the share of each gradient that is left out of the momentum.
+        weight_decay: adds this multiple of the weights to the gradient.
+        nesterov: uses Nesterov's momentum, which looks one step ahead.
     """
 
     state_slots = {"momentum_buffer": PerElement(first=None)}

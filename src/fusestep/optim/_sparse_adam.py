@@ -14,10 +14,20 @@ from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Stat
 
 
 class SparseAdam(Base, torch.optim.SparseAdam):
-    """Adam that moves only what a sparse gradient stores, whatever `lazy` says. It adds `eps` before bias correction.
+    """Adam that moves only what a sparse gradient stores, whatever `lazy` says.
 
-    Its state and arguments are `torch.optim.SparseAdam`'s, plus the step options of `Base`. It takes dense gradients
-    too, which move every element.
+    It takes dense gradients too, which move every element.
+
+    It replaces `torch.optim.SparseAdam`, with the same arguments and state. At each step, counted from 1:
+
+        exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+        exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+        param = param - lr * sqrt(1 - beta2**step) / (1 - beta1**step) * exp_avg / (sqrt(exp_avg_sq) + eps)
+
+    Args:
+        lr: the learning rate.
+        betas: the decay rates of the gradient's running mean and of its square's.
+        eps: is added to the denominator, before bias correction.
     """
 
     state_slots = {"step": Count(), "exp_avg": PerElement(), "exp_avg_sq": PerElement()}

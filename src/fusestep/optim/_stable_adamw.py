@@ -13,14 +13,21 @@ if TYPE_CHECKING:
 class StableAdamW(Base):
     """AdamW that lowers a tensor's learning rate whenever its gradient is larger than its running mean square expects.
 
-    That takes the place of gradient clipping. The moments are stored with their bias corrected.
+    That takes the place of gradient clipping. Its arguments and state are those of optimi's StableAdamW. At each step,
+    counted from 1:
+
+        share1, share2 = (1 - beta1) / (1 - beta1**step), (1 - beta2) / (1 - beta2**step)
+        exp_avg = (1 - share1) * exp_avg + share1 * grad
+        exp_avg_sq = (1 - share2) * exp_avg_sq + share2 * grad**2
+        rate = lr / max(sqrt(mean(grad**2 / max(exp_avg_sq, eps**2))), 1)
+        param = param * (1 - rate * weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq) + eps)
 
     Args:
         lr: the learning rate.
-        betas: the decay rates of the gradient's mean and of its square's.
+        betas: the decay rates of the gradient's running mean and of its square's.
         weight_decay: shrinks the weights by `lr * weight_decay`.
         eps: is added to the denominator.
-        decouple_lr: shrinks them by `lr / max_lr * weight_decay` instead.
+        decouple_lr: shrinks the weights by `lr / max_lr * weight_decay` instead.
         max_lr: the peak of the learning rate; by default, `lr`.
     """
 

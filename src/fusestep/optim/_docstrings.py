@@ -1,0 +1,18 @@
+"""Completes the built-in optimizers' docstrings, so that `help()` gives every argument and each is written once."""
+
+import inspect
+import re
+
+from fusestep.optim._base import Base
+
+_ENTRY = re.compile(r"^    (\w+)(?: \(.*?\))?: (.*(?:\n {8}.*)*)", re.MULTILINE)  # `name (type): description`
+
+
+def add_shared_arguments(optimizer: type[Base]) -> None:
+    """Extends `Args:`, the last section of an optimizer's docstring, with the arguments that `Base` describes."""
+    if not (optimizer.__doc__ and Base.__doc__):  # under `python -OO`
+        return
+    description, heading, own = inspect.cleandoc(optimizer.__doc__).partition("\nArgs:\n")
+    entries = dict(_ENTRY.findall(inspect.cleandoc(Base.__doc__))) | dict(_ENTRY.findall(own))
+    lines = [f"    {name}: {entries[name]}\n" for name in inspect.signature(optimizer).parameters if name in entries]
+    optimizer.__doc__ = description + heading + "".join(lines)

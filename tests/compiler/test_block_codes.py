@@ -160,6 +160,13 @@ def test_no_step_explodes_where_a_block_spans_more_than_the_codes_do(make):
     assert errors(make, {8: partial(make, state_bits=8)}, grads)[8].largest_step < 1.6
 
 
+@pytest.mark.parametrize("spike", [1e18, 1e20, 1e21, 1e30])
+def test_no_step_explodes_after_a_gradient_whose_square_overflows(spike):
+    grads = list(gradients("equal", steps=20))
+    grads[5][3] = spike
+    assert errors(optim.Adam, {8: partial(optim.Adam, state_bits=8)}, grads)[8].largest_step < 1.6
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -268,6 +275,16 @@ def cube(param, grad, state):
     return param
 
 
+def sum_of_squares(param, grad, state):
+    state["x"] = grad * grad + state["x"] + 1e-20
+    return param - grad / state["x"].sqrt()
+
+
+def average_as_a_sum(param, grad, state):
+    state["x"] += 0.1 * (grad - state["x"])
+    return param - state["x"]
+
+
 def average_of_weights(param, grad, state):
     state["x"] = state["x"].lerp(param, 0.01)
     return param - grad
@@ -285,6 +302,8 @@ def average_of_weights(param, grad, state):
         (mean_square_with_any_beta, PerElement(nonnegative=True), UNSIGNED),
         (shifted_square, PerElement(), SIGNED),
         (cube, PerElement(), SIGNED),
+        (sum_of_squares, PerElement(), HALF),
+        (average_as_a_sum, PerElement(), SIGNED),
         (average_of_weights, PerElement(), WIDE),
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),

@@ -235,6 +235,29 @@ def test_a_lazy_rule_with_sums_over_rows_steps_and_resumes():
     assert error(weights(ours)[0] - start, weights(wide)[0] - start) < 2**-7
 
 
+class RowScaled(optim.Base):
+    """Changes nothing in a row whose gradient is zero, so a sparse gradient needs no `lazy`."""
+
+    state_slots = {"trace": PerElement()}
+
+    @staticmethod
+    def update_rule(param, grad, state):
+        state["trace"] += grad.abs() * (grad - state["trace"]) / 8
+        return param - grad * (state["trace"] + grad.norm(dim=-1, keepdim=True))
+
+
+def test_sums_over_rows_of_a_sparse_gradient_beside_codes():
+    start = torch.randn(SHAPE)
+    sparse, dense = (RowScaled(twins([start]), state_bits=8) for _ in range(2))
+    for rows in ([0, 1, 30, 65], [65, 1]):
+        weights(sparse)[0].grad = lookups(start, rows)
+        weights(dense)[0].grad = weights(sparse)[0].grad.to_dense()
+        sparse.step()
+        dense.step()
+    assert "trace_codes" in sparse.state[weights(sparse)[0]]
+    assert snapshot(sparse) == snapshot(dense)
+
+
 def channels_last():
     return [torch.randn(16, 33, 3, 3).to(memory_format=torch.channels_last).requires_grad_()]
 
@@ -267,9 +290,7 @@ def test_every_optimizer_resumes_and_converts(case, dtype, threads):
     widened.state_bits = None
     assert snapshot(widened) == snapshot(wide)
     wide.state_bits = 8
-    assert [set(state) | {"rounding_counter"} for state in wide.state.values()] == [
-        set(state) | {"rounding_counter"} for state in unbroken.state.values()
-    ]
+    assert list(map(set, wide.state.values())) == list(map(set, unbroken.state.values()))
     train(unbroken, [2])
     threads(3)
     assert snapshot(train(resumed, [2])) == snapshot(unbroken)
@@ -314,11 +335,13 @@ def test_state_converts_between_any_two_widths(source, target, how):
     assert all(error(*pair) <= rounding for pair in zip(moments(optimizer), before, strict=True))
 
     def kinds(own):
-        return [{key: x.dtype for key, x in state.items() if key != "rounding_counter"} for state in own.state.values()]
+        return [{key: x.dtype for key, x in state.items()} for state in own.state.values()]
 
     assert kinds(optimizer) == kinds(fresh)
-    train(optimizer, [3])
-    assert [state.keys() for state in optimizer.state.values()] == [state.keys() for state in fresh.state.values()]
+    widened = copy.deepcopy(optimizer)
+    widened.state_bits = None  # with no step between
+    assert {dtype for state in kinds(widened) for dtype in state.values()} == {torch.float32}
+    assert kinds(train(optimizer, [3])) == kinds(fresh)
     assert all(state["step"] == 4 for state in optimizer.state.values())
 
 
@@ -359,7 +382,12 @@ DAMAGE = {
     "'exp_avg_grids' of parameter 1 is missing": lambda s: s.pop("exp_avg_grids"),
     "'exp_avg_codes' of parameter 1 is missing": lambda s: s.pop("exp_avg_codes"),
     "'exp_avg_codes' of parameter 1 has shape": lambda s: s["exp_avg_codes"].t_(),
-    "'exp_avg_codes' of parameter 1 must be dense int8": lambda s: s.update(exp_avg_codes=s["exp_avg_codes"].float()),
+    "'exp_avg_codes' of parameter 1 must be int8": lambda s: s.update(exp_avg_codes=s["exp_avg_codes"].float()),
+    "'exp_avg_grids' of parameter 1 must be dense": lambda s: s.update(exp_avg_grids=s["exp_avg_grids"].to_sparse()),
+    "'exp_avg_grids' of parameter 1 must be a tensor, but is list": lambda s: s.update(exp_avg_grids=[1]),
+    "'exp_avg_grids' of parameter 1 has version 3": lambda s: s.update(
+        exp_avg_codes=torch.zeros(SHAPE, dtype=torch.bfloat16), exp_avg_grids=torch.tensor([3 << 8], dtype=torch.int32)
+    ),
     "'exp_avg_grids' of parameter 1 has shape": lambda s: s.update(exp_avg_grids=s["exp_avg_grids"][1:]),
     "'exp_avg_grids' of parameter 1 has version 2": lambda s: s["exp_avg_grids"].add_(256),
     "'exp_avg_grids' of parameter 1 is damaged": lambda s: s["exp_avg_grids"][3:5].zero_(),
@@ -378,6 +406,23 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_changes_nothing(message, ta
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(checkpoint)
     assert snapshot(optimizer) == before
+
+
+def test_a_new_width_that_is_refused_changes_nothing():
+    optimizer = train(ADAMW.ours(parameters(SHAPE, SHAPE), state_bits=8), [0])
+    optimizer.state[weights(optimizer)[1]]["exp_avg_grids"].add_(7)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="'exp_avg_grids' of parameter 1 is damaged"):
+        optimizer.state_bits = None
+    assert (optimizer.state_bits, snapshot(optimizer)) == (8, before)
+
+
+def test_state_loads_before_a_lazy_module_has_its_shape():
+    unbroken, layer = train(ADAMW.ours(parameters(SHAPE), state_bits=8), [0]), torch.nn.LazyLinear(66, bias=False)
+    resumed = ADAMW.ours(layer.parameters(), state_bits=8)
+    resumed.load_state_dict(saved(unbroken))
+    layer.load_state_dict({"weight": weights(unbroken)[0]})
+    assert snapshot(train(resumed, [1])) == snapshot(train(unbroken, [1]))
 
 
 @pytest.mark.parametrize("key", ["exp_avg_grids", "exp_avg_sq_codes"])
@@ -426,6 +471,8 @@ def test_zeroing_the_state_in_place_starts_it_again():
     fresh = ADAMW.ours(twins(weights(optimizer)), state_bits=8)
     for tensor in optimizer.state[weights(optimizer)[0]].values():
         tensor.zero_()
+    assert not moments(optimizer).any()
+    optimizer.load_state_dict(saved(optimizer))
     assert snapshot(train(optimizer, [2])) == snapshot(train(fresh, [2]))
 
 
@@ -444,3 +491,7 @@ def test_another_width_is_refused(bad):
 def test_autograd_cannot_follow_it():
     with pytest.raises(ValueError, match="parameter 0: state_bits=8 works on bits"):
         optim.Adam(parameters(SHAPE), state_bits=8, differentiable=True)
+    optimizer = train(optim.Adam(parameters(SHAPE)), [0])
+    optimizer.param_groups[0]["differentiable"] = True
+    with pytest.raises(ValueError, match="parameter 0: state_bits=8 works on bits"):
+        optimizer.state_bits = 8

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import Count, Scalar
-from fusestep._compiler.passes.codecs import COUNTER, stored_slots
+from fusestep._compiler.passes.codecs import COUNTER, Codec, stored_slots
 from fusestep._compiler.passes.precision import WEIGHT_KEYS, Precision, codecs_of
 from fusestep._runtime import group_state, small_state
 from fusestep._runtime import state as slot_state
@@ -27,7 +27,10 @@ from fusestep._runtime.validation import slot_error
 
 
 def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
-    """The first hook after saving. With counts on a GPU, PyTorch's default path would wait for each at each step."""
+    """Makes saved state portable, and puts its counts where PyTorch keeps them. It is the first hook after saving.
+
+    With counts on a GPU, PyTorch's default path would wait for each at each step.
+    """
     states = checkpoint["state"]
     for owner, state in states.items():
         states[owner] = small_state.portable(rule, state) if isinstance(state, dict) else state
@@ -64,7 +67,7 @@ class _Owner(NamedTuple):
 
 
 def keyed_by_parameter(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """The last hook before loading."""
+    """Returns the checkpoint with each state keyed by its parameter's `_Owner`. It is the last hook before loading."""
     owners: dict[Any, _Owner] = {}
     for saved, present in zip(checkpoint["param_groups"], optimizer.param_groups, strict=False):  # it checks the sizes
         owners.update(zip(saved["params"], (_Owner(id(param)) for param in present["params"]), strict=False))
@@ -90,7 +93,7 @@ def adopt(
     rule: Rule, groups: list[dict[str, Any]], states: dict[Any, Any], present_groups: Groups, options: Mapping[str, Any]
 ) -> None:
     """Prepares the groups and states that are about to replace an optimizer's, or refuses them."""
-    precision = options["precision"]
+    positions = slot_state.positions_in(groups)
     # An older checkpoint may lack these. One that lacks others is of another optimizer, and will not step.
     optional = {slot.first for slot in rule.slots.values()}
     optional |= {option.name for option in rule.hyperparameters if option.default is not Parameter.empty}
@@ -108,29 +111,46 @@ def adopt(
                     continue
                 signature_for = settings_of(rule, group, options, index)[2] if options["state_bits"] else None
                 small = signature_for(param).specialization.small if signature_for else {}
-                declared = rule.slots_for(kind_of(param).ndim)
-                slots, loaded = stored_slots(declared, codecs_of(precision, param.dtype), small), dict(loaded)
                 try:
-                    wanted = {key: slots.get(key, slot) for key, slot in declared.items()}
-                    own = states[param] = small_state.take_coded(loaded, wanted, small, param)
+                    states[param] = _own_copy(rule, dict(loaded), param, group, options["precision"], small)
                 except small_state.DamagedState as error:
                     name = name_at(position, groups, index)
                     raise ValueError(f"the loaded state {error.key!r} of {name} {error}") from None
-                if COUNTER not in slots:
-                    loaded.pop(COUNTER, None)
-                for key, value in loaded.items():
-                    slot = slots.get(key)
-                    is_weight_part = key in WEIGHT_KEYS and key not in rule.slots
-                    if is_weight_part and (fault := _weight_part_error(key, value, slot is not None, precision, param)):
-                        raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")
-                    if isinstance(slot, Scalar) and isinstance(value, int | float):
-                        own[key] = slot_state.scalar_state(value, param, group)
-                    elif slot is None or not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(param):
-                        own[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
-                    elif fault := slot_error(slot, value, param):
-                        raise ValueError(f"the loaded state {key!r} of {name_at(position, groups, index)} {fault}")
-                    else:
-                        own[key] = slot_state.loaded(slot, value, param, group)
+                if small:
+                    small_state.add_counter(states[param], param, group, positions)
+
+
+def _own_copy(
+    rule: Rule,
+    loaded: dict[str, Any],
+    param: Tensor,
+    group: Mapping[str, Any],
+    precision: Precision,
+    small: Mapping[str, Codec],
+) -> dict[str, Any]:
+    """Returns a copy of one parameter's loaded state, in the form in which a step takes it. It consumes `loaded`."""
+    declared = rule.slots_for(kind_of(param).ndim)
+    slots = stored_slots(declared, codecs_of(precision, param.dtype), small)
+    has_shape, own = not torch.nn.parameter.is_lazy(param), {}
+    if has_shape:  # or else the first step checks and converts the state
+        wanted = {key: slots.get(key, slot) for key, slot in declared.items()}
+        own = small_state.pop_converted(loaded, wanted, small, param)
+        if COUNTER not in slots:
+            loaded.pop(COUNTER, None)
+    for key, value in loaded.items():
+        slot = slots.get(key)
+        is_weight_part = key in WEIGHT_KEYS and key not in rule.slots
+        if is_weight_part and (error := _weight_part_error(key, value, slot is not None, precision, param)):
+            raise small_state.DamagedState(key, error)
+        if isinstance(slot, Scalar) and isinstance(value, int | float):
+            own[key] = slot_state.scalar_state(value, param, group)
+        elif slot is None or not isinstance(value, Tensor) or not has_shape:
+            own[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
+        elif error := slot_error(slot, value, param):
+            raise small_state.DamagedState(key, error)
+        else:
+            own[key] = slot_state.loaded(slot, value, param, group)
+    return own
 
 
 def _move_step_into_state(group: dict[str, Any], states: dict[Any, Any], keep: bool) -> None:

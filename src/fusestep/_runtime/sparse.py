@@ -1,6 +1,6 @@
 """Runs a dense graph for the sparse entries that a plan's kernels did not take, if possible only where they store.
 
-Those are the entries on a GPU or off the kernel path, with several sparse dimensions, or with sparse state.
+Those are the entries on a GPU or off the kernel path, with several sparse dimensions, or with sparse or 8-bit state.
 """
 
 from collections.abc import Callable
@@ -13,19 +13,19 @@ from torch import Tensor
 from fusestep._backends.aten import interpreter
 from fusestep._backends.aten.lowering import lower
 from fusestep._backends.aten.tensors import coalesced, dense_of, outline
-from fusestep._compiler.ir import Domain, Graph
+from fusestep._compiler.ir import GRAD, Domain, Graph
 from fusestep._compiler.ir.properties import ignores_zeros, keeps_rows_apart
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._native import Entry, Number, Path, Plan, Reason, Signature
 from fusestep._runtime import sparse_blocks
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.planning import plan_alone, plan_on_rows, revise
+from fusestep._runtime.sparse_blocks import Write
 from fusestep._torch_internals import stored_indices, stored_values
 
-Write = Callable[[], None]
 Prepare = Callable[[Plan, int, tuple[Number, ...]], list[Write]]
 
-# By the position of each sparse operand: its values, and which of them belongs to each common index (None: in step).
+# By the position of each sparse operand: its values, and which of them belongs to each common index (None: the k-th).
 Stored = dict[int, tuple[Tensor, Tensor | None]]
 
 
@@ -41,10 +41,7 @@ def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan:
             write()
 
     sparse = {position: tensor for position, tensor in enumerate(entry.tensors) if tensor.is_sparse}
-    depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
-    is_irregular = other_depths or not depth or (graph.has_blocks and sparse.keys() != {1})
-    is_irregular = is_irregular or (graph.is_staged and depth == entry.tensors[0].dim())  # it stores parts of rows
-    if is_irregular or entry.path is Path.DIFFERENTIABLE or not _stays_in_rows(entry, sparse):
+    if not (_can_gather(graph, entry, sparse) and _stays_in_rows(entry, sparse)):
         write = partial(_run_everywhere, graph, entry, run_dense)
     elif graph.has_blocks:
         positions_of = partial(_element_indices, entry.tensors[0])
@@ -77,6 +74,16 @@ def coalesce_once(plan: Plan) -> None:
         revise(plan, changes)
 
 
+def _can_gather(graph: Graph, entry: Entry, sparse: dict[int, Tensor]) -> bool:
+    """Returns whether the graph can run on copies of just what the sparse tensors store."""
+    depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
+    if other_depths or not depth or entry.path is Path.DIFFERENTIABLE:
+        return False
+    if graph.has_blocks:  # copies of whole blocks have no rows to sum over
+        return sparse.keys() == {graph.positions[GRAD.name]} and not graph.is_staged
+    return not graph.is_staged or depth < entry.tensors[0].dim()  # sums need whole rows
+
+
 def _stays_in_rows(entry: Entry, sparse: dict[int, Tensor]) -> bool:
     """Returns whether only what the sparse tensors store can change."""
     operands, specialization = frozenset(entry.graph.operands[position] for position in sparse), entry.specialization
@@ -94,6 +101,8 @@ def _plan_in_place(entry: Entry, parts: dict[int, Tensor], written: frozenset[in
 
 
 def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
+    """Returns empty dense tensors that need the same kernel as the dense copies will."""
+
     def empty(like: Tensor) -> Tensor:
         is_summed = like.is_sparse and not like.is_coalesced()
         dtype = torch.promote_types(like.dtype, torch.float32) if is_summed else like.dtype
@@ -107,6 +116,7 @@ def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
 
 @torch.no_grad()
 def _run_gathered(graph: Graph, entry: Entry, indices: Tensor, stored: Stored, run_dense: Callable[..., None]) -> None:
+    """Copies the dense tensors' values at `indices`, steps the copies, and puts them back."""
     where, tensors, dense = tuple(indices), entry.tensors, list(entry.tensors)
     gathered = [position for position, operand in enumerate(graph.operands) if operand.domain is not Domain.TENSOR]
     for position in gathered:
@@ -128,6 +138,7 @@ def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
 
 
 def _run_everywhere(graph: Graph, entry: Entry, run_dense: Callable[..., None]) -> None:
+    """Steps the whole tensor, on dense copies of the sparse ones."""
     with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
         dense = [dense_of(tensor) if tensor.is_sparse else tensor for tensor in entry.tensors]
         run_dense(dense)
@@ -150,7 +161,7 @@ def _grown(sparse: dict[int, Tensor], written: frozenset[int]) -> dict[int, Tens
 
 
 def _on_common_indices(parts: dict[int, Tensor], written: frozenset[int]) -> tuple[Tensor, Stored]:
-    """Returns every index that any of the grown tensors stores, once."""
+    """Returns each index that any of the grown tensors stores, and where each tensor has its value for it."""
     grown = [part for place, part in parts.items() if place in written]
     common, *others = grown or parts.values()
     for part in () if grown else others:

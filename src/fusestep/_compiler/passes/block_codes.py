@@ -22,7 +22,7 @@ VERSION: Final = 1  # of the format; it is a grid's second byte
 _SIGN, _MAGNITUDE, _OCTAVE, _INFINITY = 0x80000000, 0x7FFFFFFF, 1 << 23, 0x7F800000
 _START, _SHIFT = 0xFFFF0000, 0x1F  # a grid's fields
 _COARSEST = 20  # as a shift: 8 codes an octave
-_HUGE = _INFINITY - 2 * _OCTAVE  # 2**126. From here on a value counts as infinite, and does not stretch its grid
+_ONE = 127 * _OCTAVE  # the bits of 1.0
 
 
 def keys_of(key: str) -> tuple[str, str]:
@@ -40,6 +40,7 @@ class BlockCode(Codec):
     dtype: torch.dtype
     finest: int  # the least shift
     lowest: int  # the least start, which keeps denormal numbers out
+    huge: int  # from this size on a value counts as infinite: it does not stretch its grid, and takes the top code
 
     def slots(self, key: str, slot: PerElement) -> dict[str, Slot]:
         first_grid = self.lowest | VERSION << 8 | _COARSEST
@@ -57,16 +58,17 @@ class BlockCode(Codec):
         """Returns the code and the grid. If it can, the grid tells a value of the size `scale` from zero."""
         bits = bits_of(value)
         size = self._size(bits)
-        bias = _SIGN - _HUGE  # takes what is huge, infinite or NaN below zero
+        bias = _SIGN - self.huge  # takes what is huge, infinite or NaN below zero
         largest = (size + bias).block_maximum().maximum(bias) - bias
         start, shift = self._grid(largest, size, scale)
         return self._code(bits, size, start, shift, (noise >> 32 - shift) - start), start | VERSION << 8 | shift
 
     def are_valid(self, grids: Tensor) -> Tensor:
-        """Returns whether each grid is one that `encode` can give, leaving its version aside."""
-        start, shift = grids.long() & _START, grids.long() & 0xFF
+        """Returns whether each grid has this version, a shift and a start in range, and only finite values."""
+        start, version, shift = grids.long() & _START, grids >> 8 & 0xFF, grids.long() & 0xFF
         top = start + (torch.iinfo(self.dtype).max << shift.clamp(max=_COARSEST))
-        return (self.finest <= shift) & (shift <= _COARSEST) & (self.lowest <= start) & (top < _INFINITY)
+        is_in_range = (self.finest <= shift) & (shift <= _COARSEST) & (self.lowest <= start) & (top < _INFINITY)
+        return is_in_range & (version == VERSION)
 
     def _size(self, bits: Integer) -> Integer:
         """Returns the bits of what the grid has to span. Negative ones count as zero."""
@@ -91,7 +93,7 @@ class UnsignedCode(BlockCode):
     A second moment that rounded to zero under a first moment that did not would make the step explode.
     """
 
-    finest, lowest = 16, 2 * _OCTAVE
+    finest, lowest, huge = 16, 2 * _OCTAVE, _ONE + 126 * _OCTAVE
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
         (grid,) = buffers
@@ -99,7 +101,7 @@ class UnsignedCode(BlockCode):
         return bits.where(stored, 0).as_float32()
 
     def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
-        """The finest that spans the block, or else the coarsest. It ends at the largest value."""
+        """Returns the finest grid that spans the block, or else the coarsest. It ends at the largest value."""
         smallest, shift = _least_nonzero(size), largest.tracer.integer(self.finest)
         for finer in range(self.finest, _COARSEST):
             shift += _rounded_up(largest, 1 << finer) - (254 << finer) > smallest
@@ -115,9 +117,12 @@ class SignedCode(BlockCode):
     """A sign and 7 bits: a tiny float with 2, 3 or 4 bits of exponent, which the block scales by a power of two.
 
     As in any float the first octave's codes lie evenly from zero on, so small values keep their mean.
+
+    It ends at 2**60, where squares near the end of float32. A second moment that overflows is stored as a small one,
+    so the first moment above it must not stay large.
     """
 
-    finest, lowest = 18, 9 * _OCTAVE
+    finest, lowest, huge = 18, 9 * _OCTAVE, _ONE + 60 * _OCTAVE
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
         bits: Integer = self._decoded_size(stored, *buffers) | stored & _SIGN
@@ -136,7 +141,7 @@ class SignedCode(BlockCode):
         return size.maximum(self._decoded_size(old_code, old_grid))
 
     def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
-        """The finest whose least code exceeds no element's scale, or else the coarsest."""
+        """Returns the finest grid whose least code exceeds no element's scale, or else the coarsest."""
 
         def start_of(shift: Integer) -> Integer:
             return _rounded_up(largest + _OCTAVE - (tracer.integer(127) << shift), _OCTAVE).maximum(self.lowest)

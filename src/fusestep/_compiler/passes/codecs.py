@@ -13,6 +13,7 @@ from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Operand, Role
 
 COUNTER: Final = "rounding_counter"  # the state key of the count that random bits are made from
 FROM_POSITION: Final = "the parameter's position"  # as a slot's `first`: see `first_count`
+COUNTER_SLOT: Final = Scalar(FROM_POSITION)
 _PERIOD = 2**24  # float32 counts exactly up to here
 
 
@@ -64,7 +65,7 @@ def stored_slots(declared: Mapping[str, Slot], codecs: Codecs, small: Mapping[st
         slots |= small.get(key, codecs.state).slots(key, slot) if isinstance(slot, PerElement) else {key: slot}
     slots |= codecs.weight.buffers()
     is_random = any(codec.is_random for codec in (codecs.weight, codecs.state, *small.values()))
-    return slots | ({COUNTER: Scalar(FROM_POSITION)} if is_random else {})
+    return slots | ({COUNTER: COUNTER_SLOT} if is_random else {})
 
 
 def with_codecs(graph: Graph, declared: Mapping[str, Slot], codecs: Codecs, small: Mapping[str, Codec]) -> Graph:
@@ -104,13 +105,13 @@ def first_count(position: int) -> int:
     return position * golden_section % _PERIOD
 
 
-def spread_noise(count: Value, stream: int, place: Integer) -> Integer:
-    """Returns 32 random bits for each place, for the price of one hash a tensor. The high ones are the good ones.
+def spread_noise(count: Value, stream: int, index: Integer) -> Integer:
+    """Returns 32 random bits for each index, for the price of one hash a tensor. The high ones are the good ones.
 
-    A place's bits are uniform, and independent from count to count. Its neighbours' lie far from them.
+    An index's bits are uniform, and independent from count to count. Its neighbours' lie far from them.
     """
     golden_section = 0x9E3779B9
-    return place * golden_section + _mix((integer_of(count) << 4) + stream)
+    return index * golden_section + _mix((integer_of(count) << 4) + stream)
 
 
 def _hashed_noise(count: Value, stream: int) -> Integer:

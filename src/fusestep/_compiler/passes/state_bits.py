@@ -1,7 +1,7 @@
 """Chooses how each state slot of a rule is stored under `state_bits`, from what the rule does with it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -27,7 +27,7 @@ class InBfloat16(StochasticRounding):
 
 
 _IN_BFLOAT16 = InBfloat16(torch.bfloat16)
-_BYTES = (torch.int8, torch.uint8)
+_SIGNED, _UNSIGNED = BLOCK_CODES[torch.int8], BLOCK_CODES[torch.uint8]
 
 
 def check_state_bits(state_bits: Any) -> None:
@@ -39,31 +39,35 @@ def check_state_bits(state_bits: Any) -> None:
 def small_codecs(
     rule: Rule, declared: Mapping[str, Slot], graphs: Sequence[Graph], state_bits: int
 ) -> dict[str, Codec]:
-    """Returns the codec of each slot that can be made small. `graphs` are the rule's own, for all steps."""
+    """Returns the codec of each slot that can be made small. `graphs` are the rule's own, for all steps.
+
+    Below, a slot goes by the name of its operand, which is the label of the node that loads it.
+    """
     operands = {key: operand_of(key, slot) for key, slot in declared.items()}
-    slots = {
-        operands[key].name: (key, slot)
-        for key, slot in declared.items()
-        if isinstance(slot, PerElement) and operands[key].domain is Domain.ELEMENT
-    }
-    nonnegative = _nonnegative(rule, {name: slot for name, (_, slot) in slots.items()}, graphs)
-    delicate = {name for graph in graphs for name in (*_holding_weights(graph), *_cancelling(graph))}
-    divisors = {graph.nodes[index].label for graph in graphs for index in _in_divisors(graph)}
+    keys = {operand.name: key for key, operand in operands.items() if operand.domain is Domain.ELEMENT}
+    slots = {name: slot for name, key in keys.items() if isinstance(slot := declared[key], PerElement)}
+
+    def found_by(*searches: Callable[[Graph], Iterator[str]]) -> set[str]:
+        return {name for search in searches for graph in graphs for name in search(graph)}
+
+    nonnegative = _nonnegative(rule, slots, graphs)
+    stay_wide = found_by(_holding_weights, _cancelling)
+    # The signed code rounds small values to zero, which a divisor cannot bear.
+    need_16_bits = found_by(_accumulating) | (found_by(_divisors) - nonnegative)
 
     codecs: dict[str, Codec] = {}
-    for name, (key, slot) in slots.items():
-        if name in delicate or slot.first == FROM_PARAM or slot.min_bits == 32:
+    for name, slot in slots.items():
+        if name in stay_wide or slot.first == FROM_PARAM or slot.min_bits == 32:
             continue
-        may_vanish = name in divisors and name not in nonnegative  # the signed code rounds small values to zero
-        if max(state_bits, slot.min_bits) == 16 or may_vanish or slot.first not in (None, 0):  # codes start at zero
-            codecs[key] = _IN_BFLOAT16
+        starts_at_zero = slot.first in (None, 0)  # as codes do
+        if max(state_bits, slot.min_bits) == 16 or name in need_16_bits or not starts_at_zero:
+            codecs[name] = _IN_BFLOAT16
         else:
-            codecs[key] = BLOCK_CODES[torch.uint8 if name in nonnegative else torch.int8]
+            codecs[name] = _UNSIGNED if name in nonnegative else _SIGNED
 
-    signed, unsigned = ({operands[key].name for key in codecs if codecs[key] is BLOCK_CODES[dtype]} for dtype in _BYTES)
-    magnified = {name for graph in graphs for name in _magnified(graph, signed, unsigned)}
-    magnified |= {name for graph in graphs for name in _in_matrices(graph)} & (signed | unsigned)
-    return codecs | {slots[name][0]: _IN_BFLOAT16 for name in magnified}
+    signed, unsigned = ({name for name in codecs if codecs[name] is code} for code in (_SIGNED, _UNSIGNED))
+    magnified = found_by(_in_matrices, lambda graph: _magnified(graph, signed, unsigned))
+    return {keys[name]: _IN_BFLOAT16 if name in magnified else codec for name, codec in codecs.items()}
 
 
 def _nonnegative(rule: Rule, slots: Mapping[str, PerElement], graphs: Sequence[Graph]) -> set[str]:
@@ -92,10 +96,24 @@ def _holding_weights(graph: Graph) -> Iterator[str]:
     weights = dict(graph.outputs).get(PARAM)
     for operand, index in graph.outputs:
         sources = _sources(graph, index)
-        names = {graph.nodes[source].label for source in sources}
+        names = _labels(graph, sources)
         is_changed = weights is not None and graph.nodes[weights].op is not Op.LOAD
         if (is_changed and weights in sources) or (PARAM.name in names and GRAD.name not in names):
             yield operand.name
+
+
+def _accumulating(graph: Graph) -> Iterator[str]:
+    """Yields the slots that are only added to or subtracted from. Their rounding errors never fade."""
+    for operand, index in graph.outputs:
+        own = [term for term in _terms(graph, index) if operand.name in _labels(graph, _sources(graph, term))]
+        if [graph.nodes[term].op for term in own] == [Op.LOAD] and own != [index]:
+            yield operand.name
+
+
+def _terms(graph: Graph, index: int) -> list[int]:
+    """Takes a sum apart. Returns the nodes that are added or subtracted in it."""
+    node = graph.nodes[index]
+    return [term for arg in node.args for term in _terms(graph, arg)] if node.op in (Op.ADD, Op.SUB) else [index]
 
 
 def _cancelling(graph: Graph) -> Iterator[str]:
@@ -103,7 +121,7 @@ def _cancelling(graph: Graph) -> Iterator[str]:
     state = {operand.name for operand in graph.operands[2:] if operand.domain is Domain.ELEMENT}
     for index in _in_divisors(graph):
         if (node := graph.nodes[index]).op is Op.SUB:
-            left, right = ({graph.nodes[source].label for source in _sources(graph, arg)} & state for arg in node.args)
+            left, right = (_labels(graph, _sources(graph, arg)) & state for arg in node.args)
             yield from left | right if left and right else ()
 
 
@@ -114,27 +132,33 @@ def _magnified(graph: Graph, signed: set[str], unsigned: set[str]) -> Iterator[s
     """
     state = {operand.name for operand in graph.operands[2:] if operand.domain is not Domain.TENSOR}
 
-    def names(nodes: set[int]) -> set[str]:
-        return {graph.nodes[index].label for index in nodes} & state
+    def state_in(index: int, stop: Op | None = None) -> set[str]:
+        return _labels(graph, _sources(graph, index, stop)) & state
 
     def may_be_tiny(divisor: int) -> bool:
-        return bool((names(_sources(graph, divisor)) - unsigned | names(_sources(graph, divisor, Op.SQRT))) - signed)
+        not_under_a_root = state_in(divisor, stop=Op.SQRT)
+        return bool(((state_in(divisor) - unsigned) | not_under_a_root) - signed)
 
-    nodes = graph.nodes_in(Domain.ELEMENT)
     quotients = {index for index, node in enumerate(graph.nodes) if node.op is Op.DIV and may_be_tiny(node.args[1])}
-    for index, node in nodes:
+    for index, node in graph.nodes_in(Domain.ELEMENT):
         if index in quotients:
-            yield from names(_sources(graph, node.args[0])) & signed
-        for factor, other in (node.args, node.args[::-1]) if node.op is Op.MUL else ():
-            if graph.nodes[other].domain is not Domain.TENSOR and quotients & _sources(graph, other):
-                yield from names(_sources(graph, factor)) & signed
+            yield from state_in(node.args[0]) & signed
+        if node.op is Op.MUL:  # by a reciprocal
+            for factor, other in (node.args, node.args[::-1]):
+                if graph.nodes[other].domain is not Domain.TENSOR and quotients & _sources(graph, other):
+                    yield from state_in(factor) & signed
 
 
 def _in_matrices(graph: Graph) -> Iterator[str]:
     """Yields what goes into a matrix stage. Muon's would raise rounding errors as it raises small singular values."""
     for node in graph.nodes:
         if node.op is Op.MATRIX_CALL:
-            yield from (graph.nodes[source].label for source in _sources(graph, node.args[0]))
+            yield from _labels(graph, _sources(graph, node.args[0]))
+
+
+def _divisors(graph: Graph) -> Iterator[str]:
+    """Yields the slots with which a divisor or a square root could shrink."""
+    yield from _labels(graph, _in_divisors(graph))
 
 
 def _in_divisors(graph: Graph) -> set[int]:
@@ -146,6 +170,10 @@ def _in_divisors(graph: Graph) -> set[int]:
             powers = factors_of(graph, index) if node.op is Op.MUL else Counter(set(node.args[node.op is Op.WHERE :]))
             found.update(arg for arg, power in powers.items() if power % 2)
     return found
+
+
+def _labels(graph: Graph, nodes: set[int]) -> set[str]:
+    return {graph.nodes[index].label for index in nodes}
 
 
 def _sources(graph: Graph, index: int, stop: Op | None = None) -> set[int]:

@@ -1,10 +1,14 @@
-"""Opacus and timm's optimizer factory, as the real packages."""
+"""Opacus, timm's optimizer factory, Lightning Fabric and transformers' Adafactor, as the real packages."""
+
+import pickle
 
 import accelerate
+import lightning
 import opacus
 import pytest
 import torch
-from support import left_alone
+import transformers
+from support import left_alone, parameters
 from torch import nn
 
 import fusestep
@@ -90,3 +94,40 @@ def test_timms_factory_takes_fusesteps_classes_and_options(timm_optim, ran):
     model(torch.ones(4)).sum().backward()
     optimizer.step()
     assert ran == {"kernel": 6, "kernel norm": 6}
+
+
+def test_fabrics_wrapper_has_the_optimizer_inside_it_converted(ran):
+    fabric, model = lightning.Fabric(accelerator="cpu"), network()
+    before = nn.utils.parameters_to_vector(model.parameters())
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=1))
+    fusestep.convert(optimizer, max_grad_norm=0.25)
+    fabric.backward(model(torch.ones(4)).sum())
+    optimizer.step()
+    assert (nn.utils.parameters_to_vector(model.parameters()) - before).norm().item() == pytest.approx(0.25, rel=1e-4)
+    assert ran == {"kernel": 6, "kernel norm": 6}
+
+
+def test_transformers_adafactor_under_patch(recwarn, ran):
+    results = []
+    for context in (fusestep.patch, torch.enable_grad):
+        torch.manual_seed(0)
+        with context():
+            optimizer = transformers.Adafactor(params := parameters((3, 4), 5))
+            optimizer.step()
+            optimizer.step()
+            schedule = transformers.optimization.AdafactorSchedule(optimizer)  # which reads the state
+        assert type(optimizer) == transformers.Adafactor and not hasattr(optimizer, "precision")  # noqa: E721
+        assert type(pickle.loads(pickle.dumps(optimizer))) is transformers.Adafactor
+        results.append([params, list(map(float, schedule.get_last_lr()))])
+        assert fusestep.convert(optimizer, max_grad_norm=2.0).max_grad_norm == 2
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-7)
+    assert ran == {"kernel": 4}
+    assert not left_alone(recwarn)
+
+
+def test_a_subclass_with_its_own_part_of_the_step_is_not_converted():
+    class Constant(transformers.Adafactor):
+        _get_lr = staticmethod(lambda group, state: 0.1)
+
+    with pytest.raises(TypeError, match="it has its own step"):
+        fusestep.convert(Constant(parameters(3)))

@@ -2,7 +2,6 @@
 
 import copy
 import copyreg
-from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
@@ -31,6 +30,8 @@ COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
     for name in torch.optim.__all__
     if isinstance(ours := getattr(optim, name), type) and issubclass(ours, Base)
 }
+"""fusestep's class for each of PyTorch's."""
+
 _OF_OTHER_PACKAGES = {"transformers.optimization.Adafactor": TransformersAdafactor}  # by name, to import nothing
 
 
@@ -65,7 +66,7 @@ def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimiz
     old_bits = inner._step_options["state_bits"] if isinstance(inner, Base) else None
     if chosen["state_bits"] != old_bits:
         small_state.convert_all(kind._rule, inner.param_groups, inner.state, chosen, was_small=old_bits is not None)
-    become(inner, kind, chosen)
+    _change_class(inner, kind, chosen)
     if is_instance(optimizer, ACCELERATES_WRAPPER):
         optimizer.__setstate__({})  # under a scaler it keeps the bound `step`, and takes it anew here
     return optimizer
@@ -88,11 +89,16 @@ def has_step_options(optimizer: Any) -> bool:
 
 
 def convert_in_disguise(optimizer: Optimizer) -> None:
-    """Converts an instance of one of PyTorch's own classes, so that its type still equals that class."""
-    become(optimizer, disguised(type(optimizer), COUNTERPARTS[type(optimizer)]), DEFAULT_OPTIONS)
+    """Converts an optimizer whose class has a counterpart, so that its type still equals that class."""
+    _change_class(optimizer, _lookalike_of(type(optimizer)), DEFAULT_OPTIONS)
 
 
-def become(optimizer: Optimizer, kind: type[Base], options: dict[str, Any]) -> None:
+def counterpart_of(kind: type) -> Any:
+    """Returns fusestep's class for one of PyTorch's or of another package, or None. A subclass has none."""
+    return COUNTERPARTS.get(kind) or _OF_OTHER_PACKAGES.get(f"{kind.__module__}.{kind.__qualname__}")
+
+
+def _change_class(optimizer: Optimizer, kind: type[Base], options: dict[str, Any]) -> None:
     was_pytorchs = not isinstance(optimizer, Base)
     optimizer.__class__ = kind
     vars(optimizer).setdefault("_step_result", NO_RESULT)
@@ -105,9 +111,9 @@ def _step_reason(optimizer: Optimizer) -> str | None:
     if isinstance(optimizer, Base):
         return None
     kind = type(optimizer)
-    theirs = _pytorchs_base(kind)
+    theirs = _known_base(kind)
     for name in ("step", "zero_grad") if theirs else ():
-        if not _is_pytorchs(getattr(theirs, name)):
+        if not _is_defined_in(getattr(theirs, name), ("torch.", theirs.__module__)):
             return f"other code has replaced `{name}` on PyTorch's class, and would no longer be called"
     if theirs is None or has_own_step(kind, theirs):
         return "it has its own step, which fusestep has no kernel for"
@@ -116,10 +122,10 @@ def _step_reason(optimizer: Optimizer) -> str | None:
     return None
 
 
-def _is_pytorchs(function: Any) -> bool:
-    """Whether a function and all that it wraps are PyTorch's. `__module__` cannot tell: `functools.wraps` copies it."""
-    is_own = getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
-    return is_own and (not hasattr(function, "__wrapped__") or _is_pytorchs(function.__wrapped__))
+def _is_defined_in(function: Any, modules: tuple[str, ...]) -> bool:
+    """Whether a function and all that it wraps are. `__module__` cannot tell, since `functools.wraps` copies it."""
+    is_there = getattr(function, "__globals__", {}).get("__name__", "").startswith(modules)
+    return is_there and (not hasattr(function, "__wrapped__") or _is_defined_in(function.__wrapped__, modules))
 
 
 def _attribute_reason(optimizer: Optimizer) -> str | None:
@@ -139,22 +145,15 @@ def _layout_reason(optimizer: Optimizer) -> str | None:
 
 def _converted_class(optimizer: Optimizer) -> type[Base]:
     kind: Any = type(optimizer)
-    if isinstance(optimizer, Disguised) and "original" in vars(kind):
-        return COUNTERPARTS.get(optimizer.original, kind)
-    if isinstance(optimizer, Base):
+    if isinstance(optimizer, Base) and not (isinstance(optimizer, Disguised) and "original" in vars(kind)):
         return type(optimizer)
-    theirs = _pytorchs_base(kind)
-    return COUNTERPARTS[kind] if kind in COUNTERPARTS else disguised(kind, _counterpart(theirs))
+    original = optimizer.original if isinstance(optimizer, Disguised) else kind
+    return COUNTERPARTS.get(original) or _with_our_step(original)
 
 
-def _pytorchs_base(kind: type) -> Any:
+def _known_base(kind: type) -> Any:
     """Returns the nearest base class that fusestep has a counterpart of, or None."""
-    return next((base for base in kind.__mro__ if _counterpart(base)), None)
-
-
-def _counterpart(kind: type) -> Any:
-    """Returns fusestep's class for one of PyTorch's or of another package, or None."""
-    return COUNTERPARTS.get(kind) or _OF_OTHER_PACKAGES.get(f"{kind.__module__}.{kind.__qualname__}")
+    return next((base for base in kind.__mro__ if counterpart_of(base)), None)
 
 
 class Disguised:
@@ -203,17 +202,25 @@ class _Absent:
         raise AttributeError("an optimizer made under patch() has no step options: pass them to fusestep.convert")
 
 
-def _disguised(original: type[Optimizer], ours: type[Base]) -> type[Base]:
-    members: dict[str, Any] = {"original": original, "step": ours.step, "__module__": original.__module__}
-    if issubclass(ours, original):  # made by code that may use the step options' names for something else
-        members |= dict.fromkeys(DEFAULT_OPTIONS, _Absent())
-        return cast(type[Base], _EqualToOriginal(original.__name__, (Disguised, ours), members))
-    return type(original.__name__, (Disguised, original, ours), members)
+@cache
+def _with_our_step(original: type[Optimizer]) -> type[Base]:
+    """Returns a subclass of a user's or another package's class, with its counterpart's step and the step options."""
+    ours = counterpart_of(_known_base(original))
+    return type(original.__name__, (Disguised, original, ours), _members(original))
 
 
-disguised: Callable[..., type[Base]] = cache(_disguised)
+@cache
+def _lookalike_of(original: type[Optimizer]) -> type[Base]:
+    """Returns the class for `patch()`. It has no step options: the script may use their names for something else."""
+    bases = (Disguised, COUNTERPARTS[original]) if original in COUNTERPARTS else (_with_our_step(original),)
+    members = _members(original) | dict.fromkeys(DEFAULT_OPTIONS, _Absent())
+    return cast(type[Base], _EqualToOriginal(original.__name__, bases, members))
+
+
+def _members(original: type[Optimizer]) -> dict[str, Any]:
+    return {"original": original, "step": Base.step, "__module__": original.__module__}
 
 
 def _blank(original: type[Optimizer]) -> Base:
     """Pickles call this by name, so it must stay in this module."""
-    return object.__new__(disguised(original, _counterpart(_pytorchs_base(original))))
+    return object.__new__(COUNTERPARTS.get(original) or _with_our_step(original))

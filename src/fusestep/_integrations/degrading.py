@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import COUNTERPARTS, convert, convert_in_disguise, unsupported_reason
+from fusestep._integrations.converting import convert, convert_in_disguise, counterpart_of, unsupported_reason
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.wrappers import innermost, stepping_optimizers
 from fusestep.optim._base import Base
@@ -46,7 +46,7 @@ def convert_if_supported(optimizer: Any, options: dict[str, Any], keep_type: boo
         if reason := unsupported_reason(inner) if isinstance(inner, Optimizer) else "it is no torch.optim.Optimizer":
             if not isinstance(inner, Base):
                 warn_left_alone(class_name(inner), reason)
-        elif keep_type and type(inner) in COUNTERPARTS:
+        elif keep_type and counterpart_of(type(inner)):
             convert_in_disguise(inner)
         else:
             convert(optimizer if inner is innermost(optimizer) else inner)

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import COUNTERPARTS, convert_in_disguise, unsupported_reason
+from fusestep._integrations.converting import COUNTERPARTS, convert_in_disguise, counterpart_of, unsupported_reason
 from fusestep._integrations.degrading import warn_left_alone
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.wrappers import stepping_optimizers
@@ -48,7 +48,8 @@ class Patch:
 def patch() -> Patch:
     """From now on, `torch.optim`'s classes make fusestep's optimizers, and PyTorch clips and zeroes with fusestep.
 
-    An optimizer that fusestep cannot take is left as it is, and a warning at its first step says why.
+    transformers' `Adafactor` counts as one of those classes. An optimizer that fusestep cannot take is left as it is,
+    and a warning at its first step says why.
     Call `undo()` on the result, or use it in a `with`. Optimizers that were made meanwhile stay fusestep's.
     """
     return patch_with(warn_left_alone)
@@ -57,7 +58,7 @@ def patch() -> Patch:
 def patch_with(on_other_step: Callable[[str, str], None]) -> Patch:
     """Patches. Each step of an optimizer that is left as it is calls `on_other_step(class name, reason)`."""
     if not _handles:
-        for theirs in COUNTERPARTS:
+        for theirs in (*COUNTERPARTS, Optimizer):
             _replace(theirs, "__init__", _converting(theirs))
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in _FUNCTIONS:
@@ -75,12 +76,16 @@ def _replace(owner: Any, name: str, value: Any) -> None:
 
 
 def _converting(theirs: type[Optimizer]) -> Callable[..., None]:
+    """Returns a constructor that converts its result. `Optimizer`'s does so for the classes of other packages."""
     construct = theirs.__init__
 
     @functools.wraps(construct)
     def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        if type(self) is theirs and not unsupported_reason(self):  # a subclass may rely on PyTorch's internals
+        kind = type(self)
+        is_complete = kind is theirs or (theirs is Optimizer and kind not in COUNTERPARTS)
+        # A subclass has no counterpart: it may rely on the internals of its base.
+        if is_complete and counterpart_of(kind) and not isinstance(self, Base) and not unsupported_reason(self):
             convert_in_disguise(self)
 
     # Factories pick their arguments with `inspect.getfullargspec`, which does not follow `__wrapped__`.
@@ -119,5 +124,5 @@ def _reason_for_leaving(optimizer: Optimizer) -> str | None:
     """Returns None for a wrapper, since the optimizers inside it are judged by themselves."""
     if stepping_optimizers(optimizer)[0] is not optimizer:
         return None
-    origin = "was not constructed under the patch" if type(optimizer) in COUNTERPARTS else "is a subclass"
+    origin = "was not constructed under the patch" if counterpart_of(type(optimizer)) else "is a subclass"
     return unsupported_reason(optimizer) or f"it {origin}. Pass it to fusestep.convert"

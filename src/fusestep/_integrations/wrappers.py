@@ -9,13 +9,17 @@ from fusestep._integrations.foreign import in_lightning, is_instance
 from fusestep._runtime.groups import params_of
 
 ACCELERATES_WRAPPER = "accelerate.optimizer.AcceleratedOptimizer"
+_LIGHTNINGS_WRAPPERS = [
+    *in_lightning("core.optimizer.LightningOptimizer"),
+    *(f"{package}.wrappers._FabricOptimizer" for package in ("lightning.fabric", "lightning_fabric")),
+]
 
 
 def innermost(optimizer: Any) -> Any:
     """Returns the optimizer inside the wrappers that are known only to pass a step on."""
     if is_instance(optimizer, "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer"):
         return optimizer.optim
-    if is_instance(optimizer, ACCELERATES_WRAPPER, *in_lightning("core.optimizer.LightningOptimizer")):
+    if is_instance(optimizer, ACCELERATES_WRAPPER, *_LIGHTNINGS_WRAPPERS):
         return innermost(optimizer.optimizer)
     return optimizer
 

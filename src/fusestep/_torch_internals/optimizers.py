@@ -106,13 +106,13 @@ def renew_step_wrapper(optimizer: Optimizer) -> None:
 
 
 def has_own_step(kind: type[Optimizer], base: type[Optimizer]) -> bool:
-    """PyTorch gives a subclass a wrapper for hooks if the base has none yet. That one does not count."""
+    """Whether a subclass overrides its base's `step`, or one of the private methods that do that step's work."""
 
-    def bare(step: Any) -> Any:
+    def bare(step: Any) -> Any:  # PyTorch gives a subclass a wrapper for hooks if the base has none yet
         return step.__wrapped__ if step.__code__ is _HOOKS_CODE else step
 
-    own, inherited = (getattr(owner, "_init_group", None) for owner in (kind, base))  # SparseAdam has none
-    return bare(kind.step) is not bare(base.step) or own is not inherited
+    helpers = [name for name in set(dir(base)) - set(dir(Optimizer)) if name[0] == "_" and name[1] != "_"]
+    return bare(kind.step) is not bare(base.step) or any(getattr(kind, x) is not getattr(base, x) for x in helpers)
 
 
 _HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__

@@ -64,7 +64,8 @@ def test_nvidia_code(target, compiled):
             assert ".local" not in ptx, stem
             widths = [access_widths(body) for body in loops(ptx)]
             has_codes = any(8 in found for found in widths)  # a thread's 8 codes, and a block's scale, are narrower
-            assert ({32, 64, 128} if has_codes else {128}) in widths, stem
+            gathers = re.search(r"div\.[su]64", ptx)  # it finds each element's row or column, to load its float64
+            assert {128, *((32, 64) if has_codes else ()), *((64,) if gathers else ())} in widths, stem
             assert any(found and max(found) <= 64 for found in widths), stem  # and a loop for unaligned tensors
         if name == "fusestep_elements":
             assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", ptx), stem

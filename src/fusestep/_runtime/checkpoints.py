@@ -135,7 +135,7 @@ def _own_copy(
     if has_shape:  # or else the first step checks and converts the state
         wanted = {key: slots.get(key, slot) for key, slot in declared.items()}
         own = small_state.pop_converted(loaded, wanted, small, param)
-        if COUNTER not in slots:
+        if COUNTER not in slots and (own or param.dtype is not torch.bfloat16):  # else it may be "stochastic"'s
             loaded.pop(COUNTER, None)
     for key, value in loaded.items():
         slot = slots.get(key)

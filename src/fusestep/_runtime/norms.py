@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,7 +21,14 @@ from fusestep._torch_internals import stored_values
 
 _CPU = torch.device("cpu")
 
-make: Callable[..., Any] = tuple.__new__
+_Tuple = TypeVar("_Tuple")
+
+
+class _Maker(Protocol):
+    def __call__(self, kind: type[_Tuple], fields: tuple[Any, ...], /) -> _Tuple: ...
+
+
+make = cast(_Maker, tuple.__new__)
 """Makes a NamedTuple from all of its fields. Its own constructor is a Python call, which shows in a small step."""
 
 READ = Tracer().graph([Operand(Role.TENSOR)], (), {})

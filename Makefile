@@ -3,6 +3,7 @@ VENV ?= .venv
 VENVS ?= build/venvs
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+BUILD_INPUTS := Makefile pyproject.toml setup.py $(wildcard src/fusestep/_native/csrc/*.[ch])
 
 WORKERS ?= auto
 GPU_WORKERS ?= 8
@@ -12,8 +13,10 @@ INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
 GPU_TESTS = tests/backends/triton $(shell grep -rl --include='test_*.py' 'pytest.mark.gpu' tests)
 # The tests use only these packages' optimizers. timm's torchvision would have to match the version of torch.
 WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32 bitsandbytes==0.50.2 prodigyopt==1.1.2 schedulefree==1.4.1 torch-optimi==0.3.3 torchrec==1.9.2
+# The wheel is built from the source distribution. Python's own LDSHARED may write a path of this machine into it.
+BUILD = $(if $(filter Linux,$(shell uname)),LDSHARED="$(CC) -shared") $(BIN)/python -m build --quiet --outdir build/wheel .
 
-.PHONY: check lint test test-interpreted test-deepspeed gpu-check docs demo bench soak sanitize test-versions wheel-check clean
+.PHONY: check lint test test-interpreted test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheel wheel-check clean
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -37,16 +40,20 @@ test-deepspeed: $(INSTALLED)
 	    deepspeed==0.20.3 einops hjson msgpack ninja py-cpuinfo
 	PATH=$(CURDIR)/build/deepspeed/bin:$$PATH PYTHONPATH=$(CURDIR)/build/deepspeed $(BIN)/pytest -q tests/integrations/check_deepspeed.py
 
+# On x86-64 Debian or Ubuntu, after `apt-get install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross`.
+test-aarch64: $(INSTALLED)
+	$(BIN)/pytest -q tests/backends/llvm/check_aarch64.py $(ARGS)
+
 # Uses $(PYTHON) as it is, and no network.
 gpu-check: OUT ?= out
 gpu-check:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	PYTHONPATH=$(CURDIR)/src $(PYTHON) tests/gpu_check.py --report $(OUT)/gpu-check.md --workers $(GPU_WORKERS) $(ARGS)
 
-docs: $(INSTALLED)
+docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict --site-dir build/site
 
-demo: $(INSTALLED)
+demo: $(VENV)/.demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 bench: $(INSTALLED)
@@ -79,15 +86,43 @@ test-torch-%:
 	$(VENVS)/$*/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(VENVS)/$*/bin/pytest $(ARGS)
 
+# Puts the source distribution and a manylinux wheel in dist/. auditwheel refuses one that needs a newer glibc.
+wheel: $(VENV)/.wheel
+	rm -rf build/wheel dist
+	$(BUILD)
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --strip --plat manylinux_2_17_$$(uname -m) --wheel-dir dist build/wheel/*.whl
+	$(BIN)/abi3audit --strict dist/*.whl
+	cp build/wheel/*.tar.gz dist/
+	bash .ci/check-wheel $(BIN)/python dist/*.whl
+
 wheel-check: $(INSTALLED)
-	bash .ci/check-wheel $(BIN)/python
+	rm -rf build/wheel
+	$(BUILD)
+	bash .ci/check-wheel $(BIN)/python build/wheel/*.whl
 
 clean:
 	rm -rf $(VENV) build dist out src/*.egg-info src/fusestep/_native/*.so
 
-$(INSTALLED): Makefile pyproject.toml setup.py $(wildcard src/fusestep/_native/csrc/*.[ch])
+$(INSTALLED): $(BUILD_INPUTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet $(WITHOUT_DEPENDENCIES)
+	touch $@ $(VENV)/.demo $(VENV)/.docs
+
+$(VENV)/.demo: $(BUILD_INPUTS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	touch $@
+
+# The manual is built from the source's text, so it needs the packages of the `docs` extra, and neither fusestep nor torch.
+$(VENV)/.docs: Makefile pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(shell sed -n 's/", "/" "/g; s/^docs = \[\(.*\)\].*/\1/p' pyproject.toml)
+	touch $@
+
+$(VENV)/.wheel: Makefile
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet abi3audit auditwheel build patchelf
 	touch $@

@@ -1,0 +1,270 @@
+"""Runs the aarch64 kernels under qemu-user, and compares whole steps with this processor's, bit for bit.
+
+`make test-aarch64` runs this file. Python, PyTorch and the C extension stay on this processor: each call of a kernel
+is sent, with the memory that it may touch, to an emulated process that has the kernel's aarch64 code.
+"""
+
+import ctypes
+import math
+import shutil
+import struct
+import subprocess
+from collections import Counter
+from ctypes import CFUNCTYPE, POINTER, c_double, c_int64, c_void_p
+from pathlib import Path
+
+import pytest
+import torch
+from llvmlite import binding as llvm
+from support import ADAMW, FLOATS, PACKAGED_TYPICAL, TYPICAL, Case, bits, forget_kernels, parameters, randomise_grads
+
+import fusestep
+from fusestep._backends.llvm import jit, map_kernel, norm_kernel, stages, tile_kernel
+from fusestep._compiler.ir import Domain
+from fusestep._native import Limit
+
+COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+# The baseline that every ARM processor runs, and a server's core whose SVE instructions LLVM may choose.
+TARGETS = {
+    "cortex-a53": jit.Target("aarch64-unknown-linux-gnu", "generic", ("+neon",)),
+    "neoverse-v1": jit.Target("aarch64-unknown-linux-gnu", "neoverse-v1", ("+neon", "+sve", "+bf16", "+fullfp16")),
+}
+EMULATED_CPUS = {"cortex-a53": "cortex-a53", "neoverse-v1": "max,sve256=on"}
+FUNCTIONS = "scalar_stage", "element_stage", "reduce", "move"  # in the order of the driver's enum
+
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # as from a callback
+
+
+def map_calls(call, graph, dtypes, target, on_rows=False):
+    """Returns the callbacks that stand in for a module's functions. A span is (pointer, first item, end, item size)."""
+    result_count = map_kernel.result_count(graph)
+
+    @CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
+    def scalar_stage(scalars, state, results):
+        counts = len(graph.scalars), len(graph.operands) + on_rows, result_count
+        call("scalar_stage", [(at, 0, count, 8) for at, count in zip((scalars, state, results), counts, strict=True)])
+
+    @CFUNCTYPE(None, POINTER(c_void_p), c_void_p, c_int64, c_int64, c_int64)
+    def element_stage(data, results, begin, end, first_index):
+        blocks = begin // Limit.CODE_BLOCK, math.ceil(end / Limit.CODE_BLOCK)
+        ranges = {Domain.ELEMENT: (begin, end), Domain.BLOCK: blocks}
+        spans = [
+            (data[at], *ranges.get(own.domain, (0, int(on_rows and own.domain.is_partial))), dtypes[at].itemsize)
+            for at, own in enumerate(graph.operands)
+        ]
+        call("element_stage", [(results, 0, result_count, 8), *spans], begin, end, first_index)
+
+    return {"scalar_stage": scalar_stage, "element_stage": element_stage}
+
+
+def norm_calls(call, order, dtype, target):
+    @CFUNCTYPE(c_double, c_void_p, c_int64, c_int64, c_double)
+    def reduce(data, begin, end, given_order):
+        return call("reduce", [(data, begin, end, dtype.itemsize)], begin, end, real=given_order)
+
+    return {"reduce": reduce}
+
+
+def tile_calls(call, op, dtype, stride):
+    @CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int64)
+    def move(tile, values, length, runs, given_stride, run_stride):
+        last = (runs - 1) * run_stride + (length - 1) * (given_stride if stride is None else stride)
+        spans = [(tile, 0, length * runs, dtype.itemsize), (values, 0, last + 1, 8)]
+        call("move", spans, length, runs, given_stride, run_stride)
+
+    return {"move": move}
+
+
+class Emulator:
+    """Stands in for `jit.load`, with a process for each module."""
+
+    def __init__(self, name, driver, folder):
+        self.name, self.driver, self.folder = name, driver, folder
+        self.processes, self.callbacks, self.calls = [], [], Counter()
+
+    def describing(self, build, calls_of):
+        """Returns a `build` whose module knows which memory its functions touch."""
+
+        def build_described(*args):
+            module = build(*args)
+            module.calls = lambda call: calls_of(call, *args)
+            return module
+
+        return build_described
+
+    def load(self, module, *names):
+        target, program = TARGETS[self.name], self.folder / f"kernel{len(self.processes)}"
+        parsed = llvm.parse_assembly(str(module))
+        parsed.triple = target.triple
+        program.with_suffix(".o").write_bytes(target.machine().emit_object(parsed))
+        subprocess.run([COMPILER, "-no-pie", self.driver, program.with_suffix(".o"), "-lm", "-o", program], check=True)
+        command = EMULATOR, "-cpu", EMULATED_CPUS[self.name], "-L", "/usr/aarch64-linux-gnu", program
+        self.processes.append(process := subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        self.callbacks.append(callbacks := module.calls(lambda *args, **real: self.call(process, *args, **real)))
+        return {name: ctypes.cast(callbacks[name], c_void_p).value for name in names}
+
+    def call(self, process, function, spans, *integers, real=0.0):
+        self.calls[function] += 1
+        process.stdin.write(
+            struct.pack("6qd", FUNCTIONS.index(function), len(spans), *(*integers, 0, 0, 0, 0)[:4], real)
+        )
+        sent = []
+        for pointer, first, end, item_size in spans:
+            address = ((pointer or 0) + first * item_size) % 2**64
+            sent.append((address, data := ctypes.string_at(address, (end - first) * item_size)))
+            process.stdin.write(struct.pack("2q", first * item_size, len(data)) + data)
+        process.stdin.flush()
+        (result,) = struct.unpack("d", process.stdout.read(8))
+        for address, data in sent:
+            if (new := process.stdout.read(len(data))) != data:
+                ctypes.memmove(address, new, len(new))
+        return result
+
+    def close(self):
+        for process in self.processes:
+            process.communicate()
+        assert not any(process.returncode for process in self.processes)
+
+
+def forget_all_kernels():
+    forget_kernels()
+    stages._layout.cache_clear()
+    stages._tile_kernel.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    if not (shutil.which(COMPILER) and shutil.which(EMULATOR)):
+        pytest.exit("this needs `apt-get install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross`", 1)
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    path = tmp_path_factory.mktemp("aarch64") / "driver.o"
+    subprocess.run([COMPILER, "-O2", "-c", Path(__file__).with_name("aarch64_driver.c"), "-o", path], check=True)
+    return path
+
+
+@pytest.fixture(params=TARGETS)
+def compare(request, driver, tmp_path, monkeypatch, threads, ran):
+    """Runs a function on both processors, compares its tensors, and returns which functions were emulated."""
+
+    def results_of(function):
+        """All NaNs are made alike, since the sign of a new one is the processor's choice."""
+        torch.manual_seed(0)
+        forget_all_kernels()
+        return [x.detach().where(x == x, math.nan) if x.is_floating_point() else x for x in function()]
+
+    def compare(function, roundings=0):
+        expected = results_of(function)
+        monkeypatch.setattr(jit, "host", lambda: TARGETS[request.param])
+        monkeypatch.setattr(jit, "load", emulator.load)
+        for kernel, calls_of in ((map_kernel, map_calls), (norm_kernel, norm_calls), (tile_kernel, tile_calls)):
+            monkeypatch.setattr(kernel, "build", emulator.describing(kernel.build, calls_of))
+        for ours, theirs in zip(results_of(function), expected, strict=True):
+            if roundings:
+                torch.testing.assert_close(ours, theirs, rtol=roundings * torch.finfo(ours.dtype).eps, atol=0)
+            else:
+                assert bits(ours) == bits(theirs)
+        assert set(ran) <= {"kernel", "kernel norm"}
+        return set(emulator.calls)
+
+    threads(1)
+    emulator = Emulator(request.param, driver, tmp_path)
+    yield compare
+    forget_all_kernels()
+    emulator.close()
+
+
+def trained(optimizer, params, new_gradients=randomise_grads):
+    """Takes three steps, and returns the norms, the weights and the state."""
+    norms = []
+    for _ in range(3):
+        new_gradients(params)
+        optimizer.step()
+        norms.append(optimizer.grad_norm)
+    return [*norms, *params, *(torch.as_tensor(x) for param in params for x in optimizer.state[param].values())]
+
+
+def with_zeros_and_denormals(params):
+    for param in randomise_grads(params):
+        param.grad.view(-1)[:3] = torch.tensor([0.0, -0.0, 1e-42])
+        param.grad.view(-1)[1000:3000] = 0
+
+
+@pytest.mark.parametrize("case", [*TYPICAL, *PACKAGED_TYPICAL, Case("Muon", {})], ids=lambda case: case.name)
+def test_each_optimizer_with_clipping(case, compare):
+    def run():
+        dtypes = FLOATS if case in TYPICAL[:4] else [torch.float32]
+        params = [param for dtype in dtypes for param in parameters((5, 7), (67, 131), dtype=dtype)]
+        return trained(case.ours(params, max_grad_norm=1.0), params, with_zeros_and_denormals)
+
+    reduces = case.name in ("Adafactor", "Lamb", "Lars", "StableAdamW", "Prodigy")
+    assert compare(run) >= set(FUNCTIONS if reduces else FUNCTIONS[:3])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.bfloat16, {"precision": "full"}),
+        (torch.float16, {"precision": "full"}),
+        (torch.bfloat16, {"precision": "stochastic", "state_bits": 8}),
+        (torch.float32, {"state_bits": 8}),
+        (torch.float32, {"state_bits": 16}),
+    ],
+    ids=str,
+)
+def test_precisions_and_small_state(dtype, options, compare):
+    def run():
+        params = parameters(4501, dtype=dtype)
+        return trained(ADAMW.ours(params, max_grad_norm=1.0, **options), params, with_zeros_and_denormals)
+
+    assert compare(run) == set(FUNCTIONS[:3])
+
+
+@pytest.mark.parametrize("case", [ADAMW, Case("RowWiseAdagrad", {})], ids=lambda case: case.name)
+def test_lazy_steps(case, compare):
+    def sparse_gradients(params):
+        rows, values = torch.randint(50, (1, 40)), torch.randn(40, 23)
+        params[0].grad = torch.sparse_coo_tensor(rows, values, (50, 23), check_invariants=True)
+
+    def run():
+        params = parameters((50, 23))
+        return trained(case.ours(params, max_grad_norm=1.0, lazy=True), params, sparse_gradients)
+
+    assert compare(run) == set(FUNCTIONS[:3])
+
+
+def test_norms(compare):
+    def run():
+        tensors = [torch.randn(9001).to(dtype) for dtype in FLOATS]
+        return [fusestep.get_total_norm(tensor, order) for tensor in tensors for order in (1, 2, 3, math.inf)]
+
+    assert compare(run) == {"reduce"}
+
+
+@pytest.mark.parametrize("options", [{}, {"state_bits": 8}], ids=str)
+def test_infinities_and_nans(options, compare):
+    def spoiled(params):
+        for param in randomise_grads(params):
+            param.grad[:1200:300] = torch.tensor([math.inf, -math.inf, math.nan, 3e38])
+
+    def run():
+        params = [param for dtype in FLOATS for param in parameters(4501, dtype=dtype)]
+        return trained(ADAMW.ours(params, max_grad_norm=math.inf, **options), params, spoiled)
+
+    assert compare(run) == set(FUNCTIONS[:3])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, y: x.exp(), lambda x, y: x.log(), lambda x, y: x**y, lambda x, y: x.tanh(), lambda x, y: x.atan2(y)],
+    ids=["exp", "log", "pow", "tanh", "atan2"],
+)
+def test_the_c_librarys_functions_agree_within_its_error(function, compare):
+    """Kernels call the C library for these. Its results differ by processor, and each may be two roundings off."""
+
+    def run():
+        xs, ys = ([3 * torch.rand(1001, dtype=dtype) for dtype in FLOATS[:2]] for _ in range(2))
+        fusestep.foreach(function)(xs, ys)
+        return xs
+
+    assert compare(run, roundings=4) == set(FUNCTIONS[:2])

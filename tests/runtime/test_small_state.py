@@ -107,6 +107,11 @@ def test_the_bytes_of_state_and_that_none_is_made_wide_first(dtype, precision, s
     assert state_bytes(train(optimizer, [0])) == pytest.approx(size, abs=0.01)
 
 
+def test_adagrads_constructor_makes_its_sums_small_from_the_start():
+    params = parameters((256, 256), (256, 256))
+    assert peak_bytes(lambda: optim.Adagrad(params, state_bits=16)) / 2 / 256**2 == pytest.approx(2, abs=0.01)
+
+
 @every_width
 def test_small_and_complex_tensors_stay_as_they_are(state_bits, ran):
     params = [*parameters(4095, 4096, 4095), *parameters(5000, dtype=torch.complex64)]

@@ -80,11 +80,15 @@ class Adagrad(Base, torch.optim.Adagrad):
         state_bits: StateBits = None,
         lazy: bool = False,
     ) -> None:
-        self._construct(locals())
-        # PyTorch has made the state already, but without regard to a group's own initial value, or to `precision`.
+        self._construct(locals(), self._construct_without_state)
         positions = positions_in(self.param_groups)
         _, _, signature_for = settings_of(self._rule, self.defaults, self._step_options)
         for group in self.param_groups:
             for param in group["params"]:
                 slots = signature_for(param).specialization.slots
                 self.state[param] = {key: initial(slot, param, None, group, positions) for key, slot in slots.items()}
+
+    def _construct_without_state(self, params: ParamsT, **arguments: Any) -> None:
+        """Runs PyTorch's constructor on no parameters. Its sums would ignore `state_bits` and a group's first value."""
+        super(Base, self).__init__([{"params": []}], **arguments)
+        torch.optim.Optimizer.__init__(self, params, self.defaults)

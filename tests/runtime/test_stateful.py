@@ -4,11 +4,22 @@ import copy
 import io
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from support import CASES, FLOATS, PATHS, Trio, plain, snapshot, wide
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from support import CASES, FLOATS, PACKAGED, PATHS, Case, Trio, params_of, plain, snapshot, wide
+
+from fusestep.optim import _newton_schulz
+from fusestep.optim.rules import PerGroup
 
 
 def transposed(tensor):
@@ -24,7 +35,7 @@ def with_gaps(tensor):
     return tensor.new_empty(*tensor.shape, 2)[..., 1].copy_(tensor)
 
 
-def lazy(tensor):
+def unresolved(tensor):
     return tensor.conj_physical().conj() if tensor.is_complex() else torch._neg_view(-tensor)
 
 
@@ -36,7 +47,7 @@ def sparse_rows(tensor):
 
 
 # Each gives the same values in other memory.
-layouts = st.sampled_from([torch.clone, transposed, offset, with_gaps, lazy])
+layouts = st.sampled_from([torch.clone, transposed, offset, with_gaps, unresolved])
 shapes = st.sampled_from([(5, 7), (2, 3, 4, 5), (3, 1, 4), (17,), (1,), (), (0,)])
 paths = st.sampled_from(list(PATHS.values()))
 gradient_kinds = st.lists(st.one_of(layouts, st.just(sparse_rows), st.none()), min_size=1, max_size=4)
@@ -162,13 +173,222 @@ class Training(RuleBasedStateMachine):
         self.trio.ours = self.trio.optimizers[0] = new
 
 
-SEED = int(os.environ.get("SOAK_SEED", 0))
+SEED, EXAMPLES = int(os.environ.get("SOAK_SEED", 0)), int(os.environ.get("SOAK_EXAMPLES", 300))
+SETTINGS = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 print(f"SOAK_SEED={SEED}")
 TestTraining = seed(SEED)(Training).TestCase
-TestTraining.settings = settings(
-    max_examples=int(os.environ.get("SOAK_EXAMPLES", 300)),
-    stateful_step_count=20,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+TestTraining.settings = settings(SETTINGS, max_examples=EXAMPLES, stateful_step_count=20)
+
+
+# Every optimizer, with `state_bits`, `lazy` and `precision`
+
+NEWER = [
+    *PACKAGED,
+    Case("Muon", {"lr": 0.1}),
+    Case("Muon", {"lr": 0.1, "nesterov": False, "weight_decay": 0, "adjust_lr_fn": "match_rms_adamw"}),
+    Case("MuonAdamW", {"lr": 0.1, "eps": 0.01, "muon_lr": 0.1}),
+    Case("SparseAdam", {"lr": 0.1, "eps": 0.01}),
+    Case("RowWiseAdagrad", {"lr": 0.1}),
+    Case("RowWiseAdagrad", {"lr": 0.1, "lr_decay": 0.3, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
+]
+SUM_OVER_TENSORS = {"Adafactor", "Lamb", "Lars", "StableAdamW", "Prodigy"}  # and so cannot step some rows alone
+TAKE_SPARSE = {"SGD", "Lion", "RowWiseAdagrad", "Lamb", "Lars", "StableAdamW", "AdamWScheduleFree", "AdEMAMix", "Adopt"}
+
+MATRICES = [(130, 33), (5, 7), (17, 256)]
+OTHER_SHAPES = [(12, 33, 3, 4), (4100,), (3, 1, 4), (17,), (), (0,)]
+widths = st.sampled_from([8, 16, None])
+precisions = st.sampled_from(
+    [(torch.float32, None), (torch.float64, None), *((torch.bfloat16, own) for own in (None, "full", "stochastic"))]
 )
+
+
+def groups_like(optimizer, convert=lambda param: param):
+    return [
+        {"params": list(map(convert, group["params"]))} | {key: group[key] for key in group.keys() & {"use_muon"}}
+        for group in optimizer.param_groups
+    ]
+
+
+def values_of(optimizer):
+    return [{"param": param} | optimizer.state.get(param, {}) for param in params_of(optimizer)]
+
+
+class TrainingWithOptions(RuleBasedStateMachine):
+    """The reference is the same optimizer in float64, on PyTorch's operations, with dense gradients and no options.
+
+    It starts each step from our weights and state, so that they may differ by one step's rounding only.
+    """
+
+    cases = ()
+
+    @initialize(data=st.data(), storage=precisions, state_bits=widths, lazy=st.sampled_from([True, False]), path=paths)
+    def construct(self, data, storage, state_bits, lazy, path):
+        torch.manual_seed(data.draw(st.integers(0, 2**16)))
+        self.case = data.draw(st.sampled_from(self.cases))
+        self.name = self.case.name
+        takes_signs = self.name == "Lion" or "caution" in self.case.options  # which rounding may flip
+        self.dtype, precision = (torch.float64, None) if takes_signs else storage
+        if self.dtype is torch.bfloat16 and not precision:  # other paths then compute in bfloat16, as PyTorch does
+            path = PATHS["kernel"]
+        self.path, self.kinds = path, [sparse_rows, torch.clone]
+        self.shapes = st.sampled_from(MATRICES + (OTHER_SHAPES if self.name != "Muon" else []))
+        drawn = data.draw(st.lists(st.tuples(self.shapes, layouts), min_size=1, max_size=2))
+        groups = [self.group_of(shape, layout) for shape, layout in [((66, 67), torch.clone), *drawn]]
+        self.ours = self.optimizer(groups, path, precision=precision, state_bits=state_bits, lazy=lazy)
+        self.reference = self.widened()
+
+    def group_of(self, shape, layout):
+        group = {"params": [layout(torch.randn(shape, dtype=self.dtype))]}
+        return group | ({"use_muon": len(shape) > 1 and shape[0] != 130} if self.name == "MuonAdamW" else {})
+
+    def optimizer(self, groups, path, **options):
+        """The path goes into the groups, since not every constructor takes it."""
+        return self.case.ours([group | path for group in groups], **options)
+
+    def widened(self):
+        """Returns a reference with our weights and state."""
+        checkpoint = self.ours.state_dict()
+        checkpoint["state"] = {index: dict(state) for index, state in checkpoint["state"].items()}
+        reference = self.optimizer(groups_like(self.ours, wide), PATHS["loop"], max_grad_norm=self.ours.max_grad_norm)
+        for index, twin in enumerate(params_of(reference)):
+            if (remainder := checkpoint["state"].get(index, {}).pop("remainder", None)) is not None:
+                twin.copy_((twin.float().view(torch.int32) + remainder).view(torch.float32))
+        reference.load_state_dict(checkpoint)
+        for state in reference.state.values():
+            state.update({key: plain(value) for key, value in state.items() if value.is_sparse})
+        return reference
+
+    def allowance(self, param, key, exact):
+        """Returns how far storing may move each value. It goes by the options, not by what was stored."""
+        bits = self.ours.state_bits if key != "param" and exact.shape == param.shape and param.numel() >= 4096 else None
+        if bits == 8:  # the signed code's least values lie evenly
+            return exact.abs() / 8 + exact.abs().max() / 128
+        is_narrow = self.dtype is torch.bfloat16 and self.ours.precision != "full"
+        return exact.abs() * (2**-7 if bits == 16 or is_narrow else 2**-21)
+
+    def compare(self, before=None, is_exact=False):
+        """Holds our weights and state to the reference's, and then makes them the reference's."""
+        reference, self.reference = self.reference, self.widened()
+        found, wanted = values_of(self.reference), values_of(reference)
+        for index, param in enumerate(params_of(self.ours)):
+            assert found[index].keys() == wanted[index].keys()
+            for key, exact in wanted[index].items() if param.numel() else ():
+                allowed = 0 if is_exact else self.allowance(param, key, exact)
+                if before:  # float32 arithmetic errs in proportion to its terms. Muon's iteration magnifies that
+                    old = before[index].get(key, exact * 0)
+                    share = 2**-6 if key == "param" and self.name.startswith("Muon") else 2**-14
+                    allowed = allowed + share * (exact - old).abs().max() + 2**-21 * old.abs().max()
+                assert ((found[index][key] - exact).abs() <= allowed).all(), (index, key)
+        for group, twin in zip(self.ours.param_groups, reference.param_groups, strict=True):
+            for key in (key for key, slot in self.ours.state_slots.items() if isinstance(slot, PerGroup)):
+                assert group[key] == pytest.approx(twin[key], rel=1e-3, abs=1e-6), key
+
+    @property
+    def is_lazy(self):
+        return self.ours.lazy or self.name == "SparseAdam"
+
+    def takes_sparse(self, group):
+        (param,) = group["params"]
+        if not self.is_lazy:
+            return self.name in TAKE_SPARSE or (self.name == "Adagrad" and not group["weight_decay"])
+        has_sums = self.name in SUM_OVER_TENSORS or group.get("caution") or group.get("use_muon", self.name == "Muon")
+        return not has_sums and (self.name != "RowWiseAdagrad" or param.dim() > 1)
+
+    def first_value(self, key, group, old):
+        first = self.ours.state_slots[key].first
+        return old["param"] if first == "param" else torch.tensor(float(group.get(first, first or 0)))
+
+    @rule(kinds=gradient_kinds)
+    def change_gradients(self, kinds):
+        self.kinds = kinds
+
+    @invariant()
+    def a_step_follows_the_reference(self):
+        groups, twins = self.ours.param_groups, params_of(self.reference)
+        for index, (group, param, twin) in enumerate(zip(groups, params_of(self.ours), twins, strict=True)):
+            kind = self.kinds[index % len(self.kinds)]
+            kind = torch.clone if kind is sparse_rows and not self.takes_sparse(group) else kind
+            scales = torch.randint(-3, 3, param.shape[:1] + (1,) * (param.dim() - 1)).exp2()  # so that grids differ
+            param.grad = kind and kind((scales * torch.randn(param.shape)).to(self.dtype))
+            twin.grad = kind and wide(param.grad)
+        before, old_weights = copy.deepcopy(values_of(self.reference)), list(map(plain, params_of(self.ours)))
+        self.ours.step()
+        self.reference.step()
+        for group, weights, old, new in zip(groups, old_weights, before, values_of(self.reference), strict=True):
+            if self.is_lazy and (grad := group["params"][0].grad) is not None and grad.is_sparse:
+                is_idle = torch.ones(len(grad), dtype=torch.bool).index_fill(0, grad._indices()[0], False)
+                for key in (key for key in new if new[key].dim()):
+                    kept = old[key] if key in old else self.first_value(key, group, old)
+                    new[key][is_idle] = kept.double().expand_as(new[key])[is_idle]
+                assert torch.equal(group["params"][0][is_idle], weights[is_idle])
+        self.compare(before)
+
+    def skip(self):
+        for param in params_of(self.ours):
+            param.grad = torch.full_like(param, torch.nan)
+        self.ours.nonfinite = "skip"
+        self.ours.step()
+        self.ours.nonfinite = "propagate"
+
+    @rule()
+    def skipped_step(self):
+        before = snapshot(self.ours)
+        self.skip()
+        assert snapshot(self.ours) == before
+
+    @rule(state_bits=widths)
+    def set_state_bits(self, state_bits):
+        self.ours.state_bits = state_bits
+        self.compare()
+
+    @rule()
+    def toggle_lazy(self):
+        self.ours.lazy = not self.ours.lazy
+
+    @rule(limit=st.sampled_from([5.0, None]))
+    def set_max_grad_norm(self, limit):
+        self.ours.max_grad_norm = self.reference.max_grad_norm = limit
+
+    @rule(key=st.sampled_from(["weight_decay", "lr", "maximize"]), data=st.data())
+    def edit_every_group(self, key, data):
+        value = data.draw(st.sampled_from(EDITS[key]))
+        for group in self.ours.param_groups + self.reference.param_groups:
+            group.update({key: value} if key in group else {})
+
+    @rule(data=st.data(), layout=layouts)
+    def add_param_group(self, data, layout):
+        self.ours.add_param_group(self.group_of(data.draw(self.shapes), layout) | self.path)
+        self.reference = self.widened()
+
+    @rule(place=places, layout=layouts)
+    def move_parameter(self, place, layout):
+        params = params_of(self.ours)
+        param = params[place % len(params)]
+        param.data = layout(plain(param))
+        self.skip()  # codes follow their parameter's layout at the next step, and are rounded once more
+        self.compare()
+
+    @precondition(lambda self: self.name != "Adagrad")
+    @rule(place=places)
+    def forget_state(self, place):
+        params = params_of(self.ours)
+        self.ours.state.pop(params[place % len(params)], None)
+        self.reference = self.widened()
+
+    @rule(state_bits=widths)
+    def save_and_load(self, state_bits):
+        old, file = self.ours, io.BytesIO()
+        torch.save(old.state_dict(), file)
+        options = {name: getattr(old, name) for name in ("precision", "lazy", "max_grad_norm")}
+        self.ours = self.optimizer(groups_like(old), self.path, state_bits=state_bits, **options)
+        self.ours.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        self.compare(is_exact=state_bits == old.state_bits)
+
+
+@pytest.mark.parametrize("name", [*dict.fromkeys(case.name for case in NEWER), "all others"])
+def test_training_with_options(name, monkeypatch):
+    monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: False)  # or its error would hide others
+    cases = [case for case in NEWER if case.name == name] or CASES
+    machine = seed(f"{SEED} {name}")(type("Training", (TrainingWithOptions,), {"cases": cases}))
+    examples = max(EXAMPLES // 100, 1) * (3 if cases is CASES else 1)
+    run_state_machine_as_test(machine, settings=settings(SETTINGS, max_examples=examples, stateful_step_count=10))

@@ -1,16 +1,27 @@
 site_name: fusestep
-theme: readthedocs
+# The site is read as local files: links name their .html file, and nothing needs a server or a network.
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: "*.py*"
+extra_css: [style.css]
 validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight:
+      noclasses: true
+      pygments_style: xcode
 plugins:
-  - search
   - mkdocstrings:
       handlers:
         python:
           paths: [src]
           options:
+            extensions: [docs/reference.py]
             show_root_heading: true
             show_source: false
             show_bases: false
@@ -18,22 +29,29 @@ plugins:
             members: false
             merge_init_into_class: true
             separate_signature: true
+            line_length: 110
+            docstring_options:
+              warn_missing_types: false
 nav:
-  - index.md
-  - usage.md
-  - newer-optimizers.md
-  - muon.md
-  - clipping.md
-  - trainers.md
-  - memory.md
-  - state-bits.md
-  - distributed.md
-  - tutorial.md
-  - rules.md
-  - paths.md
-  - sparse.md
-  - gpu.md
-  - differences.md
-  - performance.md
-  - reference.md
-  - architecture.md
+  - Start:
+      - Quick start: index.md
+      - usage.md
+      - migration.md
+      - trainers.md
+  - Features:
+      - clipping.md
+      - muon.md
+      - sparse.md
+      - memory.md
+      - state-bits.md
+      - gpu.md
+      - distributed.md
+  - Your own optimizer:
+      - tutorial.md
+      - rules.md
+  - Details:
+      - paths.md
+      - differences.md
+      - performance.md
+      - reference.md
+      - architecture.md

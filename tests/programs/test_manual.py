@@ -1,88 +1,161 @@
-"""The programs in the README and the manual."""
+"""The programs in the README and the manual, and the tables that a reader copies from."""
 
-import copy
 import re
+from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
+from ranks import World
 
 import fusestep
+from benchmarks.references import timm_optimizers
 from fusestep import optim
 
 ROOT = Path(__file__).parents[2]
 
-
-def examples(page):
-    return re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-
-
-def test_the_readmes_example_runs(ran):
-    names = {"model": torch.nn.Linear(8, 2)}
-    exec(examples("README.md")[0], names)
-    names["model"](torch.ones(8)).sum().backward()
-    names["opt"].step()
-    assert ran == {"kernel": 2, "kernel norm": 2}
-
-
-def test_the_tutorial_runs(ran):
-    exec("\n".join(examples("docs/tutorial.md")), {})
-    assert ran == {"kernel": 200 * 4 + 10 + 2 + 2 + 4, "kernel norm": 200 * 4 + 8}
-
-
-def test_the_example_of_the_newer_optimizers_runs(ran):
-    exec(*examples("docs/newer-optimizers.md"), {})
-    assert ran["kernel"] == 400
+# What the back ends handle while a page's Python blocks run, in order. None accepts any number of kernel runs.
+COUNTS = {
+    "README.md": {"kernel": 200, "kernel norm": 200},
+    "docs/index.md": None,
+    "docs/usage.md": {"kernel": 2},
+    "docs/migration.md": {"kernel": 2, "kernel norm": 2},
+    "docs/clipping.md": {"kernel": 48, "kernel norm": 48},
+    "docs/muon.md": None,
+    "docs/sparse.md": {"kernel": 3, "kernel norm": 3},
+    "docs/memory.md": {"kernel": 4},
+    "docs/state-bits.md": None,
+    "docs/gpu.md": {"kernel": 2, "kernel norm": 2},
+    "docs/tutorial.md": {"kernel": 200 * 4 + 10 + 2 + 2 + 4, "kernel norm": 200 * 4 + 8},
+    "docs/rules.md": {"kernel": 6},
+    "docs/differences.md": {"kernel": 10},
+    "docs/architecture.md": {"kernel": 2, "kernel norm": 2},
+}
+# The test of trainers.md is in integrations/test_trainers.py, where the frameworks are imported already.
+TESTED_APART = {"paths", "distributed", "reference", "trainers"}
 
 
-def test_the_examples_of_operations_run(ran):
-    names = {"fusestep": fusestep, "optim": optim, "copy": copy, "model": torch.nn.Linear(8, 2)}
-    exec("\n".join(examples("docs/rules.md")), names)
-    names["averaged"].update_parameters(names["model"])
-    assert ran == {"kernel": 6}
+def blocks(page, language="python"):
+    return re.findall(f"```{language}[^\n]*\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-def test_the_examples_of_less_memory_run(ran):
-    names = {"fusestep": fusestep, "model": torch.nn.Linear(8, 2), "batch": torch.ones(8, dtype=torch.bfloat16)}
-    exec("\n".join(examples("docs/memory.md")), names)
-    assert ran == {"kernel": 2}
+def run(page):
+    exec("\n".join(blocks(page)), names := {})
+    return names
 
 
-def test_the_example_of_lazy_steps_runs(ran):
-    exec(examples("docs/sparse.md")[0], {})
-    assert ran == {"kernel": 3, "kernel norm": 3}
+def table(page, heading):
+    """Returns the cells of the first table under a heading, without its header and without backticks."""
+    rows = re.search(r"(\n\|.*)+", (ROOT / page).read_text("utf-8").partition(f"## {heading}\n")[2])[0]
+    return [row.replace("`", "").strip("| ").split(" | ") for row in rows.strip().splitlines()[2:]]
 
 
-def test_the_examples_of_small_state_run():
-    model = torch.nn.Linear(64, 64)
-    names, (making, leaving) = {"fusestep": fusestep, "torch": torch, "model": model}, examples("docs/state-bits.md")
-    exec(making, names)
-    model(torch.ones(64)).sum().backward()
-    names["opt"].step()
-    assert "exp_avg_codes" in names["opt"].state[model.weight]
-    exec(leaving, names)
-    assert "exp_avg" in names["opt"].state[model.weight]
+def test_every_page_has_a_program_that_is_tested():
+    pages = {path.stem for path in ROOT.glob("docs/*.md")} - {"performance"}
+    assert pages == {Path(page).stem for page in COUNTS} - {"README"} | TESTED_APART
 
 
-def test_the_manuals_loops_before_and_after_agree():
+@pytest.mark.parametrize("page", COUNTS)
+def test_a_pages_program_runs_on_kernels(page, ran, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page)
+    assert set(ran.updates()) == {"kernel"}
+    assert COUNTS[page] is None or ran == COUNTS[page]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md"])
+def test_the_first_loops_learn(page):
+    exec(blocks(page)[0], names := {})
+    assert names["loss"] < 0.1  # it starts above 0.3
+
+
+def test_explain_prints_what_the_manual_shows(capsys):
+    run("docs/paths.md")
+    assert [capsys.readouterr().out] == blocks("docs/paths.md", "text")
+
+
+def test_help_shows_what_the_reference_promises(capsys):
+    run("docs/reference.md")
+    assert "max_grad_norm" in capsys.readouterr().out
+
+
+def ddp():
+    torch.manual_seed(torch.distributed.get_rank())
+    (code,) = re.findall(r"```python title.*?\n(.*?)```", (ROOT / "docs/distributed.md").read_text("utf-8"), re.DOTALL)
+    exec(re.sub(r"dist\.\w+_process_group\(.*\)", "", code), names := {})  # the world has its own
+    found = [None, None]
+    torch.distributed.all_gather_object(found, [names["opt"].grad_norm, names["model"].module.weight])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_ranks_agree_in_the_program_for_ddp(tmp_path_factory):
+    world = World(2, tmp_path_factory)
+    try:
+        world.run(ddp)
+    finally:
+        world.stop()
+
+
+def test_the_loops_before_and_after_the_change_of_scaler_agree():
     results = []
-    for code in examples("docs/clipping.md"):
+    for other_side in "+-":
+        (diff,) = blocks("docs/clipping.md", "diff")
         torch.manual_seed(0)
-        names = {
-            "torch": torch,
-            "fusestep": fusestep,
-            "model": torch.nn.Linear(8, 2),
-            "batches": 5 * torch.randn(12, 4, 8),
-        }
-        start = names["model"].weight.clone()
-        exec(code, names)
+        model = torch.nn.Linear(8, 2)
+        names = {"torch": torch, "fusestep": fusestep, "model": model, "batches": 5 * torch.randn(12, 4, 8)}
+        start = model.weight.clone()
+        exec("\n".join(line[1:] for line in diff.splitlines() if line[0] != other_side), names)
         assert names["norm"] > 1
-        assert not torch.equal(names["model"].weight, start)
-        results.append([names["norm"], *names["model"].parameters()])
-    before, after, _ = results
-    torch.testing.assert_close(after, before)
+        assert not torch.equal(model.weight, start)
+        results.append([names["norm"], *model.parameters()])
+    torch.testing.assert_close(*results)
 
 
-def test_the_reference_has_every_public_name():
-    listed = set(re.findall(r"^::: fusestep\.(\S+)", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE))
-    ours = {f"optim.{name}" for name in optim.__all__ if getattr(optim, name) is not getattr(torch.optim, name, None)}
-    assert listed == set(fusestep.__all__) - {"optim"} | ours
+@pytest.mark.parametrize("row", table("docs/usage.md", "Choose a storage"), ids=lambda row: "-".join(row[1:4]))
+def test_the_table_of_storages_has_the_right_bytes(row):
+    _, dtype, precision, state_bits, size = row
+    param = torch.ones(4096, dtype=getattr(torch, dtype))
+    param.grad = torch.ones_like(param)
+    optimizer = optim.AdamW([param], precision=eval(precision), state_bits=eval(state_bits))
+    optimizer.step()
+    held = sum(tensor.nbytes for tensor in (param, param.grad, *optimizer.state[param].values()))
+    assert round(held / param.numel(), 1) == int(size)
+
+
+def assert_same_steps(theirs, call, **options):
+    """`call` is a cell such as `Lamb(trust_clip=True)`. The tensor is too small to get 8-bit state."""
+    name, arguments = re.fullmatch(r"(\w+)(\(.*\))", call).groups()
+    start = 1e-2 * torch.randn(8, 8)
+    params = [start.clone().requires_grad_() for _ in range(2)]
+    optimizers = getattr(optim, name)(params[:1], **eval(f"dict{arguments}") | options), theirs(params[1:], **options)
+    for grad in torch.randn(5, 8, 8):
+        for param, optimizer in zip(params, optimizers, strict=True):
+            param.grad = grad.clone()
+            optimizer.step()
+    ours, reference = (param.detach() - start for param in params)
+    assert (ours - reference).norm() < 1e-4 * reference.norm()
+
+
+@pytest.mark.parametrize(("name", "call"), table("docs/migration.md", "From bitsandbytes"))
+def test_what_replaces_an_optimizer_of_bitsandbytes_steps_alike(name, call):
+    import bitsandbytes
+
+    options = {"momentum": 0.9} if name.startswith("SGD") else {}
+    assert_same_steps(getattr(bitsandbytes.optim, name), call, lr=0.01, weight_decay=0.3, **options)
+
+
+def test_what_replaces_a_name_of_timm_steps_alike():
+    with timm_optimizers() as package:
+        for name, call in table("docs/migration.md", "From timm"):
+            theirs = partial(package.create_optimizer_v2, opt=eval(name))
+            assert_same_steps(theirs, call, lr=0.1, weight_decay=0.3)
+
+
+def test_the_manual_has_every_public_name():
+    ours = {name for name in optim.__all__ if getattr(optim, name) is not getattr(torch.optim, name, None)}
+    reference = (ROOT / "docs/reference.md").read_text("utf-8")
+    listed = set(re.findall(r"^::: fusestep\.(\S+)", reference, re.MULTILINE))
+    assert listed == set(fusestep.__all__) - {"optim"} | {f"optim.{name}" for name in ours}
+    assert set(optim.rules.__all__) <= set(re.findall(r"\w+", reference))
+    choices = " ".join(row[1] for row in table("docs/usage.md", "Choose an optimizer"))
+    assert ours - {"Base", "functional", "rules"} <= set(re.findall(r"\w+", choices))

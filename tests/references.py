@@ -1,5 +1,7 @@
 """An adapter that makes another package's optimizer a yardstick in any dtype."""
 
+from collections import Counter
+
 import torch
 
 from benchmarks.references import in_training, reference
@@ -14,7 +16,7 @@ class Adapter:
     def __init__(self, name, groups, **options):
         groups = list(groups)
         groups = groups if isinstance(groups[0], dict) else [{"params": groups}]
-        self.name, self.copies = name, {}
+        self.name, self.copies, self.steps = name, {}, Counter()
         for param in (param for group in groups for param in group["params"] if param.numel()):
             self.copies[param] = param.detach().to(torch.promote_types(param.dtype, torch.float32), copy=True)
         groups = [group | {"params": [self.copies[p] for p in group["params"] if p.numel()]} for group in groups]
@@ -25,12 +27,21 @@ class Adapter:
     def step(self):
         for param, copy in self.copies.items():
             copy.grad = None if param.grad is None else param.grad.to(copy.dtype, copy=True)
-        self.inner.step()
+        self._step_each() if self.name == "AdEMAMix" else self.inner.step()
         for param, copy in self.copies.items():
             copy.copy_(param.copy_(copy))
             for key, value in self.inner.state.get(copy, {}).items():
                 if key not in ("step", "row_var", "col_var", "kahan_comp", "eps_sq"):
                     value.copy_(value.to(param.dtype))
+
+    def _step_each(self):
+        """bitsandbytes' AdEMAMix counts each parameter's steps, but its plain reference counts a group's."""
+        self.inner.param_groups = []
+        for group in self.param_groups:
+            for copy in (copy for copy in group["params"] if copy.grad is not None):
+                self.inner.param_groups.append(group | {"params": [copy], "step": self.steps[copy]})
+                self.steps[copy] += 1
+        self.inner.step()
 
     @property
     def state(self):

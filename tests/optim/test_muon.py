@@ -230,10 +230,8 @@ def test_full_precision_follows_float32():
     assert not torch.equal(narrow, start)
 
 
-@pytest.mark.parametrize(
-    ("state_bits", "key", "error"), [(16, "momentum_buffer", 0.01), (8, "momentum_buffer_codes", 0.1)]
-)
-def test_small_state(state_bits, key, error, ran):
+@pytest.mark.parametrize("state_bits", [16, 8])
+def test_small_state_has_16_bits(state_bits, ran):
     param = torch.zeros(48, 100, requires_grad=True)
     optimizer = optim.Muon([param], lr=0.1, state_bits=state_bits)
     exact = Exact(optimizer)
@@ -241,8 +239,8 @@ def test_small_state(state_bits, key, error, ran):
         randomise_grads([param])
         exact.step()
         optimizer.step()
-    assert optimizer.state[param][key].itemsize * 8 == state_bits
-    assert (param - exact.weights[param]).norm() < error * exact.weights[param].norm()
+    assert optimizer.state[param]["momentum_buffer"].dtype is torch.bfloat16
+    assert (param - exact.weights[param]).norm() < 0.01 * exact.weights[param].norm()
     assert ran.updates() == {"kernel": 10}
 
 

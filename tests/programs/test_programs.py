@@ -57,10 +57,10 @@ def test_the_demo_learns_alike_with_both(tmp_path):
 
 
 def test_the_demo_learns_more_in_a_step_with_muon(tmp_path):
-    result = python("examples/train_gpt.py", "--optimizer", "muon", "--steps", 12, "--plot", tmp_path / "plot.png")
+    result = python("examples/train_gpt.py", "--optimizer", "muon", "--steps", 40, "--plot", tmp_path / "plot.png")
     assert result.returncode == 0, result.stderr
     adamw, muon = map(float, re.search(r"^loss +(\S+) +(\S+)", result.stdout, re.MULTILINE).groups())
-    assert muon < adamw < 5
+    assert muon < adamw < 4
 
 
 def test_the_sharded_demo_learns_alike_with_both():

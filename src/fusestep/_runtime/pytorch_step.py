@@ -23,6 +23,7 @@ from fusestep._torch_internals import (
     foreach_operation,
     has_capturable_step,
     has_fused_step,
+    has_no_values,
     increment_versions,
     step_as,
 )
@@ -47,8 +48,8 @@ def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
         return None
 
     param, dtype = tensors[0], tensors[0].dtype
-    # PyTorch would take sums over one shard, or in 16 bits.
-    if entry.graph.is_staged and (param is not entry.param or dtype.itemsize < 4):
+    # PyTorch would take sums over one shard or in 16 bits, and it reads their values.
+    if entry.graph.is_staged and (param is not entry.param or dtype.itemsize < 4 or has_no_values(param)):
         return None
     places, can_fuse = set(), not dtype.is_complex  # for each scalar tensor, whether it is on the host
     for operand, tensor in zip(entry.graph.operands, tensors, strict=True):

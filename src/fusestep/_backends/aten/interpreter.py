@@ -33,6 +33,8 @@ def evaluate_into(
     device = tensors[0].device
     working = working_dtype(tensors[position].dtype for position in graph.operands_in(Domain.ELEMENT))
     state = {position: tensors[position] for position in graph.operands_in(Domain.TENSOR)}
+    if device.type != "cpu":  # a count that went to the device could come back only by waiting for it
+        state |= {at: x.item() for at, x in state.items() if type(x) is Tensor and x.is_cpu and not x.requires_grad}
     values, new_state = scalar_stage(graph, scalars, state, device, working)
     last_use = {arg: index for index, node in enumerate(graph.nodes) for arg in node.args}
     last_use.update((index, -1) for _, index in graph.outputs)

@@ -63,7 +63,7 @@ class Base(Optimizer):
     """
 
     state_slots: ClassVar[Mapping[str, Slot | PerGroup]] = {}
-    update_rule: ClassVar[Any]
+    update_rule: Any  # to pyright, a method cannot override a ClassVar
 
     _rule: ClassVar[Rule]
     _sparse_error: ClassVar[Any] = staticmethod(lambda group: None)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._compiler.frontend.matrices import map_matrices
-from fusestep._compiler.frontend.values import Value
 from fusestep._torch_internals.tensors import narrows_float32_products
+from fusestep.optim._value import Value, map_matrices
 
 COEFFICIENTS, STEPS, EPS = (3.4445, -4.775, 2.0315), 5, 1e-7
 

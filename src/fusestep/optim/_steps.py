@@ -3,7 +3,7 @@
 import torch
 
 from fusestep._compiler.frontend.rule import State
-from fusestep._compiler.frontend.values import Value
+from fusestep.optim._value import Value
 
 
 def decayed(param: Value, grad: Value, lr: Value, weight_decay: Value, is_decoupled: bool) -> tuple[Value, Value]:
@@ -33,7 +33,7 @@ def trust_ratio(param_norm: Value, update_norm: Value) -> Value:
 
 def cautious(update: Value, grad: Value) -> Value:
     """Returns the update where its sign is the gradient's, scaled to make up for the rest (Liang et al., 2024)."""
-    agrees = torch.ones_like(update).where(update * grad > 0, 0.0)  # type: ignore[arg-type, call-overload]
+    agrees = torch.ones_like(update).where(update * grad > 0, 0.0)
     return update * agrees * (1 / agrees.mean().clamp(min=1e-3))
 
 

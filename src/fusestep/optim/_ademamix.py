@@ -68,8 +68,11 @@ class AdEMAMix(Base):
     @staticmethod
     def _translate_state(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
         """bitsandbytes stacks the two means, and its two classes name their state differently."""
+        state |= state.pop("__bnb_optimizer_quant_state__", {})  # it nests tensors there, quantized or not
         for stacked, square in (("m1_m2", "nu"), ("state1", "state2")):
-            if stacked in state and state[stacked].is_floating_point():
+            if stacked in state:
+                if not state[stacked].is_floating_point():
+                    raise ValueError("the checkpoint has bitsandbytes' 8-bit state, but only its 32-bit state loads")
                 state["m1"], state["m2"] = state.pop(stacked)
                 state["nu"] = state.pop(square)
         return state

@@ -39,4 +39,6 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
     modules = list(model.modules())
     named = [getattr(module, name)() for module in modules for name in _OUTPUT_GETTERS if hasattr(type(module), name)]
     last = [module for module in modules if isinstance(module, (nn.Linear, *_CONVOLUTIONS))][-1:]
-    return [layer for layer in named if isinstance(layer, nn.Module)] or [*last]
+    layers = [layer for own in named for layer in (own if isinstance(own, tuple) else [own])]
+    # A backbone whose classifier was removed names an `nn.Identity`.
+    return [layer for layer in layers if isinstance(layer, nn.Module) and list(layer.parameters())] or [*last]

@@ -103,7 +103,8 @@ class Prodigy(Base):
         numerator, denominator = beta3 * state["d_numerator"] + progress, sum_over_tensors(s.norm(1).where(lr > 0, 0))
         d_hat = d_coef * numerator / denominator
         d_max = at_least(d_hat, state["d_max"])
-        d = d_max.minimum(at_least(d_hat, d).where(d == d0, d) * growth_rate)
+        growth = growth_rate.clamp(max=1e30)  # through an infinity, autograd would give NaN
+        d = d_max.minimum(at_least(d_hat, d).where(d == d0, d) * growth)
 
         counts = denominator != 0  # a step with no gradient to go by does not count
         new = {"d": d, "d_max": d_max, "d_hat": d_hat, "d_numerator": numerator, "d_denom": denominator}

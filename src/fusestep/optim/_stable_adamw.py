@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from fusestep.optim._base import Base
 from fusestep.optim._steps import at_least
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, PerGroup, State, Value
@@ -62,6 +64,11 @@ class StableAdamW(Base):
     def _translate_group(group: dict[str, Any]) -> None:
         if "beta1" in group:
             group["betas"] = group.pop("beta1"), group.pop("beta2")
+
+    @staticmethod
+    def _translate_state(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        """Drops what only optimi reads. Its Kahan sum is as large as the parameter."""
+        return {key: value for key, value in state.items() if key not in ("eps_sq", "kahan_comp")}
 
     if TYPE_CHECKING:
 

@@ -92,6 +92,29 @@ def test_the_trainer_takes_muon_and_adamw_as_one_optimizer_and_resumes_it(tmp_pa
     assert list(map(bits, resumed.model.parameters())) == list(map(bits, ours.model.parameters()))
 
 
+def test_the_trainers_adafactor_takes_kernels_and_keeps_its_results_and_checkpoints(tmp_path, recwarn, ran):
+    def trained(takes_over, saves_in=None, resumes=None):
+        saving = {"save_strategy": "steps", "save_steps": 2} if saves_in else {}
+        trainer = trainer_in(tmp_path / (saves_in or ""), optim="adafactor", **saving)
+        # The keys' bias has rounding errors for a gradient, which Adafactor would scale up to whole steps.
+        trainer.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)
+        (fusestep.take_over(trainer) if takes_over else trainer).train(resumes and tmp_path / resumes / "checkpoint-2")
+        return trainer
+
+    theirs, ours = trained(False, saves_in="theirs"), trained(True, saves_in="ours")
+    assert ran == {"kernel": 4 * (TENSORS - 1), "kernel norm": 4 * (TENSORS - 1)}
+    assert not left_alone(recwarn)
+    torch.testing.assert_close(logged(ours), logged(theirs), rtol=1e-4, atol=0)
+    saved, expected = (trainer.optimizer.state_dict() for trainer in (ours, theirs))
+    assert saved["param_groups"] == expected["param_groups"]
+    torch.testing.assert_close(saved["state"], expected["state"], rtol=1e-4, atol=0)
+
+    resumed = trained(True, resumes="ours")
+    assert list(map(bits, resumed.model.parameters())) == list(map(bits, ours.model.parameters()))
+    for trainer in (ours, trained(True, resumes="theirs"), trained(False, resumes="ours")):
+        torch.testing.assert_close(trainer.model.state_dict(), theirs.model.state_dict())
+
+
 def with_lora(trainer):
     config = peft.LoraConfig(r=2, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, task_type="CAUSAL_LM")
     return transformers.Trainer(
@@ -260,18 +283,19 @@ def test_the_trainer_resumes_with_small_state(tmp_path):
     assert list(map(bits, resumed.model.parameters())) == list(map(bits, unbroken.model.parameters()))
 
 
+class OwnStep(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
 def test_an_optimizer_without_kernels_is_left_and_clipping_is_still_taken(tmp_path, recwarn, ran):
     logs = []
     for wrap in (fusestep.take_over, lambda trainer: trainer):
         trainer = wrap(trainer_in(tmp_path, max_grad_norm=0.1))
-        # The default eps would blow up the rounding errors of gradients that should be zero.
-        trainer.optimizer_cls_and_kwargs = (
-            transformers.Adafactor,
-            {"eps": (1e-8, 1e-3), "lr": 0.01, "relative_step": False},
-        )
+        trainer.optimizer_cls_and_kwargs = OwnStep, {"lr": 1.0}
         trainer.train()
         logs.append(logged(trainer))
-    assert left_alone(recwarn) == ["transformers.optimization.Adafactor"]
+    assert left_alone(recwarn) == [f"{__name__}.OwnStep"]
     assert ran == {"kernel norm": 4 * TENSORS, "kernel": 4 * TENSORS}
     torch.testing.assert_close(*logs, rtol=1e-4, atol=0)
 
@@ -279,11 +303,11 @@ def test_an_optimizer_without_kernels_is_left_and_clipping_is_still_taken(tmp_pa
 def test_lightning_too_leaves_such_an_optimizer_and_takes_its_clipping(recwarn, ran):
     class Own(Regression):
         def configure_optimizers(self):
-            return transformers.Adafactor(self.parameters())
+            return OwnStep(self.parameters(), lr=1.0)
 
     theirs = fit(Own(None), gradient_clip_val=0.05)
     ours = fit(fusestep.take_over(Own(None)), gradient_clip_val=0.05)
-    assert left_alone(recwarn) == ["transformers.optimization.Adafactor"]
+    assert left_alone(recwarn) == [f"{__name__}.OwnStep"]
     assert ran == {"kernel norm": 16, "kernel": 16}
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
@@ -298,8 +322,10 @@ def test_an_accelerator_converts_what_it_can_and_warns_once_of_the_rest(recwarn)
 
 @pytest.mark.parametrize("options", [{"precision": "full"}, {"nonfinite": "skip"}], ids=str)
 def test_what_would_be_ignored_is_refused(options, tmp_path, monkeypatch):
-    with pytest.raises(TypeError, match=r"cannot convert transformers\.optimization\.Adafactor"):
-        fusestep.take_over(trainer_in(tmp_path, optim="adafactor"), **options).train()
+    trainer = trainer_in(tmp_path)
+    trainer.optimizer_cls_and_kwargs = OwnStep, {}
+    with pytest.raises(TypeError, match=r"cannot convert .*OwnStep"):
+        fusestep.take_over(trainer, **options).train()
     with pytest.raises(TypeError, match=r"use fusestep\.convert"):
         fusestep.take_over(torch.optim.SGD([torch.ones(1)]))
     accelerator = accelerate.Accelerator(cpu=True)

@@ -5,14 +5,15 @@ import math
 
 import pytest
 import torch
-from support import LAMB, PACKAGED_TYPICAL, PATHS, bits, every_float, parameters, plain, plan_of, wide
+from support import LAMB, PACKAGED_TYPICAL, PATHS, PRODIGY, bits, every_float, parameters, plain, plan_of, wide
 
 import fusestep
 from fusestep import optim
 from fusestep._backends import llvm as cpu
+from fusestep._compiler.frontend.tracer import MAX_TOTALS
 from fusestep._compiler.ir import Domain
-from fusestep._compiler.schedule import schedule
-from fusestep._native import Path
+from fusestep._compiler.schedule import MAX_TEMPORARIES, schedule
+from fusestep._native import Limit, Path
 from fusestep._ops.foreach import Operation
 from fusestep._runtime import execution
 from fusestep.optim import rules
@@ -28,6 +29,7 @@ ON_MATRICES = {
     "sum": lambda x, y: x - (x * y).sum() * 0.01,
     "mean and norm": lambda x, y: (x - x.mean()) / (x - y.mean()).norm(),
     "amax": lambda x, y: x / y.abs().amax() + torch.amax(x, -1, keepdim=True),
+    "extremes": lambda x, y: x / y.abs().max() + torch.min(x) + y.amin(-1, True) + x.max(y),
     "orders": lambda x, y: x * y.norm(1) / torch.linalg.vector_norm(x, ord=math.inf) + torch.norm(y, p=3),
     "rows": lambda x, y: x / y.norm(dim=-1, keepdim=True),
     "columns without keepdim": lambda x, y: x - y.mean(-2).unsqueeze(-2),
@@ -95,6 +97,22 @@ def test_a_sum_over_all_tensors_spans_kernels_and_fallback(ran):
     assert (ran["kernel"], ran["interpreter"]) == (4, 1)
 
 
+def test_a_sum_over_all_tensors_that_would_be_wrong_is_refused():
+    def unmatched(x):
+        return (x / rules.sum_over_tensors(x) if x.ndim > 1 else x) * rules.sum_over_tensors(x * x)
+
+    xs = [torch.ones(2, 2), torch.ones(2)]
+    with pytest.raises(RuntimeError, match="some tensors make 1 and others 2"):
+        fusestep.foreach(unmatched)(xs)
+    with pytest.raises(RuntimeError, match="index 1 is sparse"):
+        fusestep.foreach(lambda x, y: x * rules.sum_over_tensors(y))(xs, [torch.ones(2, 2), torch.ones(2).to_sparse()])
+    assert all(x.eq(1).all() for x in xs)
+
+
+def test_the_compiler_has_the_limits_of_the_extension():
+    assert (MAX_TOTALS, MAX_TEMPORARIES) == (Limit.MAX_TOTALS, Limit.MAX_TEMPORARIES)
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_non_finite_element_reaches_its_own_row_alone(value):
     x = torch.randn(3, 40)
@@ -141,6 +159,9 @@ def test_the_remainder_of_scalars_is_pythons(ran):
         (lambda x: x.sum(-1), TypeError, "keepdim=True"),
         (lambda x: x - x.sum(2), IndexError, "dim=2 of a value with 2 dimensions"),
         (lambda x: x.unsqueeze(0), TypeError, "only put back"),
+        (lambda x: x - x.max(dim=0), TypeError, "would give indices too: write `amax`"),
+        (lambda x: x + sum((x + i).sum() for i in range(25)), TypeError, "can use 24 .* but this function needs 25"),
+        (lambda x: x * rules.sum_over_tensors(1), TypeError, "one of the rule's values, but got int"),
         (lambda x: x % 2, TypeError, "scalars only"),
         (lambda x: x.norm(0), TypeError, "positive constant"),
         (lambda x: rules.sum_over_tensors(x * rules.sum_over_tensors(x)), TypeError, "depends on another"),
@@ -230,10 +251,64 @@ def test_state_in_the_group_cannot_follow_one_parameter():
         Wrong(parameters(3))
 
 
-def test_a_built_in_rule_runs_on_real_tensors():
+def counting_with(update):
+    class Counting(optim.Base):
+        state_slots = {"count": rules.PerOptimizer(0), "last": rules.PerElement(None)}
+
+        @staticmethod
+        def update_rule(param, grad, state, *, counts=True):
+            if counts:
+                state["count"] = update(grad, state)
+            state["last"] = grad
+            return param
+
+    return Counting
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda grad, state: state["count"] + (grad.ndim == 1),
+        lambda grad, state: state["count"] + (grad.dtype is torch.float64),
+        lambda grad, state: rules.sum_over_tensors(grad) if state["last"] is None else state["count"],
+    ],
+)
+def test_state_in_the_group_cannot_depend_on_a_parameters_branch(update):
+    with pytest.raises(TypeError, match="in the same way for each"):
+        counting_with(update)(parameters(3, dtype=torch.float64)).step()
+
+
+def test_a_rule_that_refuses_matrices_keeps_state_in_its_group():
+    (param,) = parameters((2, 3, 2, 2))
+    optimizer = counting_with(lambda grad, state: rules.sum_over_tensors(grad.amax((1, 2, 3))))([param])
+    optimizer.step()
+    assert float(optimizer.param_groups[0]["count"]) == pytest.approx(param.grad.amax((1, 2, 3)).sum().item())
+
+
+@pytest.mark.parametrize("first_counts", [False, True])
+def test_state_of_the_whole_optimizer_follows_the_first_group(first_counts):
+    groups = [{"params": parameters(2), "counts": counts} for counts in (first_counts, not first_counts)]
+    optimizer = counting_with(lambda grad, state: state["count"] + 1)(groups)
+    optimizer.step()
+    assert [group["count"] for group in optimizer.param_groups] == [first_counts] * 2
+
+
+@pytest.mark.parametrize("case", [LAMB, PRODIGY], ids=lambda case: case.name)
+def test_a_built_in_rule_runs_on_real_tensors(case):
     (param,) = parameters((4, 5), dtype=torch.float64)
-    optimizer = LAMB.ours([param])
-    arguments = {own.name: optimizer.defaults[own.name] for own in optimizer._rule.hyperparameters}
-    expected = optimizer.update_rule(plain(param), param.grad, {"step": 0, "exp_avg": 0, "exp_avg_sq": 0}, **arguments)
+    optimizer = case.ours([param])
+    optimizer.step()
+    optimizer.step()
+
+    def as_tensors(value):
+        if isinstance(value, tuple):
+            return tuple(map(as_tensors, value))
+        return value if value is None or isinstance(value, bool) else wide(torch.as_tensor(value, dtype=torch.float64))
+
+    known = {
+        key: as_tensors(x) for key, x in (optimizer.param_groups[0] | optimizer.state[param]).items() if key != "params"
+    }
+    arguments = {own.name: known[own.name] for own in optimizer._rule.hyperparameters}
+    expected = optimizer.update_rule(plain(param), param.grad, known, **arguments)
     optimizer.step()
     torch.testing.assert_close(param.detach(), expected, rtol=1e-13, atol=0)

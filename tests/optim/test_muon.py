@@ -341,6 +341,22 @@ def test_a_model_may_name_its_output_layer():
     assert methods_in(optim.MuonAdamW(nn.Sequential(*layers))) == {"0.weight": True, "1.weight": False}
 
 
+def test_a_backbone_may_have_no_classifier_or_two():
+    class Backbone(nn.Sequential):
+        def get_classifier(self):
+            return self[1] if len(self) == 2 else tuple(self[1:])
+
+    first, second, third = (nn.Linear(4, 4, bias=False) for _ in range(3))
+    assert list(methods_in(optim.MuonAdamW(Backbone(first, second, third))).values()) == [True, False, False]
+    headless = nn.Sequential(Backbone(first, nn.Identity()), second)
+    assert list(methods_in(optim.MuonAdamW(headless)).values()) == [True, False]
+
+
+def test_orthogonalize_runs_on_real_tensors():
+    update = torch.randn(4, 3, 2, dtype=torch.float64)
+    torch.testing.assert_close(optim.rules.orthogonalize(update), orthogonalized(update))
+
+
 @pytest.mark.core
 @pytest.mark.gpu
 def test_one_optimizer_equals_two():

@@ -223,6 +223,45 @@ def test_ademamix_warms_up_as_its_reference_does():
     torch.testing.assert_close(params, twins, rtol=1e-12, atol=1e-12)
 
 
+def test_a_checkpoint_of_the_ademamix_that_bitsandbytes_exports_continues(ran):
+    from bitsandbytes.optim import AdEMAMix, AdEMAMix8bit
+
+    peer = AdEMAMix(theirs := parameters((64, 64), 5), lr=0.1, t_alpha=5, t_beta3=5)
+    train(2, peer)
+    optimizer = optim.AdEMAMix(params := twins_of(theirs))
+    optimizer.load_state_dict(peer.state_dict())
+    train(2, optimizer, peer)
+    torch.testing.assert_close(params, theirs)
+    assert ran == {"kernel": 4}
+    train(1, quantized := AdEMAMix8bit(theirs, t_alpha=5))
+    with pytest.raises(ValueError, match="bitsandbytes' 8-bit state"):
+        optimizer.load_state_dict(quantized.state_dict())
+
+
+def test_state_that_only_optimi_reads_is_not_kept():
+    params = parameters(5, dtype=torch.bfloat16)
+    train(1, peer := reference("StableAdamW")(params, lr=0.1, kahan_sum=True))
+    optimizer = optim.StableAdamW(params, lr=0.1)
+    optimizer.load_state_dict(peer.state_dict())
+    assert optimizer.state[params[0]].keys() == {"exp_avg", "exp_avg_sq"} < peer.state[params[0]].keys()
+
+
+@pytest.mark.parametrize("case", [ADAFACTOR, PRODIGY, SCHEDULE_FREE], ids=lambda case: case.name)
+def test_autograd_follows_sums_and_state_in_the_groups(case):
+    start, mean = torch.randn(2, 2, 3, dtype=torch.float64)
+
+    def weights_after(grads, lr):
+        optimizer = case.ours([param := start.clone()])
+        optimizer.param_groups[0].update(differentiable=True, lr=lr)
+        for grad in grads:
+            param.grad = grad
+            optimizer.step()
+        return param
+
+    grads, lr = mean + 0.1 * torch.randn(4, 2, 3, dtype=torch.float64), torch.tensor(0.4, dtype=torch.float64)
+    assert torch.autograd.gradcheck(weights_after, (grads.requires_grad_(), lr.requires_grad_()), fast_mode=True)
+
+
 def test_prodigy_finds_the_references_rate_on_a_real_problem():
     found = []
     for kind in (optim.Prodigy, reference("Prodigy")):

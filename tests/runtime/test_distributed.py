@@ -657,6 +657,9 @@ def foreach_reduces():
     operation(parts)
     operation(tensors)
     torch.testing.assert_close(list(map(whole, parts)), tensors)
+    vectors = [distribute_tensor(torch.tensor(own), mesh, [Shard(0)]) for own in ([1, math.nan], [math.nan, 1], [3.0])]
+    expected = torch.tensor([math.nan, math.nan, 3])
+    torch.testing.assert_close(fusestep.get_norms(vectors, "inf"), expected, equal_nan=True)
 
 
 def test_foreach_reduces_over_ranks(on):

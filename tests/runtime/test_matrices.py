@@ -1,5 +1,6 @@
 """Rules that hand a value to a function of stacked matrices."""
 
+from functools import partial
 from typing import Literal
 
 import pytest
@@ -30,6 +31,7 @@ def optimizer_of(function, params, **options):
 FUNCTIONS = {
     "new": lambda stack, scales, _: stack.cumsum(2) * scales[1],
     "in place": lambda stack, scales, _: stack.cumsum_(2).mul_(scales[1]),
+    "with weights": lambda stack, *_: stack.mul_(torch.full((), 3.0, requires_grad=True)),
     "view": lambda stack, scales, _: stack.mT if stack.size(1) == stack.size(2) else stack,
     "narrow": lambda stack, scales, _: stack.roll(1, 2).bfloat16(),
 }
@@ -120,6 +122,8 @@ def test_a_step_between_forward_and_backward_is_noticed():
         (lambda g, lr: map_matrices(abs, map_matrices(abs, g)), "can call map_matrices once"),
         (lambda g, lr: map_matrices(abs, g, lr * 2), "must be a hyperparameter as the rule got it"),
         (lambda g, lr: map_matrices(abs, g.sum(1, keepdim=True)), "varies with each of the parameter's elements"),
+        (lambda g, lr: map_matrices(lambda stack: stack * lr, g), "cannot capture the rule's values"),
+        (lambda g, lr: map_matrices(partial(torch.mul, other=lr), g), "cannot capture the rule's values"),
         (lambda g, lr: map_matrices(g, abs), "takes a function, and then one of the rule's values"),
         (lambda g, lr: map_matrices(abs, g) * optim.rules.sum_over_tensors(g), "cannot use both"),
     ],

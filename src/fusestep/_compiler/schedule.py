@@ -14,6 +14,8 @@ from typing import NamedTuple
 from fusestep._compiler.frontend.tracer import Traced, Tracer
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Node, Op, Operand, Role
 
+MAX_TEMPORARIES = 24  # in one stage
+
 Time = tuple[int, int]  # the number of a pass over the elements, and of a pass over a smaller domain after that one
 
 
@@ -82,7 +84,7 @@ class _Scheduler:
         self.times: dict[int, Time] = {}
 
     def stages_before(self) -> list[Stage]:
-        """Returns the stages that make the temporaries which those made so far need."""
+        """Returns the stages that make the temporaries which earlier calls of `stage` have asked for, in order."""
         together: dict[tuple[Time, Domain], list[int]] = defaultdict(list)
         for index, time in sorted(self.times.items()):
             together[time, self._pass_of(index)].append(index)
@@ -93,6 +95,11 @@ class _Scheduler:
         results = {self._flat(operand, domain): index for operand, index in outputs.items()}
         results |= {self._operand(index, is_written=True): self._source(index) for index in made}
         computed, read = self._needed(list(results.values()), domain)
+        if (count := len(read) + len(made)) > MAX_TEMPORARIES:
+            raise TypeError(
+                f"one pass over the elements can use {MAX_TEMPORARIES} sizes and results of reductions, but this "
+                f"function needs {count}"
+            )
         for index in read:
             self._time_of(index)
 
@@ -137,15 +144,18 @@ class _Scheduler:
         return node.args[0] if node.op in REDUCTIONS or node.op is Op.TOTAL else index
 
     def _pass_of(self, index: int) -> Domain:
+        """Returns the domain that is passed over to make a temporary."""
         return self.nodes[self._source(index)].domain
 
     def _operand(self, index: int, is_written: bool) -> Operand:
+        """Returns a temporary as a stage's operand. The stage writes a reduction's argument, element by element."""
         node = self.nodes[index]
         is_scalar = node.domain is Domain.TENSOR and not (is_written and node.op in REDUCTIONS)
         return Operand(Role.TENSOR, f"%{index}", Domain.TENSOR if is_scalar else Domain.ELEMENT)
 
     @staticmethod
     def _flat(operand: Operand, domain: Domain) -> Operand:
+        """Returns an operand as a pass over `domain` sees it: a pass over rows has an element for each row."""
         return operand._replace(domain=Domain.ELEMENT) if operand.domain is domain else operand
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def is_instance(value: object, *paths: str) -> bool:
-    """Is `isinstance` for classes given as "module.Class". It imports nothing."""
+    """Returns whether a value is an instance of one of some classes, given as "module.Class". It imports nothing."""
     for path in paths:
         module, _, name = path.rpartition(".")
         if module in sys.modules and isinstance(value, getattr(sys.modules[module], name)):
@@ -26,13 +26,13 @@ def in_lightning(path: str) -> list[str]:
 
 
 def is_stock(owner: object, name: str, *packages: str) -> bool:
-    """Whether a method is the framework's, or ours in its place, and not the user's."""
+    """Returns whether a method comes from one of the packages or from fusestep, and so not from the user."""
     method = getattr(owner, name)
     return str(getattr(getattr(method, "func", method), "__module__", "")).startswith((*packages, "fusestep."))
 
 
 def wrap(owner: object, name: str, function: Callable[..., Any], *args: Any) -> None:
-    """The method becomes `function(method, *args, ...)`, once. As a partial, it can still be pickled."""
+    """Replaces a method with `function(method, *args, ...)`, which pickles. Wrapping again does not nest."""
     method = getattr(owner, name)
     if isinstance(method, partial) and method.func is function:
         method = method.args[0]

@@ -1,7 +1,6 @@
 """State that is kept in the parameter groups: one number for a group, or for the whole optimizer."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,11 +8,10 @@ from torch import Tensor
 
 from fusestep._backends.aten.operations import evaluate
 from fusestep._backends.dtypes import widest_dtype
-from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.frontend.rule import Rule, group_update
 from fusestep._compiler.frontend.slots import PerOptimizer
 from fusestep._compiler.frontend.values import sign_of
-from fusestep._compiler.ir import CACHE_SIZE, Graph, Node, Op
-from fusestep._compiler.specialization import group_graph
+from fusestep._compiler.ir import Op
 from fusestep._native import Number
 from fusestep._runtime.device_support import is_captured, is_on_host
 from fusestep._runtime.measuring import StepResult
@@ -49,21 +47,23 @@ def prepare(rule: Rule, groups: Groups) -> None:
                 group[key] = torch.full((), float(group[key]), dtype=widest_dtype(first.device), device=first.device)
 
 
-@torch.no_grad()
 def advance(rule: Rule, groups: Groups, result: StepResult) -> None:
     """Stores the state that follows a step. Where only a device knows the result, the state stays there."""
     skips = result.statistics.skips()
     if skips is True:
         return
-    totals = result.totals
-    numbers: Any = [] if totals is None else totals.tolist() if is_on_host(totals) else totals
-    new = [_new_values(rule, group, index, numbers) for index, group in enumerate(groups)]
-    common = {key: value for key, value in new[0].items() if isinstance(rule.group_slots[key], PerOptimizer)}
+    totals: Any = [] if result.totals is None else result.totals
+    if isinstance(totals, Tensor) and is_on_host(totals) and not totals.requires_grad:
+        totals = totals.tolist()
+    with torch.set_grad_enabled(any(group.get("differentiable") for group in groups)):
+        new = [_new_values(rule, group, index, totals) for index, group in enumerate(groups)]
+    shared = [key for key, slot in rule.group_slots.items() if isinstance(slot, PerOptimizer)]
+    common: dict[str, Any] = {key: new[0].get(key, groups[0][key]) for key in shared}
     for group, values in zip(groups, new, strict=True):
         for key, value in (values | common).items():
             old = group[key]
             if isinstance(skips, Tensor):
-                value = torch.where(skips, _beside(skips, old), _beside(skips, value))
+                value = torch.where(skips, _on_device_of(skips, old), _on_device_of(skips, value))
             if isinstance(old, Tensor) and is_captured(old):
                 old.copy_(value)
             else:
@@ -71,7 +71,7 @@ def advance(rule: Rule, groups: Groups, result: StepResult) -> None:
                 group[key] = int(value) if is_count and value.is_integer() else value
 
 
-def _beside(flag: Tensor, value: Number) -> Tensor:
+def _on_device_of(flag: Tensor, value: Number) -> Tensor:
     if isinstance(value, Tensor) and value.device == flag.device:
         return value.to(widest_dtype(flag.device))
     return flag.new_full((), float(value), dtype=widest_dtype(flag.device))
@@ -79,9 +79,9 @@ def _beside(flag: Tensor, value: Number) -> Tensor:
 
 def _new_values(rule: Rule, group: Mapping[str, Any], index: int, totals: Sequence[Number]) -> dict[str, Any]:
     scalars = settings_of(rule, group, index=index)[0]
-    graph = group_graph(rule, tuple(map(sign_of, scalars)))
+    graph = group_update(rule, tuple(map(sign_of, scalars)))
     values: dict[int, Any] = {}
-    for at, node in _needed(graph):
+    for at, node in enumerate(graph.nodes):
         if node.op is Op.SCALAR:
             values[at] = scalars[graph.scalars.index(node.label)]
         elif node.op is Op.TOTAL:
@@ -93,13 +93,3 @@ def _new_values(rule: Rule, group: Mapping[str, Any], index: int, totals: Sequen
             values[at] = evaluate(node, args, next((x.dtype for x in args if isinstance(x, Tensor)), torch.float64))
     # A copy, since a value that merely passes through would change with its source.
     return {operand.key: values[at] + 0 for operand, at in graph.outputs}
-
-
-@lru_cache(CACHE_SIZE)
-def _needed(graph: Graph) -> list[tuple[int, Node]]:
-    """Returns the nodes that lead from the scalars and the totals to the outputs."""
-    needed = {index for _, index in graph.outputs}
-    for index, node in reversed(list(enumerate(graph.nodes))):
-        if index in needed and node.op is not Op.TOTAL:
-            needed.update(node.args)
-    return [(index, graph.nodes[index]) for index in sorted(needed)]

@@ -28,7 +28,7 @@ from fusestep._runtime.planning import plan_lists, revise, signature_of
 HOST_BUCKET, LARGE_BUCKET = 1 << 20, 1 << 25
 
 
-class _Place(NamedTuple):
+class _BucketKey(NamedTuple):
     """What the entries of a bucket share."""
 
     device: torch.device
@@ -36,7 +36,7 @@ class _Place(NamedTuple):
     layout: Layout  # None unless they are sharded
 
 
-class _Form(NamedTuple):
+class _StackKey(NamedTuple):
     """What the matrices of a stack share."""
 
     call: MatrixCall
@@ -44,7 +44,7 @@ class _Form(NamedTuple):
     strides: tuple[int, ...]
 
 
-_Bucket = list[tuple[_Form, list[Entry]]]
+_Bucket = list[tuple[_StackKey, list[Entry]]]
 
 
 def entries_of(plan: Plan) -> list[Entry]:
@@ -55,13 +55,13 @@ def entries_of(plan: Plan) -> list[Entry]:
 def prepare(plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare) -> list[Write]:
     """Compiles the kernels of all buckets. Returns the calls that remain, which leave the gradients scaled."""
     writes: list[Write] = []
-    storing = passes & ~Pass.STORE_UNSCALED
-    reading = storing & ~Pass.SKIP
-    for place, buckets in _buckets(entries_of(plan)).items():
+    storing = passes & ~Pass.STORE_UNSCALED  # the passes of the plan after the call
+    reading = storing & ~Pass.SKIP  # and of the one before, which writes only the workspace
+    for (device, dtype, layout), buckets in _buckets(entries_of(plan)).items():
         counts = [sum(len(own) * own[0].tensors[0].numel() for _, own in bucket) for bucket in buckets]
-        workspace = torch.empty(max(counts), dtype=working_dtype([place.dtype]), device=place.device)
+        workspace = torch.empty(max(counts), dtype=working_dtype([dtype]), device=device)
         for bucket in buckets:
-            views, calls = _sharded(bucket, workspace, place.layout) if place.layout else _stacked(bucket, workspace)
+            views, calls = _sharded(bucket, workspace, layout) if layout else _stacked(bucket, workspace)
             plans = list(_plans([entry for _, own in bucket for entry in own], views))
             writes += [call for before, _ in plans for call in prepare_plan(before, reading, shared if reading else ())]
             writes += [*calls, partial(setattr, plan, "has_written", True)]
@@ -69,7 +69,7 @@ def prepare(plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: P
     return writes
 
 
-def _buckets(entries: list[Entry]) -> dict[_Place, list[_Bucket]]:
+def _buckets(entries: list[Entry]) -> dict[_BucketKey, list[_Bucket]]:
     """Sorts entries into buckets. For sharded ones, all ranks come to the same result."""
     stacks: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
     arguments: dict[tuple[Graph, int], MatrixCall] = {}
@@ -80,30 +80,34 @@ def _buckets(entries: list[Entry]) -> dict[_Place, list[_Bucket]]:
         if (call := arguments.get((graph, id(entry.scalars)))) is None:
             call = arguments[graph, id(entry.scalars)] = graph.bound_call(entry.scalars)
         if layout is None or not over_ranks.is_sharded(layout):
-            layout, shape, strides, is_alone = None, local.shape, local.stride(), entry.reasons & Reason.OVERLAP
+            layout, shape, strides, shares_memory = None, local.shape, local.stride(), entry.reasons & Reason.OVERLAP
         else:  # only what all ranks see alike may count
-            shape, strides, is_alone = entry.param.shape, (), id(entry.param) in seen
+            shape, strides, shares_memory = entry.param.shape, (), id(entry.param) in seen
             seen.add(id(entry.param))
-        stacks[local.device, local.dtype, layout, call, shape, strides, is_alone and entry.position + 1].append(entry)
+        own_stack = shares_memory and entry.position + 1
+        stacks[local.device, local.dtype, layout, call, shape, strides, own_stack].append(entry)
 
-    buckets: dict[_Place, list[_Bucket]] = defaultdict(list)
-    for (device, dtype, layout, call, shape, strides, is_alone), own in stacks.items():
-        _add(buckets[place := _Place(device, dtype, layout)], place, _Form(call, shape, strides), own, is_alone)
+    buckets: dict[_BucketKey, list[_Bucket]] = defaultdict(list)
+    for (device, dtype, layout, call, shape, strides, shares_memory), own in stacks.items():
+        bucket_key = _BucketKey(device, dtype, layout)
+        _add(buckets[bucket_key], bucket_key, _StackKey(call, shape, strides), own, shares_memory)
     return buckets
 
 
-def _add(buckets: list[_Bucket], place: _Place, form: _Form, entries: list[Entry], is_alone: bool) -> None:
-    """Appends entries of one form, in stacks of about equal length. One that shares memory follows all earlier ones."""
-    ranks = over_ranks.owner_count(place.layout)
-    limit = HOST_BUCKET if place.device.type == "cpu" and not place.layout else LARGE_BUCKET
-    most = ranks * max(limit // max(size := form.shape.numel(), 1), 1)
+def _add(
+    buckets: list[_Bucket], bucket_key: _BucketKey, stack_key: _StackKey, entries: list[Entry], shares_memory: bool
+) -> None:
+    """Appends entries in stacks of about equal length. One that shares memory starts a bucket, to follow all others."""
+    ranks = over_ranks.owner_count(bucket_key.layout)
+    limit = HOST_BUCKET if bucket_key.device.type == "cpu" and not bucket_key.layout else LARGE_BUCKET
+    most = ranks * max(limit // max(size := stack_key.shape.numel(), 1), 1)
     length = ranks * math.ceil(len(entries) / math.ceil(len(entries) / most) / ranks)
     for start in range(0, len(entries), length):
         own = entries[start : start + length]
         held = sum(len(others) * theirs.shape.numel() for theirs, others in buckets[-1]) if buckets else math.inf
-        if is_alone or held + len(own) * size > ranks * limit:
+        if shares_memory or held + len(own) * size > ranks * limit:
             buckets.append([])
-        buckets[-1].append((form, own))
+        buckets[-1].append((stack_key, own))
 
 
 def _stacked(bucket: _Bucket, workspace: Tensor) -> tuple[list[Tensor], list[Write]]:
@@ -111,19 +115,20 @@ def _stacked(bucket: _Bucket, workspace: Tensor) -> tuple[list[Tensor], list[Wri
     views: list[Tensor] = []
     calls: list[Write] = []
     start = 0
-    for form, entries in bucket:
-        size = form.shape.numel()
-        stack = workspace.as_strided((len(entries), *form.shape), (size, *_dense(form.shape, form.strides)), start)
+    for stack_key, entries in bucket:
+        shape, size = stack_key.shape, stack_key.shape.numel()
+        stack = workspace.as_strided((len(entries), *shape), (size, *_dense(shape, stack_key.strides)), start)
         views += stack.unbind()
-        calls.append(partial(_replace, form, stack))
+        calls.append(partial(_replace, stack_key, stack))
         start += len(entries) * size
     return views, calls
 
 
 def _sharded(bucket: _Bucket, workspace: Tensor, layout: Any) -> tuple[list[Tensor], list[Write]]:
+    """Returns the same for shards, whose calls bring the whole matrices together."""
     stacks = [
-        over_ranks.Stack(partial(_replace, form), form.shape, entries[0].tensors[0].shape, len(entries))
-        for form, entries in bucket
+        over_ranks.Stack(partial(_replace, stack_key), stack_key.shape, entries[0].tensors[0].shape, len(entries))
+        for stack_key, entries in bucket
     ]
     return over_ranks.prepare(stacks, workspace, layout)
 
@@ -161,18 +166,19 @@ def _signatures(graph: Graph) -> list[Signature]:
     return list(map(signature_of, split_at_call(graph)))
 
 
-def _replace(form: _Form, stack: Tensor) -> None:
+@torch.no_grad()
+def _replace(stack_key: _StackKey, stack: Tensor) -> None:
     """Puts the function's result in place of a stack of parameter-shaped tensors."""
     if not stack.numel():
         return
     matrices, kind = stack.flatten(2), stack.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
-            return _replace(form, stack)
-    shape, result = matrices.shape, form.call.function(matrices, *form.call.arguments)
+            return _replace(stack_key, stack)
+    shape, result = matrices.shape, stack_key.call.function(matrices, *stack_key.call.arguments)
     if not (isinstance(result, Tensor) and result.shape == shape):
         found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
         raise ValueError(f"the function of map_matrices must return its stack's shape {tuple(shape)}, but gave {found}")
     if result is not stack:
         is_view = result.untyped_storage() is stack.untyped_storage()
-        stack.copy_((result.clone() if is_view else result).detach().reshape(stack.shape))
+        stack.copy_((result.clone() if is_view else result).reshape(stack.shape))

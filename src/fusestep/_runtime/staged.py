@@ -1,4 +1,8 @@
-"""Runs the entries whose graphs have reductions, and so take several stages."""
+"""Runs the entries whose graphs have reductions, and so take several stages.
+
+A *total* is a sum over all entries, and each entry contributes one *term* to it. Programs that write nothing find the
+terms first. The programs that update the entries then read the totals.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,7 +22,11 @@ from fusestep._runtime.distributed.shards import any_sharded, is_distributed, la
 
 
 class Stages(Protocol):
-    """One back end's entries, ready to run."""
+    """One back end's entries, ready to run.
+
+    A back end makes them from `of_terms`, which asks for the programs that find terms, and `wholes`: the whole shape of
+    each of the plan's parameters, or None unless some are sharded.
+    """
 
     @property
     def positions(self) -> list[int]:
@@ -39,8 +47,15 @@ class Stages(Protocol):
 
 
 def takes(entry: Entry) -> bool:
-    """Returns whether a fallback entry is run here. One with a sparse tensor comes back once that is dense."""
-    return entry.graph.is_staged and not any(isinstance(x, Tensor) and x.is_sparse for x in entry.tensors)
+    """Returns whether a fallback entry is run here.
+
+    One with a sparse tensor comes back alone once that is dense, which would be too late for a total.
+    """
+    return entry.graph.is_staged and (bool(entry.graph.totals) or not _has_sparse(entry))
+
+
+def _has_sparse(entry: Entry) -> bool:
+    return any(isinstance(tensor, Tensor) and tensor.is_sparse for tensor in entry.tensors)
 
 
 def prepare(
@@ -51,14 +66,25 @@ def prepare(
     Returns the function that runs them, and their sums over all entries, which are taken now, or None.
     """
     totals = None
-    if any(graph.totals for graph in plan.staged_graphs() | {entry.graph for entry in fallback}):
+    if counts := {len(graph.totals) for graph in plan.staged_graphs() | {entry.graph for entry in fallback}} - {0}:
+        _check_totals(counts, fallback)
         terms = terms_of(plan, fallback, passes, shared)
         totals = terms.cumsum(0)[-1] if terms.is_cpu else terms.sum(0)  # a CPU's `sum` may vary with its threads
     return partial(_run, plan, _stages_of(plan, fallback, passes, shared, False), totals), totals
 
 
+def _check_totals(counts: set[int], fallback: list[Entry]) -> None:
+    if len(counts) > 1:
+        raise RuntimeError(
+            f"calls of sum_over_tensors are matched by their order, but some tensors make {min(counts)} and others "
+            f"{max(counts)}. Make the same calls for each, with `torch.zeros_like(x)` for one that is to add nothing"
+        )
+    for entry in filter(_has_sparse, fallback):
+        raise RuntimeError(f"a tensor at index {entry.position} is sparse, which sum_over_tensors cannot take")
+
+
 def terms_of(plan: Plan, fallback: list[Entry], passes: int = 0, shared: tuple[Number, ...] = ()) -> Tensor:
-    """Returns a row for each of those entries, in the plan's order, with its term of each sum. It writes nothing."""
+    """Returns a row for each staged entry, in the plan's order, with its term of each total. It writes nothing."""
     parts = _stages_of(plan, fallback, passes, shared, True)
     _run(plan, parts, None)
     first, *others = (part.terms for part in parts)
@@ -104,7 +130,7 @@ def _run(plan: Plan, parts: list[Stages], totals: Tensor | None) -> None:
         for part in parts:
             part.run(number, totals)
         reductions.complete(
-            reductions.Partial(part.values_of(index, temporary), temporary.op, groups)
+            reductions.LocalResult(part.values_of(index, temporary), temporary.op, groups)
             for position, (part, index, program) in sorted(entries.items())
             for stage in program.stages[number : number + 1]
             for temporary, groups in reductions.spanning_ranks(stage, layouts[position], params[position].dim())

@@ -23,7 +23,7 @@ _REDUCE: dict[Op, Callable[[Tensor, list[int], torch.dtype], Tensor]] = {
 
 
 class Stages:
-    """The programs of some entries that no kernel takes."""
+    """The programs of some entries that no kernel takes. `_runtime/staged.py` describes the interface."""
 
     def __init__(
         self,
@@ -37,11 +37,14 @@ class Stages:
         self.positions = [entry.position for entry in entries]
         self.programs = [(schedule_terms if of_terms else schedule)(with_passes(e.graph, passes)) for e in entries]
         self.values: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry's temporaries, by their nodes
-        self.own_terms = [_zeros(entry.tensors[0].device) for entry in entries] if of_terms else []
+        self.own_terms: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry, by the total's number
 
     @property
     def terms(self) -> Tensor:
-        return torch.stack([own.to(self.own_terms[0]) for own in self.own_terms])
+        device = self.entries[0].tensors[0].device
+        zero = torch.zeros((), dtype=widest_dtype(device), device=device)
+        terms = [own.get(number, zero).to(zero) for own in self.own_terms for number in range(Limit.MAX_TOTALS)]
+        return torch.stack(terms).view(len(self.entries), -1)
 
     def run(self, stage: int | None, totals: Tensor | None) -> None:
         for index, (entry, program) in enumerate(zip(self.entries, self.programs, strict=True)):
@@ -69,8 +72,10 @@ class Stages:
         for _, temporary, is_written in stage.accesses():
             if temporary.op is Op.SIZE:
                 tensors.append(shape.value_of(temporary))
+            elif temporary.op is Op.TOTAL and totals is not None:
+                tensors.append(totals[int(temporary.label)])
             elif temporary.op is Op.TOTAL:
-                tensors.append((self.own_terms[index] if totals is None else totals)[int(temporary.label)])
+                tensors.append(self.own_terms[index].setdefault(int(temporary.label), first.new_zeros((), dtype=wide)))
             elif is_written:
                 tensors.append(first.new_empty(sizes, dtype=dtype))
             else:
@@ -79,10 +84,6 @@ class Stages:
         for position, temporary, is_written in stage.accesses():
             if is_written and temporary.op is not Op.TOTAL:
                 values[temporary.node] = _reduced(tensors[position], temporary, wide)
-
-
-def _zeros(device: torch.device) -> Tensor:
-    return torch.zeros(Limit.MAX_TOTALS, dtype=widest_dtype(device), device=device)
 
 
 def _sizes_in(domain: Domain, sizes: Sequence[int]) -> list[int]:

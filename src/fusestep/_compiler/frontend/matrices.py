@@ -1,6 +1,8 @@
 """How a rule hands a value to a PyTorch function of whole matrices."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -20,9 +22,18 @@ def map_matrices(function: Callable[..., Tensor], value: Value, *arguments: Any)
             such parameters, and may overwrite it. It returns a tensor of that shape, and treats each matrix by itself.
         value: has the parameter's shape. Its first dimension gives the rows, and all others the columns.
         arguments: hyperparameters, which arrive as floats, or constants, or tuples of either.
+
+    Given a real tensor, it calls the function at once, on a stack of that one matrix.
     """
-    if not (callable(function) and isinstance(value, Value)):
+    if not (callable(function) and isinstance(value, Value | Tensor)):
         raise TypeError("map_matrices takes a function, and then one of the rule's values")
+    if isinstance(value, Tensor):
+        return function(value.flatten(1)[None].clone(), *arguments).reshape(value.shape).to(value.dtype)
+    if any(isinstance(captured, Value) for captured in _captured_by(function)):
+        raise TypeError(
+            "the function of map_matrices runs later, on real tensors, so it cannot capture the rule's values. Pass "
+            "hyperparameters as arguments: `map_matrices(function, value, steps)`"
+        )
     tracer = value.tracer
     if load_of(PARAM) not in tracer.nodes:
         raise TypeError("map_matrices works only in an optimizer's update_rule")
@@ -37,7 +48,16 @@ def map_matrices(function: Callable[..., Tensor], value: Value, *arguments: Any)
     return result
 
 
+def _captured_by(function: Callable[..., Tensor]) -> list[Any]:
+    captured = [*function.args, *function.keywords.values()] if isinstance(function, partial) else []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # a variable that is yet to be assigned
+            captured.append(cell.cell_contents)
+    return captured
+
+
 def _described(argument: Any, tracer: Tracer) -> Any:
+    """Returns an argument as a `MatrixCall` holds it."""
     if isinstance(argument, tuple | list):
         return tuple(_described(member, tracer) for member in argument)
     if isinstance(argument, Value) and (node := tracer.nodes[argument.node]).op is Op.SCALAR:

@@ -51,15 +51,18 @@ class Reductions:
     def amax(self, dim: Dims = None, keepdim: bool = False) -> Value:
         return self._reduce(Op.AMAX, dim, keepdim)
 
+    def amin(self, dim: Dims = None, keepdim: bool = False) -> Value:
+        return -(-self.tracer.shaped(self.node, self._shape)).amax(dim, keepdim)
+
     def norm(self, p: float | str | None = 2, dim: Dims = None, keepdim: bool = False) -> Value:
         if p in (2, "fro", None):
             return self._reduce(Op.SUM_SQUARES, dim, keepdim).sqrt()
         if not (isinstance(p, int | float) and p > 0):
             raise TypeError(f"the order of a norm must be a positive constant, but is {p!r}")
-        sizes = abs(self.tracer.shaped(self.node, self._shape))
+        magnitudes = abs(self.tracer.shaped(self.node, self._shape))
         if p == math.inf:
-            return sizes.amax(dim, keepdim).maximum(0)
-        return sizes.sum(dim, keepdim) if p == 1 else (sizes**p).sum(dim, keepdim) ** (1 / p)
+            return magnitudes.amax(dim, keepdim).maximum(0)
+        return magnitudes.sum(dim, keepdim) if p == 1 else (magnitudes**p).sum(dim, keepdim) ** (1 / p)
 
     def _axes(self, dim: Dims) -> int:
         """Returns the bits of those chosen dimensions that the value has in full."""

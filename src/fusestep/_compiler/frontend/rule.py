@@ -1,14 +1,17 @@
 """An update rule, and its tracing into a graph."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from contextlib import suppress
+from functools import cache, wraps
 from inspect import Parameter
 from typing import Annotated, Any, NamedTuple, NoReturn, TypeVar, cast
+
+import torch
 
 from fusestep._compiler.frontend.hyperparameters import ANY, Hyperparameter, hyperparameters_of
 from fusestep._compiler.frontend.shapes import FULL, SCALAR, Shape, TensorKind
 from fusestep._compiler.frontend.slots import PerGroup, Reduced, Scalar, Slot, operand_of, slot_for
-from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.frontend.tracer import Traced, Tracer
 from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
 
@@ -38,7 +41,7 @@ class Trace(NamedTuple):
 
     graph: Graph
     slots: Mapping[str, Slot]  # that graph's state
-    group_graph: Graph  # gives the new state of the parameter's group
+    group_graph: Graph  # gives the new state of the parameter's group, from the scalars and the totals
 
 
 class Rule:
@@ -83,6 +86,19 @@ class Rule:
 
     def trace(self, signs: Sequence[int], is_first: bool, kind: TensorKind | None = None) -> Trace:
         """Returns the rule's own arithmetic for scalars with these signs, on a first step or a later one."""
+        trace = self.trace_alone(signs, is_first, kind)
+        if self.group_slots:
+            own, common = trace.group_graph, group_update(self, tuple(signs))
+            if (own.nodes, own.outputs) != (common.nodes, common.outputs):
+                raise TypeError(
+                    f"{', '.join(self.group_slots)}: state in the group is shared by all of its parameters, so a rule "
+                    "must compute it, and call sum_over_tensors, in the same way for each. Move that out of any `if` "
+                    "on ndim, dtype or the first step"
+                )
+        return trace
+
+    def trace_alone(self, signs: Sequence[int], is_first: bool, kind: TensorKind | None) -> Trace:
+        """Does the same, without comparing the state in the group with that of other traces."""
         tracer = Tracer(kind)
         has_rows = any(isinstance(slot, Reduced) for slot in self.slots.values())
         slots = self.slots_for(tracer.kind.ndim) if has_rows else self.slots
@@ -115,8 +131,7 @@ class Rule:
                 _check_fit(key, tracer.value(value), old[key])
         group_outputs = {operand: value for operand, value in outputs.items() if operand.role is Role.GROUP}
         graph = tracer.graph([PARAM, GRAD, *operands.values()], self.scalars, outputs)
-        group_graph = tracer.graph([*graph.operands, *in_group.values()], self.scalars, group_outputs)
-        _check_group_graph(group_graph)
+        group_graph = _without_tensors(tracer.graph([*graph.operands, *in_group.values()], self.scalars, group_outputs))
         if graph.totals and graph.matrix_call:
             raise TypeError("a rule cannot use both map_matrices and sum_over_tensors")
         return Trace(graph, slots, group_graph)
@@ -133,17 +148,26 @@ def _check_fit(key: str, new: Value, old: Value) -> None:
         raise TypeError(f"the value that is assigned to state[{key!r}] has dimensions that the slot lacks")
 
 
-def _check_group_graph(graph: Graph) -> None:
-    """Raises if state in the group depends on one parameter, other than through a sum over all of them."""
-    is_own: list[bool] = []
-    for node in graph.nodes:
-        is_own.append(node.op in (Op.LOAD, Op.SIZE) or (node.op is not Op.TOTAL and any(is_own[i] for i in node.args)))
-    for operand, index in graph.outputs:
-        if is_own[index]:
+def _without_tensors(graph: Graph) -> Graph:
+    """Returns the graph of a group's state with zeros for the totals' terms, and its nodes in a canonical order.
+
+    Raises if that state depends on one parameter in another way.
+    """
+    tracer = Tracer()
+    totals = {index: tracer.record(graph.nodes[index], [tracer.value(0)]) for index in graph.totals}
+
+    @cache
+    def copy(index: int, key: str) -> Traced:
+        node = graph.nodes[index]
+        if node.op in (Op.LOAD, Op.SIZE):
             raise TypeError(
-                f"state[{operand.key!r}] belongs to all parameters alike, so it can depend on one of them only through "
+                f"state[{key!r}] belongs to all parameters alike, so it can depend on one of them only through "
                 "sum_over_tensors"
             )
+        return totals[index] if index in totals else tracer.record(node, [copy(arg, key) for arg in node.args])
+
+    outputs = {operand: copy(index, operand.key) for operand, index in graph.outputs}
+    return tracer.graph([PARAM, *outputs], graph.scalars, outputs)
 
 
 def cached_in_rule(function: _Function) -> _Function:
@@ -158,3 +182,12 @@ def cached_in_rule(function: _Function) -> _Function:
         return rule.cache.setdefault((function, args), function(rule, *args))
 
     return cast(_Function, cached)
+
+
+@cached_in_rule
+def group_update(rule: Rule, signs: tuple[int, ...]) -> Graph:
+    """Returns the graph of a group's new state. It is the same for any parameter that the rule accepts."""
+    for ndim in (0, 1, 3, 4, 5):  # a rule may refuse some, with any error
+        with suppress(Exception):
+            return rule.trace_alone(signs, False, TensorKind(ndim, torch.float32)).group_graph
+    return rule.trace_alone(signs, False, TensorKind(2, torch.float32)).group_graph

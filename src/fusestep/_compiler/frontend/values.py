@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _SUPPORTED = (
     "+ - * /, comparisons, & | ~, torch.where, sqrt, rsqrt, square, reciprocal, abs, sign, minimum, maximum, clamp, "
-    "addcmul, addcdiv, lerp, **, exp, log, tanh, atan2 and nan_to_num; sum, mean, norm and amax; and % on scalars"
+    "addcmul, addcdiv, lerp, **, exp, log, tanh, atan2 and nan_to_num; sum, mean, norm, amax and amin; and % on scalars"
 )
 
 
@@ -48,6 +48,15 @@ def _augmented(method: Callable[[Value, Value | float], Value]) -> Callable[[Val
         return method(self, other)
 
     return augmented
+
+
+def _extremum(op: Op, reduction: str) -> Callable[..., Value]:
+    def method(self: Value, other: Value | float | None = None, *args: Any, **kwargs: Any) -> Value:
+        if args or kwargs:
+            raise TypeError(f"along a dimension, `{reduction[1:]}` would give indices too: write `{reduction}`")
+        return getattr(self, reduction)() if other is None else self._apply(op, self, other)
+
+    return method
 
 
 def _refused(name: str) -> Callable[[Value, Any], Value]:
@@ -131,7 +140,7 @@ class Value(Reductions):
         return self._apply(Op.POW, self, exponent)
 
     abs, neg, pow = __abs__, __neg__, __pow__
-    mul, div, max, min = __mul__, __truediv__, maximum, minimum
+    mul, div, max, min = __mul__, __truediv__, _extremum(Op.MAXIMUM, "amax"), _extremum(Op.MINIMUM, "amin")
     lt, le, gt, ge, eq, ne = __lt__, __le__, __gt__, __ge__, __eq__, __ne__
 
     def add(self, other: Value | float, *, alpha: Value | float | None = None) -> Value:
@@ -249,5 +258,10 @@ def _unsupported(name: str) -> str:
 
 
 def sum_over_tensors(value: Value) -> Value:
-    """Returns the sum of a value over its elements, and over all of the optimizer's parameters that have a gradient."""
-    return value.tracer.total(value.sum())
+    """Returns the sum of a value over its elements, and over all of the optimizer's parameters that have a gradient.
+
+    The parameters' calls are matched by their order. Given a real tensor, it returns that tensor's own sum.
+    """
+    if not isinstance(value, Value | torch.Tensor):
+        raise TypeError(f"sum_over_tensors takes one of the rule's values, but got {type(value).__name__}")
+    return value.tracer.total(value.sum()) if isinstance(value, Value) else value.sum()

@@ -83,7 +83,7 @@ def _dealt(stacks: list[Stack], ranks: int) -> list[list[int]]:
 
 
 def _on_owners(stacks: list[Stack], shares: list[list[int]], local: Tensor, sent: list[int], layout: Any) -> None:
-    """Takes two all-to-alls, however many matrices there are."""
+    """Sends the shards to their owners, calls the function and returns them: two all-to-alls for all matrices."""
     (mesh_dim,) = _sharded_dims(layout)
     group, dim = layout[0].get_group(mesh_dim), layout[1][mesh_dim].dim
     owned = list(zip(stacks, shares[group.rank()], strict=True))

@@ -38,7 +38,7 @@ class Partition(NamedTuple):
 
 
 class Ranks:
-    """The ranks that hold parts of some tensors."""
+    """The ranks that hold parts of some tensors. `kinds` are their distinct layouts, which are measured apart."""
 
     def __init__(self, tensors: Sequence[Tensor], partition: Partition | None = None) -> None:
         self.tensors, self.partition = tensors, partition
@@ -81,7 +81,7 @@ class Ranks:
             increment_versions(plan.params_and_gradients()[0])
 
     def _share(self, values: list[Number], order: float) -> Tensor:
-        """Takes a norm and then a probe for each kind, from this rank's to all ranks'."""
+        """Returns the values over all ranks, given this rank's: a norm for each kind, and then a probe for each."""
         groups = self._groups()
         device = next((device for device, _ in groups.values()), self.tensors[0].device if self.tensors else "cpu")
         mine = torch.stack([as_widest(value, torch.device(device)) for value in values])

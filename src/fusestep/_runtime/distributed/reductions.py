@@ -1,5 +1,6 @@
 """Completes a stage's reductions over the ranks that hold other parts of the same tensors."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from fusestep._runtime.distributed.shards import Layout, layouts_of
 from fusestep._torch_internals import sharded_along, sharding_placements
 
 
-class Partial(NamedTuple):
+class LocalResult(NamedTuple):
     """One rank's result of a reduction."""
 
     values: Tensor
@@ -37,18 +38,27 @@ def spanning_ranks(stage: Stage, layout: Layout, ndim: int) -> Iterator[tuple[Te
             yield temporary, groups
 
 
-def complete(partials: Iterable[Partial]) -> None:
-    """Replaces partial results with whole ones. All sums of a process group share one all-reduce, as do all maxima."""
+def complete(results: Iterable[LocalResult]) -> None:
+    """Replaces local results with whole ones. All sums of a process group share one all-reduce, as do all maxima."""
     batches: dict[tuple[Any, bool], list[Tensor]] = defaultdict(list)
-    for values, op, groups in partials:
+    for values, op, groups in results:
         for group in groups:
             batches[group, op is Op.AMAX].append(values)
-    operations = torch.distributed.ReduceOp
     for (group, is_maximum), tensors in batches.items():
         joined = torch.cat([tensor.flatten() for tensor in tensors])
-        torch.distributed.all_reduce(joined, operations.MAX if is_maximum else operations.SUM, group)
+        if is_maximum:
+            joined = _maximum_over(group, joined)
+        else:
+            torch.distributed.all_reduce(joined, group=group)
         for tensor, whole in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(whole.view_as(tensor))
+
+
+def _maximum_over(group: Any, values: Tensor) -> Tensor:
+    """Returns the maxima over ranks. A collective's own maximum may drop a NaN, so flags for those travel with it."""
+    both = torch.stack([values, values.isnan().to(values.dtype)])
+    torch.distributed.all_reduce(both, torch.distributed.ReduceOp.MAX, group)
+    return both[0].masked_fill_(both[1] > 0, math.nan)
 
 
 def layout_beside(layout: Layout, ndim: int, slot: Reduced) -> Layout:

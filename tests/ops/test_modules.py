@@ -78,6 +78,8 @@ EDITS = {
     "fill": lambda model: setattr(model[2][0], "bias", nn.Parameter(torch.ones(2))),
     "add": lambda model: model[2].append(nn.Linear(1, 1)),
     "remove": lambda model: model.pop(1),
+    "new children": lambda model: setattr(model, "_modules", {"0": nn.Linear(1, 1)}),
+    "new parameters": lambda model: setattr(model[1], "_parameters", {"weight": nn.Parameter(torch.ones(2))}),
     "prune": lambda model: prune.identity(model[1], "weight"),
     "parametrize": lambda model: parametrizations.weight_norm(model[0]),
     "assign": lambda model: model.load_state_dict(network().state_dict(), assign=True),

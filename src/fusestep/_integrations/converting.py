@@ -83,11 +83,6 @@ def unsupported_reason(optimizer: Optimizer) -> str | None:
     return None
 
 
-def has_step_options(optimizer: Any) -> bool:
-    """Whether an optimizer is fusestep's, and not one made under `patch()`, whose `max_grad_norm` means nothing."""
-    return isinstance(optimizer, Base) and hasattr(type(optimizer), "max_grad_norm")
-
-
 def convert_in_disguise(optimizer: Optimizer) -> None:
     """Converts an optimizer whose class has a counterpart, so that its type still equals that class."""
     _change_class(optimizer, _lookalike_of(type(optimizer)), DEFAULT_OPTIONS)
@@ -203,14 +198,14 @@ class _Absent:
 
 
 @cache
-def _with_our_step(original: type[Optimizer]) -> type[Base]:
+def _with_our_step(original: Any) -> type[Base]:
     """Returns a subclass of a user's or another package's class, with its counterpart's step and the step options."""
     ours = counterpart_of(_known_base(original))
     return type(original.__name__, (Disguised, original, ours), _members(original))
 
 
 @cache
-def _lookalike_of(original: type[Optimizer]) -> type[Base]:
+def _lookalike_of(original: Any) -> type[Base]:
     """Returns the class for `patch()`. It has no step options: the script may use their names for something else."""
     bases = (Disguised, COUNTERPARTS[original]) if original in COUNTERPARTS else (_with_our_step(original),)
     members = _members(original) | dict.fromkeys(DEFAULT_OPTIONS, _Absent())

@@ -1,5 +1,6 @@
 """Takes over the optimizers and the clipping of transformers' `Trainer`, and of accelerate."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -10,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusestep._integrations.converting import has_step_options
 from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
 from fusestep._integrations.foreign import is_stock, wrap
+from fusestep._integrations.watchers import can_take_clipping
 from fusestep._integrations.wrappers import innermost
 from fusestep._ops import zeroing
 from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
@@ -21,7 +22,6 @@ from fusestep._ops.modules import ParameterSnapshot
 from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import OVERFLOWED
-from fusestep._torch_internals import has_step_hooks
 from fusestep.optim._base import Base
 
 _NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
@@ -97,7 +97,7 @@ def take_over_trainer(trainer: Any, options: dict[str, Any]) -> None:
     trainer.add_callback(callback)
     if all(hasattr(trainer, name) and is_stock(trainer, name, "transformers.") for name in _NORM_METHODS):
         for name in _NORM_METHODS:
-            wrap(trainer, name, _AfterBackward.promise, callback)
+            wrap(trainer, name, _AfterBackward.defer_norm, callback)
     if is_stock(trainer, "floating_point_ops", "transformers."):
         wrap(trainer, "floating_point_ops", _AfterBackward.count_operations, callback)
 
@@ -122,7 +122,7 @@ class _AfterBackward:
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self.trainer, self.options = trainer, options
-        self.promised: tuple[Base, Tensor] | None = None
+        self.deferred: tuple[Base, Tensor] | None = None  # the optimizer that will clip, and the tensor for its norm
         self._forget_model()
 
     def _forget_model(self) -> None:
@@ -160,22 +160,24 @@ class _AfterBackward:
         return callback.operations_per_token * tokens.numel()
 
     @staticmethod
-    def promise(measure: Callable[..., Any], callback: "_AfterBackward", *args: Any, **kwargs: Any) -> Any:
+    def defer_norm(measure: Callable[..., Any], callback: "_AfterBackward", *args: Any, **kwargs: Any) -> Any:
         """Returns a tensor that will hold the norm after the step, or else lets the Trainer clip in place."""
         trainer = callback.trainer
-        if callback.promised is None:
+        if _calling_module() != "transformers.trainer":  # whose loop alone is known not to read it before the step
+            return measure(*args, **kwargs)
+        if callback.deferred is None:
             optimizer = innermost(trainer.optimizer)
             if kwargs.get("grad_norm") is not None or not callback._can_clip_in_the_step(optimizer):
                 return measure(*args, **kwargs)
             trainer.accelerator.unscale_gradients()
             optimizer.max_grad_norm = trainer.args.max_grad_norm if trainer.args.max_grad_norm > 0 else math.inf
             optimizer._step_result = OVERFLOWED  # which stays, if a scaler does not call the step
-            callback.promised = optimizer, torch.empty((), device=trainer.args.device)
-        return callback.promised[1]
+            callback.deferred = optimizer, torch.empty((), device=trainer.args.device)
+        return callback.deferred[1]
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if self.promised and (norm := self.promised[0].grad_norm) is not None:
-            self.promised[1].copy_(norm)
+        if self.deferred and (norm := self.deferred[0].grad_norm) is not None:
+            self.deferred[1].copy_(norm)
         self._release()
         # The Trainer calls `zero_grad` next. The method is replaced for that call alone, and only if no other
         # callback gets the model first.
@@ -185,19 +187,18 @@ class _AfterBackward:
             vars(model)["zero_grad"] = _NextZeroGrad(model, self)
 
     def _release(self) -> None:
-        if self.promised:
-            self.promised[0].max_grad_norm = None
-        self.promised = None
+        """Takes the Trainer's limit off the optimizer."""
+        if self.deferred:
+            self.deferred[0].max_grad_norm = None
+        self.deferred = None
 
     def _can_clip_in_the_step(self, optimizer: Any) -> bool:
         """Whether this step would have the same norm, and no other code would see its gradients unclipped."""
         callbacks = self.trainer.callback_handler.callbacks
         others = [callback for callback in callbacks if callback is not self]
         return (
-            has_step_options(optimizer)
+            can_take_clipping(optimizer)
             and self in callbacks
-            and optimizer.max_grad_norm is None
-            and not has_step_hooks(optimizer)
             and _ignore(others, "on_pre_optimizer_step")
             and _ignore(others, "on_optimizer_step")
             and is_stock(self.trainer.accelerator, "clip_grad_norm_", "accelerate.")
@@ -225,6 +226,11 @@ class _NextZeroGrad:
     def __reduce__(self) -> Any:
         """If an error came before that call, the model can still be copied and saved."""
         return partial, (Module.zero_grad, self.model)
+
+
+def _calling_module() -> Any:
+    """Returns the name of the module that called this function's caller."""
+    return inspect.currentframe().f_back.f_back.f_globals.get("__name__")  # type: ignore[union-attr]
 
 
 def _ignore(callbacks: list[Any], event: str) -> bool:

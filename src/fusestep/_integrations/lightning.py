@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import has_step_options
 from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
 from fusestep._integrations.foreign import class_name, in_lightning, is_instance, is_stock, wrap
+from fusestep._integrations.watchers import can_take_clipping
 from fusestep._ops.clipping import clip_grad_norm_
-from fusestep._torch_internals import has_step_hooks, is_called_on_overflow
+from fusestep._torch_internals import is_called_on_overflow
 from fusestep.optim._base import Base
 
 _PACKAGES = in_lightning("")
@@ -49,7 +49,8 @@ def _clip_in_the_step(
     """Lightning calls this after `backward()`, from the closure: before the step reads its limit."""
     _remove_limit(optimizer)
     by_norm = (gradient_clip_val or 0) > 0 and (gradient_clip_algorithm or "norm") == "norm" and _clips_as_usual(module)
-    if by_norm and has_step_options(optimizer) and optimizer.max_grad_norm is None and not has_step_hooks(optimizer):
+    # The step leaves `p.grad` unclipped, which would matter to a module that keeps it for the next one.
+    if by_norm and can_take_clipping(optimizer) and is_stock(module, "optimizer_zero_grad", *_PACKAGES):
         _limited.add(optimizer)
         optimizer.max_grad_norm = gradient_clip_val
     elif by_norm and not is_called_on_overflow(optimizer):  # whose gradients may still be scaled

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fusestep._compiler.passes.scaling import Statistics
+from fusestep._integrations.watchers import is_watched
 from fusestep._native import Path
 from fusestep._ops.gradients import gradients_of
 from fusestep._runtime.arguments import read_scalar
@@ -18,14 +19,7 @@ from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import NO_RESULT, OVERFLOWED, StepResult
 from fusestep._runtime.options import FIND_INF
 from fusestep._runtime.tensor_list import SCALE
-from fusestep._torch_internals import (
-    has_step_hooks,
-    is_called_on_overflow,
-    loss_scale,
-    scaler_record,
-    uncompiled,
-    unwrapped_step,
-)
+from fusestep._torch_internals import is_called_on_overflow, loss_scale, scaler_record, uncompiled
 from fusestep.optim._base import Base
 
 
@@ -70,14 +64,15 @@ class GradScaler(torch.amp.GradScaler):
 
         # With `fused=True`, PyTorch too calls the step on scaled gradients, and on an overflow.
         is_fused = is_called_on_overflow(optimizer)
-        is_watched = not is_fused and _is_watched(optimizer, has_closure=any(args))
-        if record["stage"] is OptState.READY and is_watched:
+        # Other code in or around the step expects unscaled gradients, and no call on an overflow.
+        has_other_code = not is_fused and (any(args) or is_watched(optimizer))
+        if record["stage"] is OptState.READY and has_other_code:
             self.unscale_(optimizer)
         if record["stage"] is OptState.READY:
             scaling = {"grad_scale": scale * getattr(optimizer, "grad_scale", 1), "found_inf": FIND_INF}
         else:
             found_inf = sum(flag.to(scale.device) for flag in record["found_inf_per_device"].values())
-            may_wait = is_watched or not (is_fused or has_gpu_kernels(scale))
+            may_wait = has_other_code or not (is_fused or has_gpu_kernels(scale))
             if may_wait and found_inf:
                 optimizer._step_result = OVERFLOWED
                 record["stage"] = OptState.STEPPED
@@ -99,8 +94,3 @@ def _record(scaler: GradScaler, optimizer: Optimizer, stage: OptState, flag: Ten
     # A copy from the host would wait for the device.
     found_inf = torch.full_like(scale, float(flag)) if is_on_host(flag) else flag.to(scale.device, torch.float32)
     scaler_record(scaler, optimizer).update(stage=stage, found_inf_per_device={scale.device: found_inf})
-
-
-def _is_watched(optimizer: Base, has_closure: bool) -> bool:
-    """Whether other code runs around the step. It expects unscaled gradients, and no call on an overflow."""
-    return has_closure or has_step_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step

@@ -1,5 +1,6 @@
 """Finds a module's live tensors, several times as fast as `module.parameters()`."""
 
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -44,21 +45,22 @@ def _walk(module: Module, kind: str, outline: list[Any] | None = None) -> list[T
 class ParameterSnapshot:
     """A module's parameters, for a caller that needs them at every step.
 
-    It keeps the dicts in which the modules hold their parameters and children. Checking that those still hold the same
-    objects touches no module, and notices when one has been added, replaced or removed.
+    It keeps each module's attributes, and what its dicts of parameters and children held. Checking that they still hold
+    the same needs no walk, and notices when a parameter, a child or a whole dict has been added, replaced or removed.
     """
 
     def __init__(self, module: Module) -> None:
         self.module, self.params = module, parameters_of(module)
-        self._dicts: list[dict[str, Any]] = []
-        if _walk(module, PARAMETERS) is not None:
-            self._dicts = [vars(each)[name] for each in module.modules() for name in (PARAMETERS, CHILDREN)]
-        self._values = [value for members in self._dicts for value in dict.values(members)]
+        self._attributes = [] if _walk(module, PARAMETERS) is None else list(map(vars, module.modules()))
+        self._members = [member for members in self._dicts() for member in dict.values(members)]
 
     def is_current(self, module: Module) -> bool:
         """Whether `params` are this module's parameters now."""
         if module is not self.module:
             return False
-        if self._dicts:
-            return dicts_hold(self._dicts, self._values)
+        if self._attributes:
+            return dicts_hold(self._dicts(), self._members)
         return list(map(id, module.parameters())) == list(map(id, self.params))
+
+    def _dicts(self) -> list[dict[str, Any]]:
+        return [*map(itemgetter(PARAMETERS), self._attributes), *map(itemgetter(CHILDREN), self._attributes)]

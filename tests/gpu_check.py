@@ -19,6 +19,10 @@ ROOT = Path(__file__).parents[1]
 SECONDS = 570  # for all stages together
 ON_HARDWARE = os.environ.get("FUSESTEP_BACKEND") != "triton"
 
+# The tests of kernels that do more than map dense elements. They have a stage of their own.
+BEYOND_MAPS = ["compiler/test_reductions.py", "ops/test_norms.py", "optim/test_muon.py", "compiler/test_block_codes.py"]
+BEYOND_MAPS += ["optim/test_packaged.py", "runtime/test_lazy.py", "runtime/test_small_state.py"]
+
 
 class Stage(NamedTuple):
     title: str
@@ -28,8 +32,19 @@ class Stage(NamedTuple):
 
 def tests(*files: str, workers: int = 0) -> list[str]:
     """Most of their time is Triton's compiling, which the workers share."""
-    options = ["-q", "--tb=short", "--maxfail=20", "-n", str(workers), *["--gpu"] * ON_HARDWARE]
-    return ["-m", "pytest", *options, *(f"tests/{file}" for file in files)]
+    output = ["-q", "--tb=short", "--no-summary", "-p", "tests.gpu_check"]
+    options = ["--maxfail=20", "-n", str(workers), *["--gpu"] * ON_HARDWARE]
+    return ["-m", "pytest", *output, *options, *(f"tests/{file}" for file in files)]
+
+
+def pytest_runtest_logreport(report) -> None:
+    """Prints a failure at once. pytest would keep it for an end that a stage may not reach."""
+    if report.failed:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
+
+
+def pytest_collectreport(report) -> None:
+    pytest_runtest_logreport(report)
 
 
 def timings(*tables: str) -> list[str]:
@@ -40,19 +55,20 @@ def timings(*tables: str) -> list[str]:
 def stages(workers: int) -> list[Stage]:
     """A new optimizer or option needs nothing here: it is a line in gpu_report.CASES, and in the tests' own cases."""
     marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in path.read_text("utf-8")]
-    contract = [str(path.relative_to(ROOT / "tests")) for path in marked]
+    contract = [file for path in marked if (file := path.relative_to(ROOT / "tests").as_posix()) not in BEYOND_MAPS]
     first = [f"backends/triton/test_{name}.py" for name in ("training", "hardware")]
     kernels = [f"backends/triton/{path.name}" for path in sorted(ROOT.glob("tests/backends/triton/test_*.py"))]
     return [
-        Stage("The device, and the contract in brief", 90, ["-m", "fusestep"]),
+        Stage("The device, and the contract in brief", 150, ["-m", "fusestep"]),
         Stage("A step, and its share of the bandwidth", 50, timings("gpu_step")),
         Stage("Training, a captured scaler, and FSDP2 on NCCL", 70, tests(first[0], workers=min(workers, 3))),
         Stage("A step with a scheduler and fresh gradients; clipping", 60, timings("gpu_loop", "gpu_clip")),
+        Stage("Reductions, Muon, small state and sparse rows", 120, tests(*BEYOND_MAPS, workers=workers)),
         Stage("Streams and graphs", 50, tests(first[1], workers=workers)),
         Stage(
             "Kernels, their checks and launches", 120, tests(*(f for f in kernels if f not in first), workers=workers)
         ),
-        Stage("The contract in full", SECONDS, tests(*contract, workers=workers)),
+        Stage("The rest of the contract", SECONDS, tests(*contract, workers=workers)),
     ]
 
 

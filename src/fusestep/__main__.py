@@ -61,13 +61,11 @@ def compare(name: str, device: torch.device) -> bool:
         theirs.iterate()
         ours.iterate()
     difference = float((ours.weights() - theirs.weights()).norm() / (theirs.weights() - theirs.start).norm())
-    agrees = difference < TOLERANCE
-    seconds = statistics.median(ours.times)
+    agrees, text = gpu_report.verdict(difference, TOLERANCE)
+    seconds, peer = statistics.median(ours.times), statistics.median(theirs.times)
+    timing = f"{seconds * 1e6:5.0f} us, {peer / seconds:4.1f}x as fast"
     paths = fusestep.explain(ours.optimizer).splitlines()[0].partition(": ")[2]
-    print(
-        f"  {name:8}{'agrees' if agrees else 'DIFFERS'} ({difference:.0e})  "
-        f"{seconds * 1e6:5.0f} us, {statistics.median(theirs.times) / seconds:4.1f}x as fast  {paths}"
-    )
+    print(f"  {name:8}{text}  {timing}  {paths}")
     return agrees
 
 

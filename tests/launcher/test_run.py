@@ -102,6 +102,17 @@ def test_a_process_that_cannot_be_patched_still_runs(tmp_path):
     assert line.startswith("fusestep: this process was not patched: ")
 
 
+def test_an_import_hook_without_find_spec_is_passed_over(tmp_path):
+    (tmp_path / "torch.py").write_text("")
+    (tmp_path / "train.py").write_text("""
+import sys
+sys.meta_path.insert(1, type("Old", (), {"find_module": lambda *_: None})())
+import torch
+print("done")
+""")
+    assert assert_as_python(tmp_path, "train.py")[0] == "done\n"
+
+
 TRAINING = """
 import os
 os.environ["OMP_NUM_THREADS"] = "1"

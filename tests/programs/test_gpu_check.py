@@ -26,6 +26,13 @@ def test_a_stage_that_fails_or_hangs_hides_no_other(tmp_path):
     assert not gpu_check.run_all(stages[2:], report, seconds=0)
 
 
+def test_a_failed_test_is_reported_even_if_pytest_never_ends(tmp_path):
+    (file := tmp_path / "test_it.py").write_text("import os\ndef test_1(): assert 6 == 7\ndef test_2(): os._exit(3)")
+    arguments = [word for word in gpu_check.tests() if word != "--gpu"]
+    assert not gpu_check.run_all([Stage("crashes", 600, [*arguments, str(file)])], report := tmp_path / "report.md")
+    assert "assert 6 == 7" in report.read_text()
+
+
 def test_the_stages_name_files_and_tables_that_exist():
     for stage in gpu_check.stages(workers=2):
         assert all((gpu_check.ROOT / word).is_file() for word in stage.arguments if word.startswith("tests/"))

@@ -85,7 +85,8 @@ def unsupported_reason(optimizer: Optimizer) -> str | None:
 
 def convert_in_disguise(optimizer: Optimizer) -> None:
     """Converts an optimizer whose class has a counterpart, so that its type still equals that class."""
-    _change_class(optimizer, _lookalike_of(type(optimizer)), DEFAULT_OPTIONS)
+    original: Any = type(optimizer)
+    _change_class(optimizer, _lookalike_of(original), DEFAULT_OPTIONS)
 
 
 def counterpart_of(kind: type) -> Any:
@@ -142,7 +143,7 @@ def _converted_class(optimizer: Optimizer) -> type[Base]:
     kind: Any = type(optimizer)
     if isinstance(optimizer, Base) and not (isinstance(optimizer, Disguised) and "original" in vars(kind)):
         return type(optimizer)
-    original = optimizer.original if isinstance(optimizer, Disguised) else kind
+    original: Any = optimizer.original if isinstance(optimizer, Disguised) else kind
     return COUNTERPARTS.get(original) or _with_our_step(original)
 
 
@@ -198,7 +199,7 @@ class _Absent:
 
 
 @cache
-def _with_our_step(original: Any) -> type[Base]:
+def _with_our_step(original: type[Optimizer]) -> type[Base]:
     """Returns a subclass of a user's or another package's class, with its counterpart's step and the step options."""
     ours = counterpart_of(_known_base(original))
     return type(original.__name__, (Disguised, original, ours), _members(original))
@@ -216,6 +217,6 @@ def _members(original: type[Optimizer]) -> dict[str, Any]:
     return {"original": original, "step": Base.step, "__module__": original.__module__}
 
 
-def _blank(original: type[Optimizer]) -> Base:
+def _blank(original: Any) -> Base:
     """Pickles call this by name, so it must stay in this module."""
     return object.__new__(COUNTERPARTS.get(original) or _with_our_step(original))

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fusestep import optim
-from fusestep._integrations.explain import explain
+from fusestep._backends.counters import counts
+from fusestep._ops.norms import get_norms
 from fusestep._runtime import device_support
 from fusestep._runtime.options import DEFAULT_OPTIONS
 
@@ -61,17 +63,22 @@ CASES = [
     Case("RMSprop"),
     Case("Lion"),
     Case("Lamb"),
+    Case("Lamb", state_bits=8, tolerance=0.1),
     Case("Adafactor"),
     Case("Prodigy", lr=1.0, d0=1e-3),
     Case("AdamWScheduleFree"),
+    Case("Muon", tolerance=0.1),  # either side may multiply in bfloat16
     Case("SparseAdam", is_sparse=True),
+    Case("RowWiseAdagrad", is_sparse=True),
 ]
 
 
 def report(device: torch.device) -> bool:
     """Prints each line as it is known. Returns whether all cases agree, and no kernel has failed its own check."""
     print(f"\n{device}: {_describe(device)}\n{STEPS} steps against float64 on the CPU", flush=True)
-    results = [_attempt(f"{case!s:{max(len(str(case)) for case in CASES)}}", _compare, case, device) for case in CASES]
+    width = max(len(str(case)) for case in CASES)
+    results = [_attempt(str(case).ljust(width), _compare, case, device) for case in CASES]
+    results.append(_attempt("get_norms".ljust(width), _compare_norms, device))
     print("AdamW beside fused=True; clipped, beside clip_grad_norm_ and fused=True", flush=True)
     results += [_attempt(name, _time, shapes, device) for name, shapes in WORKLOADS.items()]
     if failure := device_support.first_failure(device):
@@ -101,7 +108,7 @@ def _attempt(title: str, function: Callable[..., tuple[bool, str]], *arguments: 
 
 
 def _compare(case: Case, device: torch.device) -> tuple[bool, str]:
-    """The reference is PyTorch's optimizer, or where it has none, fusestep's on the CPU without any step option."""
+    """The reference is PyTorch's optimizer, or where it has none, fusestep's without kernels or step options."""
     if case.dtype is torch.float64 and device.type == "mps":
         return True, "left out, as the device has no float64"
     generator = torch.Generator().manual_seed(0)
@@ -113,17 +120,17 @@ def _compare(case: Case, device: torch.device) -> tuple[bool, str]:
     params = [start.to(device, copy=True).requires_grad_() for start in starts]
     twins = [start.to(torch.float64, copy=True).requires_grad_() for start in starts]
     ours = getattr(optim, case.name)(params, **options)
-    kind = getattr(torch.optim, case.name, None) or getattr(optim, case.name)
+    kind = getattr(torch.optim, case.name, None) or partial(getattr(optim, case.name), foreach=False)
     theirs = kind(twins, **{key: value for key, value in options.items() if key not in DEFAULT_OPTIONS})
     for optimizer in (ours, theirs) if hasattr(ours, "train") else ():
         optimizer.train()
+    back_ends: set[str] = set()
     for step in range(STEPS):
         is_bad = step == BAD_STEP and ours.nonfinite == "skip"
         for param, twin, grad in zip(params, twins, draw(math.inf if is_bad else 1 + step), strict=True):
-            param.grad, twin.grad = grad.to(device), grad.to(torch.float64, copy=True)
-            if case.is_sparse:
-                param.grad, twin.grad = param.grad.to_sparse(1), twin.grad.to_sparse(1)
-        ours.step()
+            given = _in_random_rows(grad, generator) if case.is_sparse else grad
+            param.grad, twin.grad = given.to(device), given.to(torch.float64, copy=True)
+        back_ends |= _back_ends_of(ours.step)
         if ours.step_skipped != is_bad:
             return False, f"DIFFERS: step {step} was {'not ' * is_bad}skipped"
         if not is_bad:
@@ -135,9 +142,35 @@ def _compare(case: Case, device: torch.device) -> tuple[bool, str]:
         (param.detach().cpu().double() - twin.detach()).norm() / (twin.detach() - start).norm()
         for param, twin, start in zip(params, twins, starts, strict=True)
     ]
-    difference, paths = float(torch.stack(shares).max()), explain(ours).splitlines()[0].partition(": ")[2]
-    agrees = difference < case.tolerance
-    return agrees, f"{'agrees' if agrees else 'DIFFERS'} ({difference:.0e})  {paths}"
+    agrees, text = verdict(float(torch.stack(shares).max()), case.tolerance)
+    return agrees, f"{text}  by {', '.join(sorted(back_ends))}"
+
+
+def _back_ends_of(step: Callable[[], Any]) -> set[str]:
+    """Takes a step, and returns what has measured or updated tensors in it."""
+    before = dict(counts)
+    step()
+    return {name.removesuffix(" norm") for name, count in counts.items() if count > before.get(name, 0)}
+
+
+def _in_random_rows(values: Tensor, generator: torch.Generator) -> Tensor:
+    """Returns a gradient as an embedding's is: its rows are out of order, some come twice, and some never."""
+    rows = torch.randint(len(values), (1, len(values)), generator=generator, device="cpu")
+    return torch.sparse_coo_tensor(rows, values, values.shape, device="cpu", check_invariants=True)
+
+
+def _compare_norms(device: torch.device) -> tuple[bool, str]:
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(shape, generator=generator, device="cpu") for shape in SHAPES]
+    expected = torch.stack([tensor.double().norm() for tensor in tensors])
+    found = get_norms([tensor.to(device) for tensor in tensors]).cpu()
+    return verdict(float((found / expected - 1).abs().max()), 1e-6)
+
+
+def verdict(difference: float, tolerance: float) -> tuple[bool, str]:
+    """Returns whether a difference is within a tolerance, and that in words."""
+    agrees = difference < tolerance
+    return agrees, f"{'agrees' if agrees else 'DIFFERS'} ({difference:.0e})"
 
 
 def _time(shapes: list[tuple[int, ...]], device: torch.device) -> tuple[bool, str]:

@@ -27,7 +27,7 @@ from fusestep._backends.triton.table import BLOCK
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Domain, Graph, Operand, Role
 from fusestep._compiler.passes.scaling import Pass, Statistics, with_passes
-from fusestep._native import DTYPES, Entry, Number, Path, Plan, devices, real_dtypes
+from fusestep._native import DTYPES, Entry, Limit, Number, Path, Plan, devices, real_dtypes
 from fusestep._runtime import device_support, staged
 from fusestep._runtime.planning import plan_lists, signature_of
 
@@ -170,18 +170,19 @@ def _compare_map(gpu: int, sample: Entry, passes: int, codes: bytes, ndim: int) 
     steps = [(*statistics, *own) if passes else own]
     steps += [(*statistics._replace(found_inf=1.0), *own)] if passes & Pass.SKIP else []
     for scalars in steps:
-        suspects: dict[str, Tensor] = {}
+        suspects: dict[str, Tensor] = {}  # the elements that have differed in every trial
         for trial in range(_TRIALS):
             scratch = _random_operands(graph, real_dtypes(codes), _layouts(ndim), own, generator)
             found = _run_kernel(gpu, sample, passes, scalars, scratch)
-            _run_interpreter(with_passes(graph, passes), scalars, scratch)
-            for operand, ours, theirs in zip(graph.operands, found, scratch, strict=True):
-                is_wrong = _differ(ours, theirs.buffer)
-                suspects[operand.name] = is_wrong & suspects.get(operand.name, is_wrong)
+            expected = _run_interpreter(with_passes(graph, passes), scalars, scratch)
+            for (name, ours), theirs in zip(found.items(), expected.values(), strict=True):
+                is_wrong = _differ(ours, theirs)
+                suspects[name] = is_wrong & suspects.get(name, is_wrong)
                 is_last = trial == _TRIALS - 1
-                if is_wrong.sum() > len(is_wrong) / 8 or (is_last and suspects[operand.name].any()):
-                    at = int((suspects[operand.name] if is_last else is_wrong).int().argmax())
-                    return f"gives {ours[at]:.6g} in {operand.name} where PyTorch gives {theirs.buffer[at]:.6g}"
+                are_many = is_wrong.sum() > max(len(is_wrong) / 8, Limit.MAX_TOTALS)
+                if are_many or (is_last and suspects[name].any()):
+                    at = int((is_wrong if are_many else suspects[name]).int().argmax())
+                    return f"gives {ours[at]:.6g} in {name} where PyTorch gives {theirs[at]:.6g}"
             if not any(mask.any() for mask in suspects.values()):
                 break
     return None
@@ -211,28 +212,40 @@ def _random_operands(
     return operands
 
 
-def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_Scratch]) -> None:
+def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_Scratch]) -> dict[str, Tensor]:
+    """Updates the operands in place, and returns the results."""
+    totals = None
     if graph.is_staged:
         plan = plan_lists(signature_of(graph), [scratch.tensors() for scratch in operands], scalars, Path.LOOP)
-        return staged.prepare(plan, plan.fallback(), 0, ())[0]()
-    for tensors in zip(*(scratch.tensors() for scratch in operands), strict=True):
-        interpreter.run(graph, scalars, tensors)
+        write, totals = staged.prepare(plan, plan.fallback(), 0, ())
+        write()
+    else:
+        for tensors in zip(*(scratch.tensors() for scratch in operands), strict=True):
+            interpreter.run(graph, scalars, tensors)
+    return _results(graph, operands, totals)
 
 
 def _run_kernel(
     gpu: int, sample: Entry, passes: int, scalars: tuple[float, ...], operands: list[_Scratch]
-) -> list[Tensor]:
-    """Returns each operand's buffer as the kernel leaves a copy of it."""
-    device = devices.device_at(gpu)
+) -> dict[str, Tensor]:
+    """Updates copies of the operands, and returns the results."""
+    device, totals = devices.device_at(gpu), None
     copies = [scratch.copy(device) for scratch in operands]
     # Every other scalar is read from the device.
     given = tuple(torch.tensor(x, dtype=torch.float64, device=device) if at % 2 else x for at, x in enumerate(scalars))
     plan = plan_lists(sample.signature, [scratch.tensors() for scratch in copies], passes=passes)
     if plan.staged_devices:
-        staged.prepare(plan, [], passes, given)[0]()
+        write, totals = staged.prepare(plan, [], passes, given)
+        write()
     for number in devices.gpus_in(plan.mapped_devices):
         triton.prepare(plan, number, passes, given, lambda graph, codes: True)()
-    return [scratch.buffer.cpu() for scratch in copies]
+    return _results(sample.graph, copies, totals)
+
+
+def _results(graph: Graph, operands: list[_Scratch], totals: Tensor | None) -> dict[str, Tensor]:
+    """Returns each operand's buffer by name, on the host, and the sums over all entries if there are any."""
+    results = {own.name: scratch.buffer.cpu() for own, scratch in zip(graph.operands, operands, strict=True)}
+    return results if totals is None else results | {"a sum over all tensors": totals.cpu().float()}
 
 
 def _differ(found: Tensor, expected: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from support import ADAMW, SGD, Trio, bits, parameters, snapshot, started_scaler
 
 import fusestep
 from fusestep._backends import triton as gpu
-from fusestep._backends.triton import jit
+from fusestep._backends.triton import jit, stages
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
 from fusestep._runtime import device_support, kernel_check
@@ -23,6 +23,7 @@ def unchecked(monkeypatch, ran):
     def forget():
         gpu._map_kernels.cache_clear()
         gpu._norm_kernels.cache_clear()
+        stages._kernels.cache_clear()
 
     monkeypatch.setattr(kernel_check, "_passed", WeakKeyDictionary())
     monkeypatch.setattr(kernel_check, "_failed", WeakKeyDictionary())
@@ -98,6 +99,14 @@ def test_a_wrong_norm_is_not_used(fault, order, miscompile, ran):
     trio = Trio(SGD, parameters(20, 3), max_grad_norm=0.5, norm_type=order)
     assert "a norm's kernel gives" in the_warning(trio.train)
     assert set(ran) == {"kernel", "operations norm"}
+
+
+def test_a_wrong_sum_that_is_stored_in_no_tensor_is_found(miscompile, ran):
+    miscompile("reduce", "< end)", "< end - 1)")
+    norms = []
+    assert "in a sum over all tensors" in the_warning(lambda: norms.extend(fusestep.get_norms([torch.ones(4)])))
+    assert norms == [2]
+    assert set(ran) == {"operations norm"}
 
 
 def test_a_failed_kernel_costs_its_neighbours_nothing(miscompile, ran):

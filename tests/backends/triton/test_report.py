@@ -18,8 +18,8 @@ def brief(monkeypatch):
 def test_the_users_report(brief, capsys):
     assert gpu_report.report(DEVICE), capsys.readouterr().out
     output = capsys.readouterr().out
-    assert output.count("agrees") == len(gpu_report.CASES)
-    assert output.count("2 of 2 parameters take kernels") >= sum(not case.is_sparse for case in gpu_report.CASES)
+    assert output.count("agrees") == len(gpu_report.CASES) + 1  # and get_norms
+    assert output.count("by gpu kernel\n") == len(gpu_report.CASES), output
     assert output.count("x as fast") == 2
 
 

@@ -29,7 +29,7 @@ class _PatchAfterImport:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in ("torch", "fusestep"):
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.origin and spec.origin.endswith("__init__.py"):  # whose loader serves this module alone
             self._watch(spec.loader)

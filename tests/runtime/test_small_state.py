@@ -363,6 +363,26 @@ def test_to_and_from_pytorchs_optimizer(state_bits):
     assert error(weights(train(theirs, range(4, 6)))[0] - start, weights(reference)[0] - start) < 0.03
 
 
+@pytest.mark.parametrize(("source", "target"), [(None, 8), (16, 8), (8, 16), (8, 8)], ids=str)
+def test_a_full_state_dict_of_another_width_is_not_lost_among_placeholders(source, target):
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    model, options = torch.nn.Linear(*SHAPE), dcp.StateDictOptions(full_state_dict=True)
+    saver, loader = (ADAMW.ours(model.parameters(), state_bits=own) for own in (source, target))
+    checkpoint = dcp.get_optimizer_state_dict(model, train(saver, range(2)), options=options)
+    model.zero_grad()
+    dcp.set_optimizer_state_dict(model, loader, checkpoint, options=options)
+    assert all(error(*pair) < 2**-4 for pair in zip(moments(loader), moments(saver), strict=True))
+
+
+def test_a_tensor_that_steps_have_ignored_beside_the_codes_is_not_resumed_from():
+    optimizer = train(ADAMW.ours(parameters(SHAPE), state_bits=8), [0])
+    optimizer.state[weights(optimizer)[0]]["exp_avg"] = torch.zeros(SHAPE)
+    before = moments(train(optimizer, [1]))
+    optimizer.load_state_dict(saved(optimizer))
+    assert torch.equal(moments(optimizer), before)
+
+
 def test_pytorchs_optimizer_cannot_take_codes_for_moments():
     ours = train(ADAMW.ours(parameters(SHAPE), state_bits=8), [0])
     theirs = ADAMW.theirs(weights(ours))

@@ -84,10 +84,10 @@ def _checked_parameters(
             specialization = settings_of(rule, group, options, index)[2](param).specialization
             try:
                 for key in rule.slots:
-                    if _has_codes(state, key):
-                        _checked_codes(state, key, param)
-                    elif _awaits_codes(state, key, specialization.small.get(key)):
+                    if _awaits_codes(state, key, specialization.small.get(key)):
                         _checked(state, key, param)
+                    elif _has_codes(state, key):
+                        _checked_codes(state, key, param)
             except DamagedState as error:
                 raise ValueError(f"the state {error.key!r} of {name_at(position, groups, index)} {error}") from None
             yield group, param, specialization
@@ -116,10 +116,12 @@ def portable(rule: Rule, state: dict[str, Any]) -> dict[str, Any]:
 
     Blocks that follow a shard or a permuted layout would not. Their values are saved, which bfloat16 holds exactly.
     """
-    for codes_key, grids_key in map(keys_of, rule.slots):
+    for key in rule.slots:
+        codes_key, grids_key = keys_of(key)
         codes, grids = state.get(codes_key), state.get(grids_key)
         if not (isinstance(codes, Tensor) and isinstance(grids, Tensor) and codes.dtype in BLOCK_CODES):
             continue
+        state = {own: value for own, value in state.items() if own != key}  # steps ignore it, but loading would not
         if layouts_of([codes])[0] or not codes.is_contiguous():
             state = state | {codes_key: _decoded(codes, grids), grids_key: grids.new_full((1,), _NO_GRIDS)}
     return state
@@ -166,8 +168,12 @@ def _convert(state: dict[str, Any], specialization: Specialization, param: Tenso
 
 @torch.no_grad()
 def _converted(state: Mapping[str, Any], key: str, slot: Slot, codec: Codec | None, param: Tensor) -> dict[str, Tensor]:
-    """Returns new tensors for one slot, by their keys: codes and grids if `codec` is a block code, and else floats."""
-    if _has_codes(state, key):
+    """Returns new tensors for one slot, by their keys: codes and grids if `codec` is a block code, and else floats.
+
+    Where `state` has both forms, the one that is not wanted is the source. `set_optimizer_state_dict` merges a full
+    checkpoint into the optimizer's own, which leaves the keys that the checkpoint lacks as placeholders.
+    """
+    if not _awaits_codes(state, key, codec):
         values, grids = _checked_codes(state, key, param)
         if values.dtype in BLOCK_CODES:
             if _are_usable(values, codec, param):

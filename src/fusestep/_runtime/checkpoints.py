@@ -135,7 +135,8 @@ def _own_copy(
     if has_shape:  # or else the first step checks and converts the state
         wanted = {key: slots.get(key, slot) for key, slot in declared.items()}
         own = small_state.pop_converted(loaded, wanted, small, param)
-        if COUNTER not in slots and (own or param.dtype is not torch.bfloat16):  # else it may be "stochastic"'s
+        may_be_stochastic = param.dtype is torch.bfloat16 and not own  # that `precision`'s counter is kept
+        if COUNTER not in slots and not may_be_stochastic:
             loaded.pop(COUNTER, None)
     for key, value in loaded.items():
         slot = slots.get(key)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from fusestep._compiler.ir import Domain, Op
 from fusestep._compiler.schedule import Program, Stage, Temporary
 
+_CACHE_LINE = 8  # float64 values
+
 
 class Shape(NamedTuple):
     """The first tensor of an entry. Each field goes from the last dimension to the first, as a domain's bits do."""
@@ -50,5 +52,6 @@ def lay_out(program: Program, shape: Shape, parts_of: Callable[[Stage, Temporary
         for _, temporary, is_written in stage.accesses():
             if is_written and temporary.op is not Op.TOTAL:
                 starts[temporary.node] = length
-                length += shape.count_of(temporary.domain) * max(parts_of(stage, temporary), 1)
+                count = shape.count_of(temporary.domain) * max(parts_of(stage, temporary), 1)
+                length += math.ceil(count / _CACHE_LINE) * _CACHE_LINE
     return starts, length

@@ -70,11 +70,13 @@ class Adafactor(Base, torch.optim.Adafactor):
         if grad.ndim > 1:
             rows = state["row_var"] = state["row_var"].lerp(square.mean(-1, keepdim=True), share)
             columns = state["col_var"] = state["col_var"].lerp(square.mean(-2, keepdim=True), share)
-            variance = rows / rows.mean(-2, keepdim=True).clamp(min=eps1) * columns
+            # Roots of rows and columns cost far less than a root of each element's variance.
+            scale = (rows.mean(-2, keepdim=True).clamp(min=eps1) / rows).sqrt() * columns.rsqrt()
         else:
             variance = state["variance"] = state["variance"].lerp(square, share)
+            scale = variance.rsqrt()
 
-        update = grad / variance.clamp(min=eps1 * eps1).sqrt()
+        update = grad * scale.clamp(max=1 / eps1)
         rate = at_least(rms(param), eps2) * (step**-0.5).clamp(max=lr) / at_least(rms(update) / d, 1)
         if weight_decay:
             param = param * (1 - lr * weight_decay)

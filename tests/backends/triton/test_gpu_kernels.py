@@ -8,6 +8,7 @@ import torch
 from support import ADAMW, FLOATS, Trio, bits, every_case, every_float, parameters, snapshot, with_grad
 
 import fusestep
+from fusestep._compiler.ir import Op
 from fusestep import _native, _torch_internals
 from fusestep._backends.triton import jit
 from fusestep._backends.triton.emitter import TILE
@@ -38,7 +39,7 @@ def trained(case, dtype, **extras):
 @every_float
 def test_bits_are_the_cpus(case, dtype, on_the_cpu, ran):
     # Powers, exp and log come from another library, which may differ in float64's last bit.
-    is_same = dtype is not torch.float64 or not {"pow", "exp", "log"} & {node.op for node in case.graph().nodes}
+    is_same = dtype is not torch.float64 or not {Op.POW, Op.EXP, Op.LOG} & {node.op for node in case.graph().nodes}
     extras = {"max_grad_norm": 1.0} if dtype is torch.bfloat16 else {}
     ours = trained(case, dtype, **extras)
     with on_the_cpu():

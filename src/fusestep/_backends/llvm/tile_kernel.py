@@ -29,15 +29,19 @@ def build(op: Op | None, dtype: torch.dtype, stride: int | None) -> ir.Module:
     tile, temporary, length, runs, given_stride, run_stride = e.function.args
     element, join = STORED[dtype], partial(e.apply, Op.MAXIMUM if op is Op.AMAX else Op.ADD)
 
-    def term(elements: Any, at: Any, lanes: int) -> Any:
-        x = e.convert(e.load(e.at(elements, element, at), typ=vector(element, lanes), align=1), F64)
-        return e.fmul(x, x) if op is Op.SUM_SQUARES else x
+    def load(elements: Any, at: Any, lanes: int) -> Any:
+        return e.convert(e.load(e.at(elements, element, at), typ=vector(element, lanes), align=1), F64)
+
+    def add(elements: Any, lanes: int, at: Any, total: Any) -> Any:
+        x = load(elements, at, lanes)
+        if op is Op.SUM_SQUARES and dtype is torch.float32:  # the square is exact, so fusing cannot change a bit
+            return e.intrinsic("fmuladd", x, x, total)
+        return join(total, e.fmul(x, x) if op is Op.SUM_SQUARES else x)
 
     def reduce_run(elements: Any, value: Any) -> None:
         at, total = I64(0), e.splat(F64(-math.inf if op is Op.AMAX else 0.0), _WIDTHS[0])
         for lanes in _WIDTHS:
-            add = partial(lambda lanes, at, total: join(total, term(elements, at, lanes)), lanes)
-            at, total = e.loop(at, length, lanes, add, fold(e, total, join, lanes))
+            at, total = e.loop(at, length, lanes, partial(add, elements, lanes), fold(e, total, join, lanes))
         e.store(join(e.load(value, typ=F64), total), value)
 
     def move(elements: Any, values: Any, single: Any, lanes: int, at: Any, _: None) -> None:
@@ -48,7 +52,7 @@ def build(op: Op | None, dtype: torch.dtype, stride: int | None) -> ir.Module:
                 e.splat(single, lanes) if single else e.convert(old(), element), e.at(elements, element, at), align=1
             )
         else:
-            e.store(join(old(), term(elements, at, lanes)) if op else term(elements, at, lanes), place, align=1)
+            e.store(add(elements, lanes, at, old()) if op else load(elements, at, lanes), place, align=1)
 
     def run(index: Any, _: None) -> None:
         elements, values = e.at(tile, element, e.mul(index, length)), e.at(temporary, F64, e.mul(index, run_stride))

@@ -31,9 +31,13 @@ typedef struct {
 
 enum {
     TILE = 1024,           // elements
+    LINE = CACHE_LINE / sizeof(double),
     STAGE_COST = 256,      // what starting a stage costs, in elements
     ON_THE_STACK = 16384,  // the largest workspace of an entry that goes through all of its stages on one thread
 };
+
+// Returns the next start of a cache line. A vector that straddles two costs twice as much to load or store.
+static void *aligned(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
 
 static const Stage *first_stage(const Program *program) { return (const Stage *)(program + 1); }
 static const Stage *next_stage(const Stage *stage) { return (const Stage *)(stage->accesses + stage->access_count); }
@@ -183,7 +187,8 @@ static void run_chunk(const Pass *pass, int64_t chunk) {
     const Entry *entry = pass->work->entry;
     int own = entry->signature->count;
     int64_t begin = chunk * stage->chunk, end = begin + stage->chunk < stage->count ? begin + stage->chunk : stage->count;
-    double tiles[MAX_TEMPORARIES][TILE + CACHE_LINE / sizeof(double)], *values[MAX_TEMPORARIES];
+    double memory[MAX_TEMPORARIES + 1][TILE + LINE], *values[MAX_TEMPORARIES];
+    double (*tiles)[TILE + LINE] = aligned(memory);
     char *data[MAX_OPERANDS + MAX_TEMPORARIES];
     memcpy(data, pass->job->plan->data + entry->first, own * sizeof *data);
     bool has_tiles = false;
@@ -246,7 +251,7 @@ static int run_stage(Pass *pass) {
 }
 
 static int run_entry(const Job *job, const Work *work, double *spare) {
-    Pass pass = {job, work, first_stage(work->program), work->workspace ? work->workspace : spare};
+    Pass pass = {job, work, first_stage(work->program), work->workspace ? work->workspace : aligned(spare)};
     for (int64_t s = 0; s < work->program->stage_count; s++, pass.stage = next_stage(pass.stage))
         if ((job->only_stage < 0 || job->only_stage == s) && run_stage(&pass)) return -1;
     return 0;
@@ -254,7 +259,7 @@ static int run_entry(const Job *job, const Work *work, double *spare) {
 
 static void run_small_entries(int64_t begin, int64_t end, void *context) {
     const Job *job = context;
-    double workspace[ON_THE_STACK];
+    double workspace[ON_THE_STACK + LINE];
     for (const Work *work = job->work; work < job->work + job->count; work++)
         if (begin <= work->start && work->start < end) run_entry(job, work, workspace);
 }
@@ -270,7 +275,7 @@ static int run_job(Job *job, bool writes) {
         if (is_small && count > largest) largest = count;
         if (!is_small && !work->workspace && work->program->workspace > workspace) workspace = work->program->workspace;
     }
-    double *spare = allocate(workspace, sizeof(double));
+    double *spare = allocate(workspace + LINE, sizeof(double));
     if (spare && writes) mark_written((Plan *)job->plan, &job->plan->staged, HOST);
     int failed = !spare || parallel_for(total, elements, largest, run_small_entries, job);
     for (const Work *work = job->work; !failed && work < job->work + job->count; work++)

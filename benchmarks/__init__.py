@@ -1,1 +1,1 @@
-"""fusestep beside PyTorch. Run `python -m benchmarks --help`."""
+"""fusestep beside its peers. Run `python -m benchmarks --help`."""

@@ -1,50 +1,66 @@
-"""Times fusestep beside its peers, and prints Markdown tables. Ratios above 1 favour fusestep."""
+"""Times fusestep beside its peers, and prints Markdown tables. A ratio above 1 favours fusestep."""
 
 import argparse
-import json
 import sys
+import traceback
 from pathlib import Path
 
-import torch
+from benchmarks import publishing, running
+from benchmarks.layouts import markdown
+from benchmarks.races import FAILED, OURS, WRONG
+from benchmarks.steps import CLASSIC, NEWER
+from benchmarks.tables import PUBLISHED, TABLES
+from benchmarks.training import ALL
+from benchmarks.workloads import WORKLOADS
 
-import fusestep
-from benchmarks.contenders import OPTIMIZERS
-from benchmarks.publishing import Table, markdown, publish
-from benchmarks.steps import SLOW_PEERS
-from benchmarks.tables import TABLES, USUAL
-from benchmarks.workloads import A_GROUP_EACH, WORKLOADS
 
-
-def main() -> None:
+def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=list(TABLES), default=USUAL)
-    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, A_GROUP_EACH], help="default: each table's own")
-    parser.add_argument("--optimizers", nargs="+", choices=list(OPTIMIZERS), default=list(OPTIMIZERS))
-    parser.add_argument("--peers", nargs="+", choices=list(SLOW_PEERS), default=list(SLOW_PEERS), help="for slow_peers")
-    parser.add_argument("--dtype", choices=["float32", "float64", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--seconds", type=float, default=3.0, help="to spend on each row (default: 3)")
-    parser.add_argument("--json", type=Path, default="out/benchmark.json", help="default: %(default)s")
-    parser.add_argument("--publish", action="store_true", help="put the tables into docs/, and redraw its chart")
-    args = parser.parse_args()
-    if args.publish and (args.dtype != "float32" or args.workloads or args.optimizers != list(OPTIMIZERS)):
-        parser.error("--publish replaces whole tables, so it takes no --dtype, --workloads or --optimizers")
+    add, optimizers = parser.add_argument, list(dict.fromkeys([*CLASSIC, *NEWER, *ALL]))
+    add("--tables", nargs="+", choices=list(TABLES), default=PUBLISHED, metavar="NAME", help=", ".join(TABLES))
+    add("--workloads", nargs="+", choices=list(WORKLOADS), help="for the tables that have workloads")
+    add("--optimizers", nargs="+", choices=optimizers, metavar="NAME", help="for the tables of many optimizers")
+    add("--seconds", type=float, default=1.0, help="the least time for a usual race (default: 1)")
+    add("--json", type=Path, default="out/benchmark.json", help="gets each table as it ends (default: %(default)s)")
+    add("--publish", action="store_true", help="also put each into benchmarks/results.json, and redraw the manual")
+    add("--redraw", action="store_true", help="measure nothing, and redraw the manual from benchmarks/results.json")
+    args = parser.parse_args(arguments)
+    if args.publish and (args.workloads or args.optimizers):
+        parser.error("--publish replaces whole tables, so it takes no --workloads or --optimizers")
+    if args.publish and (placeless := set(args.tables) - set(PUBLISHED)):
+        parser.error(f"the manual has no place for {', '.join(sorted(placeless))}")
+    return args
 
-    setup = {"fusestep": fusestep.__version__, "torch": torch.__version__, "threads": torch.get_num_threads()}
-    setup |= {"dtype": args.dtype, "seconds": args.seconds}
-    print(", ".join(f"{key} {value}" for key, value in setup.items()))
-    args.dtype = getattr(torch, args.dtype)
-    args.json.parent.mkdir(parents=True, exist_ok=True)
-    tables: dict[str, Table] = {}
-    for number, name in enumerate(args.tables, 1):
-        tables[name] = []
-        for row in TABLES[name](args):
-            tables[name].append(row)
-            print(f"[{number}/{len(args.tables)} {name}] {', '.join(row)}", file=sys.stderr, flush=True)
-        print(f"\n{TABLES[name].__doc__}\n\n{markdown(tables[name])}", flush=True)
-        records = {key: [dict(zip(table[0], row, strict=True)) for row in table[1:]] for key, table in tables.items()}
-        args.json.write_text(json.dumps({"setup": setup, "tables": records}, indent=1, ensure_ascii=False), "utf-8")
+
+def main(arguments: list[str] | None = None) -> None:
+    args = parse(arguments)
+    if args.redraw:
+        publishing.redraw()
+        return
+    print(publishing.described(running.setup()), flush=True)
+    failures = []
+    for name in args.tables:
+        try:
+            if not _run(name, args):
+                failures.append(name)
+        except Exception:
+            traceback.print_exc()
+            failures.append(name)
+    if failures:
+        sys.exit(f"Something failed in: {' '.join(failures)}")
+
+
+def _run(name: str, args: argparse.Namespace) -> bool:
+    """Measures, prints and saves a table. Returns whether every contender that ran did so, and fusestep rightly."""
+    result = running.measure(name, args)
+    publishing.save(args.json, name, result)
+    caption = f"{name} ({result['seconds to measure']:.0f} s): {TABLES[name].measure.__doc__}"
+    print(f"\n{caption}\n\n{publishing.warning(result)}{markdown(TABLES[name].layout(result['rows']))}", flush=True)
     if args.publish:
-        publish(tables)
+        publishing.save(publishing.RESULTS, name, result)
+        publishing.redraw()
+    races = [row["seconds"] for row in result["rows"] if "seconds" in row]
+    return not any(FAILED in times.values() or times[OURS] == WRONG for times in races)
 
 
 if __name__ == "__main__":

@@ -1,98 +1,161 @@
-"""The calls that are timed, for either library."""
+"""Builds the contenders: fusestep's optimizers and their peers, on given parameters."""
 
 import math
+import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+import fusestep
 from benchmarks import handwritten
-from benchmarks.measuring import Call
-from benchmarks.workloads import A_GROUP_EACH, Shapes, shapes_of
+from benchmarks.measuring import Call, seconds_of
+from benchmarks.races import Contender, Makers, fill_with_noise
+from benchmarks.references import in_training, reference
+from benchmarks.workloads import Shapes
+from fusestep.optim._newton_schulz import has_bfloat16
 
-OPTIMIZERS: dict[str, dict[str, Any]] = {"SGD": {"momentum": 0.9}, "Adagrad": {}, "AdamW": {}}
-UNFUSED = ("RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "Lion")  # in PyTorch
-PYTORCH_PATHS = {"loop": {"foreach": False}, "foreach": {"foreach": True}, "fused": {"fused": True}}
-OPERATIONS_PATHS = {"loop": {"foreach": False}, "foreach": {"fused": False}}
+Kind = Callable[..., Any]  # takes parameters, and returns an optimizer
+Builder = Callable[[list[Tensor]], Contender]
+
+# Arguments other than the defaults, for both sides.
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "SGD": {"lr": 0.1, "momentum": 0.9},
+    "Lars": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
+    "StableAdamW": {"lr": 1e-3},
+    "Prodigy": {"growth_rate": 1.002},  # on one gradient again and again, its rate would otherwise overflow
+    "Muon": {"lr": 0.02, "weight_decay": 0.1, "nesterov": True, "adjust_lr_fn": "original"},
+}
+FUSED_IN_PYTORCH = "SGD", "Adagrad", "Adam", "AdamW"
+LONGEST_EMULATED = 5.0  # seconds that a peer's step may spend on bfloat16 products without instructions for them
 
 
-@cache
-def _noise() -> torch.Tensor:
-    return torch.randn(2**26, generator=torch.Generator().manual_seed(0))
-
-
-def parameters(shapes: Shapes, dtype: torch.dtype, device: str = "cpu") -> list[torch.Tensor]:
-    """The same values each time. Copying them is much faster than drawing them."""
+def parameters(shapes: Shapes, dtype: torch.dtype = torch.float32, device: str = "cpu") -> list[Tensor]:
+    """Returns the same weights and gradients each time."""
     params = []
     for index, shape in enumerate(shapes):
-        starts = (index * 2 + side for side in (0, 1))
-        param, grad = (
-            _noise()[start:][: math.prod(shape)].view(shape).to(device, dtype, copy=True) for start in starts
-        )
-        param.requires_grad_().grad = grad
+        param = fill_with_noise(torch.empty(shape, dtype=dtype, device=device), 2 * index, 0.02)
+        param.requires_grad_().grad = fill_with_noise(torch.empty_like(param), 2 * index + 1, 1.0)
         params.append(param)
     return params
 
 
-def optimizer(
-    optim: Any, name: str, workload: str, dtype: torch.dtype, device: str = "cpu", lr: float = 1e-3, **options: Any
-) -> torch.optim.Optimizer:
-    params: list[Any] = parameters(shapes_of(workload), dtype, device)
-    if workload == A_GROUP_EACH:
-        params = [{"params": [param], "lr": lr * 0.999**index} for index, param in enumerate(params)]
-    return getattr(optim, name)(params, lr=lr, **OPTIMIZERS.get(name, {}), **options)
+def on_shapes(shapes: Shapes, builders: dict[str, Builder | None], device: str = "cpu") -> Makers:
+    """Gives each contender parameters of its own, since some peers overwrite gradients."""
+
+    def make(build: Builder) -> Contender:
+        return build(parameters(shapes, device=device))
+
+    return {label: build and partial(make, build) for label, build in builders.items()}
 
 
-def peers_of(name: str) -> Any:
-    """The module that has an optimizer without fusestep."""
-    return torch.optim if hasattr(torch.optim, name) else handwritten
+def stepping(kind: Kind) -> Builder:
+    return lambda params: Contender(params, in_training(kind(params)).step)
 
 
-def params_of(opt: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [param for group in opt.param_groups for param in group["params"]]
+def clipping_first(kind: Kind, **path: bool) -> Builder:
+    """Clips as PyTorch's users do, and then steps."""
+    return lambda params: Contender(params, in_turn(clip_of(params, **path), kind(params).step))
 
 
-def stepper(optim: Any, name: str, workload: str, dtype: torch.dtype, **options: Any) -> Call:
-    return optimizer(optim, name, workload, dtype, **options).step
+def clip_of(params: list[Tensor], **path: bool) -> Call:
+    return partial(torch.nn.utils.clip_grad_norm_, params, 1.0, **path)
+
+
+def clipping_alone(clip: Callable[..., Any], **path: bool) -> Builder:
+    def build(params: list[Tensor]) -> Contender:
+        limit = 1.0
+
+        def call() -> None:
+            nonlocal limit
+            limit *= 0.9999  # under a fixed limit, only the first call would have anything to clip
+            clip(params, limit, **path)
+
+        return Contender(params, call)
+
+    return build
 
 
 def in_turn(*calls: Call) -> Call:
     return lambda: [call() for call in calls]
 
 
-def under_scaler(kind: type[torch.amp.GradScaler], opt: torch.optim.Optimizer, clip: Call | None = None) -> Call:
-    # No backward() renews the gradients, so a real scale would soon divide them down to denormals. Any scale costs
-    # both sides the same work.
-    scaler = kind("cpu", init_scale=1.00001, growth_interval=2**30)
-    scaler.scale(torch.ones(()))
-    before = [lambda: scaler.unscale_(opt), clip] if clip else []
-    return in_turn(*before, lambda: scaler.step(opt), scaler.update)
+def ours(name: str, **options: Any) -> Kind:
+    return partial(getattr(fusestep.optim, name), **ARGUMENTS.get(name, {}), **options)
 
 
-def clipper(clip: Callable[..., Any], params: list[torch.Tensor], **path: bool) -> Call:
-    limit = 1.0
+def theirs(name: str, **options: Any) -> Kind:
+    """Returns PyTorch's optimizer of a name, or else that of the package which fusestep's follows."""
 
-    def call() -> None:
-        nonlocal limit
-        limit *= 0.9999  # under a fixed limit, only the first call would have anything to clip
-        clip(params, limit, **path)
+    def make(params: Any) -> Any:
+        kind = getattr(torch.optim, name, None) or getattr(handwritten, name, None) or reference(name)
+        return kind(params, **ARGUMENTS.get(name, {}), **options)
 
-    return call
-
-
-def sparse_gradients(rows: int, touched: int, steps: int, dtype: torch.dtype) -> list[torch.Tensor]:
-    table = torch.zeros(rows, 64, dtype=dtype, requires_grad=True)
-    lookups = (torch.nn.functional.embedding(torch.randint(rows, (touched,)), table, sparse=True) for _ in range(steps))
-    return [torch.autograd.grad(found, table, torch.randn_like(found))[0] for found in lookups]
+    return make
 
 
-def sparse_run(opt: torch.optim.Optimizer, grads: list[torch.Tensor]) -> Call:
-    (param,) = opt.param_groups[0]["params"]
+def paths_of(name: str) -> dict[str, Kind]:
+    """Returns a peer on each path that it has."""
+    if name in ("Prodigy", "AdEMAMix"):
+        return {"loop": theirs(name)}
+    paths = {"loop": theirs(name, foreach=False), "foreach": theirs(name, foreach=True)}
+    return paths | ({"fused": theirs(name, fused=True)} if name in FUSED_IN_PYTORCH else {})
 
-    def call() -> None:
-        opt.state[param].pop("momentum_buffer", None)  # PyTorch's would otherwise grow for as long as this is timed
-        for param.grad in grads:
-            opt.step()
 
-    return call
+def deepspeed_adamw(params: list[Tensor]) -> Any:
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    return DeepSpeedCPUAdam(params, weight_decay=0.01)
+
+
+def bitsandbytes_optimizer(name: str, params: list[Tensor]) -> Any:
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")  # or it would look for kernels to download
+    import bitsandbytes
+
+    return getattr(bitsandbytes.optim, name)(params)
+
+
+def torchao_optimizer(name: str, params: list[Tensor]) -> Any:
+    import torchao.optim
+
+    return getattr(torchao.optim, name)(params)
+
+
+class _MuonInFloat32(torch.optim.Muon):
+    """PyTorch's Muon without its cast to bfloat16, which is most of its time on a processor that emulates that."""
+
+    def step(self) -> None:
+        torch.Tensor.bfloat16 = torch.Tensor.float
+        try:
+            super().step()
+        finally:
+            del torch.Tensor.bfloat16
+
+
+def muon_peers(shapes: Shapes) -> dict[str, Kind | None]:
+    """Returns the other Muons. Those that would take too long on these matrices are None."""
+
+    def timm(params: list[Tensor]) -> Any:
+        groups = [{"params": params, "use_muon": True}]
+        return reference("Muon")(groups, ns_coefficients="original", **ARGUMENTS["Muon"])
+
+    operations = sum(5 * min(shape) ** 2 * (4 * max(shape) + 2 * min(shape)) for shape in shapes)
+    is_bearable = has_bfloat16(torch.device("cpu")) or operations / _bfloat16_rate() < LONGEST_EMULATED
+    in_bfloat16 = {"PyTorch": theirs("Muon"), "timm": timm}
+    in_float32 = {"PyTorch in float32": partial(_MuonInFloat32, **ARGUMENTS["Muon"])}
+    return in_float32 | (in_bfloat16 if is_bearable else dict.fromkeys(in_bfloat16))
+
+
+@cache
+def _bfloat16_rate() -> float:
+    """Returns the operations a second in a product of bfloat16 matrices."""
+    matrix = torch.ones(384, 384, dtype=torch.bfloat16)
+    return 2 * math.pow(len(matrix), 3) / min(seconds_of(lambda: matrix @ matrix) for _ in range(5))
+
+
+def state_bytes(opt: torch.optim.Optimizer) -> float:
+    """Returns the size of an optimizer's state, for each element of its parameters."""
+    held = sum(value.nbytes for state in opt.state.values() for value in state.values() if torch.is_tensor(value))
+    return held / sum(param.numel() for group in opt.param_groups for param in group["params"])

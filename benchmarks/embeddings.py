@@ -1,115 +1,119 @@
 """Tables about steps on embedding tables."""
 
 import argparse
-from collections.abc import Iterator
-from functools import partial
-from importlib.util import find_spec
-from itertools import cycle, islice
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import cycle, product
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-import fusestep
-from benchmarks.measuring import Call, Rows, against_ours, cells_against_first, duration, median_seconds
-from examples.train_recommender import Recommender, Tables, clicks, iterate, with_fusestep, with_pytorch
+from benchmarks import models
+from benchmarks.contenders import Kind, in_turn, ours, state_bytes, theirs
+from benchmarks.measuring import Call, each_after
+from benchmarks.races import OURS, Contender, Rows, changes, checked, fill_with_noise, timed
+from examples.train_recommender import Tables, with_fusestep, with_pytorch
+from fusestep import optim
+from fusestep._backends import llvm
 
 ROWS, WIDTH = 10**6, 64
 LOOKUPS = 256, 4096, 65536
 CYCLE = 2**18  # lookups before a gradient comes again, by when its rare rows have left the cache
-RECOMMENDER = 26, 100_000, 32, (512, 4096)  # its tables, their rows and width, and the sizes of batch
+BATCHES = 512, 4096  # of the recommender
 
 # Ours, and the optimizer of PyTorch's that it races.
-RACES: dict[str, tuple[str, dict[str, Any], str]] = {
-    "SparseAdam": ("SparseAdam", {}, "SparseAdam"),
-    "AdamW, lazy": ("AdamW", {"lazy": True}, "SparseAdam"),
-    "AdamW, lazy, clipped": ("AdamW", {"lazy": True, "max_grad_norm": 1.0}, "SparseAdam"),
-    "Adagrad": ("Adagrad", {}, "Adagrad"),
-    "RowWiseAdagrad": ("RowWiseAdagrad", {}, "Adagrad"),
-    "SGD": ("SGD", {}, "SGD"),
+RACES: dict[str, tuple[Kind, Kind]] = {
+    "SparseAdam": (optim.SparseAdam, torch.optim.SparseAdam),
+    "AdamW, lazy": (ours("AdamW", lazy=True), torch.optim.SparseAdam),
+    "Adagrad": (optim.Adagrad, torch.optim.Adagrad),
+    "SGD": (optim.SGD, torch.optim.SGD),
 }
 
 
-def _gradients(lookups: int, rows: int, dtype: torch.dtype) -> list[Tensor]:
-    """A row's frequency goes as 1 / rank, as a word's does."""
+def _gradients(lookups: int, rows: int) -> list[Tensor]:
+    """Returns sparse gradients in which a row's frequency goes as 1 / rank, as a word's does."""
     generator = torch.Generator().manual_seed(0)
     row_of_rank = torch.randperm(ROWS, generator=generator)
     grads = []
     for _ in range(CYCLE // lookups):
         ranks = (ROWS ** torch.rand(1, lookups, generator=generator, dtype=torch.float64)).long() - 1
-        values = torch.randn(lookups, WIDTH, generator=generator).to(dtype)
+        values = torch.randn(lookups, WIDTH, generator=generator)
         grads.append(torch.sparse_coo_tensor(row_of_rank[ranks], values, (rows, WIDTH), check_invariants=True))
     return grads
 
 
-def _cycling(table: Tensor, optimizer: torch.optim.Optimizer, grads: list[Tensor]) -> Call:
-    following = cycle(grads)
+def _cycling(kind: Kind, grads: list[Tensor]) -> Contender:
+    """Returns a contender whose every step takes the next gradient."""
+    table = torch.full(grads[0].shape, 0.01)
+    return Contender([table], _on_each(kind([table]), grads))
 
-    def call() -> None:
+
+def _on_each(optimizer: torch.optim.Optimizer, grads: list[Tensor]) -> Call:
+    (table,), following = optimizer.param_groups[0]["params"], cycle(grads)
+
+    def step() -> None:
         table.grad = next(following)
         optimizer.step()
 
-    return call
+    return step
 
 
-def _stepper(optim: Any, name: str, grads: list[Tensor], **options: Any) -> tuple[Tensor, Call]:
-    """Returns a table that has taken one step, and the call that takes the next."""
-    table = torch.ones(grads[0].shape, dtype=grads[0].dtype)
-    call = _cycling(table, getattr(optim, name)([table], **options), grads)
-    call()
-    return table, call
-
-
-def _race(sides: dict[str, tuple[Tensor, Call]], are_alike: bool, seconds: float) -> list[str]:
-    (ours, _), (theirs, _) = sides.values()
-    if are_alike:
-        torch.testing.assert_close(ours[::7], theirs[::7])
-    return against_ours({label: call for label, (_, call) in sides.items()}, seconds)
+def _in_rows_of(grad: Tensor) -> Callable[[Contender], Tensor]:
+    """Returns the trial of a contender that sets its own gradients. It looks at the rows that this one names."""
+    rows = grad.coalesce().indices()[0]
+    return partial(changes, set_gradients=lambda factor: None, read=lambda params: params[0][rows])
 
 
 def embeddings(args: argparse.Namespace) -> Rows:
     """A step on a sparse gradient of a table of 1M rows of 64, against PyTorch's SparseAdam, Adagrad or SGD."""
-    yield ["optimizer", *(f"{lookups:,} indices" for lookups in LOOKUPS)]
-    gradients = [_gradients(lookups, ROWS, args.dtype) for lookups in LOOKUPS]
-    for label, (name, options, peer) in RACES.items():
-        row = [label]
-        for grads in gradients:
+    for lookups in LOOKUPS:
+        grads = _gradients(lookups, ROWS)
+        for label, (own, peer) in RACES.items():
+            makers = {OURS: partial(_cycling, own, grads), "PyTorch": partial(_cycling, peer, grads)}
             with torch.sparse.check_sparse_tensor_invariants(False):
-                sides = {
-                    "ours": _stepper(fusestep.optim, name, grads, **options),
-                    "theirs": _stepper(torch.optim, peer, grads),
-                }
-                time, ratio = _race(sides, name == peer, args.seconds / 3)
-            del sides
-            row.append(f"{ratio} ({time})")
-        yield row
+                times = timed(checked(makers, _in_rows_of(grads[0])), args.seconds)
+            yield {"optimizer": label, "indices": f"{lookups:,} indices", "seconds": times}
 
 
 def table_size(args: argparse.Namespace) -> Rows:
-    """Lazy AdamW's step with the same indices, in tables of two sizes."""
-    yield ["indices", f"{ROWS:,} rows", f"{10 * ROWS:,} rows"]
-    tables = [torch.ones(rows, WIDTH, dtype=args.dtype) for rows in (ROWS, 10 * ROWS)]
-    optimizers = [fusestep.optim.AdamW([table], lazy=True) for table in tables]
+    """Lazy AdamW's time in a table with ten times the rows, as a multiple of its time in the usual one."""
+    optimizers = {rows: optim.AdamW([torch.ones(rows, WIDTH)], lazy=True) for rows in (ROWS, 10 * ROWS)}
     for lookups in LOOKUPS:
-        calls = {
-            len(table): _cycling(table, optimizer, _gradients(lookups, len(table), args.dtype))
-            for table, optimizer in zip(tables, optimizers, strict=True)
-        }
-        small, large = median_seconds(calls, args.seconds / 3).values()
-        yield [f"{lookups:,}", duration(small), f"{large / small:.2f}× the time"]
+        steps = {str(rows): _on_each(optimizer, _gradients(lookups, rows)) for rows, optimizer in optimizers.items()}
+        in_turn(*steps.values())()
+        small, large = timed(steps, args.seconds).values()
+        yield {"indices": f"{lookups:,}", "time with ten times the rows": large / small}
 
 
 def mostly_zero(args: argparse.Namespace) -> Rows:
-    """A step on the same table's dense gradient, against PyTorch's `fused=True`."""
-    yield ["optimizer", "gradient", "fusestep", "fused"]
-    sparse = _gradients(LOOKUPS[1], ROWS, args.dtype)[0]
-    for label, grad in {f"of {LOOKUPS[1]:,} indices": sparse.to_dense(), "no zeros": sparse.to_dense() + 8}.items():
-        for name in ("Adagrad", "SGD"):
-            sides = {
-                "ours": _stepper(fusestep.optim, name, [grad]),
-                "fused": _stepper(torch.optim, name, [grad], fused=True),
-            }
-            yield [name, label, *_race(sides, args.dtype.itemsize > 2, args.seconds / 2)]
+    """A step on the same table's dense gradient, against fused=True and against kernels that do not look for zeros."""
+    sparse = _gradients(LOOKUPS[1], ROWS)[0]
+    gradients = {f"of {LOOKUPS[1]:,} indices": sparse.to_dense(), "no zeros": sparse.to_dense() + 8}
+    for (label, grad), name in product(gradients.items(), ("Adagrad", "SGD")):
+        own = partial(_cycling, getattr(optim, name), [grad])
+        makers = {OURS: own, "fused": partial(_cycling, partial(getattr(torch.optim, name), fused=True), [grad])}
+        makers["fusestep without skipping"] = partial(_without_skipping, own)
+        times = timed(checked(makers, _in_rows_of(sparse)), 2 * args.seconds)
+        yield {"optimizer": name, "gradient": label, "seconds": times}
+
+
+def _without_skipping(make: Callable[[], Contender]) -> Contender:
+    @cache
+    def kernel_for(*key: Any) -> Any:
+        with mock.patch.object(llvm.map_kernel, "can_skip_zeros", lambda graph: False):
+            return usual.__wrapped__(*key)
+
+    def step() -> None:
+        llvm.map_kernel_for = kernel_for
+        try:
+            contender.step()
+        finally:
+            llvm.map_kernel_for = usual
+
+    usual, contender = llvm.map_kernel_for, make()
+    return contender._replace(step=step)
 
 
 class _FbgemmTables(nn.Module):
@@ -127,33 +131,83 @@ class _FbgemmTables(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return self.tables(ids.flatten(), torch.arange(ids.numel() + 1))
 
+    def weights(self) -> list[Tensor]:
+        return self.tables.split_embedding_weights()
+
+
+class _Training:
+    """Trains a recommender. Every one starts from the same weights, and sees the same batches."""
+
+    def __init__(self, optimizers_for: Callable[[Any], list[Any]], batch: int, tables: Any = Tables) -> None:
+        model, self.loss = models.recommender(batch, tables)
+        own = model.tables.weights() if tables is _FbgemmTables else model.tables.parameters()
+        self.params = [*own, *model.mlp.parameters()]
+        for index, param in enumerate(self.params):
+            fill_with_noise(param.detach(), index, 0.02)
+        self.optimizers = optimizers_for(model)
+
+    def backward(self) -> None:
+        self.loss().backward()
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def iterate(self) -> None:
+        self.backward()
+        self.step()
+
+
+def _checked_trainings(makers: dict[str, Callable[[], _Training]]) -> dict[str, Any]:
+    """Returns each training, or why it does not count."""
+
+    def trial(training: _Training) -> Tensor:
+        # The Adams put eps in different places, which large gradients hide. Clipping would shrink them again.
+        limits = [getattr(optimizer, "max_grad_norm", None) for optimizer in training.optimizers]
+        for optimizer in training.optimizers:
+            optimizer.max_grad_norm = None
+        found = changes(training, lambda factor: (1e4 * training.loss()).backward())
+        for optimizer, limit in zip(training.optimizers, limits, strict=True):
+            optimizer.max_grad_norm = limit
+        return found
+
+    return {label: getattr(step, "__self__", step) for label, step in checked(makers, trial).items()}
+
+
+def after_sparse_backward(seconds: float) -> dict[str, Any]:
+    """Returns the recommender's row among the times after backward(). PyTorch cannot clip there, and fusestep does."""
+    makers = {OURS: with_fusestep, "SparseAdam": with_pytorch}
+    trainings = _checked_trainings({label: partial(_Training, make, BATCHES[0]) for label, make in makers.items()})
+    turns = {
+        label: each if isinstance(each, str) else partial(each_after, each.backward, each.step)
+        for label, each in trainings.items()
+    }
+    row = {"model": "recommender", "optimizer": "AdamW, lazy", "seconds": timed(turns, 2 * seconds, lambda x: x())}
+    return row | ({"bytes a parameter": 4 + state_bytes(*trainings[OURS].optimizers)} if callable(turns[OURS]) else {})
+
 
 def recommender(args: argparse.Namespace) -> Rows:
     """A whole iteration of examples/train_recommender.py: 26 tables of 100,000 rows of 32, and an MLP."""
-    count, rows, width, batches = RECOMMENDER
-    yield ["tables", "MLP", *(f"batch of {batch:,}" for batch in batches)]
-    sides: dict[tuple[str, str], tuple[Any, Any]] = {
-        ("AdamW, lazy, clipped", "the same optimizer"): (Tables, with_fusestep),
-        ("PyTorch's SparseAdam", "PyTorch's fused AdamW"): (Tables, with_pytorch),
-        ("RowWiseAdagrad", "the same optimizer"): (Tables, lambda x: [fusestep.optim.RowWiseAdagrad(x.parameters())]),
-    }
-    if find_spec("fbgemm_gpu"):  # each of its releases suits one of PyTorch's, so it is not among the dependencies
-        sides["FBGEMM's row-wise Adagrad", "PyTorch's fused Adagrad"] = (
-            _FbgemmTables,
-            lambda x: [torch.optim.Adagrad(x.mlp.parameters(), fused=True)],
-        )
-    runs = {}
-    for label, (tables, optimizers_for) in sides.items():
-        model = Recommender(tables(count, rows, width), count * width)
-        runs[label] = model, optimizers_for(model)
-    columns = []
-    for batch in batches:
-        data = list(islice(clicks(count, rows, batch), 32))
-        calls = {label: partial(_iterate_on_next, run, cycle(data)) for label, run in runs.items()}
-        columns.append(cells_against_first(median_seconds(calls, args.seconds)))
-    for label, *cells in zip(runs, *columns, strict=True):
-        yield [*label, *cells]
 
+    def row_wise(model: Any) -> list[Any]:
+        return [optim.RowWiseAdagrad(model.tables.parameters()), optim.Adagrad(model.mlp.parameters())]
 
-def _iterate_on_next(run: tuple[Any, Any], batches: Iterator[tuple[Tensor, Tensor]]) -> None:
-    iterate(*run, *next(batches))
+    def beside_fbgemm(model: Any) -> list[Any]:
+        return [theirs("Adagrad", fused=True)(model.mlp.parameters())]
+
+    for batch in BATCHES:
+        races = {
+            "lazy AdamW, against PyTorch": {
+                OURS: partial(_Training, with_fusestep, batch),
+                "PyTorch": partial(_Training, with_pytorch, batch),
+            },
+            "row-wise Adagrad, against FBGEMM": {
+                OURS: partial(_Training, row_wise, batch),
+                "FBGEMM": partial(_Training, beside_fbgemm, batch, _FbgemmTables),
+            },
+        }
+        for label, makers in races.items():
+            steps = {name: getattr(each, "iterate", each) for name, each in _checked_trainings(makers).items()}
+            yield {"optimizer": label, "batch": f"batch of {batch:,}", "seconds": timed(steps, 2 * args.seconds)}
+            del steps

@@ -1,31 +1,14 @@
-"""Optimizers as a user would write them."""
+"""Peers that no package has."""
 
 from typing import Any
 
 import torch
 
-from fusestep import optim
-from fusestep.optim.rules import PerElement, Scalar
-
-
-class AdamW(optim.Base):
-    """On fusestep's public base."""
-
-    state_slots = {"step": Scalar(), "mean": PerElement(), "square": PerElement()}
-
-    @staticmethod
-    def update_rule(param, grad, state, *, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=1e-2):
-        t = state["step"] = state["step"] + 1
-        mean = state["mean"] = state["mean"].lerp(grad, 1 - betas[0])
-        square = state["square"] = betas[1] * state["square"] + (1 - betas[1]) * grad**2
-        spread = square.sqrt() * (1 - betas[1] ** t) ** -0.5
-        return param * (1 - lr * weight_decay) - lr / (1 - betas[0] ** t) * mean / (spread + eps)
-
 
 class Lion(torch.optim.Optimizer):
     """In the fewest of PyTorch's operations, since it has no Lion of its own."""
 
-    def __init__(self, params: Any, lr: float, foreach: bool) -> None:
+    def __init__(self, params: Any, foreach: bool, lr: float = 1e-4) -> None:
         super().__init__(params, {"lr": lr, "foreach": foreach})
 
     @torch.no_grad()

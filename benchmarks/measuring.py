@@ -1,61 +1,54 @@
 """Time and memory of competing calls."""
 
+import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from operator import truediv
-from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 Call = Callable[[], object]
-Rows = Iterator[list[str]]
+Timer = Callable[[], float]  # takes a turn, and returns the seconds of one call
 
 TURN_SECONDS = 0.02
 FEWEST_ROUNDS = 9
 SLOW_TURN, SLOW_ROUNDS = 0.3, 3  # a call that always takes so many seconds gets only so many turns
 
 
-def _when_idle() -> float:
+def when_idle() -> float:
+    """Returns the time, once a GPU has finished its work."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def median_seconds(
-    calls: Mapping[Any, Call], seconds: float, now: Callable[[], float] = _when_idle
-) -> dict[Any, float]:
-    """The calls take short turns, so that a noisy machine slows them all alike."""
-    for call in calls.values():
-        call()
-        call()
-    return in_rounds({name: partial(_turn, call, now) for name, call in calls.items()}, seconds, now)
+def seconds_of(call: Call) -> float:
+    start = when_idle()
+    call()
+    return when_idle() - start
 
 
-def in_rounds(
-    timers: Mapping[Any, Callable[[], float]], seconds: float, now: Callable[[], float] = _when_idle
-) -> dict[Any, float]:
-    """The first timer's median, and for each other that times its median ratio to the first within a round.
+def in_rounds(timers: Mapping[str, Timer], seconds: float, now: Timer = when_idle) -> dict[str, float]:
+    """Returns the first timer's median, and for each other, that times its median ratio to the first within a round.
 
     Two plain medians could come from a fast and a slow spell of the machine.
     """
-    turns: dict[Any, list[float]] = {name: [] for name in timers}
+    turns: dict[str, list[float]] = {name: [] for name in timers}
     rounds, stop = 0, now() + seconds
     while rounds < FEWEST_ROUNDS or now() < stop:
         for name, timer in timers.items():
             if rounds < SLOW_ROUNDS or min(turns[name]) < SLOW_TURN:
                 turns[name].append(timer())
         rounds += 1
-    first = next(iter(turns.values()))
-    ratios = {name: statistics.median(map(truediv, times, first)) for name, times in turns.items()}
-    return {name: ratio * statistics.median(first) for name, ratio in ratios.items()}
+    first = next(iter(turns.values()), [])
+    return {name: statistics.median(map(truediv, own, first)) * statistics.median(first) for name, own in turns.items()}
 
 
-def _turn(call: Call, now: Callable[[], float]) -> float:
-    """Calls come in growing bursts: a GPU is waited for between those only, and never falls far behind."""
+def back_to_back(call: Call, now: Timer = when_idle) -> float:
+    """Takes a turn of calls in growing bursts: a GPU is waited for between those only, and never falls far behind."""
     count, elapsed, start = 0, 0.0, now()
     while elapsed < TURN_SECONDS:
         for _ in range(burst := count // 2 + 1):
@@ -65,21 +58,18 @@ def _turn(call: Call, now: Callable[[], float]) -> float:
     return elapsed / count
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
-def against_ours(calls: dict[str, Call], seconds: float) -> list[str]:
-    return cells_against_first(median_seconds(calls, seconds))
-
-
-def cells_against_first(times: Mapping[Any, float]) -> list[str]:
-    ours, *peers = times.values()
-    return [duration(ours), *(f"{peer / ours:.2f}×" for peer in peers)]
+def each_after(prepare: Call, call: Call) -> float:
+    """Takes a turn in which each call follows work that is not timed."""
+    times, stop = [], when_idle() + TURN_SECONDS
+    while not times or when_idle() < stop:
+        prepare()
+        times.append(seconds_of(call))
+    return statistics.median(times)
 
 
 def peak_bytes(call: Call) -> int:
-    """The most tensor memory that a warm call holds at once, beyond what was there before."""
+    """Returns the most tensor memory that a warm call holds at once, beyond what was there before."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would otherwise talk over the tables
     call()
     call()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiler:

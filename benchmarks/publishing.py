@@ -1,54 +1,104 @@
-"""Puts results into the manual."""
+"""Keeps the results, and draws the manual's figures from them: between `<!-- name -->` and `<!-- /name -->`."""
 
+import json
 import re
-import statistics
+import textwrap
 from pathlib import Path
+from typing import Any
 
-Table = list[list[str]]  # its heading first
+from benchmarks import headline
+from benchmarks.layouts import markdown
+from benchmarks.running import Result
+from benchmarks.tables import PUBLISHED, TABLES
 
-MANUAL = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "benchmarks/results.json"
+LOADED = 0.25  # cores busy with other work, from which a table is marked
+UNMEASURED = "Not measured yet."
 
 
-def markdown(table: Table) -> str:
-    heading, *rows = ("| " + " | ".join(row) + " |" for row in table)
-    return "\n".join([heading, "|---" * len(table[0]) + "|", *rows])
+def load(path: Path) -> dict[str, Result]:
+    return json.loads(path.read_text("utf-8")) if path.exists() else {}
 
 
-def publish(tables: dict[str, Table], manual: Path = MANUAL) -> None:
-    """Replaces the table under each `<!-- name -->` in the page of figures, and redraws the chart from that page."""
-    page = manual / "performance.md"
+def save(path: Path, name: str, result: Result) -> None:
+    """Replaces one table in a file of results."""
+    results = load(path) | {name: result}
+    text = json.dumps({name: results[name] for name in TABLES if name in results}, indent=1, ensure_ascii=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text + "\n", "utf-8")
+
+
+def redraw() -> None:
+    results = load(RESULTS)
+    for path, text in pages(results).items():
+        path.write_text(text, "utf-8")
+    if "after_backward" in results:
+        result = results["after_backward"]
+        headline.draw(result["rows"], is_loaded(result), ROOT / "docs/speed.png")
+
+
+def pages(results: dict[str, Result]) -> dict[Path, str]:
+    """Returns the text of each page, with the figures that these results give."""
+    tables = {name: _table(name, results.get(name)) for name in PUBLISHED}
+    parts = {"docs/performance.md": tables | {"setup": _setups(results)}, "README.md": {"headline": _headline(results)}}
+    return {ROOT / page: _filled(ROOT / page, places) for page, places in parts.items()}
+
+
+def _filled(page: Path, places: dict[str, str]) -> str:
     text = page.read_text("utf-8")
-    for name, table in tables.items():
-        text, count = _place(name).subn(lambda found, table=table: f"{found[1]}{markdown(table)}\n", text)
-        if not count:  # as for a GPU's, the first time
-            text += f"\n### `{name}`\n\n<!-- {name} -->\n\n{markdown(table)}\n"
-    page.write_text(text, "utf-8")
-    _draw({"step": _ratios(text, "step"), "clip and step": _ratios(text, "clip_step")}, manual / "speed.png")
+    for name, content in places.items():
+        place = re.search(rf"^<!-- {name} -->\n(.*?)^<!-- /{name} -->$", text, re.MULTILINE | re.DOTALL)
+        if not place:
+            raise ValueError(f"{page.name} lacks the lines <!-- {name} --> and <!-- /{name} -->")
+        text = f"{text[: place.start(1)]}\n{content}\n\n{text[place.end(1) :]}"
+    return text
 
 
-def _place(name: str) -> re.Pattern[str]:
-    return re.compile(rf"^(<!-- {name} -->\n\n)((?:\|.*\n)*)", re.MULTILINE)
+def _table(name: str, result: Result | None) -> str:
+    return warning(result) + markdown(TABLES[name].layout(result["rows"])) if result else UNMEASURED
 
 
-def _ratios(text: str, name: str) -> dict[str, list[float]]:
-    """For each workload, each optimizer's ratio against the fastest peer."""
-    heading, _, *rows = (line.strip("| ").split(" | ") for line in _place(name).findall(text)[0][1].splitlines())
-    ratios: dict[str, list[float]] = {}
-    for row in rows:
-        ratios.setdefault(row[0], []).append(float(row[heading.index("PyTorch's fastest")].rstrip("×")))
-    return ratios
+def is_loaded(result: Result) -> bool:
+    return (result["cores busy with other work"] or 0) >= LOADED
 
 
-def _draw(series: dict[str, dict[str, list[float]]], path: Path) -> None:
-    from matplotlib.figure import Figure
+def warning(result: Result) -> str:
+    if not is_loaded(result):
+        return ""
+    return f"**Taken on a loaded machine:** other work kept {result['cores busy with other work']:.1f} cores busy.\n\n"
 
-    figure = Figure(figsize=(8, 3), layout="constrained")
-    axes = figure.subplots()
-    for side, (label, ratios) in enumerate(series.items()):
-        places = [index + 0.4 * side - 0.2 for index in range(len(ratios))]
-        axes.bar_label(axes.bar(places, list(map(statistics.median, ratios.values())), 0.4, label=label), fmt="%.1f×")
-        axes.set_xticks(range(len(ratios)), list(ratios))
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(title="Times as fast as PyTorch's fastest path, on a CPU", ymargin=0.12)
-    axes.legend()
-    figure.savefig(path)
+
+def _machine(setup: dict[str, Any]) -> str:
+    instructions = f"{setup['vectors']}, {'with' if setup['bfloat16 instructions'] else 'no'} bfloat16 instructions"
+    policy = f", with OMP_WAIT_POLICY={setup['OMP_WAIT_POLICY']}" if setup["OMP_WAIT_POLICY"] else ""
+    return f"{setup['threads']} threads on {setup['processor']} ({instructions}){policy}"
+
+
+def described(setup: dict[str, Any]) -> str:
+    versions = ", ".join(f"{package} {version}" for package, version in setup["versions"].items())
+    return f"{_machine(setup)}. Versions: {versions}."
+
+
+def _setups(results: dict[str, Result]) -> str:
+    """Says what the tables were measured on: most of them, and then any others by name."""
+    tables: dict[str, list[str]] = {}
+    for name, result in results.items():
+        tables.setdefault(described(result["setup"]), []).append(f"`{name}`")
+    if not tables:
+        return UNMEASURED
+    usual, *others = sorted(tables, key=lambda text: -len(tables[text]))
+    paragraphs = [f"Measured with {usual}", *(f"For {', '.join(tables[text])}: {text}" for text in others)]
+    return "\n\n".join(map(_wrapped, paragraphs))
+
+
+def _headline(results: dict[str, Result]) -> str:
+    if "after_backward" not in results:
+        return UNMEASURED
+    result, rows = results["after_backward"], {name: result["rows"] for name, result in results.items()}
+    notes = f"{headline.notes(rows)} Measured with {_machine(result['setup'])}."
+    return f"{warning(result)}{markdown(headline.table(result['rows']))}\n\n{_wrapped(notes)}"
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 120, break_on_hyphens=False)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import product
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +14,16 @@ import torch.distributed as dist
 import torch.multiprocessing
 from torch import nn
 
-import fusestep
-from benchmarks.contenders import OPTIMIZERS, clipper, in_turn, parameters
-from benchmarks.measuring import Rows, duration, median_seconds
-from benchmarks.workloads import among, shapes_of
+from benchmarks.contenders import clipping_first, ours, parameters, paths_of, stepping
+from benchmarks.measuring import back_to_back, in_rounds
+from benchmarks.races import OURS, Contender, Rows, agrees, on_noise
+from benchmarks.workloads import WORKLOADS, among
 
 RANKS = 2
 
 
 def sharded(args: argparse.Namespace) -> Rows:
-    """Under FSDP2: a clipped step against clip_grad_norm_ and a step; then unclipped, and so on bare shards."""
-    yield ["workload", "optimizer", "fusestep", "PyTorch", "unclipped", "on bare shards"]
+    """Under FSDP2: AdamW with max_grad_norm, against clip_grad_norm_ and PyTorch's fused step."""
     context = torch.multiprocessing.get_context("spawn")
     rows = context.SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
@@ -37,26 +36,24 @@ def _rank(rank: int, store: str, args: argparse.Namespace, rows: Any, clock: Cal
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
     dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
-    for workload, name in product(among(args, "lora", "resnet50"), args.optimizers):
-        options = OPTIMIZERS[name] | {"lr": 1e-3}
-        ours, theirs = (_sharded_parameters(workload, args.dtype) for _ in range(2))
-        path = "fused" if name == "AdamW" else "foreach"  # DTensor has no rule for the other fused optimizers
-        peer = getattr(torch.optim, name)(theirs, **{path: True}, **options)
-        local = parameters([param.to_local().shape for param in ours], args.dtype)
-        kind = getattr(fusestep.optim, name)
-        calls = {
-            "ours": kind(ours, max_grad_norm=1.0, **options).step,
-            "fused": in_turn(clipper(nn.utils.clip_grad_norm_, theirs), peer.step),
-            "unclipped": kind(ours, **options).step,
-            "plain": kind(local, **options).step,
-        }
-        times = median_seconds(calls, args.seconds, clock)
+    builders = {OURS: stepping(ours("AdamW", max_grad_norm=1.0)), "fused": clipping_first(paths_of("AdamW")["fused"])}
+    for workload in among(args, "lora", "resnet50"):
+        contenders = {label: build(_sharded_parameters(workload)) for label, build in builders.items()}
+        if not agrees(*(on_noise(Contender(_shards(params), step)) for params, step in contenders.values())):
+            raise AssertionError(f"fusestep and PyTorch disagree on {workload}")  # which ends the other rank too
+        timers = {label: partial(back_to_back, step, clock) for label, (_, step) in contenders.items()}
+        times = in_rounds(timers, 2 * args.seconds, clock)
         if rank == 0:
-            ratio = f"{times['fused'] / times['ours']:.2f}× {path}"
-            rows.put(
-                [workload, name, duration(times["ours"]), ratio, duration(times["unclipped"]), duration(times["plain"])]
-            )
+            rows.put({"workload": workload, "seconds": times})
     dist.destroy_process_group()
+
+
+def _shards(params: list[Any]) -> list[torch.Tensor]:
+    """Returns views of this rank's part of each parameter, and of its gradient."""
+    shards = [param.detach().to_local() for param in params]
+    for shard, param in zip(shards, params, strict=True):
+        shard.grad = param.grad.to_local()
+    return shards
 
 
 class _SharedClock:
@@ -72,7 +69,7 @@ class _SharedClock:
         return self.time.value
 
 
-def _sharded_parameters(workload: str, dtype: torch.dtype) -> list[torch.Tensor]:
+def _sharded_parameters(workload: str) -> list[torch.Tensor]:
     """With gradients from FSDP2's own backward pass."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -80,7 +77,7 @@ def _sharded_parameters(workload: str, dtype: torch.dtype) -> list[torch.Tensor]
     class Model(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.weights = nn.ParameterList(param.detach() for param in parameters(shapes_of(workload), dtype))
+            self.weights = nn.ParameterList(param.detach() for param in parameters(WORKLOADS[workload]))
 
         def forward(self) -> torch.Tensor:
             return sum(weight.square().sum() for weight in self.weights)

@@ -1,37 +1,44 @@
-"""Each table is a function that yields its heading and then its rows. Its docstring is the caption."""
+"""The list of tables. Each has a function that yields its records, whose docstring is the caption, and a layout."""
 
-import torch
+import argparse
+from collections.abc import Callable
+from typing import NamedTuple
 
-from benchmarks import (
-    embeddings,
-    gpu,
-    gradients,
-    iterations,
-    low_memory,
-    muon,
-    others,
-    processes,
-    reductions,
-    sharded,
-    small_state,
-    steps,
-    trainer,
-)
+from benchmarks import embeddings, gpu, sharded, small_state, steps, trainer, training
+from benchmarks.layouts import Layout, across, each_peer, fastest_first
+from benchmarks.races import Rows
 
-_USUAL = (
-    *(steps.step, steps.clip_step, steps.scaled_step, steps.bfloat16, steps.one_thread, steps.limit),
-    *(gradients.clip, gradients.zero, gradients.sparse),
-    *(embeddings.embeddings, embeddings.table_size, embeddings.mostly_zero, embeddings.recommender),
-    *(iterations.iteration, iterations.late, iterations.after_backward),
-    *(others.unfused, others.own_code, low_memory.precision, low_memory.backward, sharded.sharded, gpu.gpu_host),
-    *(small_state.state_bits, small_state.state_bits_peer, small_state.state_memory),
-    reductions.reductions,
-    muon.muon,
-    *(others.operations, others.memory, processes.first, processes.scaling, processes.leaks),
-    *((gpu.gpu_step, gpu.gpu_loop, gpu.gpu_clip) if torch.cuda.is_available() else ()),
-)
-USUAL = [table.__name__ for table in _USUAL]
 
-# These compile for minutes, download a model, or need transformers, peft or torchao.
-_OTHERS = steps.slow_peers, iterations.whole_runs, trainer.around_step, small_state.state_errors
-TABLES = {table.__name__: table for table in (*_USUAL, *_OTHERS)}
+class Table(NamedTuple):
+    measure: Callable[[argparse.Namespace], Rows]
+    layout: Layout = each_peer
+    environment: tuple[tuple[str, str], ...] = ()
+
+
+# The manual's tables, the most important first.
+_PUBLISHED = [
+    Table(training.after_backward, fastest_first),
+    Table(steps.reductions, across("workload")),
+    Table(small_state.state_bits, across("workload")),
+    Table(steps.muon),
+    Table(embeddings.embeddings, across("indices")),
+    Table(trainer.around_step),
+    Table(gpu.gpu_host, across("tensors"), (("FUSESTEP_BACKEND", "triton"),)),
+    Table(embeddings.mostly_zero),
+    Table(embeddings.table_size),
+    Table(embeddings.recommender, across("batch")),
+    Table(training.iteration),
+    Table(small_state.state_memory),
+    Table(small_state.precision),
+    Table(steps.step, across("workload")),
+    Table(training.late),
+    Table(small_state.backward),
+    Table(steps.clip),
+    Table(steps.first_steps),
+    Table(steps.operations, across("workload")),
+    Table(sharded.sharded),
+]
+_ON_REQUEST = [Table(gpu.gpu_step), Table(gpu.gpu_loop), Table(gpu.gpu_clip), Table(small_state.state_errors)]
+
+TABLES = {table.measure.__name__: table for table in _PUBLISHED + _ON_REQUEST}
+PUBLISHED = [table.measure.__name__ for table in _PUBLISHED]

@@ -1,58 +1,68 @@
 """The time around the step, in a fine-tune that has far more modules than trainable numbers."""
 
 import argparse
+import copy
 import tempfile
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import fusestep
-from benchmarks.measuring import Rows, cells_against_first, in_rounds
-from benchmarks.probes import seconds
-
-# The architecture of SmolLM2-135M. Its weights make no difference here, so they are random.
-SMOLLM2 = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
-TOKENS = 16
+from benchmarks import models
+from benchmarks.measuring import each_after
+from benchmarks.races import OURS, Contender, Rows, checked, fill_with_noise, on_gradients, sample, timed
 
 
 def around_step(args: argparse.Namespace) -> Rows:
     """LoRA of rank 8 on every linear layer of SmolLM2-135M, after a real backward(), against stock code."""
-    import peft
-    import transformers
-
     torch.manual_seed(0)
-    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMOLLM2))
-    model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
-    tokens = torch.randint(SMOLLM2["vocab_size"], (1, TOKENS))
+    model, loss = models.smollm2_with_lora()
+    params = models.trainable(model)
 
-    def after_backward(call: Callable[[], object]) -> float:
+    def on_fresh_gradients(call: Any) -> Contender:
+        for index, param in enumerate(params):
+            param.grad = fill_with_noise(torch.empty_like(param), index, 1.0)
+        return Contender(params, call)
+
+    def backward() -> None:
         model.zero_grad()
-        model(tokens, labels=tokens).loss.backward()
-        return seconds(call)
+        loss().backward()
 
-    yield ["work", "fusestep", "stock"]
-    calls = {
-        "`zero_grad(model)`": (partial(fusestep.zero_grad, model), model.zero_grad),
+    races = {
+        "`zero_grad(model)`": (_freed, partial(fusestep.zero_grad, model), model.zero_grad),
         "`clip_grad_norm_(model, 1.0)`": (
+            on_gradients,
             partial(fusestep.clip_grad_norm_, model, 1.0),
             lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
         ),
     }
-    for work, pair in calls.items():
-        timers = {side: partial(after_backward, call) for side, call in enumerate(pair)}
-        yield [work, *cells_against_first(in_rounds(timers, args.seconds))]
+    for work, (trial, own, stock) in races.items():
+        steps = checked({OURS: partial(on_fresh_gradients, own), "stock": partial(on_fresh_gradients, stock)}, trial)
+        yield {"work": work, "seconds": timed(steps, args.seconds, partial(each_after, backward))}
+
+    model.zero_grad()
     with tempfile.TemporaryDirectory() as folder:
-        timers = {takes_over: _trainer_timer(model, tokens[0].tolist(), folder, takes_over) for takes_over in (1, 0)}
-        yield ["all that follows `backward()` in the `Trainer`", *cells_against_first(in_rounds(timers, args.seconds))]
+        steps = checked({label: partial(_trainer, model, folder, label == OURS) for label in (OURS, "stock")}, _trained)
+        times = timed(steps, args.seconds, lambda train: train())
+    yield {"work": "all that follows `backward()` in the `Trainer`", "seconds": times}
 
 
-def _trainer_timer(model: nn.Module, tokens: list[int], folder: str, takes_over: int) -> Callable[[], float]:
-    """Each turn trains for two steps, and times the second from the end of `backward()` to the end of the step."""
+def _freed(contender: Contender) -> Tensor:
+    contender.step()
+    return torch.tensor([float(all(param.grad is None for param in contender.params))])
+
+
+def _trained(contender: Contender) -> Tensor:
+    before = sample(contender.params)
+    contender.step()
+    return sample(contender.params) - before
+
+
+def _trainer(model: nn.Module, folder: str, takes_over: bool) -> Contender:
+    """Its step trains a copy of the model twice, and returns the seconds from the last `backward()` to the end."""
     import transformers
 
     marks: list[float] = []
@@ -69,8 +79,9 @@ def _trainer_timer(model: nn.Module, tokens: list[int], folder: str, takes_over:
 
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     arguments = transformers.TrainingArguments(
-        folder, per_device_train_batch_size=1, max_steps=2, use_cpu=True, **quiet
+        folder, per_device_train_batch_size=1, max_steps=2, use_cpu=True, remove_unused_columns=False, **quiet
     )
+    model, tokens = copy.deepcopy(model), list(range(models.TOKENS))
     trainer = Timed(
         model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 2, callbacks=[Stopwatch()]
     )
@@ -78,8 +89,8 @@ def _trainer_timer(model: nn.Module, tokens: list[int], folder: str, takes_over:
     if takes_over:
         fusestep.take_over(trainer)
 
-    def turn() -> float:
+    def train() -> float:
         trainer.train()
         return marks[-1] - marks[-2]
 
-    return turn
+    return Contender(models.trainable(model), train)

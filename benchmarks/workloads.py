@@ -43,19 +43,9 @@ WORKLOADS: dict[str, Shapes] = {
     "resnet50": resnet50(),
     "gpt2": [(50257, 768), (1024, 768), *transformer_layers(768, 12), (768,), (768,)],
     "policy": mlp(17, 64, 64, 6),
-    "narrow": transformer_layers(32, 12),
 }
-
-A_GROUP_EACH = "1000x256-groups"  # each tensor in a group, with a rate of its own
-NAMES = ["mlp", "1000x256", A_GROUP_EACH, "lora", "resnet50", "gpt2"]
-
-CLIPPING_COUNTS, CLIPPING_SIZES = (10, 100, 1000, 10000), (4, 16, 256, 65536)  # tensors, and elements in each
-
-
-def shapes_of(workload: str) -> Shapes:
-    return WORKLOADS[workload.removesuffix("-groups")]
 
 
 def among(args: argparse.Namespace, *usual: str) -> list[str]:
-    """The workloads that were asked for, or else those that a table usually has."""
+    """Returns the workloads that were asked for, or else those that a table usually has."""
     return args.workloads or list(usual)

@@ -178,12 +178,16 @@ def test_step_in_backward(case, monkeypatch):
     assert everything(early) == everything(usual)
 
 
+class SumsVectors(optim.Base):
+    @staticmethod
+    def update_rule(param, grad, state):
+        return param - grad * (optim.rules.sum_over_tensors(grad.sum()) if param.ndim == 1 else 1)
+
+
 def test_what_the_mathematics_forbids_is_refused():
-    with (
-        pytest.raises(RuntimeError, match="sum over all tensors"),
-        fusestep.step_in_backward(PRODIGY.ours(parameters(3))),
-    ):
-        pass
+    for optimizer in (PRODIGY.ours(parameters(3)), SumsVectors(parameters((2, 2), 3))):
+        with pytest.raises(RuntimeError, match="sum over all tensors"), fusestep.step_in_backward(optimizer):
+            pass
     with pytest.raises(RuntimeError, match="parameter 0: it is complex"):
         LAMB.ours(parameters(3, dtype=torch.complex64)).step()
     with pytest.raises(RuntimeError, match="parameter 0: its gradient is sparse"):

@@ -97,17 +97,3 @@ def needs_kind(rule: Rule, signs: tuple[int, ...]) -> bool:
     except KindNeeded:
         return True
     return False
-
-
-@cached_in_rule
-def group_graph(rule: Rule, signs: tuple[int, ...]) -> Graph:
-    """Returns the graph of a group's own state, which is the same for any tensor."""
-    return rule.trace(signs, False, TensorKind(2, torch.float32)).group_graph
-
-
-def takes_totals(rule: Rule, signs: tuple[int, ...]) -> bool:
-    """Returns whether the rule takes a sum over all tensors."""
-    try:
-        return bool(group_graph(rule, signs).totals)
-    except (IndexError, ValueError):  # it refuses matrices
-        return False

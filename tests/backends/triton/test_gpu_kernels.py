@@ -8,11 +8,11 @@ import torch
 from support import ADAMW, FLOATS, Trio, bits, every_case, every_float, parameters, snapshot, with_grad
 
 import fusestep
-from fusestep._compiler.ir import Op
 from fusestep import _native, _torch_internals
 from fusestep._backends.triton import jit
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
+from fusestep._compiler.ir import Op
 from fusestep._native import devices
 from fusestep._runtime import device_support, kernel_check
 

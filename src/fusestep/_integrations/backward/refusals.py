@@ -9,8 +9,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fusestep._compiler.frontend.values import sign_of
-from fusestep._compiler.specialization import takes_totals
 from fusestep._native import Path
 from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.planning import checked_settings
@@ -49,7 +47,12 @@ def check_optimizer(optimizer: Base) -> None:
     settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options)
     if any(path is Path.DIFFERENTIABLE for _, path, _ in settings):
         _refuse("with differentiable=True, a step must be recorded outside backward()")
-    if any(takes_totals(optimizer._rule, tuple(map(sign_of, scalars))) for scalars, _, _ in settings):
+    specializations = {
+        signature_for(param).specialization
+        for group, (_, _, signature_for) in zip(optimizer.param_groups, settings, strict=True)
+        for param in group["params"]
+    }
+    if any(own.graph.totals or own.first_graph.totals for own in specializations):
         _refuse("the rule takes a sum over all tensors, so it needs all gradients before the first update")
     optimizer._check_groups()
 

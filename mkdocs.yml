@@ -33,11 +33,10 @@ plugins:
             docstring_options:
               warn_missing_types: false
 nav:
-  - Start:
-      - Quick start: index.md
-      - usage.md
-      - migration.md
-      - trainers.md
+  - Quick start: index.md  # at the top level, or else links to the home page name a folder
+  - usage.md
+  - migration.md
+  - trainers.md
   - Features:
       - clipping.md
       - muon.md

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import publishing, running
 from benchmarks.layouts import markdown
 from benchmarks.races import FAILED, OURS, WRONG
-from benchmarks.steps import CLASSIC, NEWER
+from benchmarks.steps import FUSED, NEWER, UNFUSED
 from benchmarks.tables import PUBLISHED, TABLES
 from benchmarks.training import ALL
 from benchmarks.workloads import WORKLOADS
@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, optimizers = parser.add_argument, list(dict.fromkeys([*CLASSIC, *NEWER, *ALL]))
+    add, optimizers = parser.add_argument, list(dict.fromkeys([*FUSED, *UNFUSED, *NEWER, *ALL]))
     add("--tables", nargs="+", choices=list(TABLES), default=PUBLISHED, metavar="NAME", help=", ".join(TABLES))
     add("--workloads", nargs="+", choices=list(WORKLOADS), help="for the tables that have workloads")
     add("--optimizers", nargs="+", choices=optimizers, metavar="NAME", help="for the tables of many optimizers")

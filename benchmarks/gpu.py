@@ -66,7 +66,7 @@ def gpu_step(args: argparse.Namespace) -> Rows:
         builders = {label: clipping_first(kind) if is_clipped else stepping(kind) for label, kind in peers.items()}
         steps = checked(on_shapes(shapes, {OURS: stepping(own)} | builders, DEVICE))
         row["seconds"] = timed(steps, args.seconds / 2)
-        if callable(steps[OURS]) and row["optimizer"] in TRAFFIC:
+        if callable(steps[OURS]):
             moved = (TRAFFIC[row["optimizer"]] + is_clipped) * sum(map(math.prod, shapes))
             source, target = torch.zeros(2, moved // 2, device=DEVICE)
             times = timed({OURS: steps[OURS], "copy": lambda x=source, y=target: y.copy_(x)}, args.seconds / 2)

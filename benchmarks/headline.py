@@ -38,15 +38,17 @@ def table(records: list[Record]) -> Cells:
 def notes(tables: dict[str, list[Record]]) -> str:
     """Returns the sentences under the table. Those whose figures were not measured are left out."""
     text = "Each cell has the time to clip, step and zero after a real `backward()`, and how many times as fast that is"
-    text += " as the fastest peer. Bytes count the weight, its gradient and the state, in float32."
+    text += " as the fastest peer (the 8-bit peers are made for GPUs)."
+    text += " Bytes count the weight, its gradient and the state, in float32."
     for row in tables.get("state_memory", []):
         if (row["weights"], row["precision"]) == ("bfloat16", "stochastic"):
             text += f" On bfloat16 weights, 8-bit AdamW needs {row['peak']:.1f}."
     for row in tables["after_backward"]:
         if row["model"] == "recommender" and (peer := fastest_peer(row["seconds"])):
-            text += f" On a recommender's sparse tables, lazy AdamW is **{against(row['seconds'], peer)}** {peer}."
-    if gains := [f"{against(row['seconds'], 'fused')} for {row['model']}" for row in tables.get("iteration", [])]:
-        text += f" A whole iteration gains less: against AdamW with `fused=True`, {', '.join(gains)}."
+            ratio = against(row["seconds"], peer)
+            text += f" On a recommender's sparse tables, lazy AdamW is **{ratio}** as fast as {peer}."
+    if gains := [f"{against(row['seconds'], 'fused')} ({row['model']})" for row in tables.get("iteration", [])]:
+        text += f" Whole iterations, against AdamW with `fused=True`: {', '.join(gains)}."
     return text
 
 
@@ -81,7 +83,7 @@ def draw(records: list[Record], is_loaded: bool, path: Path) -> None:
     ticks = [tick for tick in (1, 2, 5, 10, 20, 50, 100, 200) if tick <= 2 * max(ratios, default=1)]
     speed.set_xscale("log")
     speed.set_xticks(ticks, [f"{tick}×" for tick in ticks])
-    speed.set_xlim(min(1, 0.9 * min(ratios, default=1)), 3 * max(ratios, default=1))
+    speed.set_xlim(min(1, 0.9 * min(ratios, default=1)), 4 * max(ratios, default=1))
     speed.set_yticks(middles, list(groups))
     speed.set_ylim(top - 0.9, -0.7)
     speed.minorticks_off()

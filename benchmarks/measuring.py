@@ -14,7 +14,7 @@ Call = Callable[[], object]
 Timer = Callable[[], float]  # takes a turn, and returns the seconds of one call
 
 TURN_SECONDS = 0.02
-FEWEST_ROUNDS = 9
+FEWEST_ROUNDS = 7
 SLOW_TURN, SLOW_ROUNDS = 0.3, 3  # a call that always takes so many seconds gets only so many turns
 
 

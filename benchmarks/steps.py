@@ -14,14 +14,15 @@ from benchmarks.measuring import Call, peak_bytes, seconds_of
 from benchmarks.races import OURS, ROUNDED, Rows, checked, on_gradients, timed
 from benchmarks.workloads import WORKLOADS, Shapes, among
 
-CLASSIC = "SGD", "Adagrad", "AdamW", "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "Lion"
+FUSED = "SGD", "Adagrad", "AdamW"
+UNFUSED = "RMSprop", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "Lion"
 NEWER = "Adafactor", "Lamb", "StableAdamW", "AdEMAMix", "AdamWScheduleFree", "Prodigy", "Lars", "Adopt"
 
 # How many times a step reads or writes as many bytes as the parameters have, over all its passes.
 TRAFFIC = {"SGD": 5, "Adagrad": 5, "AdamW": 7, "RMSprop": 5, "Adadelta": 7, "Adamax": 7, "NAdam": 7, "RAdam": 7}
-TRAFFIC |= {"Rprop": 7, "Lion": 5, "Adafactor": 6, "Lamb": 12, "StableAdamW": 9, "AdEMAMix": 9}
+TRAFFIC |= {"ASGD": 5, "Rprop": 7, "Lion": 5, "Adafactor": 6, "Lamb": 12, "StableAdamW": 9, "AdEMAMix": 9}
 TRAFFIC |= {"AdamWScheduleFree": 7, "Prodigy": 13, "Lars": 7, "Adopt": 7}
-BEYOND_CACHES = 2**26  # elements
+BEYOND_CACHES = 2**24  # elements
 
 MATRICES = {
     "lora": WORKLOADS["lora"],
@@ -39,17 +40,22 @@ def subtract(*streams: Any) -> Any:
 
 
 def step(args: argparse.Namespace) -> Rows:
-    """PyTorch's optimizers and Lion, against the fastest of the loop, foreach and fused paths."""
-    return _each_optimizer(args, CLASSIC)
+    """The optimizers that PyTorch fuses, against the fastest of its loop, foreach and fused paths."""
+    return _each_optimizer(args, FUSED, "gpt2")
+
+
+def unfused(args: argparse.Namespace) -> Rows:
+    """PyTorch's other optimizers, and Lion, against the faster of the loop and foreach paths."""
+    return _each_optimizer(args, UNFUSED, "resnet50")
 
 
 def reductions(args: argparse.Namespace) -> Rows:
     """The newer optimizers, against the fastest path of the package that each follows."""
-    return _each_optimizer(args, NEWER)
+    return _each_optimizer(args, NEWER, "gpt2")
 
 
-def _each_optimizer(args: argparse.Namespace, names: tuple[str, ...]) -> Rows:
-    for workload in among(args, "1000x256", "lora", "gpt2"):
+def _each_optimizer(args: argparse.Namespace, names: tuple[str, ...], large: str) -> Rows:
+    for workload in among(args, "1000x256", "lora", large):
         size = sum(map(math.prod, WORKLOADS[workload]))
         loop = partial(subtract, *([stream] for stream in torch.ones(4, size))) if size >= BEYOND_CACHES else None
         for name in args.optimizers or names:
@@ -62,9 +68,8 @@ def _race(name: str, shapes: Shapes, loop: Call | None, seconds: float) -> dict[
     steps = checked(on_shapes(shapes, {label: stepping(kind) for label, kind in kinds.items()}))
     row: dict[str, Any] = {"seconds": timed(steps, seconds)}
     if loop and callable(steps[OURS]):
-        if name in TRAFFIC:
-            own, limit = timed({OURS: steps[OURS], "loop": loop}, 0).values()
-            row["share of the memory limit"] = TRAFFIC[name] / own / (7 / limit)
+        own, limit = timed({OURS: steps[OURS], "loop": loop}, 0).values()
+        row["share of the memory limit"] = TRAFFIC[name] / own / (7 / limit)
         row["temporaries, MB"] = peak_bytes(steps[OURS]) / 1e6
     return row
 

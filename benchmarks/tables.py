@@ -31,6 +31,7 @@ _PUBLISHED = [
     Table(small_state.state_memory),
     Table(small_state.precision),
     Table(steps.step, across("workload")),
+    Table(steps.unfused, across("workload")),
     Table(training.late),
     Table(small_state.backward),
     Table(steps.clip),

@@ -68,10 +68,12 @@ def _race(name: str, model: nn.Module, loss: Callable[[], Tensor], compiles: boo
     params = trainable(model)
     start = [param.detach().clone() for param in params]
 
-    @torch.no_grad()
-    def make(finish: Finish) -> Contender:
+    def restore() -> None:
         for param, weights in zip(params, start, strict=True):
-            param.copy_(weights)
+            param.detach().copy_(weights)
+
+    def make(finish: Finish) -> Contender:
+        restore()
         return Contender(params, finish(params))
 
     optimizer, peers = _contenders(name, model)
@@ -83,6 +85,7 @@ def _race(name: str, model: nn.Module, loss: Callable[[], Tensor], compiles: boo
     steps.pop("reference", None)
     model.zero_grad()
     times = timed(steps, 2 * seconds, partial(each_after, lambda: loss().backward()))
+    restore()
     return {"seconds": times, "bytes a parameter": 8 + state_bytes(optimizer)}
 
 

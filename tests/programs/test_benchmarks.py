@@ -57,7 +57,7 @@ def tiny(monkeypatch):
             "MATRICES": {"small": [(8, 24), (24, 8)]},
             "CLIPPED": [(3, 4)],
             "BEYOND_CACHES": 0,
-            "CLASSIC": ("SGD", "Lion"),
+            "UNFUSED": ("RMSprop", "Lion"),
         },
         training: {
             "STEPS_BEFORE": (2,),

@@ -14,13 +14,15 @@ import warnings
 
 import pytest
 import torch
-from support import LION, TYPICAL, parameters, params_of, randomise_grads
+from support import parameters, params_of, randomise_grads
 from torch import nn
 
 import fusestep
 from fusestep import optim
+from fusestep._integrations.converting import COUNTERPARTS
+from fusestep.optim import _newton_schulz
 
-NAMES = [case.name for case in TYPICAL if case is not LION]
+NAMES = [kind.__name__ for kind in COUNTERPARTS]
 
 
 def outcome(scenario, *args):
@@ -68,8 +70,27 @@ def seen(optimizer):
     return params_of(optimizer), [param.grad for param in params_of(optimizer)], optimizer.state_dict()
 
 
+def with_suitable_gradients(kind, params):
+    for param in params if issubclass(kind, torch.optim.SparseAdam) else ():
+        param.grad = param.grad.to_sparse()
+    return params
+
+
+def parameters_for(name):
+    """An empty one and a number are among them, where PyTorch takes those."""
+    shapes = {"Muon": [(5, 3), (1, 2)], "Adafactor": [(5, 3), 2, ()], "SparseAdam": [5, (2, 3)]}.get(name, [5, 0, ()])
+    return with_suitable_gradients(getattr(torch.optim, name), parameters(*shapes))
+
+
+@pytest.fixture
+def muon_in_float32(monkeypatch):
+    """Products in bfloat16 would leave two digits to compare."""
+    monkeypatch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor.clone())
+    monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: False)
+
+
 def stepped(optimizer):
-    randomise_grads(params_of(optimizer))
+    with_suitable_gradients(type(optimizer), randomise_grads(params_of(optimizer)))
     return optimizer.step(), seen(optimizer)
 
 
@@ -108,7 +129,7 @@ OPTIMIZER_SCENARIOS = {
     "step after pickling": lambda opt: (opt.step(), stepped(pickled(opt))),
     "zero_grad": lambda opt: (opt.zero_grad(), opt.zero_grad(False), seen(opt)),
     "zero_grad in place": lambda opt: (opt.zero_grad(set_to_none=False), seen(opt)),
-    "add_param_group": lambda opt: (opt.add_param_group({"params": parameters(2)[0], "lr": 0.5}), stepped(opt)),
+    "add_param_group": lambda opt: (opt.add_param_group({"params": parameters((2, 3))[0], "lr": 0.5}), stepped(opt)),
     "add_param_group of nothing": with_an_empty_group,
     "add_param_group twice": lambda opt: opt.add_param_group({"params": params_of(opt)}),
     "add_param_group of a set": lambda opt: opt.add_param_group({"params": set(parameters(1))}),
@@ -137,35 +158,41 @@ def makers(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_optimizers_methods(name, ran):
+def test_an_optimizers_methods(name, muon_in_float32, ran):
     scenarios = OPTIMIZER_SCENARIOS | {"share_memory": lambda opt: (opt.share_memory(), stepped(opt))}
     methods = public_methods(getattr(torch.optim, name))
     assert methods <= {title.split()[0] for title in scenarios}
     for title, scenario in scenarios.items():
         if title.split()[0] in methods:
-            theirs, *ours = (outcome(lambda m=make, s=scenario: s(m(parameters(5, 0, ())))) for make in makers(name))
+            theirs, *ours = (outcome(lambda m=make, s=scenario: s(m(parameters_for(name)))) for make in makers(name))
             assert_alike(ours, [theirs] * len(ours))
     assert set(ran) == {"kernel"}
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_argument_of_an_optimizer(name):
+def test_each_argument_of_an_optimizer(name, muon_in_float32):
     """Flags are turned on and off, and numbers get another value, zero and a negative one."""
     signature = inspect.signature(getattr(torch.optim, name)).parameters
     for argument, default in ((key, parameter.default) for key, parameter in signature.items() if key != "params"):
         if argument in ("capturable", "differentiable"):  # test_interface.py and test_differentiable.py set them up
             continue
-        if default is None or isinstance(default, bool):
+        if argument == "adjust_lr_fn":
+            values = ["original", "match_rms_adamw", "neither"]
+        elif argument == "ns_steps":
+            values = [2, 0]
+        elif (name, argument) == ("Muon", "eps"):  # which PyTorch lets be negative
+            values = [100.0, 0]
+        elif default is None or isinstance(default, bool):
             values = [False, True]
         elif isinstance(default, tuple):
-            values = [tuple(0.9 * x for x in default), tuple(-x for x in default)]
+            values = [tuple(factor * (x or 0.25) for x in default) for factor in (0.9, -1)]
         else:
             values = [default / 2 or 0.25, 0, -1.0]
         for value in values:
 
             def scenario(make, options={argument: value}):  # noqa: B006
-                optimizer = make(parameters(5), **options)
-                return [stepped(optimizer) for _ in range(2)]
+                optimizer = make(parameters_for(name)[:1], **options)
+                return [copy.deepcopy(stepped(optimizer)) for _ in range(2)]
 
             theirs, *ours = (outcome(scenario, make) for make in makers(name))
             assert_alike(ours, [theirs] * len(ours))

@@ -28,6 +28,7 @@ _NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 
 
 def take_over_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
+    """Converts the optimizers that it has prepared or will prepare, and replaces its clipping."""
     engine = _engine_of(accelerator)
     if engine:
         leave_clipping_to(engine, options)
@@ -82,6 +83,7 @@ def _clip_value(accelerator: Any, parameters: Any, clip_value: float) -> None:
 
 
 def take_over_trainer(trainer: Any, options: dict[str, Any]) -> None:
+    """Converts its optimizer once there is one, and adds the callback that takes over after `backward()`."""
     from transformers import TrainerCallback
 
     if engine := _engine_of(trainer.accelerator):
@@ -148,7 +150,7 @@ class _AfterBackward:
 
     @staticmethod
     def count_operations(count: Callable[[Any], int], callback: "_AfterBackward", inputs: Any) -> int:
-        """The Trainer's estimate is the size of the main input, times a factor that depends on the parameters alone."""
+        """Returns the Trainer's estimate: the main input's size, times a factor that changes only with the model."""
         model = callback.trainer.model
         tokens = inputs.get(getattr(model, "main_input_name", "input_ids"))
         is_usual = hasattr(model, "num_parameters") and is_stock(model, "num_parameters", "transformers.modeling_utils")
@@ -206,6 +208,7 @@ class _AfterBackward:
         )
 
     def _has_the_models_gradients(self, optimizer: Base) -> bool:
+        """Whether the model's gradients and the optimizer's are the same ones."""
         params, stepped = self._parameters(self.trainer.model_wrapped), params_of(optimizer.param_groups)
         if self.unshared is None or len(stepped) != len(self.stepped) or not all(map(is_, stepped, self.stepped)):
             shared = set(map(id, params)) & set(map(id, stepped))

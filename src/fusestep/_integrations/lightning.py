@@ -22,6 +22,7 @@ _limited: weakref.WeakSet[Base] = weakref.WeakSet()  # the optimizers whose `max
 
 
 def take_over(module: Any, options: dict[str, Any]) -> None:
+    """Replaces the module's own hooks, on this object alone. Clipping that the user has written stays."""
     wrap(module, "configure_optimizers", _configure_optimizers, options, module)
     if is_stock(module, "configure_gradient_clipping", *_PACKAGES):
         module.configure_gradient_clipping = partial(_clip_in_the_step, module)
@@ -46,7 +47,7 @@ def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any],
 def _clip_in_the_step(
     module: Any, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
 ) -> None:
-    """Lightning calls this after `backward()`, from the closure: before the step reads its limit."""
+    """Sets the step's limit, or else clips in place. Lightning calls this in the closure, before the step reads it."""
     _remove_limit(optimizer)
     by_norm = (gradient_clip_val or 0) > 0 and (gradient_clip_algorithm or "norm") == "norm" and _clips_as_usual(module)
     # The step leaves `p.grad` unclipped, which would matter to a module that keeps it for the next one.
@@ -60,7 +61,7 @@ def _clip_in_the_step(
 
 
 def _end_training(on_train_end: Callable[[], Any], module: Any) -> Any:
-    """Code that goes on stepping these optimizers has not asked for Lightning's clipping."""
+    """Removes the limit: code that goes on stepping these optimizers has not asked for Lightning's clipping."""
     for optimizer in module.trainer.optimizers:
         _remove_limit(optimizer)
     return on_train_end()

@@ -33,6 +33,7 @@ class Patch:
     """Holds until `undo()`, or the end of its `with` block. With several, the last one to end restores PyTorch."""
 
     def undo(self) -> None:
+        """Ends this patch. Calling it again does nothing."""
         if self in _handles:
             _handles.remove(self)
         while _replaced and not _handles:
@@ -105,7 +106,7 @@ def _zeroing(theirs: Callable[[Module, bool], None]) -> Callable[..., None]:
 
 
 def _watcher(on_other_step: Callable[[str, str], None]) -> Callable[[Optimizer], None]:
-    """Optimizers are judged at their first step: while one is constructed, it cannot be told from a wrapper."""
+    """Returns the function to call after each step. A constructor is too early to tell an optimizer from a wrapper."""
     reasons: dict[int, str | None] = {}
 
     def watch(optimizer: Optimizer) -> None:
@@ -121,7 +122,7 @@ def _watcher(on_other_step: Callable[[str, str], None]) -> Callable[[Optimizer],
 
 
 def _reason_for_leaving(optimizer: Optimizer) -> str | None:
-    """Returns None for a wrapper, since the optimizers inside it are judged by themselves."""
+    """Returns why an optimizer was not converted, or None for a wrapper: those inside it are named by themselves."""
     if stepping_optimizers(optimizer)[0] is not optimizer:
         return None
     origin = "was not constructed under the patch" if counterpart_of(type(optimizer)) else "is a subclass"

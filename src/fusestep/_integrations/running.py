@@ -104,7 +104,7 @@ def _count_steps_in_backward(report: _Report) -> None:
 
 
 def _count_clipping(report: _Report) -> None:
-    """Every clipping function plans through `gradients_of`, by whichever name it was imported."""
+    """Counts at `gradients_of`, which every clipping function calls, by whichever name it was imported."""
     plan = vars(clipping)["gradients_of"]
 
     def counted(*args: Any) -> TensorList:

@@ -116,7 +116,7 @@ def _path(foreach: bool | None) -> Path:
 
 
 def _max_norm(value: float) -> Number:
-    """A tensor on a device stays there, unchecked."""
+    """Returns the limit as a checked float, or as a tensor on a device, which is left there unchecked."""
     if isinstance(value, Tensor) and not is_on_host(value):
         return read_scalar("max_norm", value)
     return _limit("max_norm", value)

@@ -184,6 +184,7 @@ def _localize(plan: Plan) -> None:
 
 
 def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Returns the argument `name` as a list. Refuses a dict, and warns of an iterator that is used up."""
     if isinstance(tensors, Mapping):
         raise TypeError(f"{name} must be a list of tensors, but is a dict: pass its values()")
     result = list(tensors)

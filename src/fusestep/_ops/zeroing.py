@@ -41,6 +41,7 @@ def zero_grad(module_or_params: Module | Tensors, set_to_none: bool = True) -> N
 
 
 def reset(params: list[Tensor], set_to_none: bool) -> None:
+    """Frees the gradients of a list of tensors, or zeroes them in place."""
     if set_to_none:
         free_gradients(params)
         return

@@ -66,15 +66,15 @@ def failure_in(number: int, subject: str, check: Callable[[], str | None]) -> st
     """Runs a check that returns what is wrong with its subject, or raises. Warns of a failure, and returns it."""
     try:
         with in_default_modes(devices.device_at(number)):
-            fault = check()
+            problem = check()
     except torch.OutOfMemoryError:  # says nothing about the device's support
         raise
     except Exception as error:  # Triton may lack a C compiler, say, or not know the chip
         last_line = str(error).strip().rpartition("\n")[2]
-        fault = f"fails there ({type(error).__name__}: {last_line})"
-    if fault:
-        warn_of_fallback(number, f"{subject} {fault}")
-    return fault and f"{subject} {fault}"
+        problem = f"fails there ({type(error).__name__}: {last_line})"
+    if problem:
+        warn_of_fallback(number, f"{subject} {problem}")
+    return problem and f"{subject} {problem}"
 
 
 def warn_of_fallback(number: int, reason: str) -> None:

@@ -24,6 +24,8 @@ class Listener(Protocol):
 
 
 class EarlyStep:
+    """A step that a block has taken, with the gradients that it freed and the hyperparameters that it used."""
+
     def __init__(self, rule: Rule, groups: Groups, freed: Freed) -> None:
         self.rule, self.groups, self.freed = rule, groups, freed
         self.numbers = self._numbers()
@@ -41,14 +43,14 @@ class EarlyStep:
         again = next((param for param, _, _ in self.freed if param.grad is not None), None)
         if again is not None:
             name = name_among(again, self.groups)
-            fault = f"{name} has a second gradient. If that is for a new step, call zero_grad() before its backward()"
+            problem = f"{name} has a second gradient. If that is for a new step, call zero_grad() before its backward()"
         elif options is not PLAIN:
-            fault = "it could not unscale, clip or skip, as this call asks"
+            problem = "it could not unscale, clip or skip, as this call asks"
         elif self._numbers() != self.numbers:
-            fault = "the hyperparameters have changed since. Set them before the block, or after step()"
+            problem = "the hyperparameters have changed since. Set them before the block, or after step()"
         else:
             return
-        raise RuntimeError(f"step_in_backward has taken this step already, and {fault}")
+        raise RuntimeError(f"step_in_backward has taken this step already, and {problem}")
 
     def before_zeroing(self, set_to_none: bool) -> None:
         """Brings gradients back as zeros, if asked. A parameter that goes unused is stepped only if it has those."""
@@ -68,7 +70,7 @@ def has_unconfirmed_steps() -> bool:
 
 
 def require_not_freed(params: list[Tensor]) -> None:
-    """Clipping would quietly do nothing, long after the unclipped gradients were applied."""
+    """Raises if a block has already applied these parameters' gradients, since clipping them would do nothing."""
     for step in _unconfirmed:
         freed = {id(param) for param, _, _ in step.freed}
         if not freed.isdisjoint(map(id, params)) and all(param.grad is None for param, _, _ in step.freed):

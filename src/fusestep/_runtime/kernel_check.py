@@ -26,6 +26,7 @@ from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Domain, Graph, Operand, Role
+from fusestep._compiler.passes.matrix_calls import split_at_call
 from fusestep._compiler.passes.scaling import Pass, Statistics, with_passes
 from fusestep._native import DTYPES, Entry, Limit, Number, Path, Plan, devices, real_dtypes
 from fusestep._runtime import device_support, staged
@@ -39,7 +40,8 @@ _TRIALS = 6
 _IS_BRIEF = devices.EMULATED  # Triton's interpreter would take a second for a whole block
 _CAPTURED = "it was first needed while a CUDA graph was captured, when it cannot be checked: take such a step before"
 
-# For each graph. Passes are part of what has passed, but a kernel that fails with some is not tried with others.
+# The results for each graph. A success holds for one GPU, dtypes, passes and number of dimensions. A failure holds
+# for the GPU and dtypes, so that such a kernel is not tried again with other passes.
 _passed: WeakKeyDictionary[Graph, set[tuple[int, bytes, int, int]]] = WeakKeyDictionary()
 _failed: WeakKeyDictionary[Graph, dict[tuple[int, bytes], str]] = WeakKeyDictionary()
 _norm_failures: dict[tuple[int, float, int], str | None] = {}
@@ -70,9 +72,10 @@ def can_measure(plan: Plan, gpu: int, order: float) -> bool:
 
 def failure_of(entry: Entry) -> str | None:
     """Returns why the kernel that would take an entry is not used, if it has failed."""
-    for (gpu, codes), reason in _failed.get(entry.graph, {}).items():
-        if _takes(entry, entry.graph, codes) and devices.number_of(entry.param) == gpu:
-            return reason
+    for graph in split_at_call(entry.graph) if entry.graph.matrix_call else [entry.graph]:
+        for (gpu, codes), reason in _failed.get(graph, {}).items():
+            if _has_dtypes(entry, codes) and devices.number_of(entry.param) == gpu:
+                return reason
     return None
 
 
@@ -81,7 +84,7 @@ def _admit(plan: Plan, gpu: int, passes: int, graph: Graph, codes: bytes, ndim: 
     if (gpu, codes, passes, ndim) in _passed.get(graph, ()):
         return True
     others = {entry.position for entry in plan.fallback()}
-    entries = [entry for entry in plan.entries() if entry.position not in others and _takes(entry, graph, codes)]
+    entries = [e for e in plan.entries() if e.position not in others and e.graph is graph and _has_dtypes(e, codes)]
     if (gpu, codes) not in _failed.get(graph, ()):
         if device_support.is_capturing(gpu):
             device_support.warn_of_fallback(gpu, f"a kernel is left out, since {_CAPTURED}")
@@ -94,10 +97,11 @@ def _admit(plan: Plan, gpu: int, passes: int, graph: Graph, codes: bytes, ndim: 
     return False
 
 
-def _takes(entry: Entry, graph: Graph, codes: bytes) -> bool:
-    return entry.graph is graph and all(
+def _has_dtypes(entry: Entry, codes: bytes) -> bool:
+    """Returns whether an entry's tensors suit a kernel. Around a matrix call, that has the workspace as well."""
+    return all(
         operand.domain is Domain.TENSOR or not isinstance(tensor, Tensor) or tensor.dtype.to_real() is dtype
-        for operand, tensor, dtype in zip(graph.operands, entry.tensors, real_dtypes(codes), strict=True)
+        for operand, tensor, dtype in zip(entry.graph.operands, entry.tensors, real_dtypes(codes), strict=False)
     )
 
 

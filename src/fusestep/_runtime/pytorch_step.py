@@ -33,14 +33,14 @@ _Batch = tuple[Form, int, torch.device, torch.dtype]  # the second is the index 
 
 _COPIED_ELEMENTS = 1 << 26  # at most, of scaled gradients. One launch of PyTorch's covers fewer
 _DTYPE = attrgetter("dtype")
-_VOUCHED = Reason.NO_KERNEL | Reason.HOST_SCALAR  # with no other reason, C has found the tensors dense and alike
+_DEVICE_REASONS = Reason.NO_KERNEL | Reason.HOST_SCALAR  # with no other reason, C has found the tensors dense and alike
 
 
 def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
     """Returns which form of PyTorch's step takes a fallback entry, or None if fusestep's operations do."""
     reasons, specialization, tensors = entry.reasons, entry.specialization, entry.tensors
-    is_unseen = reasons == Reason.OPAQUE and not (tensors[0].is_cpu or tensors[0].is_cuda)  # on MPS, say
-    if not (is_unseen or (reasons & Reason.NO_KERNEL and not reasons & ~_VOUCHED)):
+    is_opaque = reasons == Reason.OPAQUE and not (tensors[0].is_cpu or tensors[0].is_cuda)  # on MPS, say
+    if not (is_opaque or (reasons & Reason.NO_KERNEL and not reasons & ~_DEVICE_REASONS)):
         return None
     kind = specialization.rule.pytorch_class(group)
     is_usual = entry.graph is specialization.graph and specialization.codecs is AS_IN_PYTORCH
@@ -51,21 +51,21 @@ def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
     # PyTorch would take sums over one shard or in 16 bits, and it reads their values.
     if entry.graph.is_staged and (param is not entry.param or dtype.itemsize < 4 or has_no_values(param)):
         return None
-    places, can_fuse = set(), not dtype.is_complex  # for each scalar tensor, whether it is on the host
+    are_on_host, can_fuse = set(), not dtype.is_complex  # for each step count and tensor lr
     for operand, tensor in zip(entry.graph.operands, tensors, strict=True):
         if tensor is ...:  # it will be made to suit
             continue
-        if is_unseen and not _is_ordinary(tensor):
+        if is_opaque and not _is_ordinary(tensor):
             return None
         if operand.domain is Domain.TENSOR:
-            places.add(tensor.is_cpu)
+            are_on_host.add(tensor.is_cpu)
             can_fuse = can_fuse and tensor.dtype is torch.float32 and tensor.is_cpu == param.is_cpu
         elif tensor.dtype is not dtype:
             return None
-        elif is_unseen:
+        elif is_opaque:
             can_fuse = can_fuse and tensor.stride() == param.stride() and _is_dense(tensor)
     if (names := _tensor_scalars(entry)) == ["lr"]:
-        places.add(False)
+        are_on_host.add(False)
     elif names:
         return None
 
@@ -73,9 +73,9 @@ def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
         return "fused"
     if group.get("fused") and not specialization.rule.pytorch_class({**group, "fused": None}):
         return None
-    if False not in places:
+    if False not in are_on_host:
         return "plain"
-    return "capturable" if True not in places and has_capturable_step(kind, param.device.type) else None
+    return "capturable" if True not in are_on_host and has_capturable_step(kind, param.device.type) else None
 
 
 def may_fuse(entry: Entry, group: Mapping[str, Any]) -> bool:
@@ -88,7 +88,7 @@ def may_fuse(entry: Entry, group: Mapping[str, Any]) -> bool:
 
 def not_taken(entries: list[Entry], groups: Groups, passes: int) -> list[Entry]:
     """Returns the fallback entries that PyTorch's step would not take with these passes."""
-    return _sorted(entries, groups, passes)[1]
+    return _sort_into_batches(entries, groups, passes)[1]
 
 
 def left_scaled(entries: list[Entry], groups: Groups, passes: int) -> list[Entry]:
@@ -100,28 +100,31 @@ def prepare(
     entries: list[Entry], groups: Groups, passes: int, shared: tuple[Number, ...]
 ) -> tuple[list[Callable[[], None]], list[Entry]]:
     """Returns the calls that step the entries which PyTorch takes, and the other entries."""
-    batches, others = _sorted(entries, groups, passes)
+    batches, others = _sort_into_batches(entries, groups, passes)
     return [partial(_run, key[0], groups[key[1]], passes, shared, own) for key, own in batches.items()], others
 
 
-def _sorted(entries: list[Entry], groups: Groups, passes: int) -> tuple[dict[_Batch, list[Entry]], list[Entry]]:
+def _sort_into_batches(
+    entries: list[Entry], groups: Groups, passes: int
+) -> tuple[dict[_Batch, list[Entry]], list[Entry]]:
+    """Returns the entries for each call of PyTorch's step, and those that it does not take."""
     batches: dict[_Batch, list[Entry]] = {}
     others: list[Entry] = []
-    known: dict[tuple[Any, ...], list[Entry]] = {}  # where each kind of entry goes, among those that C has vouched for
+    batch_of: dict[tuple[Any, ...], list[Entry]] = {}  # where each kind of entry goes
     for entry in entries:
         reasons, tensors = entry.reasons, entry.tensors
         if not (groups and reasons & (Reason.NO_KERNEL | Reason.OPAQUE)):
             others.append(entry)
             continue
         kind: tuple[Any, ...] = (entry.position,)
-        if not reasons & ~_VOUCHED:
+        if not reasons & ~_DEVICE_REASONS:
             kind = entry.graph, entry.group, reasons, tensors[0].get_device(), *map(_DTYPE, tensors)
-        if kind not in known:
+        if kind not in batch_of:
             form, param = form_of(entry, groups[entry.group]), tensors[0]
             is_taken = form and (not passes & Pass.SKIP or _obeys_scalers(form, param))
             key = form and (form, entry.group, param.device, param.dtype)
-            known[kind] = batches.setdefault(key, []) if key and is_taken else others
-        known[kind].append(entry)
+            batch_of[kind] = batches.setdefault(key, []) if key and is_taken else others
+        batch_of[kind].append(entry)
     return batches, others
 
 
@@ -145,7 +148,7 @@ def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number
     scaling = {name: _as_float32(value, sample.device) for name, value in scaling.items()}
     factors = [_as_factor_of(factor, sample) for factor in _factors(passes, statistics)]
 
-    for batch in _batches(entries) if factors else [entries]:
+    for batch in _bounded(entries) if factors else [entries]:
         grads = [entry.tensors[1] for entry in batch]
         with torch.no_grad():
             for factor in factors:  # into copies, since clipping leaves `p.grad` as it is
@@ -208,7 +211,8 @@ def _as_factor_of(factor: Number, tensor: Tensor) -> Number:
     return factor.to(torch.float32 if dtype is torch.float16 else dtype).to(tensor.device)
 
 
-def _batches(entries: list[Entry]) -> list[list[Entry]]:
+def _bounded(entries: list[Entry]) -> list[list[Entry]]:
+    """Splits entries so that the scaled copies of each part's gradients stay small."""
     batches: list[list[Entry]] = []
     room = -1
     for entry in entries:

@@ -1,4 +1,4 @@
-"""Errors for bad tensors. C passes the good ones; a tensor that it cannot vouch for is examined here."""
+"""Errors for bad tensors. C checks every tensor, and those that it flags are examined here."""
 
 from collections.abc import Mapping
 from typing import Any

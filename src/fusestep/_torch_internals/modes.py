@@ -67,7 +67,7 @@ def compiled_as(traced: Callable[..., Any]) -> Callable[[Callable[_P, _R]], Call
 
 
 def untransformed(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Inside `torch.func`'s transforms, even a new tensor would be a wrapper with no memory."""
+    """Hides a function from `torch.func`'s transforms, inside which a new tensor would be a wrapper with no memory."""
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:

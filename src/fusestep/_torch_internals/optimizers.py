@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from importlib import import_module
+from inspect import getattr_static
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,6 +22,7 @@ _SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook runs before or after this optimizer's step."""
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -30,11 +32,12 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook runs before it."""
     return bool(optimizer._optimizer_step_pre_hooks or _global_pre_hooks)
 
 
 def note_step_for_schedulers(optimizer: Optimizer) -> None:
-    """Or they warn that they were stepped before it."""
+    """Marks the optimizer as stepped, or its schedulers would warn that they were stepped first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
@@ -90,7 +93,7 @@ def unwrapped_step(optimizer: Optimizer) -> Any:
 
 
 def renew_step_wrapper(optimizer: Optimizer) -> None:
-    """After a change of class, since a scheduler's wrapper keeps the function that the class had before."""
+    """Makes a scheduler's wrapper call the step of the optimizer's new class. It had kept the old one's."""
     old, reference = vars(optimizer).pop("step", None), weakref.ref(optimizer)
     if hasattr(old, "_wrapped_by_lr_sched"):
         function = type(optimizer).step
@@ -112,14 +115,15 @@ def has_own_step(kind: type[Optimizer], base: type[Optimizer]) -> bool:
         return step.__wrapped__ if step.__code__ is _HOOKS_CODE else step
 
     helpers = [name for name in set(dir(base)) - set(dir(Optimizer)) if name[0] == "_" and name[1] != "_"]
-    return bare(kind.step) is not bare(base.step) or any(getattr(kind, x) is not getattr(base, x) for x in helpers)
+    has_own_helper = any(getattr_static(kind, name) is not getattr_static(base, name) for name in helpers)
+    return has_own_helper or bare(kind.step) is not bare(base.step)
 
 
 _HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
-    """None until the scaler has scaled a loss."""
+    """Returns the scaler's tensor, or None until it has scaled a loss."""
     return scaler._scale
 
 
@@ -150,4 +154,5 @@ def is_called_on_overflow(optimizer: Optimizer) -> bool:
 
 
 def leave_overflows_to(optimizer: Optimizer) -> None:
+    """Makes PyTorch's scaler leave unscaling and skipping to the optimizer."""
     optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]

@@ -51,6 +51,7 @@ class Shortcuts(NamedTuple):
 
 
 def find_shortcuts() -> Shortcuts | None:
+    """Finds the offsets by looking for known values in sample tensors. Returns None if one is in doubt."""
     try:
         with making_plain_tensors():
             shape = _shape_fields()

@@ -32,27 +32,29 @@ def shares_storage(tensor: torch.Tensor) -> bool:
 
 
 def remove_accumulation_hooks(params: list[torch.Tensor], hook: object) -> None:
-    """Needs no handles, one of which an interrupt could lose."""
+    """Removes a post-accumulate hook from some parameters. It needs no handles, which an interrupt could lose."""
     for hooks in filter(None, (param._post_accumulate_grad_hooks for param in params)):
         for key in [key for key, found in hooks.items() if found == hook]:
             del hooks[key]
 
 
 def is_immutable_zero(tensor: torch.Tensor) -> bool:
-    """Autograd has zero tensors without memory, which cannot be written."""
+    """Whether it is one of autograd's zero tensors, which have no memory and cannot be written."""
     return tensor._is_zerotensor()
 
 
 def has_no_values(tensor: torch.Tensor) -> bool:
-    """Meta and fake tensors have shapes only."""
+    """Whether it is a meta or a fake tensor."""
     return tensor.is_meta or (type(tensor) is not torch.Tensor and is_fake(tensor))
 
 
 def foreach_operation(name: str) -> Callable[..., Any]:
+    """Returns `torch._foreach_<name>`."""
     return cast(Callable[..., Any], getattr(torch, f"_foreach_{name}"))
 
 
 def stored_indices(sparse: torch.Tensor) -> torch.Tensor:
+    """The indices of a COO tensor, whether or not they repeat."""
     return sparse._indices()
 
 
@@ -62,13 +64,13 @@ def stored_values(sparse: torch.Tensor) -> torch.Tensor:
 
 
 def is_flattened_by_fsdp(param: torch.Tensor) -> bool:
-    """The older FSDP's shards look like plain parameters."""
+    """Whether it is a shard of the older FSDP, though it looks like a plain parameter."""
     return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
 @functools.cache
 def sharding_placements() -> tuple[type, ...]:
-    """Those under which each rank of a mesh's dimension holds another part."""
+    """Returns the classes of placement under which each rank of a mesh's dimension holds another part."""
     module = import_module("torch.distributed.tensor.placement_types")
     return module.Shard, module._StridedShard
 

@@ -109,6 +109,13 @@ def test_a_wrong_sum_that_is_stored_in_no_tensor_is_found(miscompile, ran):
     assert set(ran) == {"operations norm"}
 
 
+def test_explain_knows_of_a_failure_beside_a_matrix_call(miscompile):
+    miscompile("elements", "< (end - at)", "< (end - at - 1)")
+    optimizer = fusestep.optim.Muon(parameters((2, 3)))
+    the_warning(optimizer.step)
+    assert "where PyTorch gives" in fusestep.explain(optimizer)
+
+
 def test_a_failed_kernel_costs_its_neighbours_nothing(miscompile, ran):
     miscompile("elements", "<< 16", "<< 15")
     trio = Trio(ADAMW, [*parameters(20), *parameters(20, dtype=torch.bfloat16)])

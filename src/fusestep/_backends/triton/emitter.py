@@ -86,6 +86,7 @@ class Emitter:
         self._lines += ["    " * self._depth + line for line in lines]
 
     def let(self, expression: str) -> str:
+        """Emits an assignment to a new name, and returns that."""
         name = f"v{len(self._lines)}"
         self.write(f"{name} = {expression}")
         return name
@@ -123,6 +124,7 @@ class Emitter:
         return self.let(f"{value}.to({TYPES[working if place.dtype.is_floating_point else torch.int32]})")
 
     def store(self, place: Place, value: str) -> None:
+        """Emits a store, which rounds to the place's dtype."""
         if place.dtype in (torch.float16, torch.bfloat16):
             value = self.let(f"{value}.to(tl.float32)")
         if place.dtype is torch.bfloat16:

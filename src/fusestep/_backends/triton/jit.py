@@ -23,6 +23,8 @@ Launcher = Callable[[int, int, tuple[Any, ...]], None]  # takes a number of prog
 
 
 class Kernel(NamedTuple):
+    """A function for Triton to compile."""
+
     function: Any
     one_warp: bool
     launchers: dict[torch.device, Launcher]  # for each device that it has been compiled for

@@ -82,7 +82,7 @@ def needs_scaling(order: float, dtypes: Collection[torch.dtype]) -> bool:
 
 
 def _largest(e: Emitter, elements: Elements, dtype: torch.dtype = torch.float64) -> str:
-    """Magnitudes have the order of their bits, in which a NaN is the largest."""
+    """Emits the largest magnitude, as a float64. It compares their bits, among which a NaN's are the largest."""
     width = 8 * dtype.itemsize
     bits = e.let(f"tl.full([{TILE}], 0, tl.int{width})")
     mask = 2 ** (width - 1) - 1  # a NaN may come with either sign

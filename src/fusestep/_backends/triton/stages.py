@@ -76,6 +76,7 @@ class Stages:
 
     @untransformed
     def run(self, stage: int | None, totals: Tensor | None) -> None:
+        """Launches the stage with this number, or with None all stages."""
         with jit.selected(self.device):
             if not stage:
                 if totals is not None:
@@ -87,6 +88,7 @@ class Stages:
                 jit.run(self.launches[own], self.device)
 
     def values_of(self, index: int, temporary: Temporary) -> Tensor:
+        """Returns the memory of one entry's temporary."""
         workspace, layout, entry = self.places[index]
         start = layout.starts[entry][temporary.node]
         return workspace[start : start + layout.shapes[entry].count_of(temporary.domain)]

@@ -107,7 +107,7 @@ class _Block(TorchFunctionMode):
             self.early_step.confirm(options)
 
     def before_zeroing(self, set_to_none: bool) -> "_Block":
-        """So does a `zero_grad()` that follows a `backward()` in it."""
+        """Completes the step if `backward()` has begun it, so that `zero_grad()` drops no gradient unapplied."""
         if self.has_begun:
             self.buckets.step_the_rest()
         self.early_step = self.early_step and self.early_step.before_zeroing(set_to_none)
@@ -115,6 +115,7 @@ class _Block(TorchFunctionMode):
 
     @uncompiled
     def finish(self) -> None:
+        """Completes the step, when the block ends without an error."""
         remove_function_mode(self)  # which would slow the step
         self._begin()
         self.buckets.step_the_rest()

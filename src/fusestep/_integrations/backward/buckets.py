@@ -46,6 +46,7 @@ class Buckets:
         return name_of(param, self.optimizer.param_groups, self._group_of[id(param)])
 
     def start_marking(self) -> None:
+        """Makes reading an updated parameter an error, until `stop_marking`."""
         self._marks = Marks(self.name_of)
         self._marks.add([param for param, _, _ in self.freed])
 
@@ -56,6 +57,7 @@ class Buckets:
 
     @uncompiled
     def add(self, param: Tensor) -> None:
+        """Autograd's hook: puts a parameter whose gradient has arrived into a bucket, and steps a full bucket."""
         with self._lock:
             if id(param) in self._arrived:
                 raise RuntimeError(
@@ -79,7 +81,7 @@ class Buckets:
                 self.step(self._waiting.pop(stream))
 
     def step_the_waiting(self) -> None:
-        """After `backward()`, which has made the caller's streams wait for all others."""
+        """Steps the buckets that are not full. `backward()` has ended, so the caller's streams may read them."""
         waiting = [param for params in self._waiting.values() for param in params]
         self._waiting.clear()
         self._bytes.clear()
@@ -104,7 +106,7 @@ class Buckets:
             self.freed.pop()
 
     def step_the_rest(self) -> None:
-        """Those that had to wait, and those that have a gradient from before the block only."""
+        """Steps the parameters that had to wait, and those whose only gradient is from before the block."""
         self.give_back()
         rest, groups, self._held_groups = self._rest(), self._held_groups, None
         self._arrived.update(map(id, rest))

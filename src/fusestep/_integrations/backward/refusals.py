@@ -24,6 +24,7 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def claim(params: list[Tensor], block: object) -> None:
+    """Reserves parameters for a block, until `release`. Raises if another block has one of them."""
     if not all(others.isdisjoint(map(id, params)) for others in list(_claimed.values())):
         _refuse("some of these parameters are in such a block already, which will free their gradients")
     _claimed[block] = set(map(id, params))
@@ -34,6 +35,7 @@ def release(block: object) -> None:
 
 
 def check_optimizer(optimizer: Base) -> None:
+    """Raises if the optimizer's step needs all gradients at once, or has other code before it."""
     if optimizer._step_options["max_grad_norm"] is not None:
         _refuse("max_grad_norm needs the norm of all gradients before the first update")
     if optimizer._step_options["nonfinite"] != "propagate":
@@ -58,6 +60,7 @@ def check_optimizer(optimizer: Base) -> None:
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:
+    """Raises for a `backward()` with `create_graph=True`, or of a loss that a scaler has scaled."""
     if options.get("create_graph"):
         _refuse("create_graph=True keeps gradients that depend on the old weights")
     for loss in losses if isinstance(losses, tuple | list) else [losses]:
@@ -67,10 +70,10 @@ def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> 
 
 
 def _is_loss_scale(factor: float, known: set[float]) -> bool:
-    """A scale bears no mark, so a scaler that has it must be looked for.
+    """Returns whether an enabled scaler has this scale. `known` holds the factors that were found not to be one.
 
-    That takes a walk over all objects. It is made for an optimizer's first factor, and then only for each new power of
-    two: a user's own factor may change at every step, and a scale is nearly always one.
+    Finding the scalers takes a walk over all objects. It is made for an optimizer's first factor, and then only for
+    each new power of two: a user's own factor may change at every step, and a scale is nearly always such a power.
     """
     is_power = math.frexp(factor)[0] == 0.5
     if factor in known or (known and not is_power):

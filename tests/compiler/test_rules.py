@@ -14,6 +14,7 @@ import torch
 from support import LION, PATHS, bits, every_path, graph_of, parameters, snapshot, started_scaler, with_grad
 
 from fusestep import optim
+from fusestep._compiler.frontend import tracer
 from fusestep.optim.rules import Fraction, PerElement, Scalar
 
 pytestmark = pytest.mark.gpu
@@ -52,6 +53,8 @@ def test_it_trains_as_the_built_in_one_does_under_clipping_and_scaling(path, nes
 
 
 def test_a_users_rule_gets_the_very_kernel_of_the_same_rule_built_in():
+    LION.graph()
+    tracer._interned.cache_clear()  # as many other graphs would
     optimizer = declared(optim.Lion.update_rule, exp_avg=PerElement())(parameters(1), **LION.options)
     assert graph_of(optimizer) is LION.graph()
 

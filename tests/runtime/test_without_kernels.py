@@ -78,6 +78,19 @@ def test_a_step_does_no_more_than_pytorchs(case, without_triton):
     assert work_of(ours.step).total() <= work_of(theirs.step).total()
 
 
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+def test_a_step_on_matrices_is_pytorchs(name, without_triton, ran):
+    params = parameters(*[(rows, 4) for rows in range(2, 8)])
+    twins = copy.deepcopy(params)
+    for twin, param in zip(twins, params, strict=True):
+        twin.grad = param.grad.clone()
+    ours, theirs = getattr(fusestep.optim, name)(params), getattr(torch.optim, name)(twins)
+    works = [[work_of(optimizer.step) for _ in range(3)][-1] for optimizer in (ours, theirs)]
+    assert works[0].total() <= works[1].total()
+    assert ran["pytorch"] >= 2 * len(params)
+    torch.testing.assert_close(params, twins)
+
+
 @pytest.mark.parametrize("case", FUSED, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_fused_is_pytorchs_operation(case, dtype, without_triton):

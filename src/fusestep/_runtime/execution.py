@@ -24,7 +24,7 @@ def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Gr
     writes, totals = _prepare_others(plan, passes, shared, groups) if plan.host_count < plan.size else ((), None)
     if plan.matrix_count:  # first, since the rule's function may raise
         llvm.prepare(plan, passes)
-        for call in matrices.prepare(plan, passes, shared, prepare):
+        for call in matrices.prepare(plan, passes, shared, prepare, groups):
             call()
     if plan.host_count:
         llvm.run(plan, passes, shared)

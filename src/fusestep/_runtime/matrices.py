@@ -19,9 +19,11 @@ from fusestep._compiler.ir.graph import MatrixCall
 from fusestep._compiler.passes.matrix_calls import split_at_call
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._native import Entry, Number, Path, Plan, Reason, Signature
+from fusestep._runtime import pytorch_step
 from fusestep._runtime.distributed import matrices as over_ranks
 from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of
 from fusestep._runtime.fallback import Prepare, Write
+from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import plan_lists, revise, signature_of
 
 # The most elements in a bucket, unless one matrix has more. A CPU's stay in cache. Launches and collectives need more.
@@ -52,12 +54,18 @@ def entries_of(plan: Plan) -> list[Entry]:
     return [entry for entry in plan.entries() if entry.graph.matrix_call] if plan.matrix_count else []
 
 
-def prepare(plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare) -> list[Write]:
-    """Compiles the kernels of all buckets. Returns the calls that remain, which leave the gradients scaled."""
+def prepare(
+    plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare, groups: Groups = ()
+) -> list[Write]:
+    """Compiles the kernels of all buckets. Returns the calls that remain, which leave the gradients scaled.
+
+    With a step's `groups`, it leaves out the entries that PyTorch's own step takes.
+    """
+    entries = pytorch_step.not_taken(entries_of(plan), groups, passes) if plan.fallback_count else entries_of(plan)
     writes: list[Write] = []
     storing = passes & ~Pass.STORE_UNSCALED  # the passes of the plan after the call
     reading = storing & ~Pass.SKIP  # and of the one before, which writes only the workspace
-    for (device, dtype, layout), buckets in _buckets(entries_of(plan)).items():
+    for (device, dtype, layout), buckets in _buckets(entries).items():
         counts = [sum(len(own) * own[0].tensors[0].numel() for _, own in bucket) for bucket in buckets]
         workspace = torch.empty(max(counts), dtype=working_dtype([dtype]), device=device)
         for bucket in buckets:

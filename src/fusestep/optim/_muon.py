@@ -74,7 +74,6 @@ class Muon(Base, torch.optim.Muon):
 
     state_slots = {"momentum_buffer": PerElement()}
     _sparse_error = refusing_sparse("Muon does not support sparse gradients")
-    _differs_from_pytorch = staticmethod(lambda group: True)  # stacks are faster than its step, even without kernels
 
     @staticmethod
     @wraps(muon_rule)

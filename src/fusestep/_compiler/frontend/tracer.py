@@ -5,6 +5,7 @@ from functools import lru_cache, reduce
 from numbers import Real
 from operator import and_, or_
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fusestep._compiler.frontend.integers import Integer
 from fusestep._compiler.frontend.shapes import SCALAR, KindNeeded, Shape, TensorKind
@@ -149,8 +150,13 @@ class Tracer:
         return self._indices[node]
 
 
+_living: WeakValueDictionary[tuple[Any, ...], Graph] = WeakValueDictionary()
+
+
 @lru_cache(CACHE_SIZE)
 def _interned(*fields: Any) -> Graph:
-    graph = Graph(*fields)
-    verify(graph)
+    """Returns the one graph with these fields. Recent ones are kept, and older ones found while a rule holds them."""
+    if (graph := _living.get(fields)) is None:
+        verify(graph := Graph(*fields))
+        _living[fields] = graph
     return graph

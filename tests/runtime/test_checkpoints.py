@@ -7,6 +7,7 @@ import torch
 from support import (
     ADAGRAD,
     ADAM,
+    ADAMW,
     ASGD,
     NADAM,
     PATHS,
@@ -303,3 +304,27 @@ def test_the_advice_works_for_a_checkpoint_that_pytorch_has_cast(precision, ran)
     target.load_state_dict(checkpoint)
     target.step()
     assert (target.state[params[0]]["step"], ran) == (2, {"kernel": 2})
+
+
+def test_groups_without_pytorchs_newer_keys_load_into_small_state():
+    source = ADAMW.theirs(parameters(4096))
+    source.step()
+    checkpoint = source.state_dict()
+    kept = "params", "lr", "betas", "eps", "weight_decay"
+    checkpoint["param_groups"] = [{key: group[key] for key in kept} for group in checkpoint["param_groups"]]
+    optimizer = ADAMW.ours(params := parameters(4096), state_bits=8)
+    optimizer.load_state_dict(checkpoint)
+    optimizer.step()
+    assert optimizer.state[params[0]]["step"] == 2
+    assert "exp_avg_codes" in optimizer.state[params[0]]
+
+
+def test_a_checkpoint_of_bitsandbytes_is_refused():
+    from bitsandbytes.optim import Lion
+
+    source = Lion(parameters(8))
+    source.step()
+    optimizer = fusestep.optim.Lion(parameters(8))
+    with pytest.raises(ValueError, match="of parameter 0 is bitsandbytes'"):
+        optimizer.load_state_dict(source.state_dict())
+    assert not optimizer.state

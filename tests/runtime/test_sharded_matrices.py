@@ -63,7 +63,7 @@ def trains(shape):
 
 
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["fsdp", "hybrid"])
-def test_each_matrix_is_orthogonalised_whole_by_one_rank(on, shape):
+def test_each_matrix_is_orthogonalized_whole_by_one_rank(on, shape):
     on(trains, shape)
 
 

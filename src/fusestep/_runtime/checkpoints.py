@@ -25,6 +25,8 @@ from fusestep._runtime.groups import PATH_KEYS, Groups, name_at
 from fusestep._runtime.planning import kind_of, settings_of
 from fusestep._runtime.validation import slot_error
 
+_KEYS_OF_BITSANDBYTES = {"__bnb_optimizer_quant_state__", "state1"}
+
 
 def as_in_pytorch(rule: Rule, _: Optimizer, checkpoint: dict[str, Any]) -> None:
     """Makes saved state portable, and puts its counts where PyTorch keeps them. It is the first hook after saving.
@@ -105,11 +107,12 @@ def adopt(
         group.update(group_state.first_values(rule, group, groups[:index]))
         if "step" in rule.slots and "step" in group:
             _move_step_into_state(group, states, keep="step" in present)
+        whole = {**present, **group}  # PyTorch's class has yet to fill in what an older checkpoint lacks
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
             for position, param in enumerate(group["params"]):
                 if (loaded := states.pop(_Owner(id(param)), None)) is None:
                     continue
-                signature_for = settings_of(rule, group, options, index)[2] if options["state_bits"] else None
+                signature_for = settings_of(rule, whole, options, index)[2] if options["state_bits"] else None
                 small = signature_for(param).specialization.small if signature_for else {}
                 try:
                     states[param] = _own_copy(rule, dict(loaded), param, group, options["precision"], small)
@@ -129,6 +132,8 @@ def _own_copy(
     small: Mapping[str, Codec],
 ) -> dict[str, Any]:
     """Returns a copy of one parameter's loaded state, in the form in which a step takes it. It consumes `loaded`."""
+    for key in _KEYS_OF_BITSANDBYTES & loaded.keys() - rule.slots.keys():  # or the run would silently start afresh
+        raise small_state.DamagedState(key, "is bitsandbytes', and cannot continue here: load only the model's weights")
     declared = rule.slots_for(kind_of(param).ndim)
     slots = stored_slots(declared, codecs_of(precision, param.dtype), small)
     has_shape, own = not torch.nn.parameter.is_lazy(param), {}

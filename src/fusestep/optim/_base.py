@@ -36,7 +36,7 @@ def refusing_sparse(message: str) -> Any:
 class Base(Optimizer):
     """The base of fusestep's optimizers, and of yours. A subclass declares two things:
 
-    - `state_slots`, a dict from each key of its state to a `rules.PerElement` or a `rules.Scalar`.
+    - `state_slots`, a dict from each key of its state to its kind, such as `rules.PerElement` or `rules.Scalar`.
     - `update_rule(param, grad, state, *, hyperparameters...)`, a static method that assigns to `state` and returns the
       new parameter. Its keyword parameters and their defaults become the constructor's.
 
@@ -260,7 +260,7 @@ class Base(Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies a checkpoint of this optimizer, PyTorch's or ours. Keeps this one's path and step options.
+        """Copies a checkpoint of this optimizer, PyTorch's or ours. It keeps this one's flags and step options.
 
         If loading fails, the optimizer stays as it was.
         """

@@ -50,7 +50,7 @@ def muon_rule(
 class Muon(Base, torch.optim.Muon):
     """Steps each matrix along its momentum, after a Newton-Schulz iteration has brought its singular values near 1.
 
-    Matrices of one shape are orthogonalised together: in bfloat16 where the processor has instructions for it, and else
+    Matrices of one shape are orthogonalized together: in bfloat16 where the processor has instructions for it, and else
     in float32. It takes only matrices: `MuonAdamW` trains a whole model.
 
     It replaces `torch.optim.Muon`, with the same arguments and state. At each step, counted from 1:

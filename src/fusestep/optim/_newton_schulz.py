@@ -1,4 +1,4 @@
-"""Orthogonalises matrices by a Newton-Schulz iteration (Jordan et al., 2024), with as few products as is accurate."""
+"""Orthogonalizes matrices by a Newton-Schulz iteration (Jordan et al., 2024), with as few products as is accurate."""
 
 import math
 from collections.abc import Sequence

@@ -434,9 +434,14 @@ def test_a_rule_that_sums_over_more_than_a_row_refuses(case):
     params[1].grad = gradient_for(params[1])
     optimizer = case.ours(params, lazy=True)
     before = snapshot(optimizer)
-    with pytest.raises(RuntimeError, match=r"parameter 1: this rule takes sums over whole tensors .* lazy=False"):
+    with pytest.raises(RuntimeError, match=r"parameter 1: this rule takes sums over whole tensors .* a dense gradient"):
         optimizer.step()
     assert snapshot(optimizer) == before
+    if case is not LAMB:  # which takes a sparse gradient as its dense equivalent
+        optimizer.lazy = False
+        with pytest.raises(RuntimeError, match="sparse") as refusal:
+            optimizer.step()
+        assert "lazy" not in str(refusal.value)
 
 
 @pytest.mark.cpu

@@ -30,7 +30,7 @@ def take_over(
         owner: a Hugging Face `Trainer`, an `Accelerator`, or a `LightningModule`.
         nonfinite: what a NaN or infinite gradient does: "propagate", "skip" or "raise".
         precision: how 16-bit parameters and their state are stored: None, "full" or "stochastic".
-        state_bits: 16 or 8 keeps the optimizer's state in so many bits.
+        state_bits: keeps the optimizer's state in 16 or 8 bits.
         lazy: a sparse gradient moves only its own rows. `fusestep.optim.Base` describes all four in full.
     """
     given = {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy}

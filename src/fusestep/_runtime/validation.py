@@ -92,7 +92,7 @@ def _reduction_error(entry: Entry) -> str | None:
     if param.is_complex():
         return "it is complex, but this rule takes sums of real numbers: train torch.view_as_real of it"
     if grad.is_sparse and entry.specialization.is_lazy and not keeps_rows_apart(entry.graph):
-        return "this rule takes sums over whole tensors or columns, so it cannot step some rows alone: use lazy=False"
+        return "this rule takes sums over whole tensors or columns, so it cannot be lazy: use a dense gradient"
     if grad.is_sparse and entry.specialization.is_lazy and not grad.dense_dim():
         return "this rule takes sums over rows, but its sparse gradient stores single elements: use lazy=False"
     if (param.is_sparse or grad.is_sparse) and (entry.graph.totals or any_sharded([entry.param])):
@@ -160,7 +160,9 @@ def write_error(tensor: Tensor, path: Path) -> str | None:
 def _sparse_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
     if not entry.specialization.is_lazy:
         refusal = entry.specialization.rule.sparse_error(group)
-        return f"{refusal}. Pass lazy=True to step just the rows that the gradient stores" if refusal else None
+        if refusal and keeps_rows_apart(entry.graph):
+            return f"{refusal}. Pass lazy=True to step just the rows that the gradient stores"
+        return refusal
     if entry.path is Path.DIFFERENTIABLE:
         return "its gradient is sparse, and autograd cannot follow a lazy step for differentiable=True"
     return "it is sparse, and a lazy step needs a dense parameter" if entry.param.is_sparse else None

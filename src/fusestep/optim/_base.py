@@ -58,7 +58,7 @@ class Base(Optimizer):
         nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
         precision: how 16-bit parameters and their state are stored. None is as in PyTorch. "full" keeps float32
             state, and the bits that each weight lacks. "stochastic" rounds bfloat16 without bias.
-        state_bits: 16 or 8 keeps the state of tensors with at least 4,096 elements in so many bits, rounded at random.
+        state_bits: keeps the state of tensors with at least 4,096 elements in 16 or 8 bits, rounded at random.
         lazy: a sparse gradient moves only its own rows and their state. Other rows neither decay nor follow momentum.
     """
 
@@ -108,7 +108,7 @@ class Base(Optimizer):
         return _constructor.signature_of(cls._rule, cls._default_options)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Takes `params`, the rule's hyperparameters, PyTorch's flags for a path, and the step options."""
+        """Takes `params`, the rule's hyperparameters, flags such as `foreach` and `fused`, and the step options."""
         self._declare()
         if not hasattr(self, "_rule"):
             raise TypeError(f"{type(self).__name__} has no update_rule: subclass Base and define one")
@@ -255,7 +255,7 @@ class Base(Optimizer):
             zeroing.reset(params, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns PyTorch's checkpoint, with step counts where it would keep them."""
+        """Returns a checkpoint in PyTorch's format. Step counts are on the device that PyTorch keeps them on."""
         with self.register_state_dict_post_hook(partial(checkpoints.as_in_pytorch, self._rule), prepend=True):
             return super().state_dict()
 

@@ -27,7 +27,7 @@ class StepOptions(TypedDict, total=False):
 
 
 class Options(StepOptions, total=False):
-    """Those, and PyTorch's flags for a path."""
+    """The step options, and PyTorch's flags that choose how a step runs."""
 
     foreach: bool | None
     fused: bool | None

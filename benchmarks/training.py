@@ -93,8 +93,10 @@ def _contenders(name: str, model: nn.Module) -> tuple[torch.optim.Optimizer, dic
     """Returns fusestep's optimizer, and its peers. One called "reference" is for the check alone."""
     params = trainable(model)
     if name == "Muon":
-        optimizer = fusestep.optim.MuonAdamW(model, max_grad_norm=1.0)
-        hidden = {param for group in optimizer.param_groups if group["use_muon"] for param in group["params"]}
+        split = fusestep.optim.MuonAdamW(model).param_groups  # which has the frozen parameters too
+        hidden = {param for group in split if group["use_muon"] for param in group["params"]}
+        groups = [{"params": [p for p in params if (p in hidden) is flag], "use_muon": flag} for flag in (True, False)]
+        optimizer = fusestep.optim.MuonAdamW(groups, max_grad_norm=1.0)
         peers = muon_peers([param.shape for param in params if param in hidden])
         return optimizer, {label: kind and partial(_with_adamw, kind, hidden) for label, kind in peers.items()}
     if name == "AdamW, 8-bit":

@@ -31,14 +31,28 @@ OPTIMIZERS = {
     "ASGD": {"lr": 0.1, "t0": 1},
     "Rprop": {},
     "Lion": {"lr": 0.01, "weight_decay": 0.1},
+    "Adafactor": {"lr": 0.1, "weight_decay": 0.1},
+    "Lamb": {"lr": 0.1},
+    "Lars": {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1},
+    "StableAdamW": {"lr": 0.1},
+    "Prodigy": {"d0": 0.01},
+    "AdamWScheduleFree": {"lr": 0.1, "warmup_steps": 4},
+    "AdEMAMix": {"lr": 0.1},
+    "Adopt": {"lr": 0.1},
+    "SparseAdam": {"lr": 0.1},
+    "RowWiseAdagrad": {"lr": 0.1},
+    "Muon": {"lr": 0.1},
+    "MuonAdamW": {"muon_lr": 0.1},
 }
 PRECISIONS = {
     None: (torch.float32, torch.bfloat16),
     "full": (torch.bfloat16, torch.float16),
     "stochastic": (torch.bfloat16, torch.float32),
 }
-SLOTS = ("PerElement", "Scalar")  # the manual offers their constructors only
+# The manual offers only the constructors of these.
+SLOTS = ("PerElement", "Scalar", "PerRow", "PerColumn", "PerGroup", "PerOptimizer")
 SHAPE, STEPS = (3, 7), 3
+LARGE_SHAPE = (17, 241)  # just enough elements for `state_bits`, and a last block of one
 
 
 def public_signatures():
@@ -77,11 +91,20 @@ def train(optimizer, gradients):
     return [param.detach().clone() for param in params]
 
 
-def _run(name, precision, make):
-    params = [torch.randn(SHAPE).to(dtype).requires_grad_() for dtype in PRECISIONS[precision]]
-    extras = {"precision": precision, "max_grad_norm": 5.0, "nonfinite": "skip"}
-    optimizer = make(params, extras)
-    earlier, later = torch.randn(2, STEPS, len(params), *SHAPE)
+def construct(name, params, options):
+    """Returns a built-in optimizer that is ready to step."""
+    groups = [{"params": params, "use_muon": True}] if name == "MuonAdamW" else params
+    optimizer = getattr(optim, name)(groups, **options)
+    getattr(optimizer, "train", tuple)()
+    return optimizer
+
+
+def _run(name, precision, make=None, state_bits=None):
+    shape = LARGE_SHAPE if state_bits else SHAPE
+    params = [torch.randn(shape).to(dtype).requires_grad_() for dtype in PRECISIONS[precision]]
+    extras = {"precision": precision, "max_grad_norm": 5.0, "nonfinite": "skip", "state_bits": state_bits}
+    optimizer = make(params, extras) if make else construct(name, params, OPTIMIZERS[name] | extras)
+    earlier, later = torch.randn(2, STEPS, len(params), *shape).bfloat16()  # which halves the file
     run = {"name": name, "options": OPTIMIZERS[name], "start": train(optimizer, earlier), "gradients": later.clone()}
     run["extras"] = {key: getattr(optimizer, key) for key in extras if hasattr(optimizer, key)}
     run["checkpoint"], run["pickle"] = copy.deepcopy(optimizer.state_dict()), pickle.dumps(optimizer)
@@ -105,11 +128,10 @@ def runs():
     torch.manual_seed(0)
     found = {}
     for precision in PRECISIONS:
-        for name, options in OPTIMIZERS.items():
-            kind = getattr(optim, name)
-            found[f"{name}-{precision}"] = _run(name, precision, lambda p, x, k=kind, o=options: k(p, **o, **x))
+        found |= {f"{name}-{precision}": _run(name, precision) for name in OPTIMIZERS}
         found[f"converted-{precision}"] = _run("AdamW", precision, _converted)
     found["converted-subclass"] = _run("AdamW", "full", _converted_subclass)
+    found |= {f"AdamW-{state_bits}-bits": _run("AdamW", None, state_bits=state_bits) for state_bits in (8, 16)}
     found["patched"] = _run("AdamW", None, _patched)
     return found
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from record import public_signatures, train
+from record import construct, public_signatures, train
 from support import bits
 
 import fusestep
@@ -53,13 +53,23 @@ def test_a_broken_signature_is_noticed():
     assert not list(breaks([a, b], [a, b, ["c", "KEYWORD_ONLY", "None"]]))
 
 
+def assert_continues(optimizer, run, ran):
+    weights = train(optimizer, run["gradients"])
+    if "Muon" in run["name"]:  # its products follow the processor, and on some they are in bfloat16
+        for start, found, expected in zip(run["start"], weights, run["end"], strict=True):
+            assert (found - expected).float().norm() < 0.15 * (expected - start).float().norm()
+        assert ran["kernel"] == 12
+    else:
+        assert list(map(bits, weights)) == list(map(bits, run["end"]))
+        assert ran["kernel"] == 6
+
+
 @every_run
 def test_a_checkpoint_continues(run, ran):
     params = [weight.clone().requires_grad_() for weight in run["start"]]
-    optimizer = getattr(fusestep.optim, run["name"])(params, **run["options"], **run["extras"])
+    optimizer = construct(run["name"], params, run["options"] | run["extras"])
     optimizer.load_state_dict(run["checkpoint"])
-    assert list(map(bits, train(optimizer, run["gradients"]))) == list(map(bits, run["end"]))
-    assert ran["kernel"] == 6
+    assert_continues(optimizer, run, ran)
 
 
 @every_run
@@ -68,8 +78,7 @@ def test_a_pickle_continues(run, ran):
     if not run["extras"]:  # made under patch(), it loads as PyTorch's
         fusestep.convert(optimizer)
     assert {name: getattr(optimizer, name) for name in run["extras"]} == run["extras"]
-    assert list(map(bits, train(optimizer, run["gradients"]))) == list(map(bits, run["end"]))
-    assert ran["kernel"] == 6
+    assert_continues(optimizer, run, ran)
 
 
 @pytest.mark.parametrize("version", SAVED)

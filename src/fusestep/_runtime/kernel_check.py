@@ -28,6 +28,7 @@ from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Domain, Graph, Operand, Role
 from fusestep._compiler.passes.matrix_calls import split_at_call
 from fusestep._compiler.passes.scaling import Pass, Statistics, with_passes
+from fusestep._compiler.schedule import schedule
 from fusestep._native import DTYPES, Entry, Limit, Number, Path, Plan, devices, real_dtypes
 from fusestep._runtime import device_support, staged
 from fusestep._runtime.planning import plan_lists, signature_of
@@ -56,6 +57,7 @@ def admit_staged(plan: Plan, passes: int) -> None:
     """Checks the programs of a plan's staged entries on GPUs. The entries of one that fails join `plan.fallback()`."""
     for gpu in devices.gpus_in(plan.staged_devices):
         for (graph, codes), ndim in triton_stages.programs_of(plan, gpu).items():
+            schedule(with_passes(graph, passes))  # an error here is the rule's, and no failure of a kernel
             _admit(plan, gpu, passes, graph, codes, ndim)
 
 

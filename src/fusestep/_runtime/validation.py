@@ -159,7 +159,7 @@ def write_error(tensor: Tensor, path: Path) -> str | None:
 
 def _sparse_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
     if not entry.specialization.is_lazy:
-        refusal = entry.specialization.rule.sparse_error(group)
+        refusal: str | None = entry.specialization.rule.sparse_error(group)
         if refusal and keeps_rows_apart(entry.graph):
             return f"{refusal}. Pass lazy=True to step just the rows that the gradient stores"
         return refusal

@@ -9,6 +9,8 @@ WORKERS ?= auto
 GPU_WORKERS ?= 8
 # Workers that wait must not spin on the cores that the others need.
 PYTEST := env OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
+# The tests start a hundred Pythons, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
 GPU_TESTS = tests/backends/triton $(shell grep -rl --include='test_*.py' 'pytest.mark.gpu' tests)
 # The tests use only these packages' optimizers. timm's torchvision would have to match the version of torch.

@@ -1,6 +1,8 @@
 """The suite runs on the CPU by default. With `--gpu`, or under FUSESTEP_BACKEND=triton, the tests that are marked `gpu`
 run on the GPU back end instead, and so do those in backends/triton/."""
 
+import gc
+
 import pytest
 import torch
 from counting import Ran
@@ -25,6 +27,11 @@ def is_gpu_run(config):
 def pytest_configure(config):
     if config.getoption("--gpu"):
         torch.set_default_device("cuda")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that was imported, and thousands of tests
+    gc.set_threshold(20_000)  # Triton's interpreter makes and drops small objects by the million
 
 
 def pytest_ignore_collect(collection_path, config):

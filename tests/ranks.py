@@ -43,7 +43,8 @@ class World:
             waiting.remove(ready[0])
 
     def start(self):
-        context, store = multiprocessing.get_context("spawn"), self.folders.mktemp("world") / "store"
+        context, store = multiprocessing.get_context("forkserver"), self.folders.mktemp("world") / "store"
+        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])  # seconds for each rank
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             self.ranks[ours] = context.Process(target=serve, args=(rank, self.size, store, theirs), daemon=True)

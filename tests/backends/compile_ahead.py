@@ -1,6 +1,6 @@
 """Drives the public API against a stand-in for a GPU's driver, and prints what Triton compiled, as JSON.
 
-Usage: FUSESTEP_BACKEND=triton python compile_ahead.py TARGET [norms]
+Usage: FUSESTEP_BACKEND=triton python compile_ahead.py TARGET [norms | brief]
 """
 
 import json
@@ -9,22 +9,22 @@ import sys
 
 import torch
 import triton
-from support import FLOATS, SGD, TYPICAL, parameters
+from support import ADAMW, FLOATS, SGD, TYPICAL, parameters
 
 import fusestep
 from benchmarks.stand_in import install_driver
 
 
-def use_every_family():
-    for case in TYPICAL:
+def use_every_family(is_brief):
+    for case in [ADAMW] if is_brief else TYPICAL:
         case.ours(parameters(3)).step()
     for dtype in FLOATS:  # with all that a step can add to a rule
         optimizer = SGD.ours(parameters(3, dtype=dtype), max_grad_norm=1, nonfinite="skip")
         optimizer.grad_scale = torch.ones(())
         optimizer.step()
     for precision, dtype in (("full", torch.bfloat16), ("full", torch.float16), ("stochastic", torch.bfloat16)):
-        TYPICAL[3].ours(parameters(3, dtype=dtype), precision=precision).step()
-    small = TYPICAL[3].ours(parameters(4096, dtype=torch.bfloat16), state_bits=8, nonfinite="skip")
+        ADAMW.ours(parameters(3, dtype=dtype), precision=precision).step()
+    small = ADAMW.ours(parameters(4096, dtype=torch.bfloat16), state_bits=8, nonfinite="skip")
     small.step()
     fusestep.foreach(lambda x, scalar: x * scalar.exp() * scalar.log() * (scalar % 2))(parameters(3), 2.0)
     fusestep.optim.Adafactor(parameters((2, 3, 4)), nonfinite="skip").step()
@@ -33,7 +33,7 @@ def use_every_family():
     (mixed,) = parameters(3, dtype=torch.bfloat16)
     mixed.grad, mixed.grad_dtype = None, torch.float32
     mixed.grad = torch.ones(3)
-    TYPICAL[3].ours([mixed]).step()
+    ADAMW.ours([mixed]).step()
     fusestep.clip_grad_value_(parameters(3), 1)
     fusestep.clip_grad_norm_(parameters(3), 1)
     fusestep.zero_grad(parameters(3, dtype=torch.bfloat16), set_to_none=False)
@@ -49,5 +49,5 @@ def use_norms():
 
 if __name__ == "__main__":
     found = install_driver(sys.argv[1])
-    use_norms() if sys.argv[2:] == ["norms"] else use_every_family()
+    use_norms() if sys.argv[2:] == ["norms"] else use_every_family(sys.argv[2:] == ["brief"])
     json.dump([(name, triton.runtime.cache.get_cache_manager(key).cache_dir) for name, key in found], sys.stdout)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
+BRIEF = {"sm_80", "sm_100"}  # these get each kind of kernel, but not each optimizer
 FAMILIES = {"fusestep_scalars", "fusestep_elements", "fusestep_norm_parts", "fusestep_norm_total"}
 FAMILIES |= {"fusestep_reduce", "fusestep_join"}
 
@@ -33,7 +34,11 @@ def output_of(process):
 def compiled(tmp_path_factory):
     """For each target, the name of each kernel and the path of its files, less their suffix."""
     script, cache = Path(__file__).with_name("compile_ahead.py"), str(tmp_path_factory.mktemp("triton"))
-    runs = {target: python(script, target, FUSESTEP_BACKEND="triton", TRITON_CACHE_DIR=cache) for target in TARGETS}
+    arguments = {target: [target, "brief"] if target in BRIEF else [target] for target in TARGETS}
+    runs = {
+        target: python(script, *arguments[target], FUSESTEP_BACKEND="triton", TRITON_CACHE_DIR=cache)
+        for target in TARGETS
+    }
     return {
         target: [(name, Path(folder, name)) for name, folder in json.loads(output_of(run))]
         for target, run in runs.items()

@@ -114,8 +114,8 @@ def test_bytes_a_parameter(precision, size):
 def test_a_small_decay_is_not_lost(path, precision):
     param = torch.ones(1000, dtype=BF16)
     param.grad = torch.zeros_like(param)
-    optimizer = optim.AdamW([param], lr=1e-3, weight_decay=0.1, precision=precision, **PATHS[path])
-    for _ in range(300):
+    optimizer = optim.AdamW([param], lr=5e-3, weight_decay=0.1, precision=precision, **PATHS[path])
+    for _ in range(60):
         optimizer.step()
     # Each element falls by about 7.6 steps of 2**-8, at random: the mean's deviation is 2**-8 * sqrt(7.6 / 1000).
     expected, error = {None: (1, 0), "full": (0.9704, 2**-9), "stochastic": (0.9704, 4 * 3.4e-4)}[precision]

@@ -115,9 +115,12 @@ GRADIENTS = {
 
 @pytest.mark.parametrize("kind", GRADIENTS)
 @pytest.mark.parametrize("has_bfloat16", [False, True])
-@pytest.mark.parametrize("least_for_strips", [1, 1000])
-def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, least_for_strips, monkeypatch):
-    monkeypatch.setattr(_newton_schulz, "_LEAST_FOR_STRIPS", least_for_strips)
+@pytest.mark.parametrize("in_strips", [False, True])
+def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, in_strips, monkeypatch):
+    if in_strips:
+        monkeypatch.setattr(_newton_schulz, "_LEAST_HEIGHT", 1)
+        monkeypatch.setattr(_newton_schulz, "_CALL_COST", 1)
+    monkeypatch.setattr(_newton_schulz, "_LARGEST_THIN", 0)
     monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: has_bfloat16)
     grad, errors = GRADIENTS[kind](), []
     for module in (optim, torch.optim):
@@ -125,6 +128,22 @@ def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, least_for_stri
         module.Muon([param], lr=1.0, momentum=0.0).step()
         errors.append((wide(param) / math.sqrt(max(1, len(grad) / len(grad.T))) + orthogonalized(grad)).norm())
     assert errors[0] <= (1.5 if has_bfloat16 else 0.1) * errors[1]
+
+
+@pytest.mark.parametrize("shape", [(2, 400, 900), (2, 900, 400)])
+def test_large_matrices_are_multiplied_in_strips_on_a_cpu(shape):
+    stack = torch.randn(shape, dtype=torch.float64, device="cpu") / 600
+    expected = torch.stack([orthogonalized(matrix) for matrix in stack])
+    with torch.profiler.profile() as profile:
+        result = _newton_schulz.newton_schulz(stack / stack.norm(dim=(1, 2), keepdim=True))
+    assert "aten::addmm_" in {event.name for event in profile.events()}
+    torch.testing.assert_close(result, expected)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((8, 768), torch.float32), ((128, 128), torch.bfloat16)])
+def test_thin_matrices_keep_float32_on_a_cpu_with_bfloat16(shape, dtype, monkeypatch):
+    monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: True)
+    assert _newton_schulz.newton_schulz(torch.zeros(3, *shape, device="cpu")).dtype is dtype
 
 
 def test_a_gradient_whose_squares_overflow_gives_the_same_step():

@@ -14,7 +14,9 @@ from fusestep.optim._value import Value, map_matrices
 COEFFICIENTS, STEPS, EPS = (3.4445, -4.775, 2.0315), 5, 1e-7
 
 _LARGEST_ERROR = 0.05  # to which a rounding of the Gram matrix may grow, before that is computed anew
-_STRIPS, _LEAST_FOR_STRIPS = 4, 320  # in smaller products, copying the strips costs what they save
+_MOST_STRIPS, _LEAST_HEIGHT = 4, 128  # lower strips multiply at a lower rate
+_CALL_COST = 1 << 23  # the multiplications that a CPU does in the time that it takes to start a product
+_LARGEST_THIN = 64  # up to this short side, float32 wins on a CPU: its products start faster, and fewer are needed
 
 
 def orthogonalize(update: Value, coefficients: Any = COEFFICIENTS, steps: Any = STEPS, eps: Any = EPS) -> Value:
@@ -56,18 +58,19 @@ def _symmetric(left: Tensor, right: Tensor, alpha: float = 1, added: Tensor | No
 
     A CPU computes a large one in strips that end at the diagonal, and mirrors them.
     """
-    size = left.size(1)
-    if not (left.is_cpu and size >= _LEAST_FOR_STRIPS):
+    count, size, depth = left.shape
+    # n strips save (n - 1) / 2n of the multiplications and take n calls. The square root balances the two.
+    strips = min(round(size * math.sqrt(depth / _CALL_COST / 2)), size // _LEAST_HEIGHT, _MOST_STRIPS)
+    if not left.is_cpu or strips < 2:
         return left @ right if added is None else torch.baddbmm(added, left, right, beta=beta, alpha=alpha)
-    result, height = left.new_empty(len(left), size, size), 16 * math.ceil(size / _STRIPS / 16)
-    for top in range(0, size, height):
-        rows, columns = slice(top, top + height), slice(top + height)
-        factors = left[:, rows], right[:, :, columns]
-        strip = (
-            torch.bmm(*factors) if added is None else added[:, rows, columns].baddbmm(*factors, beta=beta, alpha=alpha)
-        )
-        result[:, rows, columns], result[:, :top, rows] = strip, strip[:, :, :top].mT
-    return result
+    results = left.new_empty(count, size, size) if added is None else added.clone()
+    height = 16 * math.ceil(size / strips / 16)
+    for index, result in enumerate(results):  # one by one, since a batched product copies slices of bfloat16
+        for top in range(0, size, height):
+            rows, columns = slice(top, top + height), slice(top + height)
+            result[rows, columns].addmm_(left[index, rows], right[index, :, columns], beta=beta, alpha=alpha)
+            result[:top, rows] = result[rows, :top].T
+    return results
 
 
 def _longest_run(x: Tensor, slope: float) -> int:
@@ -80,8 +83,10 @@ def _longest_run(x: Tensor, slope: float) -> int:
 
 
 def product_dtype(stack: Tensor) -> torch.dtype:
-    """Returns bfloat16 for a float32 stack on a processor with instructions for it, and else the stack's own dtype."""
-    return torch.bfloat16 if stack.dtype is torch.float32 and has_bfloat16(stack.device) else stack.dtype
+    """Returns bfloat16 for a float32 stack where that is faster, and else the stack's own dtype."""
+    is_thin = stack.is_cpu and min(stack.shape[1:]) <= _LARGEST_THIN
+    is_faster = stack.dtype is torch.float32 and has_bfloat16(stack.device) and not is_thin
+    return torch.bfloat16 if is_faster else stack.dtype
 
 
 @cache

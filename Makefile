@@ -85,6 +85,7 @@ test-torch-%:
 	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)
 	$(VENVS)/$*/bin/pip install --quiet '.[dev]'
 	$(VENVS)/$*/bin/pip install --quiet $(WITHOUT_DEPENDENCIES)
+	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)  # again, since the dev extra's Triton can pull in an older one
 	$(VENVS)/$*/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(VENVS)/$*/bin/pytest $(ARGS)
 

@@ -94,6 +94,14 @@ def stepped(optimizer):
     return optimizer.step(), seen(optimizer)
 
 
+def stepped_with_another_group(optimizer):
+    param = parameters((2, 3))[0]
+    returned = optimizer.add_param_group({"params": param, "lr": 0.5})
+    if type(optimizer) is torch.optim.Adagrad and torch.__version__ < "2.13":  # only its constructor makes state
+        optimizer.state[param] = torch.optim.Adagrad([param]).state[param]
+    return returned, stepped(optimizer)
+
+
 def hooked(method):
     def scenario(optimizer):
         calls = []
@@ -129,7 +137,7 @@ OPTIMIZER_SCENARIOS = {
     "step after pickling": lambda opt: (opt.step(), stepped(pickled(opt))),
     "zero_grad": lambda opt: (opt.zero_grad(), opt.zero_grad(False), seen(opt)),
     "zero_grad in place": lambda opt: (opt.zero_grad(set_to_none=False), seen(opt)),
-    "add_param_group": lambda opt: (opt.add_param_group({"params": parameters((2, 3))[0], "lr": 0.5}), stepped(opt)),
+    "add_param_group": stepped_with_another_group,
     "add_param_group of nothing": with_an_empty_group,
     "add_param_group twice": lambda opt: opt.add_param_group({"params": params_of(opt)}),
     "add_param_group of a set": lambda opt: opt.add_param_group({"params": set(parameters(1))}),

@@ -1,5 +1,6 @@
 """The benchmark runs and refuses a wrong peer, and the manual shows its results. Nothing here looks at a time."""
 
+import importlib.metadata
 import json
 import shutil
 from functools import partial
@@ -88,7 +89,7 @@ def test_a_table_runs_and_its_contenders_agree(name, tiny, ran):
 def test_a_table_runs_in_a_process_of_its_own(tmp_path, capsys):
     program.main(["--tables", "first_steps", "--json", str(tmp_path / "results.json")])
     result = publishing.load(tmp_path / "results.json")["first_steps"]
-    assert result["setup"]["versions"]["torch"] == torch.__version__
+    assert result["setup"]["versions"]["torch"] == importlib.metadata.version("torch")
     assert layouts.duration(result["rows"][0]["time"]) in capsys.readouterr().out
 
 

@@ -42,6 +42,8 @@ def breaks(old, new):
 @pytest.mark.parametrize("version", SAVED)
 def test_public_signatures_still_hold(version):
     released, now = json.loads((FOLDER / f"{version}.json").read_text("utf-8")), public_signatures()
+    if not hasattr(torch.optim, "swap_in_optimizer_params_and_state"):  # offered only where PyTorch has it
+        del released["fusestep.optim.swap_in_optimizer_params_and_state"]
     assert not released.keys() - now.keys()
     assert not [(name, why) for name, old in released.items() if old for why in breaks(old, now[name])]
 

@@ -127,10 +127,12 @@ class _MuonInFloat32(torch.optim.Muon):
     """PyTorch's Muon without its cast to bfloat16, which is most of its time on a processor that emulates that."""
 
     def step(self) -> None:
+        bfloat16, torch.bfloat16 = torch.bfloat16, torch.float32  # some versions name the dtype, and some the method
         torch.Tensor.bfloat16 = torch.Tensor.float
         try:
             super().step()
         finally:
+            torch.bfloat16 = bfloat16
             del torch.Tensor.bfloat16
 
 

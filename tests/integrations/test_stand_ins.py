@@ -10,7 +10,9 @@ import inspect
 import itertools
 import math
 import pickle
+import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -86,6 +88,8 @@ def parameters_for(name):
 def muon_in_float32(monkeypatch):
     """Products in bfloat16 would leave two digits to compare."""
     monkeypatch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor.clone())
+    without_bfloat16 = SimpleNamespace(**vars(torch) | {"bfloat16": torch.float32})  # newer versions cast with to()
+    monkeypatch.setattr(sys.modules["torch.optim._muon"], "torch", without_bfloat16)
     monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: False)
 
 

@@ -53,10 +53,11 @@ MODELS = {
     "reordered": reordered,
     "overriding": lambda: Hiding(*network()),
     "overriding in a child": lambda: nn.Sequential(Hiding(nn.Linear(1, 1)), Leaf(nn.Linear(1, 1))),
-    "scripted child": lambda: nn.Sequential(nn.Linear(1, 1), torch.jit.script(nn.Linear(1, 1))),
     "compiled": lambda: torch.compile(network(), backend="eager"),
     "lazy": lambda: nn.LazyLinear(2),
 }
+if hasattr(torch.jit, "script"):  # newer versions have no TorchScript
+    MODELS["scripted child"] = lambda: nn.Sequential(nn.Linear(1, 1), torch.jit.script(nn.Linear(1, 1)))
 
 
 def ids(tensors):

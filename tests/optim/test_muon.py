@@ -48,8 +48,8 @@ class Exact:
                 grad, rows, columns = wide(param.grad) * factor, len(param), param[0].numel()
                 buffer = self.buffers[param].lerp_(grad, 1 - momentum)
                 update = orthogonalized(grad.lerp(buffer, momentum) if group["nesterov"] else buffer, **group)
-                is_matched = group["adjust_lr_fn"] == "match_rms_adamw"
-                ratio = 0.2 * math.sqrt(max(rows, columns)) if is_matched else math.sqrt(max(1, rows / columns))
+                squares = {"match_rms_adamw": 0.04 * max(rows, columns), "spectral_unclamped": rows / columns}
+                ratio = math.sqrt(squares.get(group["adjust_lr_fn"], max(1, rows / columns)))
                 self.weights[param].mul_(1 - lr * group["weight_decay"]).sub_(lr * ratio * update)
 
     def check(self, optimizer, tolerance=2e-5):
@@ -144,6 +144,13 @@ def test_large_matrices_are_multiplied_in_strips_on_a_cpu(shape):
 def test_thin_matrices_keep_float32_on_a_cpu_with_bfloat16(shape, dtype, monkeypatch):
     monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: True)
     assert _newton_schulz.newton_schulz(torch.zeros(3, *shape, device="cpu")).dtype is dtype
+
+
+def test_the_rate_of_a_wide_matrix_can_go_unclamped(ran):
+    """Only newer versions of PyTorch's Muon accept this value, and MuonAdamW does with any."""
+    groups = [{"params": parameters(*SHAPES), "use_muon": True}]
+    follow(optim.MuonAdamW(groups, muon_lr=0.1, adjust_lr_fn="spectral_unclamped"))
+    assert set(ran) == {"kernel"}
 
 
 def test_a_gradient_whose_squares_overflow_gives_the_same_step():
@@ -283,7 +290,7 @@ def test_pytorchs_errors(entry):
     [
         ({"ns_steps": 100}, "ns_steps must be at least 0 and less than 100"),
         ({"ns_coefficients": (1.0, 2.0)}, "ns_coefficients must hold 3 numbers"),
-        ({"adjust_lr_fn": "other"}, "adjust_lr_fn must be one of 'original', 'match_rms_adamw', None, but is 'other'"),
+        ({"adjust_lr_fn": "other"}, "adjust_lr_fn must be one of 'original', .*, None, but is 'other'"),
         ({"params": [with_grad(torch.ones(2, 2, 2))]}, "parameter 0 of group 1: Muon only supports 2D parameters"),
         ({"params": [with_grad(torch.ones(2, 2).to_sparse())]}, "Muon does not support sparse gradients$"),
     ],

@@ -16,7 +16,7 @@ from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, orthogonaliz
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 
 Steps = Annotated[Any, Range("at least 0 and less than 100", 0.0, 99.0)]
-Adjustment = Literal["original", "match_rms_adamw"] | None
+Adjustment = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
 
 
 def muon_rule(
@@ -39,9 +39,12 @@ def muon_rule(
 
     rows = param.size(0)
     columns = param.numel() / rows
-    ratio = (
-        0.2 * rows.maximum(columns).sqrt() if adjust_lr_fn == "match_rms_adamw" else (rows / columns).maximum(1).sqrt()
-    )
+    if adjust_lr_fn == "match_rms_adamw":
+        ratio = 0.2 * rows.maximum(columns).sqrt()
+    elif adjust_lr_fn == "spectral_unclamped":
+        ratio = (rows / columns).sqrt()
+    else:
+        ratio = (rows / columns).maximum(1).sqrt()
     if weight_decay:
         param = param * (1 - lr * weight_decay)
     return param - lr * ratio * update
@@ -70,6 +73,7 @@ class Muon(Base, torch.optim.Muon):
         ns_steps: the number of Newton-Schulz iterations.
         adjust_lr_fn: how the rate follows a matrix's shape. None and "original" are as above. "match_rms_adamw"
             multiplies by `0.2 * sqrt(max(rows, columns))` instead, so that a rate tuned for AdamW fits.
+            "spectral_unclamped", if your version of PyTorch has it, multiplies by `sqrt(rows / columns)`.
     """
 
     state_slots = {"momentum_buffer": PerElement()}

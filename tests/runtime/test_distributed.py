@@ -407,9 +407,7 @@ def others():
         optimizer.step()
     assert bits(whole(param)) == before
     for placement in (Partial(), Unknown()):
-        odd = DTensor.from_local(
-            torch.ones(2), line, [placement]
-        ).requires_grad_()  # Parameter() may drop its type
+        odd = DTensor.from_local(torch.ones(2), line, [placement]).requires_grad_()  # Parameter() may drop its type
         for call in (optim.SGD([param, odd]).step, lambda odd=odd: fusestep.clip_grad_norm_([param, odd], 1)):
             with pytest.raises(RuntimeError, match=r"parameter 1.* has the placement"):
                 call()

@@ -290,7 +290,10 @@ def test_pytorchs_errors(entry):
     [
         ({"ns_steps": 100}, "ns_steps must be at least 0 and less than 100"),
         ({"ns_coefficients": (1.0, 2.0)}, "ns_coefficients must hold 3 numbers"),
-        ({"adjust_lr_fn": "other"}, "adjust_lr_fn must be one of 'original', .*, None, but is 'other'"),
+        (
+            {"adjust_lr_fn": "other"},
+            "adjust_lr_fn must be one of 'original', 'match_rms_adamw', 'spectral_unclamped', None, but is 'other'",
+        ),
         ({"params": [with_grad(torch.ones(2, 2, 2))]}, "parameter 0 of group 1: Muon only supports 2D parameters"),
         ({"params": [with_grad(torch.ones(2, 2).to_sparse())]}, "Muon does not support sparse gradients$"),
     ],

@@ -45,8 +45,8 @@ def test_public_signatures_still_hold(version):
     released, now = json.loads((FOLDER / f"{version}.json").read_text("utf-8")), public_signatures()
     if not hasattr(torch.optim, "swap_in_optimizer_params_and_state"):  # offered only where PyTorch has it
         del released["fusestep.optim.swap_in_optimizer_params_and_state"]
-    device = inspect.signature(torch.amp.GradScaler).parameters["device"]  # its default is inherited, and has changed
-    released["fusestep.GradScaler"][0] = [device.name, device.kind.name, repr(device.default)]
+    if inspect.signature(torch.amp.GradScaler).parameters["device"].default is None:  # ours inherits the new default
+        released["fusestep.GradScaler"][0] = ["device", "POSITIONAL_OR_KEYWORD", "None"]
     assert not released.keys() - now.keys()
     assert not [(name, why) for name, old in released.items() if old for why in breaks(old, now[name])]
 

@@ -127,7 +127,7 @@ class _MuonInFloat32(torch.optim.Muon):
     """PyTorch's Muon without its cast to bfloat16, which is most of its time on a processor that emulates that."""
 
     def step(self) -> None:
-        bfloat16, torch.bfloat16 = torch.bfloat16, torch.float32  # some versions name the dtype, and some the method
+        bfloat16, torch.bfloat16 = torch.bfloat16, torch.float32  # newer versions cast with to(torch.bfloat16)
         torch.Tensor.bfloat16 = torch.Tensor.float
         try:
             super().step()

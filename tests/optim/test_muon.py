@@ -48,8 +48,11 @@ class Exact:
                 grad, rows, columns = wide(param.grad) * factor, len(param), param[0].numel()
                 buffer = self.buffers[param].lerp_(grad, 1 - momentum)
                 update = orthogonalized(grad.lerp(buffer, momentum) if group["nesterov"] else buffer, **group)
-                squares = {"match_rms_adamw": 0.04 * max(rows, columns), "spectral_unclamped": rows / columns}
-                ratio = math.sqrt(squares.get(group["adjust_lr_fn"], max(1, rows / columns)))
+                ratio = {
+                    "original": math.sqrt(max(1, rows / columns)),
+                    "match_rms_adamw": 0.2 * math.sqrt(max(rows, columns)),
+                    "spectral_unclamped": math.sqrt(rows / columns),
+                }[group["adjust_lr_fn"] or "original"]
                 self.weights[param].mul_(1 - lr * group["weight_decay"]).sub_(lr * ratio * update)
 
     def check(self, optimizer, tolerance=2e-5):
@@ -118,9 +121,9 @@ GRADIENTS = {
 @pytest.mark.parametrize("in_strips", [False, True])
 def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, in_strips, monkeypatch):
     if in_strips:
-        monkeypatch.setattr(_newton_schulz, "_LEAST_HEIGHT", 1)
-        monkeypatch.setattr(_newton_schulz, "_CALL_COST", 1)
-    monkeypatch.setattr(_newton_schulz, "_LARGEST_THIN", 0)
+        monkeypatch.setattr(_newton_schulz, "_LEAST_STRIP_ROWS", 1)
+        monkeypatch.setattr(_newton_schulz, "_CALL_OVERHEAD", 1)
+    monkeypatch.setattr(_newton_schulz, "_LARGEST_THIN_SIDE", 0)
     monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: has_bfloat16)
     grad, errors = GRADIENTS[kind](), []
     for module in (optim, torch.optim):
@@ -132,7 +135,7 @@ def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, in_strips, mon
 
 @pytest.mark.parametrize("shape", [(2, 400, 900), (2, 900, 400)])
 def test_large_matrices_are_multiplied_in_strips_on_a_cpu(shape):
-    stack = torch.randn(shape, dtype=torch.float64, device="cpu") / 600
+    stack = torch.randn(shape, dtype=torch.float64, device="cpu")
     expected = torch.stack([orthogonalized(matrix) for matrix in stack])
     with torch.profiler.profile() as profile:
         result = _newton_schulz.newton_schulz(stack / stack.norm(dim=(1, 2), keepdim=True))

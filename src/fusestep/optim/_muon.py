@@ -53,8 +53,9 @@ def muon_rule(
 class Muon(Base, torch.optim.Muon):
     """Steps each matrix along its momentum, after a Newton-Schulz iteration has brought its singular values near 1.
 
-    Matrices of one shape are orthogonalized together: in bfloat16 or float32, whichever is faster on the processor.
-    It takes only matrices: `MuonAdamW` trains a whole model.
+    Matrices of one shape are orthogonalized together: in bfloat16 where the processor has instructions for it, and else
+    in float32. A CPU also uses float32 for matrices with at most 64 rows or columns. Muon takes only matrices:
+    `MuonAdamW` trains a whole model.
 
     It replaces `torch.optim.Muon`, with the same arguments and state. At each step, counted from 1:
 

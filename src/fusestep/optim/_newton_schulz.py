@@ -14,9 +14,11 @@ from fusestep.optim._value import Value, map_matrices
 COEFFICIENTS, STEPS, EPS = (3.4445, -4.775, 2.0315), 5, 1e-7
 
 _LARGEST_ERROR = 0.05  # to which a rounding of the Gram matrix may grow, before that is computed anew
-_MOST_STRIPS, _LEAST_HEIGHT = 4, 128  # lower strips multiply at a lower rate
-_CALL_COST = 1 << 23  # the multiplications that a CPU does in the time that it takes to start a product
-_LARGEST_THIN = 64  # up to this short side, float32 wins on a CPU: its products start faster, and fewer are needed
+_MOST_STRIPS, _LEAST_STRIP_ROWS = 4, 128  # with fewer rows, a strip's product is inefficient
+_CALL_OVERHEAD = 1 << 23  # the fixed cost of a matrix product on a CPU, in multiply-adds
+# A matrix is thin if its shorter side is at most this. On a CPU, float32 is then faster than bfloat16: its products
+# have less overhead, and more steps can share a Gram matrix.
+_LARGEST_THIN_SIDE = 64
 
 
 def orthogonalize(update: Value, coefficients: Any = COEFFICIENTS, steps: Any = STEPS, eps: Any = EPS) -> Value:
@@ -59,8 +61,8 @@ def _symmetric(left: Tensor, right: Tensor, alpha: float = 1, added: Tensor | No
     A CPU computes a large one in strips that end at the diagonal, and mirrors them.
     """
     count, size, depth = left.shape
-    # n strips save (n - 1) / 2n of the multiplications and take n calls. The square root balances the two.
-    strips = min(round(size * math.sqrt(depth / _CALL_COST / 2)), size // _LEAST_HEIGHT, _MOST_STRIPS)
+    # With n strips, the cost is size**2 * depth * (1 + 1 / n) / 2 + n * _CALL_OVERHEAD. The square root minimizes it.
+    strips = min(round(size * math.sqrt(depth / _CALL_OVERHEAD / 2)), size // _LEAST_STRIP_ROWS, _MOST_STRIPS)
     if not left.is_cpu or strips < 2:
         return left @ right if added is None else torch.baddbmm(added, left, right, beta=beta, alpha=alpha)
     results = left.new_empty(count, size, size) if added is None else added.clone()
@@ -84,7 +86,7 @@ def _longest_run(x: Tensor, slope: float) -> int:
 
 def product_dtype(stack: Tensor) -> torch.dtype:
     """Returns bfloat16 for a float32 stack where that is faster, and else the stack's own dtype."""
-    is_thin = stack.is_cpu and min(stack.shape[1:]) <= _LARGEST_THIN
+    is_thin = stack.is_cpu and min(stack.shape[1:]) <= _LARGEST_THIN_SIDE
     is_faster = stack.dtype is torch.float32 and has_bfloat16(stack.device) and not is_thin
     return torch.bfloat16 if is_faster else stack.dtype
 

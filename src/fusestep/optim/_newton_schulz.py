@@ -13,7 +13,7 @@ from fusestep.optim._value import Value, map_matrices
 
 COEFFICIENTS, STEPS, EPS = (3.4445, -4.775, 2.0315), 5, 1e-7
 
-_LARGEST_ERROR = 0.05  # to which a rounding of the Gram matrix may grow, before that is computed anew
+_LARGEST_ERROR = 0.05  # the Gram matrix is recomputed before its rounding error can grow past this
 _MOST_STRIPS, _LEAST_STRIP_ROWS = 4, 128  # with fewer rows, a strip's product is inefficient
 _CALL_OVERHEAD = 1 << 23  # the fixed cost of a matrix product on a CPU, in multiply-adds
 # A matrix is thin if its shorter side is at most this. On a CPU, float32 is then faster than bfloat16: its products

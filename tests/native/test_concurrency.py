@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +34,58 @@ def test_threads_that_compile_and_step_at_once_get_the_bits_of_one_after_the_oth
     barrier = threading.Barrier(len(expected))
     with ThreadPoolExecutor(len(expected)) as pool:
         assert list(pool.map(lambda optimizer: train(optimizer, barrier.wait), optimizers())) == expected
+
+
+FIRST_STEPS = """
+import threading, torch
+from concurrent.futures import ThreadPoolExecutor
+from fusestep import optim
+from fusestep._backends.counters import counts
+from fusestep._backends.llvm import jit
+
+def train(kind, wait=lambda: None):
+    param = torch.linspace(-1, 1, 600).view(30, 20).clone()
+    optimizer = kind([param], max_grad_norm=1.0)
+    wait()
+    for _ in range(3):
+        param.grad = param.cos()
+        optimizer.step()
+    return param
+
+def load_in_both_threads(*args, load=jit.load):
+    try:
+        barrier.wait(5)  # so that both miss every cache
+    except threading.BrokenBarrierError:
+        pass
+    return load(*args)
+
+jit.load = load_in_both_threads
+for kind in optim.Adafactor, optim.Lamb, optim.Prodigy, optim.Muon:
+    barrier = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(train, [kind] * 2, [barrier.wait] * 2)
+    assert torch.equal(first, second) and torch.equal(first, train(kind)), kind
+assert set(counts) == {"cpu kernel", "cpu kernel norm"}
+"""
+
+
+def test_two_threads_that_compile_the_same_kernels_get_equal_weights():
+    subprocess.run([sys.executable, "-c", FIRST_STEPS], check=True)
+
+
+def test_a_norm_holds_its_kernel_while_it_runs():
+    """No cache holds these, as after a lost race. The second dtype's look-up sees whether the first's code is gone."""
+    libraries, loaded = [], []
+
+    def kernel_for(code):
+        loaded.append([library() is not None for library in libraries])
+        address, library = cpu._norm_kernel.__wrapped__(2.0, code)
+        libraries.append(weakref.ref(library))
+        return address, library
+
+    assert plan_of(READ, [[torch.ones(4), torch.ones(5, dtype=torch.float64)]]).reduce(kernel_for, 2.0) == 9
+    assert loaded == [[], [True]]
+    assert [library() for library in libraries] == [None, None]
 
 
 @pytest.mark.parametrize("count", [1, 2])

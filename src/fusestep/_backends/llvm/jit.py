@@ -67,7 +67,11 @@ def _linker(generation: int) -> Any:
 
 
 def load(module: ir.Module, *names: str) -> Any:
-    """Compiles a module. Returns a mapping from names to functions' addresses, which unloads them when it is freed."""
+    """Compiles a module. Returns a mapping from names to functions' addresses, which unloads them when it is freed.
+
+    Whoever keeps an address must keep the mapping. A cache is not enough: of two threads that miss at once, it keeps
+    only one's result.
+    """
     with _lock:
         parsed = llvm.parse_assembly(str(module), llvm.create_context())  # the global context would keep every constant
         parsed.triple = host().triple

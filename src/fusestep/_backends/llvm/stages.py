@@ -1,6 +1,7 @@
 """Lays out a program for one shape, as _native/csrc/stages.c runs it. Its kernels know nothing of the shape."""
 
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ class _Layout(NamedTuple):
     shape: Shape
     starts: dict[int, int]
     length: int
-    kernels: list[Any]  # keeps their code loaded
+    libraries: list[Any]  # the code at the addresses in `encoded`, which a cache may drop or replace at any time
 
 
 class Stages:
@@ -76,7 +77,12 @@ def _layout(passes: int, of_terms: bool, whole: torch.Size | None, description: 
     program, shape = (schedule_terms if of_terms else schedule)(with_passes(graph, passes)), Shape.decode(words, whole)
     starts, length = lay_out(program, shape, partial(_parts_of, shape))
     working = working_dtype(real_dtypes(bytes(codes[at] for at in graph.operands_in(Domain.ELEMENT))))
-    stages, kernels = [], []
+    stages, kernels, tiles = [], [], []
+
+    def tile_address(op: Op | None, dtype: torch.dtype, stride: int | None) -> int:
+        tiles.append(library := _tile_kernel(op, dtype, stride))
+        return int(library["move"])
+
     for stage in program.stages:
         dtype = working if stage.domain is Domain.ELEMENT else torch.float64
         kernels.append(
@@ -85,16 +91,23 @@ def _layout(passes: int, of_terms: bool, whole: torch.Size | None, description: 
         count = shape.count_of(stage.domain) if stage.graph.element_outputs else 0
         scalar_outputs = sum(1 << position for position, _ in stage.graph.scalar_outputs)
         accesses = tuple(
-            _access(shape, stage, own, is_written, starts, dtype) for _, own, is_written in stage.accesses()
+            _access(shape, stage, own, is_written, starts, dtype, tile_address)
+            for _, own, is_written in stage.accesses()
         )
         sizes = count, _chunk_of(shape, stage), length, scalar_outputs
         stages.append((*kernels[-1][:2], *sizes, dtype.itemsize, accesses))
     length += max(result_count for _, _, result_count, *_ in kernels)
-    return _Layout(_C.encode_program(length, tuple(stages)), program, shape, starts, length, kernels)
+    return _Layout(_C.encode_program(length, tuple(stages)), program, shape, starts, length, kernels + tiles)
 
 
 def _access(
-    shape: Shape, stage: Stage, temporary: Temporary, is_written: bool, starts: dict[int, int], dtype: torch.dtype
+    shape: Shape,
+    stage: Stage,
+    temporary: Temporary,
+    is_written: bool,
+    starts: dict[int, int],
+    dtype: torch.dtype,
+    tile_address: Callable[[Op | None, torch.dtype, int | None], int],
 ) -> tuple[Any, ...]:
     if temporary.op is Op.SIZE:
         return Access.CONSTANT, 0, 0, 0, shape.value_of(temporary), 0, 0, ()
@@ -105,11 +118,11 @@ def _access(
         return Access.SCALAR, start, 0, 0, 0.0, 0, 0, ()
     stride = dims[0][1] if dims[0][1] < 2 else None
     if not is_written:
-        return Access.REPEAT, start, 0, 0, 0.0, _tile_kernel(Op.LOAD, dtype, stride)["move"], 0, dims
+        return Access.REPEAT, start, 0, 0, 0.0, tile_address(Op.LOAD, dtype, stride), 0, dims
     if op not in REDUCTIONS:
-        return Access.WRITE, start, 0, 0, 0.0, _tile_kernel(None, dtype, 1)["move"], 0, dims
+        return Access.WRITE, start, 0, 0, 0.0, tile_address(None, dtype, 1), 0, dims
     join, identity = (op, -math.inf) if op is Op.AMAX else (Op.SUM, 0.0)
-    kernels = _tile_kernel(op, dtype, stride)["move"], _tile_kernel(join, torch.float64, 1)["move"]
+    kernels = tile_address(op, dtype, stride), tile_address(join, torch.float64, 1)
     size, parts = shape.count_of(temporary.domain), _parts_of(shape, stage, temporary)
     return Access.WRITE, start, size, parts, identity, *kernels, dims
 

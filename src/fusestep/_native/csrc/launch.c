@@ -213,16 +213,32 @@ static void reduce_entry(const Job *job, const Entry *entry, const Work *work, i
     }
 }
 
-// These kernels are few, and are never unloaded.
-static int find_reductions(Job *job, PyObject *kernel_for) {
+// Finds a kernel for each dtype. `owners` gets the references that keep their code in memory.
+static int find_reductions(Job *job, PyObject *kernel_for, PyObject **owners) {
     for (int dtype = 0; dtype < FIRST_INTEGER; dtype++) {
         if (!(job->plan->gradient_dtypes >> dtype & 1)) continue;
-        PyObject *found = PyObject_CallFunction(kernel_for, "i", dtype);
-        if (found) job->reductions[dtype] = (Reduction)address_in(found, 0);
-        Py_XDECREF(found);
+        owners[dtype] = PyObject_CallFunction(kernel_for, "i", dtype);
+        if (owners[dtype]) job->reductions[dtype] = (Reduction)address_in(owners[dtype], 0);
         if (PyErr_Occurred()) return -1;
     }
     return 0;
+}
+
+// Runs the kernels, and joins their partial results in order.
+static PyObject *launch_reduce(Job *job) {
+    if ((job->plan->rows && sum_rows(job->plan)) || !(job->work = allocate(job->count, sizeof(Work)))) return NULL;
+    size_t blocks = 0;
+    for (Py_ssize_t e = 0; e < job->count; e++) {
+        job->work[e].results = blocks;
+        blocks += round_up(job->entries[e]->count, NORM_BLOCK) / NORM_BLOCK;
+    }
+    if (!(job->results = allocate(blocks, sizeof(double))) || launch(job)) return NULL;
+    double total = 0;
+    for (size_t b = 0; b < blocks; b++) {
+        if (!isinf(job->order)) total += job->results[b];
+        else if (job->results[b] > total || isnan(job->results[b])) total = job->results[b];
+    }
+    return PyFloat_FromDouble(total);
 }
 
 PyObject *plan_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count) {
@@ -231,23 +247,9 @@ PyObject *plan_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     Plan *plan = (Plan *)self;
     Job job = {plan, plan->measured.entries, .count = plan->measured.host_count, .unit = NORM_BLOCK,
                .run = reduce_entry, .order = PyFloat_AsDouble(args[ORDER])};
-    if (PyErr_Occurred() || find_reductions(&job, args[KERNEL_FOR]) || (plan->rows && sum_rows(plan)) ||
-        !(job.work = allocate(job.count, sizeof(Work))))
-        return NULL;
-    size_t blocks = 0;
-    for (Py_ssize_t e = 0; e < job.count; e++) {
-        job.work[e].results = blocks;
-        blocks += round_up(job.entries[e]->count, NORM_BLOCK) / NORM_BLOCK;
-    }
-    PyObject *result = NULL;
-    if ((job.results = allocate(blocks, sizeof(double))) && !launch(&job)) {
-        double total = 0;
-        for (size_t b = 0; b < blocks; b++) {
-            if (!isinf(job.order)) total += job.results[b];
-            else if (job.results[b] > total || isnan(job.results[b])) total = job.results[b];
-        }
-        result = PyFloat_FromDouble(total);
-    }
+    PyObject *owners[FIRST_INTEGER] = {NULL};
+    PyObject *result = PyErr_Occurred() || find_reductions(&job, args[KERNEL_FOR], owners) ? NULL : launch_reduce(&job);
+    for (int dtype = 0; dtype < FIRST_INTEGER; dtype++) Py_XDECREF(owners[dtype]);
     free(job.work);
     free(job.results);
     return result;

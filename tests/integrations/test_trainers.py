@@ -115,6 +115,27 @@ def test_the_trainers_adafactor_takes_kernels_and_keeps_its_results_and_checkpoi
         torch.testing.assert_close(trainer.model.state_dict(), theirs.model.state_dict())
 
 
+class OnLists(transformers.Trainer):
+    """Its batches are lists of rows, as those of trl's GRPOTrainer are."""
+
+    def _prepare_inputs(self, rows):
+        return transformers.default_data_collator(rows)
+
+
+def test_a_trainer_whose_batches_are_lists(tmp_path, ran):
+    def trainer():
+        plain = trainer_in(tmp_path)
+        return OnLists(plain.model, plain.args, data_collator=list, train_dataset=plain.train_dataset)
+
+    theirs = trainer()
+    theirs.train()
+    ours = fusestep.take_over(trainer())
+    ours.train()
+    assert ran == {"kernel": 4 * TENSORS, "kernel norm": 4 * TENSORS}
+    assert ours.state.total_flos == theirs.state.total_flos
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+
+
 def with_lora(trainer):
     config = peft.LoraConfig(r=2, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, task_type="CAUSAL_LM")
     return transformers.Trainer(

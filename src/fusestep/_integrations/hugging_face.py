@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import is_
 from typing import Any
@@ -152,7 +152,7 @@ class _AfterBackward:
     def count_operations(count: Callable[[Any], int], callback: "_AfterBackward", inputs: Any) -> int:
         """Returns the Trainer's estimate: the main input's size, times a factor that changes only with the model."""
         model = callback.trainer.model
-        tokens = inputs.get(getattr(model, "main_input_name", "input_ids"))
+        tokens = inputs.get(getattr(model, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
         is_usual = hasattr(model, "num_parameters") and is_stock(model, "num_parameters", "transformers.modeling_utils")
         if not (is_usual and callback.trainer.is_in_train and isinstance(tokens, Tensor) and tokens.numel()):
             return count(inputs)

@@ -1,6 +1,8 @@
 """Training stays right, with one warning, however a kernel is broken."""
 
 import math
+import re
+import sys
 import warnings
 from weakref import WeakKeyDictionary
 
@@ -13,7 +15,7 @@ from fusestep._backends import triton as gpu
 from fusestep._backends.triton import jit, stages
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
-from fusestep._runtime import device_support, kernel_check
+from fusestep._runtime import device_support, kernel_check, kernel_trials
 
 
 @pytest.fixture
@@ -36,12 +38,12 @@ def unchecked(monkeypatch, ran):
 
 @pytest.fixture
 def miscompile(monkeypatch, unchecked):
-    """Replaces some text in the source of each kernel whose name begins in a certain way."""
+    """Replaces some text, or a pattern, in the source of each kernel whose name begins in a certain way."""
 
     def replace(name, old, new):
         def broken(source, **options):
             if source.startswith(f"def fusestep_{name}"):
-                source = source.replace(old, new)
+                source = source.replace(old, new) if isinstance(old, str) else old.sub(new, source)
             return load(source, **options)
 
         load = jit.load
@@ -163,12 +165,72 @@ def test_the_interpreter_is_never_given_a_devices_pointers(monkeypatch):
 
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_the_whole_check_reaches_a_second_block(is_broken, miscompile, monkeypatch, ran):
-    monkeypatch.setattr(kernel_check, "_IS_BRIEF", False)
+    monkeypatch.setattr(kernel_trials, "_IS_BRIEF", False)
     miscompile("", f")) * {BLOCK}", f")) * {BLOCK + is_broken}")
     with torch.inference_mode():
         step = fusestep.optim.SGD(parameters(3), max_grad_norm=1).step
         the_warning(step) if is_broken else step()
     assert set(ran) == ({"pytorch", "operations norm"} if is_broken else {"kernel", "kernel norm"})
+
+
+@pytest.fixture
+def thorough(monkeypatch):
+    """The check tries extreme values, even in Triton's interpreter. It leaves out the larger tensors."""
+    layouts = kernel_trials._layouts
+    monkeypatch.setattr(kernel_trials, "_IS_BRIEF", False)
+    monkeypatch.setattr(kernel_trials, "_layouts", lambda *ndim: layouts(*ndim)[:2])
+
+
+ROOT = r"tl\.sqrt_rn\((\w+)\)"
+EXTREME_FAULTS = {
+    "a root of zero": ("zeros", ROOT, r"tl.div_rn(\1, \g<0>)"),
+    "a root of a denormal": ("denormals", ROOT, r"tl.where((\1 > 0) & (\1 < 1.2e-38), float('nan'), \g<0>)"),
+    "flushing": ("denormals", r"= (v\d+ \* v\d+)\n", r"= tl.where(tl.abs(\1) < 1.2e-38, 0.0, \1)\n"),
+    "saturating": ("huge values", r"= (v\d+ \* v\d+)\n", r"= tl.where(\1 > 3e38, 3e38, \1)\n"),
+    "an infinite load": ("infinities", r"= (tl.load\(v\d+\)).to", r"= tl.where(\1 > 3e38, 3e38, \1).to"),
+    "a NaN load": ("NaN", r"= (tl.load\(v\d+\)).to", r"= tl.where(\1 != \1, 0.0, \1).to"),
+}
+
+
+@pytest.mark.parametrize("fault", EXTREME_FAULTS)
+def test_a_kernel_that_is_wrong_only_for_extreme_values_is_found(fault, miscompile, thorough, ran):
+    values, pattern, replacement = EXTREME_FAULTS[fault]
+    miscompile("elements", re.compile(pattern), replacement)
+    assert f", for {values}." in the_warning(Trio(ADAMW, parameters(5)).train)
+    assert set(ran) == {"pytorch"}
+
+
+NORM_FAULTS = {
+    "an overflow in float32": (torch.float32, "norm_parts", r"(if v\d+) == 0:", r"\1 == 2:"),
+    "an overflow in float64": (torch.float64, "norm_", r"(= tl.where\(\(v\d+ > 0\)) &", r"\1 & (blocks < 0) &"),
+    "a NaN": (torch.float32, "norm_parts", r"tl.abs\((\w+)\)", r"tl.where(\1 != \1, 0.0, \g<0>)"),
+    "a blind probe": (torch.float64, "norm_total", r"tl.store\(probe, \w+", "tl.store(probe, 1.0"),
+}
+
+
+@pytest.mark.parametrize("fault", NORM_FAULTS)
+def test_a_norm_that_misses_extreme_values_is_not_used(fault, miscompile, thorough, monkeypatch, ran):
+    dtype, name, pattern, replacement = NORM_FAULTS[fault]
+    monkeypatch.setattr(jit, "has_fast_float64", lambda device: False)
+    miscompile(name, re.compile(pattern), replacement)
+    norms, huge = [], torch.finfo(dtype).max ** 0.75
+    warning = the_warning(lambda: norms.append(fusestep.get_total_norm(torch.full((4,), huge, dtype=dtype))))
+    assert re.search("a norm's kernel (gives|misses)", warning)
+    assert norms[0].item() == pytest.approx(2 * huge)
+    assert set(ran) == {"operations norm"}
+
+
+@pytest.mark.parametrize("has_fast_float64", [False, True])
+def test_right_kernels_pass_though_the_host_flushes_denormals(has_fast_float64, unchecked, thorough, monkeypatch, ran):
+    monkeypatch.setattr(jit, "has_fast_float64", lambda device: has_fast_float64)
+    optimizer = ADAMW.ours(parameters(3), max_grad_norm=1)
+    can_flush = torch.set_flush_denormal(True)
+    try:
+        optimizer.step()
+        assert (sys.float_info.min / 2 == 0) == can_flush
+    finally:
+        torch.set_flush_denormal(False)
+    assert ran == {"kernel": 1, "kernel norm": 1}
 
 
 def test_a_kernel_is_checked_once_and_unseen(monkeypatch, unchecked, no_waiting, ran):

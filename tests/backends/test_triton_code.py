@@ -8,6 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fusestep._backends.triton.stage_kernels import divisor_words
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 BRIEF = {"sm_80", "sm_100"}  # these get each kind of kernel, but not each optimizer
@@ -69,9 +73,10 @@ def test_nvidia_code(target, compiled):
             assert ".local" not in ptx, stem
             widths = [access_widths(body) for body in loops(ptx)]
             has_codes = any(8 in found for found in widths)  # a thread's 8 codes, and a block's scale, are narrower
-            gathers = re.search(r"div\.[su]64", ptx)  # it finds each element's row or column, to load its float64
+            gathers = "mul.hi.u64" in ptx  # it finds each element's row or column, to load its float64
             assert {128, *((32, 64) if has_codes else ()), *((64,) if gathers else ())} in widths, stem
             assert any(found and max(found) <= 64 for found in widths), stem  # and a loop for unaligned tensors
+        assert not re.search(r"(div|rem)\.[su]64", ptx), stem  # which would call a subroutine
         if name == "fusestep_elements":
             assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", ptx), stem
         tool = triton.knobs.nvidia.cuobjdump.path
@@ -96,6 +101,9 @@ def test_amd_code(compiled):
     for name, stem in compiled["gfx942"]:
         assembly = stem.with_suffix(".amdgcn").read_text()
         assert re.search(r"\.private_segment_fixed_size: 0\b", assembly), stem
+        # These instructions take a denormal for zero, so what is small has to be scaled up first.
+        roots = len(re.findall("v_(sqrt|rsq)_f32", assembly))
+        assert "v_rsq_f32" not in assembly and (not roots or "0xf800000" in assembly), stem  # 2**-96
         if name in ("fusestep_elements", "fusestep_norm_parts"):
             assert re.search("(global|buffer)_(load|store)_dwordx4", assembly), stem
 
@@ -126,3 +134,11 @@ def test_where_triton_cannot_run_a_gpu_takes_operations_and_warns():
 
 def test_an_unknown_back_end_is_an_error():
     assert "FUSESTEP_BACKEND must be" in python("-c", "import fusestep", FUSESTEP_BACKEND="cuda").communicate()[1]
+
+
+@given(st.integers(0, 2**63 - 1), st.integers(1, 2**63 - 1) | st.sampled_from([2**power for power in range(63)]))
+def test_dividing_by_multiplying_is_exact(number, divisor):
+    multiplier, shift = divisor_words(divisor)
+    assert -(2**63) <= multiplier < 2**63
+    for own in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0)):
+        assert ((own * (multiplier % 2**64) >> 64) + own) % 2**64 >> shift == own // divisor

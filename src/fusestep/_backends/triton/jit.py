@@ -21,6 +21,9 @@ _serial_numbers = itertools.count()
 
 Launcher = Callable[[int, int, tuple[Any, ...]], None]  # takes a number of programs, a stream and arguments
 
+# A CUDA graph has only a kernel's address, and Triton unloads a kernel that is collected. So these stay for good.
+_captured: set[Launcher] = set()
+
 
 class Kernel(NamedTuple):
     """A function for Triton to compile."""
@@ -80,6 +83,8 @@ def load(source: str, one_warp: bool = False) -> Kernel:
     import triton
     from triton.language.extra import libdevice
 
+    if not is_interpreted() and triton.runtime.driver.active.get_current_target().backend == "hip":
+        source = source.replace("tl.sqrt_rn(", "libdevice.sqrt(")  # Triton 3.6's gives NaN for a denormal there
     # Triton reads a function's text through `inspect`.
     filename = f"<fusestep kernel {next(_serial_numbers)}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
@@ -104,6 +109,8 @@ def prepare(launches: Sequence[Launch], device: torch.device) -> None:
 def run(launches: Sequence[Launch], device: torch.device) -> None:
     """Launches kernels. All are prepared first, so that an interrupted compile leaves no step half done."""
     prepare(launches, device)
+    if is_capturing(device):
+        _captured.update(kernel.launchers[device] for kernel, _, _ in launches)
     stream = current_stream(device)
     for kernel, programs, arguments in launches:
         kernel.launchers[device](programs, stream, arguments)
@@ -118,8 +125,9 @@ def _launcher(kernel: Kernel, sample: tuple[Any, ...], device: torch.device) -> 
     if compiled is None:
         return partial(_interpret, function)
     launch = compiled.run  # asking for it loads the kernel
-    fixed = compiled.function, compiled.packed_metadata, None, None, None  # the last three are for launch hooks
-    return lambda programs, stream, arguments: launch(programs, 1, 1, stream, *fixed, *arguments)
+    fixed = compiled.packed_metadata, None, None, None  # the last three are for launch hooks
+    # The launcher holds `compiled`, and so keeps its code loaded.
+    return lambda programs, stream, arguments: launch(programs, 1, 1, stream, compiled.function, *fixed, *arguments)
 
 
 def _interpret(function: Any, programs: int, stream: int, arguments: tuple[Any, ...]) -> None:

@@ -23,12 +23,24 @@ class Columns(NamedTuple):
 
     sizes: int  # one for each dimension, last first
     strides: int
+    divisors: int  # two words from `divisor_words` for each size, and then for each stride
     first_blocks: int  # for each domain that it writes: that of its kernel, and that of the join
 
     @staticmethod
     def of(stage: Stage, ndim: int) -> "Columns":
         sizes = Word.POINTERS + len(stage.graph.operands)
-        return Columns(sizes, sizes + ndim, sizes + 2 * ndim)
+        return Columns(sizes, sizes + ndim, sizes + 2 * ndim, sizes + 6 * ndim)
+
+
+def divisor_words(divisor: int) -> tuple[int, int]:
+    """Returns a signed multiplier and a shift that divide any number below 2**63. A divisor of 0 counts as 1.
+
+    A GPU has no instruction for 64-bit division, and the subroutine for it is slow and can spill registers.
+    """
+    divisor = max(divisor, 1)
+    shift = (divisor - 1).bit_length()
+    multiplier = (1 << 64 + shift) // divisor + 1  # its 65th bit is always set, and is left out
+    return (multiplier + 2**63) % 2**64 - 2**63, shift
 
 
 class Tiling(NamedTuple):
@@ -64,7 +76,7 @@ def update(stage: Stage, dtypes: Sequence[torch.dtype], ndim: int) -> str:
     def gather(e: Emitter, position: int, domain: Domain, tile: Place) -> Place:
         axes = _Axes(e, stage, ndim)
         offset = e.let(f"at + {tile.lanes}")
-        indices = {a: e.let(f"{offset} // tl.maximum({axes.strides[a]}, 1) % {axes.sizes[a]}") for a in axes.of(domain)}
+        indices = {axis: axes.index_at(offset, axis) for axis in axes.of(domain)}
         return _place(e, position, torch.float64, axes.offset(domain, indices), tile.mask)
 
     repeated = {at: own.domain for at, own, _ in stage.accesses() if own.domain is not Domain.TENSOR}
@@ -147,6 +159,9 @@ class _Axes:
         columns, self.e = Columns.of(stage, ndim), e
         self.sizes = [e.let(f"tl.load(entry + {columns.sizes + axis})") for axis in range(ndim)]
         self.strides = [e.let(f"tl.load(entry + {columns.strides + axis})") for axis in range(ndim)]
+        words = [e.let(f"tl.load(entry + {columns.divisors + word})") for word in range(4 * ndim)]
+        divisors = list(zip(words[::2], words[1::2], strict=True))
+        self._by_size, self._by_stride = divisors[:ndim], divisors[ndim:]
 
     def of(self, domain: int) -> list[int]:
         return [axis for axis in range(len(self.sizes)) if domain >> axis & 1]
@@ -158,9 +173,20 @@ class _Axes:
         """Returns the index along each axis, of the value with some number among theirs."""
         indices = {}
         for axis in axes[:-1]:
-            size = self.e.let(f"tl.maximum({self.sizes[axis]}, 1)")
-            indices[axis], number = self.e.let(f"{number} % {size}"), self.e.let(f"{number} // {size}")
+            number, indices[axis] = self._divmod(number, axis)
         return indices | dict.fromkeys(axes[-1:], number)
+
+    def index_at(self, offset: str, axis: int) -> str:
+        """Returns the index along an axis, of the element at some offset in memory."""
+        return self._divmod(self._quotient(offset, *self._by_stride[axis]), axis)[1]
+
+    def _divmod(self, number: str, axis: int) -> tuple[str, str]:
+        quotient = self._quotient(number, *self._by_size[axis])
+        return quotient, self.e.let(f"{number} - {quotient} * {self.sizes[axis]}")
+
+    def _quotient(self, number: str, multiplier: str, shift: str) -> str:
+        number, multiplier, shift = (f"{x}.to(tl.uint64, bitcast=True)" for x in (number, multiplier, shift))
+        return self.e.let(f"((tl.umulhi({number}, {multiplier}) + {number}) >> {shift}).to(tl.int64, bitcast=True)")
 
     def offset(self, domain: Domain, indices: dict[int, str]) -> str:
         """Returns where a domain has the value at some indices."""
@@ -174,14 +200,14 @@ def _find_results(e: Emitter, stage: Stage, ndim: int, domain: Domain, kernel: i
     column = Columns.of(stage, ndim).first_blocks + 2 * list(written_domains(stage)).index(domain) + kernel
     e.write(f"table = rows + {column - Word.FIRST_BLOCK}")
     e.find_block()
-    e.write(f"own = block - tl.load(entry + {Word.FIRST_BLOCK})", "entry = rows + index * stride")
+    e.write(f"own = (block - tl.load(entry + {Word.FIRST_BLOCK})).to(tl.int32)", "entry = rows + index * stride")
     axes = _Axes(e, stage, ndim)
     e.write(
         f"count = {axes.count(axes.of(domain))}",
         f"length = {axes.count(axes.of(stage.domain.without(domain)))}",
-        f"tiles = tl.maximum((count + {width - 1}) // {width}, 1)",
-        "part = own // tiles",
-        f"result = own % tiles * {width} + tl.arange(0, {width})",
+        f"tiles = tl.maximum((count + {width - 1}) // {width}, 1).to(tl.int32)",  # each has a program
+        "part = (own // tiles).to(tl.int64)",
+        f"result = (own % tiles).to(tl.int64) * {width} + tl.arange(0, {width})",
     )
     return axes
 

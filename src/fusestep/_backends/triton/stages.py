@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 from functools import lru_cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.shapes import Shape, lay_out
 from fusestep._backends.triton import jit, map_kernel, scalar_locator, stage_kernels
-from fusestep._backends.triton.stage_kernels import Tiling, written_domains
+from fusestep._backends.triton.stage_kernels import Tiling, divisor_words, written_domains
 from fusestep._backends.triton.table import BLOCK, upload
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
@@ -26,7 +27,7 @@ _WORKSPACE, _CONSTANTS, _TOTALS, _TERMS = range(4)  # the buffers that a tempora
 class _Table(NamedTuple):
     """The words of a stage's table that depend on shapes alone."""
 
-    words: Tensor  # pointers to temporaries, counted from their buffers; sizes; strides; first blocks
+    words: Tensor  # pointers to temporaries, counted from their buffers; sizes; strides; divisors; first blocks
     buffers: list[int]  # of each temporary
     blocks: list[int]  # of each kernel
 
@@ -192,12 +193,14 @@ def _layout(program: Program, has_axes: bool, given: tuple[Shape, ...]) -> _Layo
             return (_TERMS if is_written else _TOTALS), int(temporary.label) + is_written * entry * Limit.MAX_TOTALS
         return _WORKSPACE, starts[entry][temporary.node]
 
+    axes = [[*shape.sizes, *shape.strides] for shape in shapes]
+    axes = [[*own, *chain.from_iterable(map(divisor_words, own))] for own in axes]
     tables = []
     for stage in program.stages:
         rows, blocks = [], [0] * 2 * len(written_domains(stage))
         for entry, shape in enumerate(shapes):
             places = [locate(entry, temporary, is_written) for _, temporary, is_written in stage.accesses()]
-            rows.append([*(8 * offset for _, offset in places), *shape.sizes, *shape.strides, *blocks, 0])
+            rows.append([*(8 * offset for _, offset in places), *axes[entry], *blocks, 0])
             blocks = [before + own for before, own in zip(blocks, _blocks_of(shape, stage), strict=True)]
         has_kernel = [used for domain in written_domains(stage) for used in (True, domain is not stage.domain)]
         launched = [count for count, used in zip(blocks, has_kernel, strict=True) if used]

@@ -265,3 +265,36 @@ def test_a_disabled_scaler_serves_the_usual_loop(ran):
     scaler.update()
     assert torch.equal(param, expected)
     assert ran == {"kernel": 1}
+
+
+class Forwarding:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def __getattr__(self, name):
+        return getattr(self.optimizer, name)
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+@pytest.mark.parametrize("way", ["plain", "unscaled", "wrapped", "converted", "compiled"])
+def test_a_step_that_pytorchs_scaler_skips_is_reported(way):
+    param, scaler, seen = with_grad(torch.ones(4)), started_scaler(torch.amp.GradScaler), []
+    if way == "converted":
+        optimizer = fusestep.convert(torch.optim.SGD([param]), max_grad_norm=10.0)
+    else:
+        optimizer = fusestep.optim.SGD([param], max_grad_norm=10.0)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(bool(optimizer.step_skipped)))
+    step = torch.compile(lambda own: scaler.step(own), backend="eager") if way == "compiled" else scaler.step
+    for value in (1.0, 2.0, math.inf, math.nan, 3.0, math.inf):
+        param.grad = torch.full((4,), value * scaler.get_scale())
+        if way == "unscaled":
+            scaler.unscale_(optimizer)
+        step(Forwarding(optimizer) if way == "wrapped" else optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert not hasattr(optimizer, "_step_supports_amp_scaling")  # Lightning would refuse to clip
+        expected = (False, 2 * value) if math.isfinite(value) else (True, math.inf)
+        assert (optimizer.step_skipped.item(), optimizer.grad_norm.item()) == expected
+    assert seen == [False, False, True]  # before a step, they describe the last one
+    optimizer.step()
+    assert not optimizer.step_skipped

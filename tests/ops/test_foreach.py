@@ -106,12 +106,12 @@ def test_a_tuple_fills_several_lists_from_their_old_values():
 
 
 def test_it_is_traced_once_for_any_numbers():
-    calls = []
-    scale_ = fusestep.foreach(lambda x, factor: calls.append(1) or x * factor)
+    calls = itertools.count(1)  # a list that grew would count as a change
+    scale_ = fusestep.foreach(lambda x, factor: next(calls) and x * factor)
     tensor = torch.ones(1)
     for factor in (2, 0.25, torch.tensor(3.0)):
         scale_([tensor], factor)
-    assert (tensor.item(), len(calls)) == (1.5, 1)
+    assert (tensor.item(), next(calls)) == (1.5, 2)
 
 
 @pytest.mark.parametrize(("a", "b"), [([1, 0, 0], [0, 0, 5]), ([1, 0, 2], [0, 4, 0]), ([0, 0, 0], [0, 4, 5])])

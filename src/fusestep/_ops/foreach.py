@@ -3,17 +3,17 @@
 import functools
 import inspect
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
+from fusestep._compiler.frontend.captured import captured_by, warn_of_many_constants
 from fusestep._compiler.frontend.shapes import FULL, KindNeeded, TensorKind
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.frontend.values import sign_of
-from fusestep._compiler.ir import Graph, Op, Operand, Role
+from fusestep._compiler.ir import Graph, Operand, Role
 from fusestep._native import HAS_COMPLEX, Number, Path, Plan, Signature
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
@@ -23,7 +23,10 @@ from fusestep._runtime.validation import element_error, write_error
 from fusestep._torch_internals import increment_versions, uncompiled
 
 _MAX_LISTS = 16
-_MANY_CONSTANTS = 8  # so many graphs from one piece of code, alike but for their constants, are worth a warning
+_COMPILES_OFTEN = (
+    "fusestep.foreach compiles this function anew for each value of a number that it captures. Pass the number as an "
+    "argument: make `scale_ = foreach(lambda x, rate: x * rate)` once, and call `scale_(tensors, rate)`"
+)
 _LIST = object()
 _SIGNS = {sign: object() for sign in (-1, 0, 1)}  # with `_LIST`, the kinds of argument that are not constants
 
@@ -55,9 +58,12 @@ class Operation:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._signatures: dict[tuple[Any, ...], Signature | None] = {}
+        self._captured = captured_by(function)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """Plans a call with these arguments."""
+        if self._captured and self._captured.have_changed():
+            self._signatures, self._captured = {}, captured_by(self._function)
         kinds: list[Any] = []
         lists: list[list[Tensor]] = []
         scalars: list[Number] = []
@@ -90,12 +96,13 @@ class Operation:
         return plan
 
     def _signature(self, pattern: tuple[Any, ...], kind: TensorKind | None) -> Signature | None:
-        if (pattern, kind) not in self._signatures:
+        known = self._signatures  # another thread may replace it
+        if (pattern, kind) not in known:
             try:
-                self._signatures[pattern, kind] = signature_of(self._trace(pattern, kind))
+                known[pattern, kind] = signature_of(self._trace(pattern, kind))
             except KindNeeded:
-                self._signatures[pattern, kind] = None
-        return self._signatures[pattern, kind]
+                known[pattern, kind] = None
+        return known[pattern, kind]
 
     def _in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
         """Returns the arguments in their declared order, so that a call's order does not decide which is written."""
@@ -144,29 +151,8 @@ class Operation:
         outputs = {operands[key]: value for key, value in changed.items()}
         tracer.broadcast([FULL, *(tracer.value(value)._shape for value in changed.values())])
         graph = tracer.graph(list(operands.values()), map(self._name, scalars), outputs)
-        _warn_of_captured_numbers(self._function, graph)
+        warn_of_many_constants(self._function, graph, _COMPILES_OFTEN)
         return graph
-
-
-_constants_seen: weakref.WeakKeyDictionary[Any, set[tuple[str, ...]]] = weakref.WeakKeyDictionary()
-
-
-def _warn_of_captured_numbers(function: Callable[..., Any], graph: Graph) -> None:
-    """Warns once if the same code keeps being traced with new constants, each of which compiles another kernel."""
-    if (code := getattr(getattr(function, "func", function), "__code__", None)) is None:
-        return
-    seen = _constants_seen.setdefault(code, set())
-    if len(seen) < _MANY_CONSTANTS:
-        seen.add(tuple(node.label for node in graph.nodes if node.op is Op.CONSTANT))
-        if len(seen) == _MANY_CONSTANTS:
-            warnings.warn_explicit(
-                "fusestep.foreach compiles this function anew for each value of a number that it captures. Pass the "
-                "number as an argument: make `scale_ = foreach(lambda x, rate: x * rate)` once, and call "
-                "`scale_(tensors, rate)`",
-                UserWarning,
-                code.co_filename,
-                code.co_firstlineno,
-            )
 
 
 def _localize(plan: Plan) -> None:

@@ -54,6 +54,7 @@ def plan_step(
     `options` are the optimizer's step options. `chosen` limits the plan to some parameters, by their group's index.
     """
     allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
+    rule.forget_stale_traces()
     reader = _reader(rule, options["precision"], options["state_bits"], options["lazy"])
     plan = _C.plan_groups(reader, groups, states, allowed, writes_gradients, chosen, includes_all)
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
@@ -144,6 +145,7 @@ def kind_of(tensor: Any) -> TensorKind:
 
 def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
     """Reads one group as a step with these step options would. With `index`, errors name the group."""
+    rule.forget_stale_traces()
     reader = _reader(rule, options.get("precision"), options.get("state_bits"), options.get("lazy", False))
     return reader.read(group, index)
 

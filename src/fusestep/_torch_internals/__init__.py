@@ -15,6 +15,7 @@ from fusestep._torch_internals.modes import (
 from fusestep._torch_internals.modules import BUFFERS, CHILDREN, PARAMETERS, is_replica, overrides_listing
 from fusestep._torch_internals.optimizers import (
     AFTER_STEP,
+    ScalerStepListener,
     calling_after_step,
     has_own_step,
     has_step_hooks,
@@ -50,6 +51,7 @@ from fusestep._torch_internals.tensors import (
     shares_storage,
     stored_indices,
     stored_values,
+    version_of,
 )
 
 __all__ = [
@@ -58,6 +60,7 @@ __all__ = [
     "CHILDREN",
     "GRAD_GETTER",
     "PARAMETERS",
+    "ScalerStepListener",
     "assert_on_device",
     "base_of",
     "calling_after_step",
@@ -108,5 +111,6 @@ __all__ = [
     "uncompiled",
     "untransformed",
     "unwrapped_step",
+    "version_of",
     "without_subclass_handlers",
 ]

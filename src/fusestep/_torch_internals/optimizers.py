@@ -1,11 +1,12 @@
 """Optimizers' hooks, schedulers' wrappers and scalers' records."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from importlib import import_module
 from inspect import getattr_static
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -156,3 +157,31 @@ def is_called_on_overflow(optimizer: Optimizer) -> bool:
 def leave_overflows_to(optimizer: Optimizer) -> None:
     """Makes PyTorch's scaler leave unscaling and skipping to the optimizer."""
     optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+
+
+class ScalerStepListener:
+    """Lets a class of optimizers hear of `torch.amp.GradScaler.step`, which does not call them on an overflow.
+
+    It stands in for the flag that `is_called_on_overflow` reads, as the scaler does just before it decides. The flag
+    still seems to be missing, unless it is set on the object. `listen` gets the optimizer and its `scaler_record`.
+    """
+
+    def __init__(self, listen: Callable[[Any, dict[str, Any]], None]) -> None:
+        self.listen = listen
+
+    @uncompiled
+    def __get__(self, optimizer: Any, owner: type) -> NoReturn:
+        frame: Any = sys._getframe(1)
+        while frame.f_back and _passes_on(frame):
+            frame = frame.f_back
+        if frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__ and "optimizer_state" in frame.f_locals:
+            self.listen(optimizer, frame.f_locals["optimizer_state"])
+        raise AttributeError("_step_supports_amp_scaling")
+
+
+def _passes_on(frame: Any) -> bool:
+    """Whether a frame is a wrapper's `__getattr__`, or one of those that `uncompiled` adds."""
+    return frame.f_code.co_name == "__getattr__" or frame.f_globals.get("__name__") in _UNCOMPILING_MODULES
+
+
+_UNCOMPILING_MODULES = uncompiled.__module__, "torch._compile", "torch._dynamo.eval_frame"

@@ -13,6 +13,7 @@ assert_on_device: Callable[[torch.Tensor, str], None] = torch._assert_async
 increment_versions: Callable[[list[torch.Tensor]], None] = torch._C._increment_version
 is_transformed: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 layout_of: Callable[[torch.Tensor], tuple[Any, tuple[Any, ...]]] = attrgetter("_spec.mesh", "_spec.placements")
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")  # `to_local()` costs microseconds
 # `is_initialized()` reads this through three Python calls.
 default_process_group: Callable[[], Any] = bool

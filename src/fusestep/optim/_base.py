@@ -21,9 +21,10 @@ from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.options import DEFAULT_OPTIONS, Nonfinite, check_options, read_options
 from fusestep._runtime.planning import check_parameters, checked_settings, plan_step, settings_of
 from fusestep._runtime.step import step as run_step
-from fusestep._torch_internals import hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
+from fusestep._torch_internals import ScalerStepListener, hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
 from fusestep.optim import _constructor
 from fusestep.optim._attributes import Computed, Option, StateBitsOption
+from fusestep.optim._scaler_skips import AwaitedStep, await_step
 
 OPTIONS_KEY = "_extras"  # of the step options in a pickle
 _OPTION_NAMES = tuple(DEFAULT_OPTIONS)
@@ -81,7 +82,9 @@ class Base(Optimizer):
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
     _step_options: dict[str, Any]
-    _step_result: StepResult
+    _step_result: StepResult | AwaitedStep
+
+    _step_supports_amp_scaling: Any = ScalerStepListener(await_step)
 
     _early_step: Listener | None = None
     _claimed: set[Tensor] | None = None  # the parameters so far, while the constructor runs

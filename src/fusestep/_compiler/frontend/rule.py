@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 
+from fusestep._compiler.frontend.captured import captured_by, warn_of_many_constants
 from fusestep._compiler.frontend.hyperparameters import ANY, Hyperparameter, hyperparameters_of
 from fusestep._compiler.frontend.shapes import FULL, SCALAR, Shape, TensorKind
 from fusestep._compiler.frontend.slots import PerGroup, Reduced, Scalar, Slot, operand_of, slot_for
@@ -16,6 +17,10 @@ from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_COMPILES_OFTEN = (
+    "fusestep compiles this rule anew for each value of a number that it captures. Make the number a hyperparameter, "
+    "and set it in the optimizer's param_groups"
+)
 
 
 class State(dict[str, Any]):
@@ -63,6 +68,7 @@ class Rule:
         # For a group, the optimizer of PyTorch's whose step does the same, if there is one.
         self.pytorch_class: Callable[[Mapping[str, Any]], type | None] = lambda group: None
         self.cache: dict[tuple[Any, ...], Any] = {}
+        self.captured = captured_by(function)
         self.hyperparameters = hyperparameters_of(function)
         if not isinstance(declared, Mapping):
             raise TypeError(f"state_slots must be a dict, but is {declared!r}")
@@ -80,6 +86,11 @@ class Rule:
         self.inputs = self.hyperparameters + in_group
         self.scalars = [argument.name for own in self.inputs for argument in own.arguments]
 
+    def forget_stale_traces(self) -> None:
+        """Empties the cache if a global or captured value has changed. Call it before the cache is used for a step."""
+        if self.captured and self.captured.have_changed():
+            self.cache, self.captured = {}, captured_by(self.function)
+
     def slots_for(self, ndim: int) -> dict[str, Slot]:
         """Returns the slots of a parameter with so many dimensions."""
         return {key: slot_for(slot, ndim) for key, slot in self.slots.items()}
@@ -87,6 +98,8 @@ class Rule:
     def trace(self, signs: Sequence[int], is_first: bool, kind: TensorKind | None = None) -> Trace:
         """Returns the rule's own arithmetic for scalars with these signs, on a first step or a later one."""
         trace = self.trace_alone(signs, is_first, kind)
+        if self.captured and not is_first:
+            warn_of_many_constants(self.function, trace.graph, _COMPILES_OFTEN)
         if self.group_slots:
             own, common = trace.group_graph, group_update(self, tuple(signs))
             if (own.nodes, own.outputs) != (common.nodes, common.outputs):

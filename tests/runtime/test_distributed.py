@@ -17,7 +17,12 @@ from counting import Ran
 from ranks import World
 from support import ADAGRAD, ADAMW, NADAM, PACKAGED_TYPICAL, SGD, TYPICAL, bits, randomise_grads, started_scaler
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -647,7 +652,7 @@ def reduces(engine, name, all_reduces, flags):
 @pytest.mark.parametrize("flags", [{}, {"foreach": False}], ids=str)
 def test_reductions_span_whole_tensors(on, engine, name, stages, flags):
     groups = {"ddp": 0, "fsdp over tp": 2}.get(engine, 1)
-    on(ENGINES[engine][0], reduces, engine, name, stages * groups, flags)
+    on(ENGINES[engine][0], reduces, engine, name, (stages + 1) * groups, flags)  # one compares which gradients exist
 
 
 def foreach_reduces():
@@ -677,3 +682,74 @@ def refuses_parts():
 
 def test_reductions_over_parts_that_an_engine_hands_out_are_refused(on):
     on(2, refuses_parts)
+
+
+def sharded_ones(count, **shape):
+    mesh = mesh_of(**shape)
+    return [nn.Parameter(distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)] * mesh.ndim)) for _ in range(count)]
+
+
+def other_gradients(name, flags, first_has, shape):
+    params = sharded_ones(2, **shape)
+    optimizer, is_first = getattr(optim, name)([{"params": params, **flags}]), dist.get_rank() == 0
+    for index in first_has if is_first else [1]:
+        params[index].grad = torch.ones_like(params[index])
+    with pytest.raises(RuntimeError, match="gradients for different parameters") as error:
+        optimizer.step()
+    assert ("none for parameter" in str(error.value)) == (not is_first or len(first_has) < 2)
+    assert not optimizer.state
+    assert all((whole(param) == 1).all() for param in params)
+    params[0].grad, params[1].grad = None, torch.ones_like(params[1])  # one that no rank has used is no error
+    optimizer.step()
+    assert list(map(id, optimizer.state)) == [id(params[1])]
+
+
+@pytest.mark.parametrize("name", ["Lamb", "Adafactor", "Prodigy", "Muon"])
+@pytest.mark.parametrize("first_has", [[0], [0, 1], []], ids=["another", "more", "none"])
+def test_sums_over_ranks_that_have_other_gradients_are_refused_on_all(on, name, first_has):
+    on(2, other_gradients, name, {}, first_has, {"dp": 2})
+
+
+def test_that_refusal_reaches_a_whole_grid_without_kernels(on):
+    on(4, other_gradients, "Lamb", {"foreach": False}, [0], {"dp": 2, "tp": 2})
+
+
+def experts(shape):
+    (shared,), expert = sharded_ones(1, **shape), nn.Parameter(torch.ones(1))
+    shared.grad, expert.grad = torch.zeros_like(shared), torch.tensor([4.0 if dist.get_rank() else 3.0])
+    params = [shared, expert]
+    optimizer = optim.SGD(params, lr=1, max_grad_norm=1)
+    for call in (optimizer.step, partial(fusestep.clip_grad_norm_, params, 1)):
+        with pytest.raises(RuntimeError, match="their norm differs from rank to rank"):
+            call()
+    assert (expert.item(), expert.grad.item()) == (1, 4 if dist.get_rank() else 3)
+    assert whole(fusestep.get_total_norm([param.grad for param in params], "inf")) == 4
+    optim.SGD(params, lr=1, nonfinite="skip").step()  # which needs no norm
+    optimizer.step(grad_norm=5.0)
+    assert expert.item() == pytest.approx(1 - 1.2 * expert.grad.item())
+    expert.grad.fill_(3 + dist.get_rank() / 1000)  # as replicas may differ
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx(3, rel=0.002)
+
+
+@pytest.mark.parametrize("shape", [{"dp": 2}, {"dp": 2, "tp": 2}], ids=["line", "grid"])
+def test_plain_parameters_that_differ_by_rank_are_not_taken_for_replicas(on, shape):
+    on(math.prod(shape.values()), experts, shape)
+
+
+def saves_with_an_idle_rank(options):
+    model, _ = spread("fsdp", network())
+    optimizer, before = ADAMW.ours(model.parameters(), **options), [whole(param) for param in model.parameters()]
+    for param in model.parameters() if dist.get_rank() == 0 else ():
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    optimizer.zero_grad()
+    state = get_optimizer_state_dict(model, optimizer)["state"]
+    first, second = whole(state["0.weight"]["exp_avg"]).chunk(2)
+    assert first.all() and not second.any()
+    assert torch.equal(whole(model[0].weight)[4:], before[0][4:])
+
+
+@pytest.mark.parametrize("options", [{"max_grad_norm": 1.0}, {"nonfinite": "skip"}], ids=str)
+def test_a_rank_that_has_had_no_gradient_can_save(on, options):
+    on(2, saves_with_an_idle_rank, options)

@@ -53,7 +53,7 @@ def trains(shape):
             ours.step()
         assert_same(model.parameters(), reference.parameters())
         assert ran.updates() == {"kernel": 2 * 6 + 8}
-        assert (all_to_all.call_count, all_reduce.call_count) == (2, len(shape) + 1)  # the clipping's, and the norms'
+        assert (all_to_all.call_count, all_reduce.call_count) == (2, len(shape) + 2)  # clipping, gradients, norms
         owned = torch.tensor(sum(len(call.args[0]) for call in stacks.call_args_list))
         assert 0 < owned < 6
         dist.all_reduce(owned, group=mesh.get_group("shards"))

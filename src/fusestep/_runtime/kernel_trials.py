@@ -260,7 +260,7 @@ def compare_norm(gpu: int, order: float, codes: int) -> str | None:
         (number,) = devices.gpus_in(plan.measured_devices)
         norm, probe, rounded = (result.cpu() for result in triton.norm(plan, number, order))
         is_right = math.isclose(norm, expected, rel_tol=1e-6 / min(order, 1)) and rounded == norm.to(rounded.dtype)
-        if not (is_right or all(map(math.isnan, (norm, rounded, expected)))):
+        if not (is_right or (norm.isnan() and rounded.isnan() and math.isnan(expected))):
             return f"gives {norm:.8g}, rounded to {rounded:.8g}, where PyTorch gives {expected:.8g}"
         are_finite = all(scratch.buffer.isfinite().all() for scratch in operands)
         if math.isfinite(probe) != are_finite:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
 from fusestep._runtime import execution, matrices, pytorch_step, small_state, sparse, state
@@ -18,9 +19,11 @@ from fusestep._runtime.tensor_list import SCALE, TensorList
 from fusestep._runtime.validation import validate
 
 
-def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States) -> StepResult:
+def step(
+    plan: Plan, options: StepOptions, groups: Groups, states: state.States, rule: Rule | None = None
+) -> StepResult:
     """Validates, measures and updates the entries of a plan. New state goes into `states`."""
-    ranks = sharding.localize(plan, options, groups) if is_distributed() else None
+    ranks = sharding.localize(plan, options, groups, rule) if is_distributed() else None
     if plan.fallback_count:  # C vouches for all other entries
         small_state.convert_stale(plan, groups, states)
         validate(plan, groups)
@@ -35,7 +38,11 @@ def step(plan: Plan, options: StepOptions, groups: Groups, states: state.States)
                 passes |= Pass.SKIP
             # A skipped step must not leave state behind, so the few steps that make state wait for the flag.
             if (not passes & Pass.SKIP or _makes_state(plan)) and is_set(result.statistics.skips()):
-                return result
+                if not (ranks and ranks.has_gpu_collectives):
+                    return result
+                # Ranks that do not wait go on to the collectives. So does this one, and it keeps nothing.
+                passes = passes & ~Pass.STORE_UNSCALED | Pass.SKIP
+                states = {param: dict(own) for param, own in states.items()}
         if passes & Pass.CLIP and _factor_may_be_tiny(result.statistics):
             passes |= Pass.SPLIT_FACTOR
 

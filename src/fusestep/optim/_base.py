@@ -184,7 +184,7 @@ class Base(Optimizer):
         if advances_groups:
             self._check_groups()
             group_state.prepare(self._rule, groups)
-        self._step_result = run_step(plan, options, groups, state)
+        self._step_result = run_step(plan, options, groups, state, self._rule)
         if advances_groups:
             group_state.advance(self._rule, groups, self._step_result)
         return loss

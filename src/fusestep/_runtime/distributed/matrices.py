@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep._runtime.distributed.shards import Layout
-from fusestep._torch_internals import sharding_placements
+from fusestep._runtime.distributed.collectives import Peers, sharded_dims
+from fusestep._runtime.distributed.shards import Layout, wrap_as_dtensor
 
 
 class Stack(NamedTuple):
@@ -21,28 +21,20 @@ class Stack(NamedTuple):
     length: int
 
 
-def _sharded_dims(layout: Layout) -> list[int]:
-    """Returns the dimensions of the mesh along which ranks hold different parts."""
-    if layout is None or layout[0].get_coordinate() is None:
-        return []
-    mesh, placements = layout
-    return [dim for dim, own in enumerate(placements) if type(own) in sharding_placements() and mesh.size(dim) > 1]
-
-
 def is_sharded(layout: Layout) -> bool:
     """Returns whether this rank holds only a part of such a tensor."""
-    return bool(_sharded_dims(layout))
+    return bool(sharded_dims(layout))
 
 
 def _has_owners(layout: Any) -> bool:
     """Returns whether tensors are cut along one dimension into consecutive chunks, as `fully_shard` does."""
-    dims = _sharded_dims(layout)
+    dims = sharded_dims(layout)
     return len(dims) == 1 and type(layout[1][dims[0]]) is torch.distributed.tensor.Shard
 
 
 def owner_count(layout: Any) -> int:
     """Returns among how many ranks such matrices are dealt out."""
-    return layout[0].size(_sharded_dims(layout)[0]) if _has_owners(layout) else 1
+    return layout[0].size(sharded_dims(layout)[0]) if _has_owners(layout) else 1
 
 
 def prepare(stacks: list[Stack], workspace: Tensor, layout: Any) -> tuple[list[Tensor], list[Callable[[], None]]]:
@@ -84,8 +76,9 @@ def _dealt(stacks: list[Stack], ranks: int) -> list[list[int]]:
 
 def _on_owners(stacks: list[Stack], shares: list[list[int]], local: Tensor, sent: list[int], layout: Any) -> None:
     """Sends the shards to their owners, calls the function and returns them: two all-to-alls for all matrices."""
-    (mesh_dim,) = _sharded_dims(layout)
-    group, dim = layout[0].get_group(mesh_dim), layout[1][mesh_dim].dim
+    (mesh_dim,) = sharded_dims(layout)
+    peers, dim = Peers.along(layout[0], mesh_dim), layout[1][mesh_dim].dim
+    group = peers.group
     owned = list(zip(stacks, shares[group.rank()], strict=True))
     shapes = [
         [(count, *_chunk_shape(stack.shape, dim, rank, group.size())) for stack, count in owned]
@@ -94,14 +87,14 @@ def _on_owners(stacks: list[Stack], shares: list[list[int]], local: Tensor, sent
     sizes = [list(map(math.prod, own)) for own in shapes]
     received = list(map(sum, sizes))
     inbox = local.new_empty(sum(received))
-    torch.distributed.all_to_all_single(inbox, local, received, sent, group)
+    peers.all_to_all(inbox, local, received, sent)
     pieces = [part.split(own) for part, own in zip(inbox.split(received), sizes, strict=True)]
     for at, stack in enumerate(stacks):
         shards = [own[at].view(shape[at]) for own, shape in zip(pieces, shapes, strict=True)]
         axis = 1 + dim % len(stack.shape)
         stack.replace(whole := torch.cat(shards, axis))
         torch.split_with_sizes_copy(whole, [shard.size(axis) for shard in shards], axis, out=shards)
-    torch.distributed.all_to_all_single(local, inbox, sent, received, group)
+    peers.all_to_all(local, inbox, sent, received)
 
 
 def _chunk_shape(shape: torch.Size, dim: int, rank: int, ranks: int) -> list[int]:
@@ -113,8 +106,7 @@ def _chunk_shape(shape: torch.Size, dim: int, rank: int, ranks: int) -> list[int
 
 def _on_all_ranks(stack: Stack, shards: list[Tensor], layout: Any) -> None:
     """For any other sharding, such as FSDP's beside tensor parallelism: DTensor gathers, and each rank computes all."""
-    api, strides = torch.distributed.tensor, torch.empty(stack.shape, device="meta").stride()
-    tensors = [api.DTensor.from_local(shard, *layout, shape=stack.shape, stride=strides) for shard in shards]
-    stack.replace(wholes := torch.stack([tensor.full_tensor() for tensor in tensors]))
+    tensors: list[Any] = [wrap_as_dtensor(shard.to(layout[0].device_type), layout, stack.shape) for shard in shards]
+    stack.replace(wholes := torch.stack([tensor.full_tensor() for tensor in tensors]).to(shards[0].device))
     for shard, whole in zip(shards, wholes, strict=True):
-        shard.copy_(api.distribute_tensor(whole, *layout, src_data_rank=None).to_local())
+        shard.copy_(torch.distributed.tensor.distribute_tensor(whole, *layout, src_data_rank=None).to_local())

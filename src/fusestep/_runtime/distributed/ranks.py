@@ -3,9 +3,9 @@
 The parameters alone decide which ranks take part, so a rank that has no gradients joins in like any other.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from fusestep._backends.aten.norm import scaled_norm
 from fusestep._backends.dtypes import widest_dtype
 from fusestep._native import Number, Plan
 from fusestep._runtime.device_support import is_on_host
+from fusestep._runtime.distributed.collectives import Peers, raise_if
 from fusestep._runtime.distributed.shards import Layout, layouts_of, placement_error
 from fusestep._runtime.norms import (
     Norm,
@@ -29,18 +30,24 @@ from fusestep._torch_internals import increment_versions, sharding_placements
 
 Measure = Callable[[float], Norm]  # takes an order
 
-
-class Partition(NamedTuple):
-    """The ranks among which an optimizer's parameters are dealt out whole."""
-
-    group: Any
-    device: torch.device
+_REPLICA_TOLERANCE = 2.0**-8  # by which norms of one gradient may differ, where its kernels are not deterministic
+_NOT_REPLICAS = (
+    "the plain tensors beside these DTensors count once in the norm, as replicas, but their norm differs from rank to "
+    "rank. Make those that differ DTensors too, or pass the whole model's norm: `optimizer.step(grad_norm=norm)`"
+)
 
 
 class Ranks:
-    """The ranks that hold parts of some tensors. `kinds` are their distinct layouts, which are measured apart."""
+    """The ranks that hold parts of some tensors. `kinds` are their distinct layouts, which are measured apart.
 
-    def __init__(self, tensors: Sequence[Tensor], partition: Partition | None = None) -> None:
+    `partition` has the ranks among which an optimizer's parameters are dealt out whole, if they are.
+    """
+
+    is_alone = False  # the other ranks may not be in this call, so nothing is exchanged
+    uses_norm = True  # or all that matters is whether it is finite
+    has_gpu_collectives = False  # the update exchanges sums or matrices, which a GPU's skip flag does not stop
+
+    def __init__(self, tensors: Sequence[Tensor], partition: Peers | None = None) -> None:
         self.tensors, self.partition = tensors, partition
         self.layouts = layouts = layouts_of(tensors)
         is_uniform = not layouts or layouts.count(layouts[0]) == len(layouts)
@@ -67,9 +74,11 @@ class Ranks:
 
         values = [norm.value for norm in norms] + probes
         table = self._share(values, order)
-        value, probe = scaled_norm(table[: len(norms)], order), table[len(norms) :].amax()
+        value, probe = scaled_norm(table[: len(norms)], order), table[len(norms) : -1].amax()
         dtype = torch.float64 if any(norm.dtype is torch.float64 for norm in norms) else torch.float32
         device = self.tensors[0].device if self.tensors else table.device
+        if self._has_replicas(order):
+            raise_if(table[-1].to(device) != 0, _NOT_REPLICAS)
         value, probe = (x.to(widest_dtype(device)).to(device) for x in (value, probe))
         return (
             Norm(value.item(), dtype, device, probe.item()) if is_on_host(value) else Norm(value, dtype, device, probe)
@@ -80,38 +89,52 @@ class Ranks:
         if self.kinds != [None]:
             increment_versions(plan.params_and_gradients()[0])
 
+    def _has_replicas(self, order: float) -> bool:
+        """Returns whether the result relies on plain tensors being the same on all ranks."""
+        return None in self.kinds and len(self.kinds) > 1 and self.uses_norm and order != math.inf
+
     def _share(self, values: list[Number], order: float) -> Tensor:
-        """Returns the values over all ranks, given this rank's: a norm for each kind, and then a probe for each."""
-        groups = self._groups()
-        device = next((device for device, _ in groups.values()), self.tensors[0].device if self.tensors else "cpu")
-        mine = torch.stack([as_widest(value, torch.device(device)) for value in values])
-        for group in list(groups):
-            device, is_split = groups.pop(group)
+        """Returns the values over all ranks, given this rank's: a norm for each kind, and then a probe for each.
+
+        One more value follows, which is not 0 if plain tensors turn out to be no replicas.
+        """
+        groups = {} if self.is_alone else self._groups()
+        device = next((peers.device for peers in groups), self.tensors[0].device if self.tensors else "cpu")
+        mine = torch.stack([as_widest(value, torch.device(device)) for value in (*values, 0.0)])
+        for peers in list(groups):
+            is_split = groups.pop(peers)
             # Each rank fills a row of its own, so the sum is exact, and all ranks go on from the same bits.
-            rows = torch.zeros(group.size(), len(values), dtype=mine.dtype, device=device)
-            rows[group.rank()] = mine
-            torch.distributed.all_reduce(rows, group=group)
+            rows = torch.zeros(peers.group.size(), len(mine), dtype=mine.dtype, device=peers.device)
+            rows[peers.group.rank()] = mine
+            rows = peers.sum(rows)
             merged = rows.amax(0)  # replicas agree, unless one has no gradient or a bad one
             for place in range(len(self.kinds)):
                 if is_split.get(place):
                     merged[place] = scaled_norm(rows[:, place], order)
-                elif place not in is_split and any(later.get(place) for _, later in groups.values()):
+                elif place not in is_split and any(later.get(place) for later in groups.values()):
                     merged[place] = mine[place]  # it is still in parts, which this group need not line up with
+            if self._has_replicas(order):
+                merged[-1] += _disagree(rows[:, self.kinds.index(None)])
             mine = merged
         return mine
 
-    def _groups(self) -> dict[Any, tuple[torch.device, dict[int, bool]]]:
-        """Returns for each group its device, and for each kind that spans it, whether the ranks hold different parts.
+    def _groups(self) -> dict[Peers, dict[int, bool]]:
+        """Returns for each group, and each kind that spans it, whether the ranks hold different parts.
 
         Smaller meshes come first, so that their norms are whole before they reach the ranks outside them.
         """
-        groups: dict[Any, tuple[torch.device, dict[int, bool]]] = {}
+        groups: dict[Peers, dict[int, bool]] = {}
         meshes = [(place, *kind) for place, kind in enumerate(self.kinds) if kind]
         for place, mesh, placements in sorted(meshes, key=lambda entry: entry[1].size()):
             if mesh.get_coordinate() is not None:
                 for dim, placement in enumerate(placements):
-                    _, is_split = groups.setdefault(mesh.get_group(dim), (torch.device(mesh.device_type), {}))
-                    is_split[place] = type(placement) in sharding_placements()
+                    groups.setdefault(Peers.along(mesh, dim), {})[place] = type(placement) in sharding_placements()
         if self.partition:
-            groups[self.partition.group] = self.partition.device, dict.fromkeys(range(len(self.kinds)), True)
-        return {group: entry for group, entry in groups.items() if group.size() > 1}
+            groups[self.partition] = dict.fromkeys(range(len(self.kinds)), True)
+        return {peers: is_split for peers, is_split in groups.items() if peers.group.size() > 1}
+
+
+def _disagree(norms: Tensor) -> Tensor:
+    """Returns whether the ranks' norms differ. A rank may have no gradients, and an overflow is no disagreement."""
+    largest = norms.amax()
+    return ((norms > 0) & (norms < largest * (1 - _REPLICA_TOLERANCE))).any() & (largest < math.inf)

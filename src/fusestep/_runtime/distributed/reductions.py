@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch import Tensor
 from fusestep._compiler.frontend.slots import Reduced
 from fusestep._compiler.ir import REDUCTIONS, Op
 from fusestep._compiler.schedule import Stage, Temporary
-from fusestep._runtime.distributed.shards import Layout, layouts_of
+from fusestep._runtime.distributed.collectives import Peers
+from fusestep._runtime.distributed.shards import Layout, layouts_of, wrap_as_dtensor
 from fusestep._torch_internals import sharded_along, sharding_placements
 
 
@@ -20,17 +21,17 @@ class LocalResult(NamedTuple):
 
     values: Tensor
     op: Op
-    groups: list[Any]  # the process groups over which the reduced dimensions are sharded
+    groups: list[Peers]  # the process groups over which the reduced dimensions are sharded
 
 
-def spanning_ranks(stage: Stage, layout: Layout, ndim: int) -> Iterator[tuple[Temporary, list[Any]]]:
+def spanning_ranks(stage: Stage, layout: Layout, ndim: int) -> Iterator[tuple[Temporary, list[Peers]]]:
     """Gives each of a stage's reductions that runs along a sharded dimension, with its process groups."""
     if layout is None or (mesh := layout[0]).get_coordinate() is None:
         return
     for _, temporary, is_written in stage.accesses():
         reduced = stage.domain.without(temporary.domain) if is_written and temporary.op in REDUCTIONS else 0
         groups = [
-            mesh.get_group(mesh_dim)
+            Peers.along(mesh, mesh_dim)
             for mesh_dim, placement in enumerate(layout[1])
             if type(placement) in sharding_placements() and reduced >> ndim - 1 - placement.dim % ndim & 1
         ]
@@ -40,24 +41,20 @@ def spanning_ranks(stage: Stage, layout: Layout, ndim: int) -> Iterator[tuple[Te
 
 def complete(results: Iterable[LocalResult]) -> None:
     """Replaces local results with whole ones. All sums of a process group share one all-reduce, as do all maxima."""
-    batches: dict[tuple[Any, bool], list[Tensor]] = defaultdict(list)
+    batches: dict[tuple[Peers, bool], list[Tensor]] = defaultdict(list)
     for values, op, groups in results:
-        for group in groups:
-            batches[group, op is Op.AMAX].append(values)
-    for (group, is_maximum), tensors in batches.items():
-        joined = torch.cat([tensor.flatten() for tensor in tensors])
-        if is_maximum:
-            joined = _maximum_over(group, joined)
-        else:
-            torch.distributed.all_reduce(joined, group=group)
+        for peers in groups:
+            batches[peers, op is Op.AMAX].append(values)
+    for (peers, is_maximum), tensors in batches.items():
+        joined = torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors])
+        joined = (_maximum_over(peers, joined) if is_maximum else peers.sum(joined)).to(joined.device)
         for tensor, whole in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(whole.view_as(tensor))
 
 
-def _maximum_over(group: Any, values: Tensor) -> Tensor:
+def _maximum_over(peers: Peers, values: Tensor) -> Tensor:
     """Returns the maxima over ranks. A collective's own maximum may drop a NaN, so flags for those travel with it."""
-    both = torch.stack([values, values.isnan().to(values.dtype)])
-    torch.distributed.all_reduce(both, torch.distributed.ReduceOp.MAX, group)
+    both = peers.maximum(torch.stack([values, values.isnan().to(values.dtype)]))
     return both[0].masked_fill_(both[1] > 0, math.nan)
 
 
@@ -80,5 +77,4 @@ def beside(param: Tensor, slot: Reduced, local: Tensor) -> Tensor:
     """Returns this rank's part of such state as a DTensor, if its parameter is one."""
     if (layout := layout_beside(layouts_of([param])[0], param.dim(), slot)) is None:
         return local
-    whole = torch.empty(slot.shape_for(param.shape), device="meta")
-    return torch.distributed.tensor.DTensor.from_local(local, *layout, shape=whole.shape, stride=whole.stride())
+    return wrap_as_dtensor(local, layout, slot.shape_for(param.shape))

@@ -1,16 +1,19 @@
 """What a step must know of other ranks, and the layouts that it needs of sharded tensors."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 from torch import Tensor
 
+from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import PerBlock, Reduced, Scalar
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._native import Path, Plan
-from fusestep._runtime.distributed import shards
-from fusestep._runtime.distributed.ranks import Partition, Ranks
+from fusestep._runtime.distributed import lockstep, shards
+from fusestep._runtime.distributed.collectives import Peers
+from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.distributed.reductions import layout_beside
 from fusestep._runtime.groups import Groups, name_among, name_of, params_of
 from fusestep._runtime.options import StepOptions
@@ -18,7 +21,7 @@ from fusestep._runtime.planning import revise
 from fusestep._torch_internals import is_flattened_by_fsdp
 
 
-def localize(plan: Plan, options: StepOptions, groups: Groups) -> Ranks | None:
+def localize(plan: Plan, options: StepOptions, groups: Groups, rule: Rule | None) -> Ranks | None:
     """Replaces a plan's DTensors with this rank's parts of them, and returns the ranks that hold the other parts.
 
     Returns None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's.
@@ -41,30 +44,48 @@ def localize(plan: Plan, options: StepOptions, groups: Groups) -> Ranks | None:
         raise RuntimeError(f"cannot step {name_among(params[found[0]], groups)}: it {found[1]}")
     if partition and ranks.kinds != [None]:
         raise RuntimeError("a ZeroRedundancyOptimizer cannot deal out DTensors, which are sharded already")
+    ranks.uses_norm = bool(options.passes & Pass.CLIP) or options.nonfinite == "propagate"
+    ranks.is_alone = measures and _is_making_first_state()
     if ranks.kinds != [None]:
+        unused = lockstep.unused_among(groups, rule) if rule and plan.size < len(params) else []
+        if needs_shapes or unused:
+            exchanged = lockstep.check_gradients(plan.entries(), unused, groups, ranks.kinds)
+            ranks.has_gpu_collectives = not all(param.is_cpu for param in exchanged)
         _align(plan, groups, keeps_gradients=bool(options.passes & Pass.STORE_UNSCALED))
     return ranks
 
 
-def _partition(groups: Groups, refuse: Callable[[str], NoReturn], params: list[Tensor]) -> Partition | None:
+def _partition(groups: Groups, refuse: Callable[[str], NoReturn], params: list[Tensor]) -> Peers | None:
     """Looks among the step's callers for an engine that deals out parameters. None of them tells the optimizer so.
 
     For one that hands out flattened shards, it calls `refuse`.
     """
     if params and is_flattened_by_fsdp(params[0]):
         refuse("FullyShardedDataParallel")
-    frame = inspect.currentframe()
-    while frame:
+    for frame in _callers():
         module = frame.f_globals.get("__name__", "")
         if module == "torch.distributed.optim.zero_redundancy_optimizer":
             outer: Any = frame.f_locals.get("self")
             if getattr(getattr(outer, "optim", None), "param_groups", None) is groups:
                 first = params_of(outer.param_groups)[0]
-                return Partition(outer.process_group, first.device)
+                return Peers(outer.process_group, first.device)
         elif module.startswith("deepspeed.runtime.") and module != "deepspeed.runtime.engine":
             refuse("DeepSpeed")
-        frame = frame.f_back
     return None
+
+
+def _is_making_first_state() -> bool:
+    """Returns whether `torch.distributed.checkpoint` is taking its step on zero gradients.
+
+    It does so only on the ranks that have no state yet, so a collective could wait for ever. The norm is zero anyway.
+    """
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in _callers())
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
 
 
 def _refuse_partial_norm(engine: str) -> NoReturn:

@@ -55,10 +55,18 @@ def describe(layout: Layout) -> str:
     return "a plain tensor" if layout is None else f"a DTensor with placements {layout[1]} on {layout[0]}"
 
 
+def wrap_as_dtensor(local: Tensor, layout: Any, shape: Sequence[int]) -> Tensor:
+    """Returns the contiguous DTensor of which this is one rank's part, on the part's own device."""
+    whole = torch.empty(shape, device="meta")
+    tensor = torch.distributed.tensor.DTensor.from_local(local, *layout, shape=whole.shape, stride=whole.stride())
+    return tensor.to(local.device)  # `from_local` takes an offloaded part to the mesh's device
+
+
 @torch.no_grad()
 def redistributed(tensor: Tensor, placements: Sequence[Any]) -> Tensor:
     """Returns a DTensor in other placements. All ranks of its mesh must call this together."""
-    result: Tensor = tensor.redistribute(placements=placements)  # type: ignore[attr-defined]
+    on_mesh: Any = tensor.to(layout_of(tensor)[0].device_type)  # it may be offloaded
+    result: Tensor = on_mesh.redistribute(placements=placements).to(tensor.device)
     return result
 
 

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from support import bits
 from torch import nn
 from torch.optim import swa_utils
 
-from fusestep import ema_update_
+from fusestep import ema_update_, optim
 
 pytestmark = pytest.mark.gpu
 
@@ -115,3 +116,77 @@ def test_bad_input_changes_nothing(spoil, weight, error, message):
     with pytest.raises(error, match=message):
         ema_update_(average, model, weight)
     torch.testing.assert_close(average.state_dict(), before, rtol=0, atol=0)
+
+
+sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@pytest.mark.cpu
+@sixteen_bits
+@pytest.mark.parametrize("start", [1.0, -1.0, 2.0**-17], ids=["positive", "negative", "denormal in float16"])
+def test_a_16_bit_average_goes_as_far_as_a_float32_one(dtype, start, ran):
+    average, exact = torch.full((1024,), start, dtype=dtype), torch.full((1,), start)
+    models = [torch.full_like(average, 1.125 * start), 1.125 * exact]
+    generator = torch.get_rng_state()
+    for calls in (500, 4500):
+        for _ in range(calls):
+            ema_update_([average, exact], models, 0.001)
+        share, expected = (((tensor.double() / start - 1) * 8).mean().item() for tensor in (average, exact))
+        # The way is at least 16 units of the last place, so an element's share varies by at most 1/8, and the mean of
+        # 1,024 by 0.004.
+        assert share == pytest.approx(expected, abs=0.02)
+    assert share > 0.985
+    assert ran == {"kernel": 2 * 5000}
+    assert torch.equal(generator, torch.get_rng_state())
+
+
+@sixteen_bits
+@pytest.mark.parametrize("model_dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("stride", [1, 2], ids=["dense", "gaps"])
+def test_a_16_bit_average_is_one_of_the_two_nearest_values_and_right_on_average(dtype, model_dtype, stride):
+    largest, unit = torch.finfo(dtype).max, torch.finfo(dtype).eps
+    pairs = [(1, 1 + unit), (-1, -1 + unit / 2), (0, 2.0**-24 if dtype is torch.float16 else 0), (largest, largest)]
+    pairs += [(-math.inf, -math.inf), (math.nan, math.nan)]
+    old, model = torch.tensor(pairs, dtype=model_dtype).T[:, :, None].repeat(1, 1, 4096)
+    average = old.to(dtype).repeat_interleave(stride, 1)[:, ::stride]
+    ema_update_([average], [model], 0.25)
+    assert ((average == old) | (average == model))[:-1].all()
+    assert average[-1].isnan().all()
+    has_moved = (average != old)[: 3 if dtype is torch.float16 else 2]
+    assert (has_moved.double().mean(1) - 0.25).abs().max() < 0.04  # six standard deviations
+
+
+SWA_FUNCTIONS = {
+    "default": lambda module: {},
+    "swa": lambda module: {"avg_fn": module.get_swa_avg_fn()},
+    "swa on lists": lambda module: {"multi_avg_fn": module.get_swa_multi_avg_fn()},
+    "ema": lambda module: {"avg_fn": module.get_ema_avg_fn(0.998)},
+    "ema on lists": lambda module: {"multi_avg_fn": module.get_ema_multi_avg_fn(0.998)},
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("function", SWA_FUNCTIONS)
+def test_swa_utils_follows_pytorchs_in_float32(function, dtype):
+    def averaged(module, dtype):
+        model = nn.LayerNorm(4096, bias=False, dtype=dtype)
+        result = module.AveragedModel(model, **SWA_FUNCTIONS[function](module))
+        result.n_averaged += 500
+        nn.init.constant_(model.weight, 1.125)
+        for _ in range(200):
+            result.update_parameters(model)
+        return result.module.weight.detach()
+
+    ours, exact = averaged(optim.swa_utils, dtype), averaged(swa_utils, torch.float32)
+    assert (ours.double().mean() - 1).item() == pytest.approx(exact[0].item() - 1, rel=0.04)
+    assert dtype is not torch.float32 or bits(ours) == bits(exact)
+
+
+def test_a_16_bit_averaged_model_with_integer_buffers_can_be_pickled():
+    model = network(2).bfloat16()
+    averaged = optim.swa_utils.AveragedModel(model, use_buffers=True)
+    for _ in range(2):
+        averaged.update_parameters(model)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(averaged)).module.state_dict(), model.state_dict())
+    assert set(swa_utils.__all__) <= set(optim.swa_utils.__all__)

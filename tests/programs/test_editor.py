@@ -112,7 +112,7 @@ def test_repr_adds_the_step_options_in_use_to_pytorchs_text():
     assert "    max_grad_norm: 1.0\n" in repr(optim.Lamb(params))
 
 
-@pytest.mark.parametrize("name", ["lr_scheduler", "swa_utils", "optimizer"])
+@pytest.mark.parametrize("name", ["lr_scheduler", "optimizer"])
 def test_pytorchs_submodules_can_be_imported_from_here(name):
     assert import_module(f"fusestep.optim.{name}") is getattr(optim, name) is sys.modules[f"torch.optim.{name}"]
 

@@ -7,24 +7,40 @@ from torch import Tensor
 from torch.nn import Module
 
 from fusestep._compiler.frontend.values import Value
-from fusestep._native import PLAIN_TYPES, Number, Path, Reason
+from fusestep._native import CODES, FLOAT_DTYPES, PLAIN_TYPES, Number, Path, Plan, Reason
 from fusestep._ops.foreach import Operation, listed
 from fusestep._ops.modules import named_tensors, tensors_of
+from fusestep._ops.rounding import SIXTEEN_BITS, next_count, rounded_at_random
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed.shards import any_sharded
+from fusestep._runtime.planning import kind_of
 from fusestep._runtime.validation import element_error, write_error
 from fusestep._torch_internals import uncompiled
 
 Model = Module | Iterable[Tensor]
 
+_HAS_16_BITS = sum(1 << CODES[dtype] for dtype in FLOAT_DTYPES if dtype.to_real() in SIXTEEN_BITS)
 
-def _toward(average: Value, model: Value, weight: Value) -> Value:
+
+def _toward(average: Value, model: Value, weight: Value, count: Value | None = None) -> Value:
+    moved = average.lerp(model, weight)
+    if count is not None and (dtype := average.tracer.kind.dtype) in SIXTEEN_BITS:
+        moved = rounded_at_random(moved, dtype, count)
     # Arithmetic would turn a mask's -inf into NaN, and keep a NaN that is to be overwritten.
-    return model.where((average == model) | (weight == 1), average.lerp(model, weight))
+    return model.where((average == model) | (weight == 1), moved)
 
 
 _TOWARD = Operation(_toward)
+
+
+def _plan(averages: list[Tensor], sources: list[Tensor], share: Number) -> Plan:
+    """Plans without `count` first. With it each tensor's dtype is read in Python, which only 16-bit ones need."""
+    plan = _TOWARD.plan(averages, sources, share)
+    others = [entry.tensors[0] for entry in plan.fallback()]
+    if plan.gradient_dtypes & _HAS_16_BITS or any(kind_of(tensor).dtype in SIXTEEN_BITS for tensor in others):
+        return _TOWARD.plan(averages, sources, share, next_count())
+    return plan
 
 
 @uncompiled
@@ -32,7 +48,8 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
     """Moves a copy of a model toward the model, in place: `average += weight * (model - average)`.
 
     Args:
-        average: a module, or its tensors. They may have another dtype or device than the model's.
+        average: a module, or its tensors. They may have another dtype or device than the model's. In 16 bits they
+            are rounded up or down at random, so that small changes add up.
         model: a module, or its tensors in the same order. A module's buffers count too. Those of integers are copied.
         weight: the model's share, from 0 to 1: one minus the decay, or a target network's tau.
     """
@@ -45,7 +62,7 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
             sources = [named[name] for name in names]
     if len(averages) != len(sources):
         raise ValueError(f"average has {len(averages)} tensors, but model has {len(sources)}")
-    plan = _TOWARD.plan(averages, sources, share)
+    plan = _plan(averages, sources, share)
     others: dict[object, tuple[Tensor, Tensor]] = {}
     for entry in plan.fallback():
         position, reasons = entry.position, entry.reasons
@@ -66,12 +83,12 @@ def _update_others(pairs: Iterable[tuple[Tensor, Tensor]], share: Number) -> Non
         if not _is_inexact(average):
             average.copy_(source)
         elif average.device != source.device:  # one at a time, so that there is no second copy of the model
-            execution.run(_TOWARD.plan([average], [source.to(average.device)], share))
+            execution.run(_plan([average], [source.to(average.device)], share))
         elif _memory_of(average) != _memory_of(source) or average.stride() != source.stride():
             averages.append(average)
             sources.append(source)
     if averages:
-        execution.run(_TOWARD.plan(averages, sources, share))
+        execution.run(_plan(averages, sources, share))
 
 
 def _read_weight(weight: float | Tensor) -> Number:

@@ -1,7 +1,7 @@
 """Stands in for `torch.optim`.
 
-`LBFGS`, `Optimizer`, `lr_scheduler` and `swa_utils` are PyTorch's own. The other
-optimizers run on fusestep's kernels, and so does any subclass of `Base`.
+`LBFGS`, `Optimizer` and `lr_scheduler` are PyTorch's own. The other optimizers run on fusestep's kernels, and so does
+any subclass of `Base`.
 """
 
 from typing import TYPE_CHECKING

@@ -1,6 +1,7 @@
 """transformers, accelerate, Lightning and Stable-Baselines3, as the real packages."""
 
 import copy
+import dataclasses
 import math
 import pickle
 import re
@@ -546,3 +547,100 @@ def test_distilgpt2_has_the_stock_runs_losses():
 def test_importing_fusestep_imports_no_framework():
     frameworks = {"transformers", "accelerate", "lightning", "pytorch_lightning", "stable_baselines3"}
     example("-c", f"import sys, fusestep; assert not {frameworks} & sys.modules.keys()")
+
+
+def schedule_free(params, **_):
+    return optim.AdamWScheduleFree(params, lr=0.05, eps=1e-3)
+
+
+def average_of(optimizer):
+    """The averaged weights, by the formula, in whichever mode the optimizer is."""
+    (group,) = optimizer.param_groups
+    weight = 1 - 1 / group["betas"][0] if group["train_mode"] else 0
+    return [param.detach().lerp(optimizer.state[param]["z"], weight) for param in group["params"]]
+
+
+def schedule_free_trainer(folder, **options):
+    plain = trainer_in(folder, lr_scheduler_type="constant")
+    arguments = dataclasses.replace(plain.args, **options)
+    rows, optimizers = plain.train_dataset, (schedule_free(plain.model.parameters()), None)
+    return transformers.Trainer(plain.model, arguments, train_dataset=rows, eval_dataset=rows, optimizers=optimizers)
+
+
+def weights_in(folder):
+    return list(transformers.GPT2LMHeadModel.from_pretrained(folder).parameters())
+
+
+def test_the_trainer_saves_and_ends_with_the_schedule_free_average(tmp_path):
+    class SavesInAStep(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 3:
+                other.save_model(tmp_path / "in a step")
+
+    averages = {}
+    for steps in (3, 4):
+        (alone := schedule_free_trainer(tmp_path, max_steps=steps)).train()
+        averages[steps] = average_of(alone.optimizer.optimizer)
+    assert (averages[4][0] - next(alone.model.parameters())).abs().max() > 1e-3
+
+    ours = fusestep.take_over(schedule_free_trainer(tmp_path, save_strategy="steps", save_steps=3))
+    ours.train()
+    torch.testing.assert_close(weights_in(tmp_path / "checkpoint-3"), averages[3])
+    torch.testing.assert_close(list(ours.model.parameters()), averages[4])
+    resumed = fusestep.take_over(schedule_free_trainer(tmp_path))
+    resumed.train(str(tmp_path / "checkpoint-3"))
+    assert list(map(bits, resumed.model.parameters())) == list(map(bits, ours.model.parameters()))
+
+    other = fusestep.take_over(schedule_free_trainer(tmp_path))
+    other.add_callback(SavesInAStep())
+    other.train()
+    torch.testing.assert_close(weights_in(tmp_path / "in a step"), averages[3])
+    torch.testing.assert_close(list(other.model.parameters()), averages[4])
+
+
+def test_the_best_schedule_free_model_is_loaded_as_it_was_saved(tmp_path):
+    class StopsUnsaved(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 3
+
+    every_2 = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    trainer = fusestep.take_over(schedule_free_trainer(tmp_path, load_best_model_at_end=True, **every_2))
+    trainer.add_callback(StopsUnsaved())
+    trainer.train()
+    assert list(map(bits, trainer.model.parameters())) == list(map(bits, weights_in(tmp_path / "checkpoint-2")))
+
+
+class Validated(Regression):
+    def configure_optimizers(self):
+        self.validated = []
+        return schedule_free(self.parameters())
+
+    def val_dataloader(self):
+        return torch.utils.data.DataLoader(torch.ones(1, 4))
+
+    def validation_step(self, batch):
+        self.validated.append(copy.deepcopy(list(self.parameters())))
+
+    def on_train_batch_end(self, *_):
+        if self.global_step == 3:
+            self.trainer.save_checkpoint(self.path)
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_lightning_validates_saves_and_ends_with_the_schedule_free_average(validates, tmp_path):
+    layer, averages = Regression(None).layer, []
+    (optimizer := schedule_free(layer.parameters())).train()
+    for batch in [*torch.linspace(-2, 3, 32).view(4, 2, 4)] * 2:
+        layer(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        averages.append(average_of(optimizer))
+
+    module = fusestep.take_over(Validated(None))
+    module.path = tmp_path / "saved.ckpt"
+    fit(module, limit_val_batches=int(validates))
+    torch.testing.assert_close(list(module.parameters()), averages[7])
+    torch.testing.assert_close(module.validated[1:], [averages[3], averages[7]] * validates)
+    saved = torch.load(module.path, weights_only=False)
+    torch.testing.assert_close(list(saved["state_dict"].values()), averages[2])
+    assert not saved["optimizer_states"][0]["param_groups"][0]["train_mode"]

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
 from fusestep._integrations.foreign import is_stock, wrap
+from fusestep._integrations.modes import Modes
 from fusestep._integrations.watchers import can_take_clipping
 from fusestep._integrations.wrappers import innermost
 from fusestep._ops import zeroing
@@ -25,6 +26,8 @@ from fusestep._runtime.measuring import OVERFLOWED
 from fusestep.optim._base import Base
 
 _NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
+# The methods that read the weights or replace them.
+_ON_THE_AVERAGE = ("evaluate", "predict", "save_model", "_save_checkpoint", "_load_best_model")
 
 
 def take_over_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
@@ -90,11 +93,14 @@ def take_over_trainer(trainer: Any, options: dict[str, Any]) -> None:
         leave_clipping_to(engine, options)
     _convert_optimizer(trainer, options)
     wrap(trainer, "create_optimizer", _create_optimizer, trainer, options)
+    callbacks = trainer.callback_handler.callbacks
+    callbacks[:] = [known for known in callbacks if not isinstance(known, _AfterBackward | _Modes)]
+    callbacks.insert(0, modes := type("FusestepModes", (_Modes, TrainerCallback), {})(trainer))
+    for name in filter(partial(hasattr, trainer), _ON_THE_AVERAGE):
+        wrap(trainer, name, Modes.on_the_average, modes)
     if engine:
         return
     _take_over_clipping(trainer.accelerator)
-    for known in [found for found in trainer.callback_handler.callbacks if isinstance(found, _AfterBackward)]:
-        trainer.remove_callback(known)
     callback = type("Fusestep", (_AfterBackward, TrainerCallback), {})(trainer, options)
     trainer.add_callback(callback)
     if all(hasattr(trainer, name) and is_stock(trainer, name, "transformers.") for name in _NORM_METHODS):
@@ -113,6 +119,23 @@ def _create_optimizer(create: Callable[..., Any], trainer: Any, options: dict[st
 def _convert_optimizer(trainer: Any, options: dict[str, Any]) -> None:
     if trainer.optimizer is not None:
         convert_if_supported(trainer.optimizer, options, keep_type=bool(_engine_of(trainer.accelerator)))
+
+
+class _Modes(Modes):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def optimizers(self) -> list[Any]:
+        return [self.trainer.optimizer]
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.begin_step()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.end_step()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.use_average()
 
 
 class _AfterBackward:

@@ -1,5 +1,6 @@
 """Takes over a `LightningModule`: converts its optimizers, and moves its clipping into their steps."""
 
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
 from fusestep._integrations.foreign import class_name, in_lightning, is_instance, is_stock, wrap
+from fusestep._integrations.modes import Modes, has_modes
 from fusestep._integrations.watchers import can_take_clipping
 from fusestep._ops.clipping import clip_grad_norm_
 from fusestep._torch_internals import is_called_on_overflow
@@ -30,7 +32,8 @@ def take_over(module: Any, options: dict[str, Any]) -> None:
 
 
 def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any], module: Any = None) -> Any:
-    strategy = getattr(getattr(module, "_trainer", None), "strategy", None)  # `trainer` raises if there is none
+    trainer = getattr(module, "_trainer", None)  # `trainer` raises if there is none
+    strategy = getattr(trainer, "strategy", None)
     if has_engine := is_instance(strategy, *_ENGINES):
         leave_clipping_to(class_name(strategy), options)
     configuration = configure()
@@ -39,9 +42,38 @@ def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any],
         item = pending.pop()
         if isinstance(item, Optimizer):
             convert_if_supported(item, options, keep_type=has_engine)
+            if has_modes(item):
+                _switch_modes_in(trainer)
         elif isinstance(item, Mapping | list | tuple):
             pending += item.values() if isinstance(item, Mapping) else item
     return configuration
+
+
+def _switch_modes_in(trainer: Any) -> None:
+    for package in (name.rstrip(".") for name in _PACKAGES):
+        if is_instance(trainer, f"{package}.Trainer") and not any(isinstance(x, _Modes) for x in trainer.callbacks):
+            modes = type("FusestepModes", (_Modes, sys.modules[package].Callback), {})(trainer)
+            trainer.callbacks.insert(0, modes)
+            wrap(trainer, "save_checkpoint", Modes.on_the_average, modes)
+
+
+class _Modes(Modes):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+
+    def optimizers(self) -> Any:
+        return self.trainer.optimizers
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self.begin_step()
+
+    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
+        self.end_step()
+
+    def on_validation_start(self, *_: Any) -> None:
+        self.use_average()
+
+    on_train_end = on_exception = on_validation_start
 
 
 def _clip_in_the_step(

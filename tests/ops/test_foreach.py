@@ -28,7 +28,7 @@ EXACT = {
     "logic": lambda x, y: (((x > 0) & (y > 0)) | ~(x < y)) * 1.0,
     "where": lambda x, y: torch.where(x > y, x, 0.5) + y.where(x != 0, x),
     "abs": lambda x, y: abs(x) - torch.abs(y),
-    "sign": lambda x, y: x.sign() + 3 * torch.sign(y),
+    "sign": lambda x, y: x.sign() + 3 * torch.sign(y) + 0 * x.maximum(y).clamp(0, 1),  # only PyTorch's hides a NaN
     "maximum": lambda x, y: torch.maximum(x, y),
     "minimum": lambda x, y: x.minimum(y),
     "clamp": lambda x, y: x.clamp(-1, 2) + torch.clamp(y, max=0.5) + x.clamp_min(0),

@@ -171,9 +171,10 @@ def test_a_hyperparameter_may_exceed_float16(path):
     assert param.tolist() == [-128] * 3
 
 
-@every_case
+@pytest.mark.parametrize("case", [case for case in CASES if case.name not in ("Lion", "Rprop")], ids=str)
 @every_path
 def test_nan_and_infinity_spread_as_in_pytorch(case, path):
+    """The references of Lion and Rprop hide them. test_nonfinite.py has those two."""
     ours, theirs = torch.ones(40), torch.ones(40)
     optimizers = case.ours([ours], **PATHS[path]), case.theirs([theirs])
     for grad in (torch.tensor([1, torch.nan, 0, torch.inf, -torch.inf] * 8), torch.ones(40)):

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fusestep.optim._base import Base
+from fusestep.optim._steps import nan_unless_finite
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value, cautious
 
 if TYPE_CHECKING:
@@ -65,11 +66,11 @@ class Adopt(Base):
         state["step"] = earlier_steps + 1
         if exp_avg_sq is None:
             state["exp_avg_sq"] = grad * grad
-            return param
+            return nan_unless_finite(param, grad)
 
         normalised = grad / exp_avg_sq.sqrt().clamp(min=eps)
         if clip_exp is not None:
-            normalised = normalised.clamp(-(earlier_steps**clip_exp), earlier_steps**clip_exp)
+            normalised = nan_unless_finite(normalised.clamp(-(earlier_steps**clip_exp), earlier_steps**clip_exp), grad)
         update = state["exp_avg"] = state["exp_avg"].lerp(normalised, 1 - beta1)
         state["exp_avg_sq"] = beta2 * exp_avg_sq + (1 - beta2) * grad * grad
         if weight_decay and decoupled:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fusestep.optim._base import Base
+from fusestep.optim._steps import nan_unless_finite
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, State, Value
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Lion(Base):
         if weight_decay:
             param = param * (1 - lr * weight_decay)
 
-        direction = (beta1 * state["exp_avg"] + (1 - beta1) * grad).sign()
+        direction = nan_unless_finite((beta1 * state["exp_avg"] + (1 - beta1) * grad).sign(), grad)
         state["exp_avg"] = beta2 * state["exp_avg"] + (1 - beta2) * grad
         return param - lr * direction
 

@@ -8,6 +8,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim._steps import nan_unless_finite
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, State, Value
 
 
@@ -50,8 +51,8 @@ class Rprop(Base, torch.optim.Rprop):
         has_turned = agreement < 0
         change = shrink.where(has_turned, grow.where(agreement > 0, 1))
         size = state["step_size"] = (state["step_size"] * change).clamp(*step_sizes)
-        grad = state["prev"] = grad.where(~has_turned, 0)
-        return param - grad.sign() * size
+        state["prev"] = grad.where(~has_turned, 0)
+        return param - nan_unless_finite(state["prev"].sign(), grad) * size
 
     def __init__(
         self,

@@ -40,3 +40,8 @@ def cautious(update: Value, grad: Value) -> Value:
 def at_least(x: Value, floor: Value | float) -> Value:
     """Returns the larger of the two, and `floor` for a NaN. One bad element then does not spoil its whole tensor."""
     return x.where(x > floor, floor)
+
+
+def nan_unless_finite(x: Value, source: Value) -> Value:
+    """Returns `x`, or NaN where `source` is not finite. A sign or a clamp would hide an infinity from the weights."""
+    return x + 0 * source

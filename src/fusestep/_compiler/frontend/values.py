@@ -107,7 +107,7 @@ class Value(Reductions):
     __rpow__ = _operator(Op.POW, swapped=True)
     maximum, minimum = _operator(Op.MAXIMUM), _operator(Op.MINIMUM)
     __neg__, __abs__ = _function(Op.NEG), _function(Op.ABS)
-    sqrt, sign, exp, log, tanh, detach = map(_function, (Op.SQRT, Op.SIGN, Op.EXP, Op.LOG, Op.TANH, Op.DETACH))
+    sqrt, exp, log, tanh, detach = map(_function, (Op.SQRT, Op.EXP, Op.LOG, Op.TANH, Op.DETACH))
     atan2 = arctan2 = _operator(Op.ATAN2)
 
     def __mod__(self, other: Value | float) -> Value:
@@ -162,6 +162,10 @@ class Value(Reductions):
 
     def clone(self) -> Value:
         return Value(self.tracer, self.node, self._sign, self._shape)
+
+    def sign(self) -> Value:
+        """Passes a NaN on. PyTorch's gives 0, by which a NaN in a rule's state would freeze a weight unnoticed."""
+        return self._apply(Op.SIGN, self).where(self == self, self)
 
     def square(self) -> Value:
         return self * self

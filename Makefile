@@ -7,18 +7,20 @@ BUILD_INPUTS := Makefile pyproject.toml setup.py $(wildcard src/fusestep/_native
 
 WORKERS ?= auto
 GPU_WORKERS ?= 8
+CHIP ?= sm_90
 # Workers that wait must not spin on the cores that the others need.
 PYTEST := env OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
 # The tests start a hundred Pythons, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
+SIMULATED := env OMP_NUM_THREADS=1 SIMULATED_GPU=$(CHIP)
 GPU_TESTS = tests/backends/triton $(shell grep -rl --include='test_*.py' 'pytest.mark.gpu' tests)
 # The tests use only these packages' optimizers. timm's torchvision would have to match the version of torch.
 WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32 bitsandbytes==0.50.2 prodigyopt==1.1.2 schedulefree==1.4.1 torch-optimi==0.3.3 torchrec==1.9.2
 # The wheel is built from the source distribution. Python's own LDSHARED may write a path of this machine into it.
 BUILD = $(if $(filter Linux,$(shell uname)),LDSHARED="$(CC) -shared") $(BIN)/python -m build --quiet --outdir build/wheel .
 
-.PHONY: check lint test test-interpreted test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheel wheel-check clean
+.PHONY: check lint test test-interpreted simulator test-gpu-simulated test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheel wheel-check clean
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -35,6 +37,13 @@ test: lint
 
 test-interpreted: $(INSTALLED)
 	$(INTERPRETED) $(PYTEST) $(GPU_TESTS) $(ARGS)
+
+# Needs g++ 12 or later, and a CPU build of torch.
+simulator: $(INSTALLED)
+	cd tests && $(abspath $(BIN))/python -m simulator.build
+
+test-gpu-simulated: simulator
+	$(SIMULATED) $(PYTEST) --gpu tests/simulator $(GPU_TESTS) $(ARGS)
 
 # DeepSpeed gets a folder of its own, since transformers and Lightning import it wherever they find it.
 test-deepspeed: $(INSTALLED)

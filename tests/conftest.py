@@ -4,6 +4,7 @@ run on the GPU back end instead, and so do those in backends/triton/."""
 import gc
 
 import pytest
+import simulator  # before torch
 import torch
 from counting import Ran
 
@@ -37,6 +38,8 @@ def pytest_collection_finish():
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "triton" and not is_gpu_run(config):
         return True
+    if collection_path.name == "simulator" and not simulator.CHIP:
+        return True
     return None
 
 
@@ -49,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
             or given.get("foreach") is False
             or False in given.get("flags", {}).values()
         )
-        is_marked = item.path.parent.name == "triton" or item.get_closest_marker("gpu")
+        is_marked = item.path.parent.name in ("triton", "simulator") or item.get_closest_marker("gpu")
         lacks_hardware = item.get_closest_marker("hardware") and not config.getoption("--gpu")
         return is_marked and not (is_off_kernels or lacks_hardware or item.get_closest_marker("cpu"))
 
@@ -64,6 +67,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def idle_devices():
+    """Makes a device's error fail the test that caused it."""
+    yield
+    for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        torch.cuda.synchronize(index)
 
 
 @pytest.fixture

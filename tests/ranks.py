@@ -1,4 +1,4 @@
-"""Real processes on gloo over loopback. A world is started once, and then runs one function after another."""
+"""Real processes over loopback, each with a GPU if on NCCL. A world is started once, and then runs one function after another."""
 
 import datetime
 import multiprocessing.connection
@@ -7,14 +7,18 @@ import sys
 import traceback
 
 import pytest
+import simulator  # before torch, in a new rank too
+import torch
 import torch.distributed as dist
 
 PATIENCE = 120  # seconds, after which a rank counts as hung
 
 
-def serve(rank, size, store, pipe):
+def serve(backend, rank, size, store, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=PATIENCE), size, rank)
+    if "nccl" in backend:
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=PATIENCE), size, rank)
     for function, args in iter(pipe.recv, None):
         try:
             function(*args)
@@ -25,8 +29,8 @@ def serve(rank, size, store, pipe):
 
 
 class World:
-    def __init__(self, size, folders):
-        self.size, self.folders, self.ranks = size, folders, {}
+    def __init__(self, size, folders, backend="gloo"):
+        self.size, self.folders, self.backend, self.ranks = size, folders, backend, {}
 
     def run(self, function, *args):
         """Calls it on every rank. Ranks that are out of step after a failure are not used again."""
@@ -43,11 +47,13 @@ class World:
             waiting.remove(ready[0])
 
     def start(self):
-        context, store = multiprocessing.get_context("forkserver"), self.folders.mktemp("world") / "store"
+        context = multiprocessing.get_context("spawn" if simulator.CHIP else "forkserver")
         context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])  # seconds for each rank
+        store = self.folders.mktemp("world") / "store"
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            self.ranks[ours] = context.Process(target=serve, args=(rank, self.size, store, theirs), daemon=True)
+            arguments = self.backend, rank, self.size, store, theirs
+            self.ranks[ours] = context.Process(target=serve, args=arguments, daemon=True)
             self.ranks[ours].start()
 
     def stop(self):

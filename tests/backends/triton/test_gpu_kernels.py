@@ -4,6 +4,7 @@ import ctypes
 import math
 
 import pytest
+import simulator
 import torch
 from support import ADAMW, FLOATS, Trio, bits, every_case, every_float, parameters, snapshot, with_grad
 
@@ -142,14 +143,18 @@ def test_a_norm_of_more_blocks_than_a_tile_holds(dtype):
     assert fusestep.get_total_norm(tensors, dtype=torch.float64).item() == pytest.approx(exact, rel=1e-14, abs=0)
 
 
-def test_offsets_have_64_bits(monkeypatch, ran):
+def test_offsets_have_64_bits(monkeypatch, request, ran):
     count = 2**31 + 2 * BLOCK + TILE + 37
     param = torch.empty(count, dtype=torch.bfloat16)
     param.grad = torch.empty_like(param)
     param[-2 * TILE :], param.grad[-2 * TILE :] = 3, 1
     fusestep.optim.SGD(parameters(1, dtype=torch.bfloat16), lr=1).step()  # has the kernel checked
     ran.clear()
-    if devices.EMULATED:  # the interpreter has time for the last two programs only
+    if simulator.CHIP:  # it has time for the last two programs only
+        torch.cuda.synchronize()
+        simulator.native.run_last_blocks_only(2)
+        request.addfinalizer(lambda: simulator.native.run_last_blocks_only(0))
+    elif devices.EMULATED:  # and so has the interpreter
         from triton.runtime.interpreter import interpreter_builder as builder
 
         run, blocks = jit.run, -(-count // BLOCK)

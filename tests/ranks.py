@@ -1,4 +1,4 @@
-"""Real processes over loopback, each with a GPU if on NCCL. A world is started once, and then runs one function after another."""
+"""Real processes over loopback. A world is started once, and then runs one function after another."""
 
 import datetime
 import multiprocessing.connection

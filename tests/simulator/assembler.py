@@ -28,7 +28,9 @@ def assemble(ptx: str) -> bytes:
 
 def functions_in(ptx: str) -> dict[str, Function]:
     def variables(declarations):
-        return {name: int(bits) // 8 for bits, name in re.findall(r"\.[bfsu](\d+)[^,]*?([\w$]+)\s*(?:,|$)", declarations)}
+        return {
+            name: int(bits) // 8 for bits, name in re.findall(r"\.[bfsu](\d+)[^,]*?([\w$]+)\s*(?:,|$)", declarations)
+        }
 
     ptx = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.MULTILINE).partition(".section")[0]
     functions = {}
@@ -100,7 +102,9 @@ class Assembler:
         return self.emit("exit" if opcode == "ret" else opcode, *operands)
 
     def add_call(self, caller: Function, text: str) -> None:
-        results, name, arguments = re.fullmatch(r"\s*(?:\((.*?)\),)?\s*([\w$]+),\s*\((.*)\)\s*", text, re.DOTALL).groups("")
+        results, name, arguments = re.fullmatch(
+            r"\s*(?:\((.*?)\),)?\s*([\w$]+),\s*\((.*)\)\s*", text, re.DOTALL
+        ).groups("")
         if name not in self.functions or self.guard != "-1 0":
             raise NotImplementedError(f"the simulator cannot call {name}")
         callee = self.functions[name]

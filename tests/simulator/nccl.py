@@ -56,7 +56,9 @@ def check(tensor):
 def on_the_host(group):
     """Returns a group that gives CPU tensors to the same Gloo."""
     twin = dist.ProcessGroup(group.get_group_store(), group.rank(), group.size())
-    twin._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, group._get_backend(torch.device("cuda")))
+    twin._register_backend(
+        torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, group._get_backend(torch.device("cuda"))
+    )
     return twin
 
 
@@ -91,6 +93,7 @@ def run(operation, *given):
 def install() -> None:
     distributed_c10d.ProcessGroupNCCL, distributed_c10d._NCCL_AVAILABLE = ProcessGroupNCCL, True
     distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_timeout
+    torch.cuda.nccl.version = lambda: (2, 0, 0)  # for the log of a failed call
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in COLLECTIVES:

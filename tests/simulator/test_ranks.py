@@ -13,9 +13,8 @@ from torch.distributed.tensor import DTensor
 import fusestep
 
 LIMIT = 0.05  # low enough that every step clips
-MUON = Case("Muon", {"lr": 0.02})
-ROW_WISE = Case("RowWiseAdagrad", {"lr": 0.1, "eps": 0.01})
-EVERY_OPTIMIZER = [*TYPICAL, *PACKAGED_TYPICAL, MUON, ROW_WISE]
+EVERY_OPTIMIZER = [*TYPICAL, *PACKAGED_TYPICAL, Case("RowWiseAdagrad", {"lr": 0.1, "eps": 0.01})]
+EVERY_OPTIMIZER += [Case("Muon", {"lr": 0.02}), Case("MuonAdamW", {"eps": 0.01})]
 
 pytestmark = pytest.mark.xdist_group("simulated ranks")
 
@@ -67,6 +66,12 @@ def spread(engine, model):
     return model
 
 
+def groups_of(model, case):
+    if case.name == "MuonAdamW":
+        return [{"params": [p for p in model.parameters() if p.ndim == n], "use_muon": n == 2} for n in (1, 2)]
+    return model.parameters()
+
+
 def weights_of(model):
     """Gathered on the device, since NCCL takes no offloaded shard."""
     there = [param.detach().cuda() for param in model.parameters()]
@@ -76,8 +81,8 @@ def weights_of(model):
 def trains(engine, case, clips_in_step):
     """Compares with the same optimizer on the host, in one process, and with PyTorch's clipping."""
     reference, model = network(case), spread(engine, network(case))
-    peer = case.ours(reference.parameters())
-    optimizer = case.ours(model.parameters(), max_grad_norm=LIMIT if clips_in_step else None)
+    peer = case.ours(groups_of(reference, case))
+    optimizer = case.ours(groups_of(model, case), max_grad_norm=LIMIT if clips_in_step else None)
     for batch in torch.randn(3, 8, 3):
         reference(batch).square().mean().backward()
         expected = nn.utils.clip_grad_norm_(reference.parameters(), LIMIT)

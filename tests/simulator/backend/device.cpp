@@ -5,6 +5,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <chrono>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "backend.h"
 
@@ -151,3 +152,14 @@ struct CUDAHooks : CUDAHooksInterface {  // PyTorch looks it up by this name
 REGISTER_CUDA_HOOKS(CUDAHooks);
 
 }  // namespace at
+
+namespace c10d {
+
+struct NoTimer : Timer {  // DistributedDataParallel needs one for its statistics
+    explicit NoTimer(c10::Device) {}
+    std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, NoTimer)
+
+}  // namespace c10d

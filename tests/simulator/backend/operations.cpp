@@ -3,6 +3,7 @@
 // A call must return tensors of the right shapes long before its task runs. So it is first rehearsed on zeros. If its
 // result depends on the values, or it has sparse tensors, the stream is run instead, and the results are uploaded.
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
@@ -54,13 +55,10 @@ public:
     Call(const OperatorHandle &op, Stack given) : op(op), schema(op.schema()), arguments(std::move(given)) {
         if (op.hasTag(at::Tag::nondeterministic_seeded)) seed = next_seed++;
         for (size_t i = 0; i < arguments.size(); i++) examine(schema.arguments()[i], arguments[i]);
-        if (!device) device = c10::Device(c10::kCUDA, current_device());
-        TORCH_CHECK(!has_host_tensor, "Expected all tensors to be on the same device, but found ", *device,
-                    " and cpu in ", schema.name());
     }
 
     Stack run() {
-        if (needs_values()) wait_for(*device, schema.name());
+        if (needs_values()) wait_for(device, schema.name());
         else if (auto results = has_sparse ? std::nullopt : run_later()) return *results;
         return run_now();
     }
@@ -68,7 +66,6 @@ public:
 private:
     void examine(const c10::Argument &argument, IValue &value) {
         if (value.isDevice() && value.toDevice().is_cuda()) {
-            if (value.toDevice().has_index()) device = value.toDevice();
             value = c10::Device(c10::kCPU);
         } else if (value.isGenerator()) {
             seed = value.toGenerator().get<at::CPUGeneratorImpl>()->random64();
@@ -78,13 +75,10 @@ private:
         for (const Tensor &tensor : tensors_in(value)) {
             has_sparse |= !is_dense(tensor);
             has_mask |= is_index && (tensor.scalar_type() == c10::kBool || tensor.scalar_type() == c10::kByte);
-            if (tensor.is_cuda()) {
-                TORCH_CHECK(!device || *device == tensor.device(), "Expected all tensors to be on the same device, ",
-                            "but found ", *device, " and ", tensor.device(), " in ", schema.name());
-                device = tensor.device();
-            } else {
-                has_host_tensor |= !is_index && (tensor.dim() || is_written(argument) || value.isList());
-            }
+            bool may_be_on_host = is_index || !(tensor.dim() || is_written(argument) || value.isList());
+            TORCH_CHECK(tensor.device() == device || (tensor.is_cpu() && may_be_on_host),
+                        "Expected all tensors to be on the same device, but found ", device, " and ", tensor.device(),
+                        " in ", schema.name());
         }
     }
 
@@ -128,7 +122,7 @@ private:
             return std::nullopt;
         }
         for_each_written(twins, resize_to_match);
-        results = results_like(results, [&](const Tensor &model) { return empty_like_on(*device, model); });
+        results = results_like(results, [&](const Tensor &model) { return empty_like_on(device, model); });
 
         Blocks uses;
         auto view = [&](const Tensor &tensor) { return tensor.is_cpu() ? host_twin(tensor, true) : host_view(tensor, uses); };
@@ -141,12 +135,12 @@ private:
             for (size_t i = 0; i < outputs.size(); i++)
                 for_each_pair(outputs[i], found[i], [](const Tensor &to, const Tensor &from) { to.copy_(from); });
         };
-        submit(current_stream(device->index()), {schema.name(), task, uses});
+        submit(current_stream(device.index()), {schema.name(), task, uses});
         return results;
     }
 
     Stack run_now() {
-        finish(record(current_stream(device->index())));
+        finish(record(current_stream(device.index())));
         Stack twins = map_arguments([](const Tensor &t) { return is_dense(t) ? host_twin(t, true) : sparse_host_twin(t); });
         Stack results = call_on_host(op, twins, seed);
         for_each_written(twins, [](Tensor &tensor, const Tensor &twin) {
@@ -155,8 +149,8 @@ private:
             copy(tensor, twin, true);
         });
         return results_like(results, [&](const Tensor &result) {
-            if (!is_dense(result)) return sparse_upload(*device, result);
-            Tensor there = empty_like_on(*device, result);
+            if (!is_dense(result)) return sparse_upload(device, result);
+            Tensor there = empty_like_on(device, result);
             return copy(there, result, true);
         });
     }
@@ -164,9 +158,9 @@ private:
     const OperatorHandle &op;
     const c10::FunctionSchema &schema;
     Stack arguments;
-    std::optional<c10::Device> device;
+    c10::Device device{c10::kCUDA, c10::DeviceIndex(current_device())};
     std::optional<uint64_t> seed;
-    bool has_sparse = false, has_mask = false, has_host_tensor = false;
+    bool has_sparse = false, has_mask = false;
 };
 
 // Whether an operation reads no values, so that its CPU kernel can take the device's tensors as they are.
@@ -176,8 +170,18 @@ bool is_about_layout(const c10::FunctionSchema &schema) {
     return is_view || schema.name() == "aten::set_" || schema.name() == "aten::is_set_to";
 }
 
+std::optional<c10::Device> first_device(c10::ArrayRef<IValue> arguments) {
+    for (const IValue &argument : arguments)
+        if (argument.isDevice() && argument.toDevice().is_cuda()) return argument.toDevice();
+    for (const IValue &argument : arguments)
+        for (const Tensor &tensor : tensors_in(argument))
+            if (tensor.is_cuda()) return tensor.device();
+    return std::nullopt;
+}
+
 template <c10::DispatchKey HOST_KEY> void run(const OperatorHandle &op, Stack *stack) {
     const c10::FunctionSchema &schema = op.schema();
+    c10::OptionalDeviceGuard guard(first_device(torch::jit::last(*stack, schema.arguments().size())));
     if (is_about_layout(schema) || (HOST_KEY != c10::DispatchKey::CPU && is_structural(schema.name())))
         return op.redispatchBoxed(c10::DispatchKeySet(HOST_KEY), stack);
     PlainDispatch plain;

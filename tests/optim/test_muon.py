@@ -471,3 +471,14 @@ def test_each_half_has_its_own_defaults():
 def test_constructor_errors(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_stack_of_experts_is_not_silently_one_matrix():
+    optimizer = optim.MuonAdamW([{"params": parameters((4, 3, 2, 2)), "use_muon": True}])
+    for more in ({}, {"flatten": False}):
+        with pytest.raises(ValueError, match=r"shape \(4, 32, 16\) as one 4x512 matrix.*'flatten': True"):
+            optimizer.add_param_group({"params": parameters((4, 32, 16)), "use_muon": True} | more)
+    assert len(optimizer.param_groups) == 1
+    follow(optim.MuonAdamW([{"params": parameters((4, 3, 5)), "use_muon": True, "flatten": True}]))
+    model = torch.nn.Sequential(torch.nn.Conv1d(3, 4, 5), torch.nn.Linear(4, 2))
+    assert optim.MuonAdamW(model).param_groups[0]["param_names"] == ["0.weight"]

@@ -13,7 +13,7 @@ from fusestep._runtime.planning import settings_of
 from fusestep.optim._adam import AdamW
 from fusestep.optim._base import Base
 from fusestep.optim._muon import Adjustment, Muon, Steps, muon_rule
-from fusestep.optim._muon_groups import groups_of
+from fusestep.optim._muon_groups import groups_of, shape_error
 from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS
 from fusestep.optim.rules import Finite, Fraction, NonNegative, State, Value
 
@@ -41,6 +41,7 @@ class MuonAdamW(Base):
     Args:
         params: parameter groups, or a model. Of a model, Muon gets the matrices and convolutions of the hidden layers.
             AdamW gets embeddings, the output layer, tied weights and vectors. `fusestep.explain` shows the split.
+            A group of Muon's that has a 3-D tensor must say `"flatten": True`, since that could be a stack of experts.
         lr: AdamW's learning rate.
         betas: AdamW's decay rates of the gradient's running mean and of its square's.
         eps: is added to AdamW's denominator.
@@ -140,11 +141,9 @@ class MuonAdamW(Base):
         super().add_param_group(param_group)
         for name in _IN_BOTH:  # in a group they would look like settings, and change nothing
             del param_group[f"muon_{name}"]
-        if uses_muon and (vectors := [param for param in param_group["params"] if param.dim() < 2]):
+        if uses_muon and (error := shape_error(param_group)):
             self.param_groups.pop()
-            raise ValueError(
-                f"use_muon needs at least 2 dimensions, but a parameter has shape {tuple(vectors[0].shape)}"
-            )
+            raise ValueError(error)
 
     @staticmethod
     def _method_of(group: Mapping[str, Any]) -> str:

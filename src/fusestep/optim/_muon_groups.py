@@ -19,11 +19,32 @@ def groups_of(model: nn.Module) -> list[dict[str, Any]]:
     outputs = {param for layer in _output_layers(model) for param in layer.parameters()}
     hidden = {param for module, name, param in owned if owners[param] == 1 and _is_matrix(module, name, param)}
     hidden -= outputs
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [named for named in model.named_parameters() if (named[1] in hidden) is flag], "use_muon": flag}
         for flag in (True, False)
     ]
+    if any(map(_may_be_a_stack, hidden)):  # here it is a convolution
+        groups[0]["flatten"] = True
     return [group for group in groups if group["params"]]
+
+
+def shape_error(group: dict[str, Any]) -> str | None:
+    """Returns why Muon cannot step one of a group's parameters, or None."""
+    for param in group["params"]:
+        shape = tuple(param.shape)
+        if len(shape) < 2:
+            return f"use_muon needs at least 2 dimensions, but a parameter has shape {shape}"
+        if len(shape) > 2 and not group.get("flatten", not _may_be_a_stack(param)):
+            return (
+                f"use_muon would step a parameter of shape {shape} as one {shape[0]}x{param.shape[1:].numel()} matrix. "
+                "If that is meant, as for a convolution, give its group 'flatten': True. A stack of experts needs "
+                "use_muon=False, or a parameter for each expert"
+            )
+    return None
+
+
+def _may_be_a_stack(param: Tensor) -> bool:
+    return param.dim() == 3 and min(param.shape[1:]) > 1
 
 
 def _is_matrix(module: nn.Module, name: str, param: Tensor) -> bool:

@@ -189,6 +189,22 @@ def test_a_script_that_uses_fusestep_itself_has_each_step_counted_once(tmp_path)
     ]
 
 
+MUON = """
+import torch
+
+params = [torch.ones(4, 6, requires_grad=True), torch.ones(4, 12)[:, ::2].requires_grad_()]
+optimizer = torch.optim.Muon(params)
+for _ in range(3):
+    sum(params).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_matrix_counts_once_though_it_takes_two_passes(tmp_path):
+    (tmp_path / "train.py").write_text(MUON)
+    assert re.search(r"Muon: 3 steps, 3 of 6 tensor updates", python(tmp_path, *RUN, "train.py").stderr)
+
+
 def test_a_script_that_steps_nothing(tmp_path):
     (tmp_path / "train.py").write_text("import torch")
     assert python(tmp_path, *RUN, "train.py").stderr == "fusestep: no optimizer was stepped in this process\n"

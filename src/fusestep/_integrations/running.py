@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fusestep._backends.counters import counts
+from fusestep._backends.counters import counts, preparatory
 from fusestep._integrations.backward.buckets import Buckets
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.patching import patch_with
@@ -39,8 +39,9 @@ class _Report:
 
     def uncounted(self) -> tuple[int, int]:
         """Returns how many tensors the back ends have updated outside counted steps, and how many with kernels."""
-        updates = sum(count for name, count in list(counts.items()) if not name.endswith("norm"))
-        on_kernels = counts.get("cpu kernel", 0) + counts.get("gpu kernel", 0)
+        written = Counter(counts) - preparatory
+        updates = sum(count for name, count in written.items() if not name.endswith("norm"))
+        on_kernels = written["cpu kernel"] + written["gpu kernel"]
         return updates - self.all_steps.tensors, on_kernels - self.all_steps.on_kernels
 
     def add_step(self, optimizer: Base, before: tuple[int, int], is_new_step: bool = True) -> None:

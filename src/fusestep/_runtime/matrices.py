@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusestep._backends.counters import run_as_preparatory
 from fusestep._backends.dtypes import working_dtype
 from fusestep._compiler.ir import CACHE_SIZE, Graph
 from fusestep._compiler.ir.graph import MatrixCall
@@ -71,7 +72,8 @@ def prepare(
         for bucket in buckets:
             views, calls = _sharded(bucket, workspace, layout) if layout else _stacked(bucket, workspace)
             plans = list(_plans([entry for _, own in bucket for entry in own], views))
-            writes += [call for before, _ in plans for call in prepare_plan(before, reading, shared if reading else ())]
+            fills = [call for before, _ in plans for call in prepare_plan(before, reading, shared if reading else ())]
+            writes.append(partial(run_as_preparatory, fills))
             writes += [*calls, partial(setattr, plan, "has_written", True)]
             writes += [call for _, after in plans for call in prepare_plan(after, storing, shared if storing else ())]
     return writes

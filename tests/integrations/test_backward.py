@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from support import ADAMW, DEVICE, PATHS, SGD, bits, every_optimizer, every_path, parameters, snapshot
+from support import ADAMW, DEVICE, PATHS, SCHEDULE_FREE, SGD, bits, every_optimizer, every_path, parameters, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -450,12 +450,99 @@ def test_recomputation_may_ask_an_updated_weight_for_its_dtype_and_shape():
     assert list(map(bits, twins)) == [bits(early), bits(late)]
 
 
-@pytest.mark.parametrize("clip", [fusestep.clip_grad_norm_, fusestep.clip_grad_value_])
+@pytest.mark.parametrize("clip", [fusestep.clip_grad_norm_, fusestep.clip_grad_value_, nn.utils.clip_grad_norm_])
 def test_clipping_afterwards_is_an_error(clip):
     params = parameters(3)
     with step_in_backward(optimizer := SGD.ours(params)):
         params[0].sum().backward()
-    with pytest.raises(RuntimeError, match="step_in_backward has applied"):
+    with pytest.raises(RuntimeError, match=r"step_in_backward has applied.*max_tensor_norm"):
         clip(params, 1.0)
     optimizer.zero_grad()
     clip(params, 1.0)
+
+
+def test_a_block_around_each_backward_of_an_accumulation_is_an_error():
+    first, second = parameters(3, 3)
+    optimizer = SGD.ours([first, second])
+
+    def blocks(*params):
+        optimizer.zero_grad()
+        for param in params:
+            with step_in_backward(optimizer):
+                param.sum().backward()
+
+    blocks(first, second)  # each parameter takes one step
+    optimizer.step()
+    for order in ([first] * 4, [first, first, second], [first, second, first]):
+        blocks(*order)
+        with pytest.raises(RuntimeError, match=r"around the last backward\(\) alone"):
+            optimizer.step()
+
+
+@pytest.mark.parametrize("case", [ADAMW, SCHEDULE_FREE], ids=str)
+@pytest.mark.parametrize("retries_in_a_block", [True, False])
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_retry_after_backward_ran_out_of_memory_steps_each_parameter_once(case, retries_in_a_block, failures):
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    def loss_of(params, fails_after=None):
+        loss = torch.zeros(())
+        for position, param in enumerate(params):
+            if position == fails_after:
+                loss.register_hook(fail)
+            loss = loss + (param * slope).sum()
+        return loss
+
+    slope, ours = torch.randn(100), parameters(*[100] * 4)
+    twins = [param.detach().clone().requires_grad_() for param in ours]
+    optimizer, reference = case.ours(ours), case.ours(twins)
+    for _ in range(2):
+        for attempt in range(failures):
+            optimizer.zero_grad()
+            before = list(map(bits, ours))
+            with pytest.raises(torch.OutOfMemoryError), step_in_backward(optimizer):
+                loss_of(ours, 2 - attempt).backward()
+            assert bits(ours[0]) == before[0]
+            assert bits(ours[2 - attempt]) != before[2 - attempt]
+        optimizer.zero_grad()
+        with step_in_backward(optimizer) if retries_in_a_block else contextlib.nullcontext():
+            loss_of(ours).backward()
+        optimizer.step()
+        reference.zero_grad()
+        loss_of(twins).backward()
+        reference.step()
+        assert snapshot(optimizer) == snapshot(reference)
+        assert optimizer.state_dict()["param_groups"] == reference.state_dict()["param_groups"]
+
+
+def test_max_tensor_norm_clips_each_gradient_by_its_own_norm(ran):
+    def loss_of(first, small, table, last):
+        rows = nn.functional.embedding(torch.tensor([1, 1]), table, sparse=True)
+        # The gradient of `last` is a view of the one that goes on to `first`.
+        return ((first * 1e-3 + last.view(10, 10)) * slope).sum() + 0.01 * small.sum() + 5 * rows.sum()
+
+    slope, ours = torch.randn(10, 10), parameters((10, 10), 4, (3, 2), 100)
+    twins = [param.detach().clone().requires_grad_() for param in ours]
+    (optimizer := fusestep.optim.SGD(ours, lr=1)).zero_grad()
+    with step_in_backward(optimizer, max_tensor_norm=0.5):
+        loss_of(*ours).backward()
+    assert ran["kernel"] >= 4
+    loss_of(*twins).backward()
+    grads = [twin.grad.to_dense() for twin in twins]
+    expected = [twin - grad * (0.5 / grad.norm()).clamp(max=1) for twin, grad in zip(twins, grads, strict=True)]
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(("limit", "error"), [(0, ValueError), (float("nan"), ValueError), ([1, 2], TypeError)])
+def test_a_bad_max_tensor_norm_is_refused(limit, error):
+    with pytest.raises(error, match="max_tensor_norm"), step_in_backward(SGD.ours(parameters(3)), limit):
+        pass
+
+
+def test_pytorchs_clipping_still_compiles_whole_after_a_block():
+    with step_in_backward(SGD.ours(parameters(3))):
+        pass
+    (param,) = parameters(100)
+    torch.compile(lambda: nn.utils.clip_grad_norm_([param], 1.0), backend="eager", fullgraph=True)()
+    assert param.grad.norm().item() == pytest.approx(1, rel=1e-5)

@@ -169,3 +169,38 @@ def test_a_hyperparameter_may_be_one_of_some_strings():
     optimizer.param_groups[0]["way"] = "left"
     with pytest.raises(ValueError, match="way must be one of 'up', 'down', None, but is 'left'"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("then", ["zero_grad", "new gradients", "more gradient", "a checkpoint"])
+@pytest.mark.parametrize("failing_shape", [(3, 5), (4, 4)], ids=["first bucket", "later bucket"])
+def test_a_retry_after_the_function_failed_gives_one_step_or_is_refused(failing_shape, then, monkeypatch):
+    def function(stack, *_):
+        if stack.shape[1:] == failing_shape and next(failures, False):
+            raise torch.OutOfMemoryError
+        return stack
+
+    monkeypatch.setattr(matrices, "HOST_BUCKET", 16)
+    params, failures = parameters((3, 5), (4, 4)), iter([True])
+    optimizer, start = optimizer_of(function, params), [param.detach().clone() for param in params]
+    checkpoint = optimizer.state_dict()
+    with pytest.raises(torch.OutOfMemoryError):
+        optimizer.step()
+    if failing_shape == (4, 4):
+        before = snapshot(optimizer)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="would update those twice"):
+                optimizer.step()
+        assert snapshot(optimizer) == before
+    if then == "zero_grad":
+        optimizer.zero_grad()
+    if then in ("zero_grad", "new gradients"):
+        randomise_grads(params)
+    elif then == "more gradient":
+        params[0].grad += 1
+    else:
+        optimizer.load_state_dict(checkpoint)
+        for param, old in zip(params, start, strict=True):
+            param.detach().copy_(old)
+    optimizer.step()
+    first = 0 if failing_shape == (3, 5) or then == "a checkpoint" else 1
+    torch.testing.assert_close(params[first:], [old - p.grad for old, p in zip(start, params, strict=True)][first:])

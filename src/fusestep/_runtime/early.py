@@ -15,7 +15,7 @@ Freed = list[tuple[Tensor, torch.dtype, int]]  # parameters, and their gradients
 
 
 class Listener(Protocol):
-    """What an optimizer tells of its `step()` and `zero_grad()`: an open block, or the step that one has taken."""
+    """What an optimizer tells of its `step()` and `zero_grad()`: an open block, its step, or a step that failed."""
 
     def confirm(self, options: StepOptions) -> None: ...
 
@@ -26,14 +26,22 @@ class Listener(Protocol):
 class EarlyStep:
     """A step that a block has taken, with the gradients that it freed and the hyperparameters that it used."""
 
-    def __init__(self, rule: Rule, groups: Groups, freed: Freed) -> None:
+    def __init__(self, rule: Rule, groups: Groups, freed: Freed, last: Listener | None) -> None:
         self.rule, self.groups, self.freed = rule, groups, freed
+        self.stepped_before: set[int] = set()  # by earlier blocks, with no `step()` or `zero_grad()` since
+        self.repeats = False  # whether one of those blocks stepped a parameter that another had stepped
+        if isinstance(last, EarlyStep) and last in _unconfirmed:
+            self.stepped_before = last.stepped_before | {id(param) for param, _, _ in last.freed}
+            self.repeats = last.has_stepped_twice()
         self.numbers = self._numbers()
         _unconfirmed.add(self)
 
     def _numbers(self) -> list[list[float]]:
         count = len(self.rule.scalars) - len(self.rule.group_slots)  # the step itself changes state in the group
         return [[x for x in settings_of(self.rule, group)[0][:count] if isinstance(x, float)] for group in self.groups]
+
+    def has_stepped_twice(self) -> bool:
+        return self.repeats or any(id(param) in self.stepped_before for param, _, _ in self.freed)
 
     def confirm(self, options: StepOptions) -> None:
         """Raises if the `step()` that follows the block was meant to do something else than the block did."""
@@ -44,6 +52,11 @@ class EarlyStep:
         if again is not None:
             name = name_among(again, self.groups)
             problem = f"{name} has a second gradient. If that is for a new step, call zero_grad() before its backward()"
+        elif self.has_stepped_twice():
+            problem = (
+                "more: each block since the last step() was a whole step. To accumulate gradients, put the block "
+                "around the last backward() alone"
+            )
         elif options is not PLAIN:
             problem = "it could not unscale, clip or skip, as this call asks"
         elif self._numbers() != self.numbers:
@@ -74,4 +87,7 @@ def require_not_freed(params: list[Tensor]) -> None:
     for step in _unconfirmed:
         freed = {id(param) for param, _, _ in step.freed}
         if not freed.isdisjoint(map(id, params)) and all(param.grad is None for param, _, _ in step.freed):
-            raise RuntimeError("step_in_backward has applied and freed these gradients, so they cannot be clipped")
+            raise RuntimeError(
+                "step_in_backward has applied and freed these gradients, so they cannot be clipped. Remove this call. "
+                "To clip each tensor by its own norm, write step_in_backward(optimizer, max_tensor_norm=...)"
+            )

@@ -185,3 +185,18 @@ def _passes_on(frame: Any) -> bool:
 
 
 _UNCOMPILING_MODULES = uncompiled.__module__, "torch._compile", "torch._dynamo.eval_frame"
+
+
+@functools.cache
+def check_before_clipping(check: Callable[[list[torch.Tensor]], None]) -> None:
+    """From now on, PyTorch's `clip_grad_norm_` calls `check` with its parameters, by whichever name it was imported."""
+    module = torch.nn.utils.clip_grad
+    scale = module._clip_grads_with_norm_
+
+    @functools.wraps(scale)
+    def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
+        if not is_dynamo_compiling() and isinstance(parameters, list):
+            check(parameters)
+        scale(parameters, *args, **kwargs)
+
+    module._clip_grads_with_norm_ = checked

@@ -16,6 +16,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._ops import zeroing
 from fusestep._runtime import checkpoints, group_state
 from fusestep._runtime.early import Listener
+from fusestep._runtime.failed_steps import FailedStep
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.options import DEFAULT_OPTIONS, Nonfinite, check_options, read_options
@@ -184,7 +185,12 @@ class Base(Optimizer):
         if advances_groups:
             self._check_groups()
             group_state.prepare(self._rule, groups)
-        self._step_result = run_step(plan, options, groups, state, self._rule)
+        try:
+            self._step_result = run_step(plan, options, groups, state, self._rule)
+        except Exception:
+            if plan.has_written:
+                self._early_step = FailedStep(groups)
+            raise
         if advances_groups:
             group_state.advance(self._rule, groups, self._step_result)
         return loss

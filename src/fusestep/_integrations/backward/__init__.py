@@ -10,9 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 from fusestep._integrations.backward import refusals
 from fusestep._integrations.backward.buckets import Buckets
-from fusestep._runtime.early import EarlyStep
+from fusestep._runtime.arguments import read_number
+from fusestep._runtime.early import EarlyStep, require_not_freed
+from fusestep._runtime.failed_steps import UnfinishedStep
 from fusestep._runtime.options import StepOptions
 from fusestep._torch_internals import (
+    check_before_clipping,
     note_step_for_schedulers,
     remove_accumulation_hooks,
     remove_function_mode,
@@ -22,19 +25,26 @@ from fusestep.optim._base import Base
 
 
 @contextmanager
-def step_in_backward(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+def step_in_backward(optimizer: torch.optim.Optimizer, max_tensor_norm: float | None = None) -> Iterator[None]:
     """Inside it, `backward()` updates the optimizer's parameters as their gradients arrive, and frees the gradients.
 
     One block is one step, with the same result as `optimizer.step()`. That call and `zero_grad()` may stay in the loop,
     where they find nothing to do. What needs all gradients at once is refused: `max_grad_norm`, `nonfinite`, a loss
     scaler, and distributed training.
+
+    Args:
+        optimizer: one of fusestep's.
+        max_tensor_norm: clips each parameter's gradient to this 2-norm by itself, before its update.
     """
-    block = _Block(optimizer)
+    block = _Block(optimizer, max_tensor_norm)
     try:
         try:
             block.open()
             yield
             block.finish()
+        except Exception:
+            block.note_failure()
+            raise
         finally:
             block.close()
     finally:
@@ -48,13 +58,18 @@ class _Block(TorchFunctionMode):
     """
 
     @uncompiled
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, max_tensor_norm: float | None) -> None:
         super().__init__()
         if not isinstance(optimizer, Base):
             raise TypeError(f"optimizer must be one of fusestep's, but is {torch.typename(optimizer)}")
         refusals.check_optimizer(optimizer)
-        self.optimizer, self.buckets = optimizer, Buckets(optimizer)
+        limit = None if max_tensor_norm is None else read_number("max_tensor_norm", max_tensor_norm)
+        if limit is not None and not limit > 0:
+            raise ValueError(f"max_tensor_norm must be positive or None, but is {max_tensor_norm!r}")
+        check_before_clipping(require_not_freed)
         self.early_step = optimizer._early_step  # the last block's, until this one's step begins
+        updated = self.early_step.updated() if isinstance(self.early_step, UnfinishedStep) else []
+        self.optimizer, self.buckets = optimizer, Buckets(optimizer, limit, updated)
         self.has_begun = self.is_finished = self.is_closed = False
         self.hooked: list[Tensor] = []
 
@@ -96,7 +111,9 @@ class _Block(TorchFunctionMode):
 
     def _begin(self) -> None:
         if not self.has_begun:
-            self.early_step = EarlyStep(self.optimizer._rule, self.optimizer.param_groups, self.buckets.freed)
+            self.early_step = EarlyStep(
+                self.optimizer._rule, self.optimizer.param_groups, self.buckets.freed, self.early_step
+            )
             self.has_begun = True
 
     def confirm(self, options: StepOptions) -> None:
@@ -120,6 +137,12 @@ class _Block(TorchFunctionMode):
         self._begin()
         self.buckets.step_the_rest()
         self.is_finished = True
+
+    @uncompiled
+    def note_failure(self) -> None:
+        """Leaves the next step to complete this one, if an error has cut it short."""
+        if self.buckets.is_partly_done():
+            self.early_step = UnfinishedStep(self.buckets.updated.values())
 
     @uncompiled
     def close(self) -> None:

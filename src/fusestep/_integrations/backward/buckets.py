@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from fusestep._integrations.backward.spent import Marks
+from fusestep._ops.clipping import clip_grad_norm_
 from fusestep._runtime import group_state
 from fusestep._runtime.early import Freed
+from fusestep._runtime.failed_steps import writes_to
 from fusestep._runtime.groups import Groups, name_of, params_of
 from fusestep._runtime.measuring import NO_RESULT
 from fusestep._runtime.options import PLAIN
@@ -26,8 +28,11 @@ CPU_BYTES, DEVICE_BYTES = 4 << 20, 32 << 20
 class Buckets:
     """The progress of one step."""
 
-    def __init__(self, optimizer: Base) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Base, max_tensor_norm: float | None, updated: list[Tensor]) -> None:
+        """`updated` has the parameters that took this step in an attempt that failed."""
+        self.optimizer, self.max_tensor_norm = optimizer, max_tensor_norm
+        self.updated = {id(param): param for param in updated}
+        self._is_complete = False
         self.params = params_of(optimizer.param_groups)
         self.freed: Freed = []
         self._has_advanced = False  # the state in the groups, which changes once in a step
@@ -114,6 +119,10 @@ class Buckets:
         if self.freed and self.optimizer._rule.group_slots and not self._has_advanced:
             self._has_advanced = True
             group_state.advance(self.optimizer._rule, self.optimizer.param_groups, NO_RESULT)
+        self._is_complete = bool(self.freed)
+
+    def is_partly_done(self) -> bool:
+        return bool(self.updated) and not self._is_complete
 
     def _rest(self) -> list[Tensor]:
         return [param for param in self.params if id(param) not in self._arrived and param.grad is not None]
@@ -128,8 +137,17 @@ class Buckets:
         """Updates one bucket, and frees its gradients."""
         optimizer = self.optimizer
         rule, groups, state = optimizer._rule, groups or optimizer.param_groups, optimizer.state
-        plan = plan_step(rule, groups, state, optimizer._step_options, chosen=self._by_group(params))
-        optimizer._step_result = step(plan, PLAIN, groups, state)
+        due = [param for param in params if id(param) not in self.updated]
+        if self.max_tensor_norm is not None:
+            for param in due:
+                _clip(param, self.max_tensor_norm)
+        plan = plan_step(rule, groups, state, optimizer._step_options, chosen=self._by_group(due))
+        writes = list(map(writes_to, due))
+        try:
+            optimizer._step_result = step(plan, PLAIN, groups, state)
+        finally:  # a matrix function may fail after a part of the bucket
+            pairs = zip(due, writes, strict=True)
+            self.updated |= {id(param): param for param, before in pairs if writes_to(param) != before}
         del plan  # it holds the gradients' memory
         for param in params:
             if param.grad is not None:
@@ -142,6 +160,13 @@ class Buckets:
         for param in params:
             chosen[self._group_of[id(param)]].append(param)
         return chosen
+
+
+def _clip(param: Tensor, max_norm: float) -> None:
+    # Autograd may have handed over memory that the rest of `backward()` has yet to read.
+    if param.grad is not None and (param.grad.is_sparse or shares_storage(param.grad)):
+        param.grad = param.grad.clone()
+    clip_grad_norm_(param, max_norm)
 
 
 def _copied(value: Any) -> Any:

@@ -4,7 +4,9 @@ import argparse
 import math
 import random
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,10 +25,13 @@ from benchmarks.contenders import (
     paths_of,
     stepping,
 )
+from benchmarks.gpu_code import SHAPE, STEPS
+from benchmarks.measuring import seconds_of
 from benchmarks.races import OURS, Contender, Rows, checked, on_gradients, on_noise, timed
 from benchmarks.stand_in import install_driver
 from benchmarks.steps import TRAFFIC
 from benchmarks.workloads import WORKLOADS, among
+from fusestep._runtime import device_support
 
 DEVICE = "cuda"
 COUNTS = 6, 100, 1000  # of tensors
@@ -116,3 +121,13 @@ def gpu_clip(args: argparse.Namespace) -> Rows:
     for count, size in product(COUNTS, (16, 256, 65536)):
         times = timed(checked(on_shapes([(size,)] * count, builders, DEVICE), on_gradients), args.seconds / 2)
         yield {"tensors": f"{count:,} of {size:,} elements", "seconds": times}
+
+
+def gpu_checks(args: argparse.Namespace) -> Rows:
+    """The first-use checks that each step adds to those before it, once their kernels are compiled."""
+    for label, (kind, dtype) in STEPS.items():
+        with mock.patch.object(device_support, "failure_in", wraps=device_support.failure_in) as failure_in:
+            stepping(kind)(parameters([SHAPE], dtype, DEVICE)).step()
+        for number, subject, check in (call.args for call in failure_in.call_args_list if call.args[1] != "Triton"):
+            again = partial(device_support.failure_in, number, subject, check)
+            yield {"step": label, "check of": subject, "time": min(seconds_of(again) for _ in range(3))}

@@ -31,6 +31,8 @@ FORMATS: dict[str, Callable[[float], str]] = {
     **dict.fromkeys(("error of the distance", "on equal scales"), "{:,.1%}".format),
     **dict.fromkeys(("bytes a parameter", "peak, MB"), "{:.1f}".format),
     **dict.fromkeys(("state", "peak", "temporaries, MB"), "{:.2f}".format),
+    **dict.fromkeys(("launches", "passes", "registers", "instructions an element"), "{:.0f}".format),
+    **dict.fromkeys(("bytes an element", "instructions a byte"), "{:.1f}".format),
 }
 
 
@@ -100,6 +102,15 @@ def across(key: str) -> Layout:
         return _cells(rows.values())
 
     return layout
+
+
+def side_by_side(records: list[Record]) -> Cells:
+    """A row for each record. Where it has a list, the cell has those of its values that differ."""
+
+    def cell(key: str, values: list[Any]) -> str:
+        return " / ".join(dict.fromkeys(x if isinstance(x, str) else FORMATS[key](x) for x in values))
+
+    return _cells({key: cell(key, x) if isinstance(x, list) else x for key, x in row.items()} for row in records)
 
 
 def markdown(cells: Cells) -> str:

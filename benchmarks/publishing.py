@@ -56,7 +56,10 @@ def _filled(page: Path, places: dict[str, str]) -> str:
 
 
 def _table(name: str, result: Result | None) -> str:
-    return warning(result) + markdown(TABLES[name].layout(result["rows"])) if result else UNMEASURED
+    if not result:
+        return UNMEASURED
+    compiler = "" if TABLES[name].is_timed else f"\n\nCompiled by Triton {result['setup']['versions']['triton']}."
+    return warning(result) + markdown(TABLES[name].layout(result["rows"])) + compiler
 
 
 def is_loaded(result: Result) -> bool:
@@ -84,7 +87,8 @@ def _setups(results: dict[str, Result]) -> str:
     """Says what the tables were measured on: most of them, and then any others by name."""
     tables: dict[str, list[str]] = {}
     for name, result in results.items():
-        tables.setdefault(described(result["setup"]), []).append(f"`{name}`")
+        if TABLES[name].is_timed:
+            tables.setdefault(described(result["setup"]), []).append(f"`{name}`")
     if not tables:
         return UNMEASURED
     usual, *others = sorted(tables, key=lambda text: -len(tables[text]))

@@ -35,7 +35,7 @@ def measure(name: str, args: argparse.Namespace) -> Result:
     with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         rows = pool.submit(_rows, name, args).result()
     took = time.perf_counter() - start
-    busy = None if others is None else max(_cpu_seconds_of_others() - others, 0) / took
+    busy = None if others is None or not TABLES[name].is_timed else max(_cpu_seconds_of_others() - others, 0) / took
     return {"setup": setup(), "cores busy with other work": busy, "seconds to measure": took, "rows": rows}
 
 

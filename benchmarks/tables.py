@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks import embeddings, gpu, sharded, small_state, steps, trainer, training
-from benchmarks.layouts import Layout, across, each_peer, fastest_first
+from benchmarks import embeddings, gpu, gpu_code, sharded, small_state, steps, trainer, training
+from benchmarks.layouts import Layout, across, each_peer, fastest_first, side_by_side
 from benchmarks.races import Rows
 
 
@@ -13,6 +13,10 @@ class Table(NamedTuple):
     measure: Callable[[argparse.Namespace], Rows]
     layout: Layout = each_peer
     environment: tuple[tuple[str, str], ...] = ()
+    is_timed: bool = True  # or other work on the machine cannot change it
+
+
+_EMULATED = (("FUSESTEP_BACKEND", "triton"),)
 
 
 # The manual's tables, the most important first.
@@ -23,7 +27,8 @@ _PUBLISHED = [
     Table(steps.muon),
     Table(embeddings.embeddings, across("indices")),
     Table(trainer.around_step),
-    Table(gpu.gpu_host, across("tensors"), (("FUSESTEP_BACKEND", "triton"),)),
+    Table(gpu.gpu_host, across("tensors"), _EMULATED),
+    Table(gpu_code.gpu_code, side_by_side, _EMULATED, is_timed=False),
     Table(embeddings.mostly_zero),
     Table(embeddings.table_size),
     Table(embeddings.recommender, across("batch")),
@@ -39,7 +44,13 @@ _PUBLISHED = [
     Table(steps.operations, across("workload")),
     Table(sharded.sharded),
 ]
-_ON_REQUEST = [Table(gpu.gpu_step), Table(gpu.gpu_loop), Table(gpu.gpu_clip), Table(small_state.state_errors)]
+_ON_REQUEST = [
+    Table(gpu.gpu_step),
+    Table(gpu.gpu_loop),
+    Table(gpu.gpu_clip),
+    Table(gpu.gpu_checks),
+    Table(small_state.state_errors),
+]
 
 TABLES = {table.measure.__name__: table for table in _PUBLISHED + _ON_REQUEST}
 PUBLISHED = [table.measure.__name__ for table in _PUBLISHED]

@@ -8,7 +8,6 @@ import math
 import sys
 
 import torch
-import triton
 from support import ADAMW, FLOATS, SGD, TYPICAL, parameters
 
 import fusestep
@@ -50,4 +49,4 @@ def use_norms():
 if __name__ == "__main__":
     found = install_driver(sys.argv[1])
     use_norms() if sys.argv[2:] == ["norms"] else use_every_family(sys.argv[2:] == ["brief"])
-    json.dump([(name, triton.runtime.cache.get_cache_manager(key).cache_dir) for name, key in found], sys.stdout)
+    json.dump([(stem.name, str(stem.parent)) for stem in found], sys.stdout)

@@ -96,6 +96,15 @@ def test_a_consumer_chip_sums_norms_in_float32(tmp_path):
     assert not any("assertfail" in ptx for ptx in kernels)  # TRITON_DEBUG adds no checks of overflow
 
 
+def test_the_benchmark_counts_what_lambs_three_passes_move(tmp_path):
+    code = "import json, benchmarks.gpu_code as c; print(json.dumps(c.counts_on('sm_90', ['Lamb, clipped'])))"
+    (counts,) = json.loads(output_of(python("-c", code, FUSESTEP_BACKEND="triton", TRITON_CACHE_DIR=tmp_path))).values()
+    # The norm reads the gradient, the trust ratio reads all four tensors, and the update also writes three.
+    assert (counts["launches"], counts["passes"], counts["bytes an element"]) == (7, 3, 4 * (1 + 4 + 7))
+    assert counts["instructions an element"] > 2 * 14  # the rule's arithmetic, in two of the passes
+    assert counts["bits an access"].endswith("128")
+
+
 def test_amd_code(compiled):
     assert {name for name, _ in compiled["gfx942"]} == FAMILIES
     for name, stem in compiled["gfx942"]:

@@ -74,7 +74,7 @@ def tiny(monkeypatch):
             monkeypatch.setattr(module, name, value)
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in ("gpu_host", "sharded")])
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in ("gpu_host", "gpu_code", "sharded")])
 def test_a_table_runs_and_its_contenders_agree(name, tiny, ran):
     rows = list(TABLES[name].measure(program.parse(["--workloads", "policy", "--seconds", "0"])))
     assert json.loads(json.dumps(rows)) == rows

@@ -158,4 +158,4 @@ def test_the_manual_has_every_public_name():
     assert listed == set(fusestep.__all__) - {"optim"} | {f"optim.{name}" for name in ours}
     assert set(optim.rules.__all__) <= set(re.findall(r"\w+", reference))
     choices = " ".join(row[1] for row in table("docs/usage.md", "Choose an optimizer"))
-    assert ours - {"Base", "functional", "rules"} <= set(re.findall(r"\w+", choices))
+    assert ours - {"Base", "functional", "rules", "swa_utils"} <= set(re.findall(r"\w+", choices))

@@ -644,3 +644,14 @@ def test_lightning_validates_saves_and_ends_with_the_schedule_free_average(valid
     saved = torch.load(module.path, weights_only=False)
     torch.testing.assert_close(list(saved["state_dict"].values()), averages[2])
     assert not saved["optimizer_states"][0]["param_groups"][0]["train_mode"]
+
+
+def test_lightning_finds_a_rate_for_a_schedule_free_optimizer(tmp_path):
+    module = Regression(None)
+    module.configure_optimizers = lambda: schedule_free(module.parameters())
+    trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False, default_root_dir=tmp_path)
+    before, batches = list(map(bits, module.parameters())), torch.utils.data.DataLoader(torch.ones(8, 4))
+    tuner = lightning.pytorch.tuner.Tuner(trainer)
+    found = tuner.lr_find(fusestep.take_over(module), batches, max_lr=0.01, num_training=6, update_attr=False)
+    assert len(found.results["lr"]) == 6
+    assert list(map(bits, module.parameters())) == before

@@ -43,18 +43,25 @@ def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any],
         if isinstance(item, Optimizer):
             convert_if_supported(item, options, keep_type=has_engine)
             if has_modes(item):
-                _switch_modes_in(trainer)
+                _switch_modes_in(trainer, module)
         elif isinstance(item, Mapping | list | tuple):
             pending += item.values() if isinstance(item, Mapping) else item
     return configuration
 
 
-def _switch_modes_in(trainer: Any) -> None:
+def _switch_modes_in(trainer: Any, module: Any) -> None:
     for package in (name.rstrip(".") for name in _PACKAGES):
         if is_instance(trainer, f"{package}.Trainer") and not any(isinstance(x, _Modes) for x in trainer.callbacks):
             modes = type("FusestepModes", (_Modes, sys.modules[package].Callback), {})(trainer)
             trainer.callbacks.insert(0, modes)
             wrap(trainer, "save_checkpoint", Modes.on_the_average, modes)
+            wrap(module, "on_train_batch_start", _start_batch, module)
+
+
+def _start_batch(on_train_batch_start: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Switches to training where the callbacks are set aside, as in a search for the learning rate."""
+    _Modes(module.trainer).begin_step()
+    return on_train_batch_start(*args, **kwargs)
 
 
 class _Modes(Modes):

@@ -1,16 +1,24 @@
 """DDP and FSDP2 on two simulated devices. Each function without `test_` runs on both ranks."""
 
+import math
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from counting import Ran
 from ranks import World
-from support import ADAMW, PACKAGED_TYPICAL, TYPICAL, Case
+from support import ADAMW, LAMB, PACKAGED_TYPICAL, TYPICAL, Case
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 import fusestep
+from fusestep._backends import triton
+from fusestep._runtime import device_support
+from simulator import native
 
 LIMIT = 0.05  # low enough that every step clips
 EVERY_OPTIMIZER = [*TYPICAL, *PACKAGED_TYPICAL, Case("RowWiseAdagrad", {"lr": 0.1, "eps": 0.01})]
@@ -109,3 +117,79 @@ def test_engines(on_both, engine, clips_in_step):
 @pytest.mark.parametrize("case", EVERY_OPTIMIZER, ids=lambda case: case.name)
 def test_every_optimizer_with_clipping(on_both, case, engine):
     on_both(trains, engine, case, True)
+
+
+@contextmanager
+def without_triton():
+    with (
+        mock.patch.multiple(device_support, _reasons={}, _warned={}, allowed=device_support.allowed),
+        mock.patch.object(triton, "probe", side_effect=RuntimeError("no C compiler")),
+        pytest.warns(UserWarning, match="Triton fails there"),
+    ):
+        yield
+
+
+@mock.patch("fusestep.optim._newton_schulz.has_bfloat16", lambda device: False)  # as for the reference
+def skips_together(case, is_scaled):
+    """The second rank waits for the skip flag, and the first does not. The first and the third step overflow."""
+    reference, model = network(case), spread("fsdp", network(case))
+    peer = case.ours(groups_of(reference, case), max_grad_norm=LIMIT)
+    optimizer = case.ours(groups_of(model, case), max_grad_norm=LIMIT, nonfinite="skip")
+    scaler = fusestep.GradScaler("cuda", 1024.0, enabled=is_scaled)
+    with without_triton() if dist.get_rank() else nullcontext():
+        for step, batch in enumerate(torch.randn(4, 8, 3)):
+            scaler.scale(model(batch.chunk(2)[dist.get_rank()].cuda()).square().mean()).backward()
+            if step % 2:
+                reference(batch).square().mean().backward()
+                peer.step()
+            elif dist.get_rank() == 0:
+                model[0].weight.grad.to_local()[0, 0] = math.inf
+            ran = Ran("gpu")
+            scaler.step(optimizer)
+            scaler.update()
+            assert optimizer.step_skipped != step % 2
+            assert bool(optimizer.state) == (step > 0)
+            assert ("kernel" in ran.updates()) == (dist.get_rank() == 0)
+            optimizer.zero_grad()
+            peer.zero_grad()
+    torch.testing.assert_close(weights_of(model), weights_of(reference), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_scaled"), [("Lamb", False), ("Adafactor", True), ("Prodigy", False), ("MuonAdamW", True)]
+)
+def test_a_step_is_skipped_though_triton_fails_on_one_rank(on_both, name, is_scaled):
+    on_both(skips_together, next(case for case in EVERY_OPTIMIZER if case.name == name), is_scaled)
+
+
+def compares_gradients():
+    model = spread("fsdp", network(LAMB))
+    optimizer = LAMB.ours(model.parameters(), max_grad_norm=LIMIT, nonfinite="skip")
+    model(torch.ones(1, 3, device="cuda")).sum().backward()
+    optimizer.step()
+    waits = native.waits()
+    optimizer.step()
+    assert native.waits() == waits
+    if dist.get_rank():
+        model[0].bias.grad = None
+    with (
+        mock.patch("fusestep._runtime.step.measure", side_effect=lambda *_: torch.cuda.synchronize()),
+        pytest.raises(RuntimeError, match="gradients for different parameters"),
+    ):
+        optimizer.step()  # the first rank's device asserts it, which shows at the next wait
+
+
+def test_ranks_compare_their_gradients_without_waiting(on_both):
+    on_both(compares_gradients)
+
+
+def sums_an_offloaded_gradient():
+    mesh = init_device_mesh("cuda", (2,))
+    param = nn.Parameter(DTensor.from_local(torch.zeros(2), mesh, [Shard(0)]).cpu())
+    param.grad = DTensor.from_local(torch.full((4,), 1.0 + dist.get_rank()), mesh, [Partial()]).cpu()
+    fusestep.optim.SGD([param], lr=1, max_grad_norm=3).step()
+    torch.testing.assert_close(param.to_local(), torch.full((2,), -1.5))
+
+
+def test_a_partial_gradient_may_be_offloaded(on_both):
+    on_both(sums_an_offloaded_gradient)

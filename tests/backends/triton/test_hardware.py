@@ -1,13 +1,17 @@
 """Streams and graphs, which no interpreter has."""
 
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
 from support import ADAM, Trio, bits, every_optimizer, parameters, randomise_grads, snapshot
 
 import fusestep
+from fusestep._backends import triton as gpu
+from fusestep._backends.triton import jit, stages
 
 pytestmark = pytest.mark.hardware
 
@@ -51,6 +55,33 @@ def test_a_captured_step_replays(case, extras, ran):
         eager.step()
         assert snapshot(captured) == snapshot(eager)
     assert set(ran) <= {"kernel", "kernel norm"}
+
+
+def test_a_graph_keeps_its_kernels_loaded(monkeypatch, ran):
+    """From Triton 3.9 on, a kernel's code is unloaded when its object is collected."""
+    from triton.compiler import CompiledKernel
+
+    def forget():
+        for cache in (jit.load, gpu._map_kernels, gpu._norm_kernels, stages._kernels):
+            cache.cache_clear()
+        gc.collect()
+
+    forget()
+    loaded, load = weakref.WeakSet(), CompiledKernel._init_handles
+    monkeypatch.setattr(CompiledKernel, "_init_handles", lambda kernel: loaded.add(kernel) or load(kernel))
+    (param,) = parameters(20)
+    optimizer = fusestep.optim.SGD([param], lr=1, max_grad_norm=math.sqrt(5))
+    param.grad.fill_(1)
+    optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        optimizer.step()
+    expected, captured = param.detach() - 0.5, weakref.WeakSet(loaded)
+    forget()
+    fusestep.optim.SGD(parameters(3), max_grad_norm=1).step()  # Triton itself keeps the last kernel of each name
+    forget()
+    assert len(captured) == 4
+    graph.replay()
+    torch.testing.assert_close(param, expected)
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

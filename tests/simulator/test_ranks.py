@@ -62,7 +62,8 @@ def network(case):
     """Five rows split unevenly, and the last layer's one row leaves the second rank an empty shard."""
     torch.manual_seed(0)
     layers = [nn.Linear(*sizes, bias=case.name != "Muon") for sizes in ((3, 8), (8, 5), (5, 1))]
-    return nn.Sequential(layers[0], nn.Tanh(), *layers[1:])
+    model = nn.Sequential(layers[0], nn.Tanh(), *layers[1:])
+    return model.double() if "Muon" in case.name else model  # a GPU would multiply float32 matrices in bfloat16
 
 
 def spread(engine, model):
@@ -91,7 +92,7 @@ def trains(engine, case, clips_in_step):
     reference, model = network(case), spread(engine, network(case))
     peer = case.ours(groups_of(reference, case))
     optimizer = case.ours(groups_of(model, case), max_grad_norm=LIMIT if clips_in_step else None)
-    for batch in torch.randn(3, 8, 3):
+    for batch in torch.randn(3, 8, 3, dtype=reference[0].weight.dtype):
         reference(batch).square().mean().backward()
         expected = nn.utils.clip_grad_norm_(reference.parameters(), LIMIT)
         peer.step()

@@ -60,6 +60,13 @@ def the_warning(function):
     return message
 
 
+def beside_pytorchs_step(*shapes):
+    """On a device, the fallback is PyTorch's capturable step, whose bias corrections have float32's error."""
+    trio = Trio(ADAMW, parameters(*shapes))
+    trio.peers[0].param_groups[0]["capturable"] = trio.params[0].is_cuda
+    return trio
+
+
 MAP_FAULTS = {
     "arithmetic": ("elements", "tl.sqrt_rn(", "tl.abs("),
     "whole tiles": ("elements", ", None)", ", tl.arange(0, 1024) != 700)"),
@@ -75,7 +82,7 @@ MAP_FAULTS = {
 @pytest.mark.parametrize("fault", MAP_FAULTS)
 def test_a_wrong_kernel_touches_no_weight(fault, miscompile, ran):
     miscompile(*MAP_FAULTS[fault])
-    trio = Trio(ADAMW, parameters(TILE + 5, 3))
+    trio = beside_pytorchs_step(TILE + 5, 3)
     reason = "a kernel fails there" if fault == "no compile" else "where PyTorch gives"
     assert reason in the_warning(trio.train)
     assert set(ran) == {"pytorch"}
@@ -196,7 +203,7 @@ EXTREME_FAULTS = {
 def test_a_kernel_that_is_wrong_only_for_extreme_values_is_found(fault, miscompile, thorough, ran):
     values, pattern, replacement = EXTREME_FAULTS[fault]
     miscompile("elements", re.compile(pattern), replacement)
-    assert f", for {values}." in the_warning(Trio(ADAMW, parameters(5)).train)
+    assert f", for {values}." in the_warning(beside_pytorchs_step(5).train)
     assert set(ran) == {"pytorch"}
 
 

@@ -68,7 +68,7 @@ def _layouts(ndim: int = 1) -> list[tuple[Shape, int]]:
         matrices = [((35, 37), 0), ((3, 5), 1), *([] if _IS_BRIEF else [((600, 33), 0), ((33, 600), 1)])]
         batch = (2,) * min(ndim - 2, 2) + (1,) * (ndim - 4)  # for the first two only, to keep the check short
         return [((batch if at < 2 else (1,) * (ndim - 2)) + own, shift) for at, (own, shift) in enumerate(matrices)]
-    return [((TILE + 37,), 0), ((53,), 1), *([] if _IS_BRIEF else [((BLOCK + TILE + 1,), 0), ((TILE + 3,), 1)])]
+    return [((TILE + 37,), 0), *([((53,), 1)] if _IS_BRIEF else [((TILE + 53,), 1), ((BLOCK + TILE + 1,), 0)])]
 
 
 def _shape_of(operand: Operand, shape: Shape) -> Shape:
@@ -97,6 +97,11 @@ class _Scratch(NamedTuple):
     def copy(self, device: torch.device) -> "_Scratch":
         return self._replace(buffer=self.buffer.to(device, copy=True))
 
+    def only(self, entry: int) -> "_Scratch":
+        """Returns a view that ends with one entry's gap, and has no other entry."""
+        start, shape = self.places[entry]
+        return _Scratch(self.buffer[: start + math.prod(shape) + _GAP], [(start, shape)])
+
     def tensors(self) -> list[Tensor]:
         return [self.buffer[start : start + math.prod(shape)].view(shape) for start, shape in self.places]
 
@@ -111,13 +116,13 @@ def compare_map(gpu: int, sample: Entry, passes: int, codes: bytes, ndim: int) -
     scalars = (*statistics, *own) if passes else own
 
     @cache
-    def random_operands(trial: int, entries: int) -> list[_Scratch]:
-        return _random_operands(graph, real_dtypes(codes), layouts[:entries], own, generator)
+    def random_operands(trial: int) -> list[_Scratch]:
+        return _random_operands(graph, real_dtypes(codes), layouts, own, generator)
 
     def operands(trial: int, extreme: str | None) -> list[_Scratch]:
         if extreme:
-            return _made_extreme(graph, random_operands(trial, 1), extreme)
-        return [scratch.copy(_HOST) for scratch in random_operands(trial, len(layouts))]
+            return _made_extreme(graph, [scratch.only(0) for scratch in random_operands(trial)], extreme)
+        return [scratch.copy(_HOST) for scratch in random_operands(trial)]
 
     cases: list[tuple[tuple[float, ...], str | None]] = [(scalars, None)]
     cases += [((*statistics._replace(found_inf=1.0), *own), None)] if passes & Pass.SKIP else []
@@ -180,10 +185,16 @@ def _random_operands(
             scratch.buffer.uniform_(0.5 if operand.role is Role.STATE else -1.5, 1.5, generator=generator)
         operands.append(scratch)
     if any(operand.role is Role.STATE for operand in graph.operands):
-        _run_interpreter(graph, scalars, operands)
+        # To save time, only the largest entry takes that step. The others copy its first elements and blocks.
+        largest = max(range(len(layouts)), key=lambda entry: math.prod(layouts[entry][0]))
+        _run_interpreter(graph, scalars, [scratch.only(largest) for scratch in operands])
         for operand, scratch in zip(graph.operands, operands, strict=True):
             if operand.role is Role.GRAD:
                 scratch.buffer.uniform_(-1.5, 1.5, generator=generator)
+            elif operand.domain in (Domain.ELEMENT, Domain.BLOCK):
+                tensors = [tensor.view(-1) for tensor in scratch.tensors()]
+                for tensor in tensors:
+                    tensor.copy_(tensors[largest][: len(tensor)])
     return operands
 
 

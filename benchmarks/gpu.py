@@ -125,7 +125,8 @@ def gpu_clip(args: argparse.Namespace) -> Rows:
 
 def gpu_checks(args: argparse.Namespace) -> Rows:
     """The first-use checks that each step adds to those before it, once their kernels are compiled."""
-    for label, (kind, dtype) in STEPS.items():
+    guarded = ours("AdamW", state_bits=8, max_grad_norm=1.0, nonfinite="skip"), torch.bfloat16
+    for label, (kind, dtype) in (STEPS | {"8-bit AdamW, bfloat16, clipped, may skip": guarded}).items():
         with mock.patch.object(device_support, "failure_in", wraps=device_support.failure_in) as failure_in:
             stepping(kind)(parameters([SHAPE], dtype, DEVICE)).step()
         for number, subject, check in (call.args for call in failure_in.call_args_list if call.args[1] != "Triton"):

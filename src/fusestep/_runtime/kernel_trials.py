@@ -44,7 +44,7 @@ _EXTREMES: dict[str, Callable[[torch.finfo], list[float]]] = {
     "denormals": lambda limits: [limits.tiny / 8, math.sqrt(limits.tiny / 8), 0.0],
     "huge values": lambda limits: [limits.max**0.75] + [1.0] * 7,  # their squares overflow, and their sums do not
     "infinities": lambda limits: [math.inf] + [1.0] * 7,
-    "NaN": lambda limits: [math.nan] + [1.0] * 7,
+    "NaN or infinities": lambda limits: [math.nan, math.inf] + [1.0] * 14,
 }
 
 
@@ -97,10 +97,10 @@ class _Scratch(NamedTuple):
     def copy(self, device: torch.device) -> "_Scratch":
         return self._replace(buffer=self.buffer.to(device, copy=True))
 
-    def only(self, entry: int) -> "_Scratch":
-        """Returns a view that ends with one entry's gap, and has no other entry."""
-        start, shape = self.places[entry]
-        return _Scratch(self.buffer[: start + math.prod(shape) + _GAP], [(start, shape)])
+    def first(self) -> "_Scratch":
+        """Returns a view of the first entry and its gaps."""
+        start, shape = self.places[0]
+        return _Scratch(self.buffer[: start + math.prod(shape) + _GAP], self.places[:1])
 
     def tensors(self) -> list[Tensor]:
         return [self.buffer[start : start + math.prod(shape)].view(shape) for start, shape in self.places]
@@ -119,17 +119,25 @@ def compare_map(gpu: int, sample: Entry, passes: int, codes: bytes, ndim: int) -
     def random_operands(trial: int) -> list[_Scratch]:
         return _random_operands(graph, real_dtypes(codes), layouts, own, generator)
 
-    def operands(trial: int, extreme: str | None) -> list[_Scratch]:
-        if extreme:
-            return _made_extreme(graph, [scratch.only(0) for scratch in random_operands(trial)], extreme)
+    def all_entries(trial: int) -> list[_Scratch]:
         return [scratch.copy(_HOST) for scratch in random_operands(trial)]
 
-    cases: list[tuple[tuple[float, ...], str | None]] = [(scalars, None)]
-    cases += [((*statistics._replace(found_inf=1.0), *own), None)] if passes & Pass.SKIP else []
-    cases += [] if _IS_BRIEF else [(scalars, extreme) for extreme in _EXTREMES]
-    for given, extreme in cases:
-        if fault := _lasting_fault(gpu, sample, passes, given, partial(operands, extreme=extreme), extreme):
-            return f"{fault}, for {extreme}" if extreme else fault
+    def one_entry(trial: int, extreme: str | None = None) -> list[_Scratch]:
+        copies = [scratch.first().copy(_HOST) for scratch in random_operands(trial)]
+        if extreme:
+            _make_extreme(graph, copies, extreme)
+        return copies
+
+    fault_in = partial(_lasting_fault, gpu, sample, passes)
+    if fault := fault_in(scalars, all_entries):
+        return fault
+    if passes & Pass.SKIP and (fault := fault_in((*statistics._replace(found_inf=1.0), *own), one_entry)):
+        return f"{fault}, for a skipped step"
+    for extreme in () if _IS_BRIEF else _EXTREMES:
+        # Infinities need a trial of their own only in sums, where a NaN would hide them.
+        is_needed = graph.is_staged or extreme != "infinities"
+        if is_needed and (fault := fault_in(scalars, partial(one_entry, extreme=extreme), extreme)):
+            return f"{fault}, for {extreme}"
     return None
 
 
@@ -139,7 +147,7 @@ def _lasting_fault(
     passes: int,
     scalars: tuple[float, ...],
     operands_of: Callable[[int], list[_Scratch]],
-    extreme: str | None,
+    extreme: str | None = None,
 ) -> str | None:
     """Describes an element that is wrong in every trial, or one of many that are wrong in a single trial.
 
@@ -185,28 +193,27 @@ def _random_operands(
             scratch.buffer.uniform_(0.5 if operand.role is Role.STATE else -1.5, 1.5, generator=generator)
         operands.append(scratch)
     if any(operand.role is Role.STATE for operand in graph.operands):
-        # To save time, only the largest entry takes that step. The others copy its first elements and blocks.
-        largest = max(range(len(layouts)), key=lambda entry: math.prod(layouts[entry][0]))
-        _run_interpreter(graph, scalars, [scratch.only(largest) for scratch in operands])
+        # To save time, only the first entry takes that step. The others repeat its first tile's elements and blocks.
+        _run_interpreter(graph, scalars, [scratch.first() for scratch in operands])
         for operand, scratch in zip(graph.operands, operands, strict=True):
             if operand.role is Role.GRAD:
                 scratch.buffer.uniform_(-1.5, 1.5, generator=generator)
             elif operand.domain in (Domain.ELEMENT, Domain.BLOCK):
-                tensors = [tensor.view(-1) for tensor in scratch.tensors()]
-                for tensor in tensors:
-                    tensor.copy_(tensors[largest][: len(tensor)])
+                first, *others = (tensor.view(-1) for tensor in scratch.tensors())
+                tile = first[: _shape_of(operand, (TILE,))[0]]
+                for tensor in others:
+                    tensor.copy_(tile.repeat(len(tensor) // len(tile) + 1)[: len(tensor)])
     return operands
 
 
-def _made_extreme(graph: Graph, operands: list[_Scratch], extreme: str) -> list[_Scratch]:
-    """Returns copies in which some floats are extreme. Those are in the same places in each trial."""
-    copies, generator = [scratch.copy(_HOST) for scratch in operands], torch.Generator().manual_seed(0)
-    for operand, (buffer, _) in zip(graph.operands, copies, strict=True):
+def _make_extreme(graph: Graph, operands: list[_Scratch], extreme: str) -> None:
+    """Makes some of the operands' floats extreme. Those are in the same places in each trial."""
+    generator = torch.Generator().manual_seed(0)
+    for operand, (buffer, _) in zip(graph.operands, operands, strict=True):
         if operand.domain is not Domain.TENSOR and buffer.is_floating_point():
             factors = torch.tensor(_EXTREMES[extreme](torch.finfo(buffer.dtype)), dtype=torch.float64, device=_HOST)
             chosen = torch.randint(len(factors), buffer.shape, generator=generator, device=_HOST)
             buffer.copy_(buffer * factors[chosen] + 0.0)  # no -0.0, whose maximum with 0.0 may be either
-    return copies
 
 
 def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_Scratch]) -> dict[str, Tensor]:

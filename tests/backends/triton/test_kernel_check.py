@@ -4,6 +4,8 @@ import math
 import re
 import sys
 import warnings
+from functools import partial
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 from support import ADAMW, SGD, Trio, bits, parameters, snapshot, started_scaler
 
 import fusestep
+from benchmarks import gpu as benchmark
 from fusestep._backends import triton as gpu
 from fusestep._backends.triton import jit, stages
 from fusestep._backends.triton.emitter import TILE
@@ -194,8 +197,8 @@ EXTREME_FAULTS = {
     "a root of a denormal": ("denormals", ROOT, r"tl.where((\1 > 0) & (\1 < 1.2e-38), float('nan'), \g<0>)"),
     "flushing": ("denormals", r"= (v\d+ \* v\d+)\n", r"= tl.where(tl.abs(\1) < 1.2e-38, 0.0, \1)\n"),
     "saturating": ("huge values", r"= (v\d+ \* v\d+)\n", r"= tl.where(\1 > 3e38, 3e38, \1)\n"),
-    "an infinite load": ("infinities", r"= (tl.load\(v\d+\)).to", r"= tl.where(\1 > 3e38, 3e38, \1).to"),
-    "a NaN load": ("NaN", r"= (tl.load\(v\d+\)).to", r"= tl.where(\1 != \1, 0.0, \1).to"),
+    "an infinite load": ("NaN or infinities", r"= (tl.load\(v\d+\)).to", r"= tl.where(\1 > 3e38, 3e38, \1).to"),
+    "a NaN load": ("NaN or infinities", r"= (tl.load\(v\d+\)).to", r"= tl.where(\1 != \1, 0.0, \1).to"),
 }
 
 
@@ -263,3 +266,10 @@ def test_a_capture_takes_operations_in_place_of_a_check(monkeypatch, unchecked, 
     trio.step()
     assert snapshot(trio.ours) != before
     assert (ran["kernel"], ran["kernel norm"]) == (1, 1)
+
+
+@pytest.mark.hardware
+def test_the_benchmark_times_each_check_again(monkeypatch, unchecked):
+    monkeypatch.setattr(benchmark, "STEPS", {"SGD": (partial(fusestep.optim.SGD, max_grad_norm=1), torch.float32)})
+    rows = list(islice(benchmark.gpu_checks(None), 2))
+    assert [(row["step"], row["check of"]) for row in rows] == [("SGD", "a norm's kernel"), ("SGD", "a kernel")]

@@ -26,6 +26,7 @@ class Op(Enum):
     """An operation. Where PyTorch has a function of the same name, it means the same. Comparisons give 1 or 0."""
 
     type: OpType
+    __hash__ = object.__hash__  # an Enum's own is a Python call, which shows in the interpreter
 
     def __new__(cls, *op_type: object) -> "Op":
         op = object.__new__(cls)

@@ -188,7 +188,13 @@ def test_repeats_are_summed_once_and_no_table_is_made_dense(monkeypatch):
     param.grad = gradient_for(param)
     optimizer, sums, coalesce = optim.AdamW([param], lazy=True, max_grad_norm=1.0), [], torch.Tensor.coalesce
     optimizer.step()
-    monkeypatch.setattr(torch.Tensor, "coalesce", lambda x: sums.append(x) or coalesce(x))
+
+    def counted(sparse):
+        sums.append(sparse)
+        with torch._C.DisableTorchFunction():  # or a default device's mode would come here a second time
+            return coalesce(sparse)
+
+    monkeypatch.setattr(torch.Tensor, "coalesce", counted)
     monkeypatch.delattr("fusestep._runtime.sparse.dense_of")
     optimizer.step()
     assert len(sums) == (1 if ON_GPU else 0)

@@ -100,6 +100,7 @@ def install(capability: tuple[int, int]) -> None:
     properties = SimpleNamespace(
         name=f"simulated sm_{major}{minor}", major=major, minor=minor, total_memory=16 << 30, multi_processor_count=1
     )
+    # Dynamo wants each of these to be a function of its own.
     replacements = {
         "is_available": lambda: True,
         "is_initialized": lambda: True,
@@ -110,7 +111,7 @@ def install(capability: tuple[int, int]) -> None:
         "current_device": native.current_device,
         "set_device": with_index(accelerator.set_device_index),
         "_exchange_device": exchange_device,
-        "_maybe_exchange_device": exchange_device,
+        "_maybe_exchange_device": lambda index: exchange_device(index),
         "Stream": Stream,
         "Event": Event,
         "current_stream": current_stream,
@@ -124,10 +125,10 @@ def install(capability: tuple[int, int]) -> None:
         "graph": graph,
         "is_current_stream_capturing": native.is_capturing,
         "manual_seed": manual_seed,
-        "manual_seed_all": manual_seed,
+        "manual_seed_all": lambda seed: manual_seed(seed),
         "get_rng_state": lambda device=None: torch.tensor(native.next_seed(), device="cpu"),
         "set_rng_state": lambda state, device=None: native.set_next_seed(int(state)),
-        "empty_cache": accelerator.empty_cache,
+        "empty_cache": lambda: None,
     }
     for name in ("memory_stats", "memory_allocated", "max_memory_allocated", "reset_peak_memory_stats"):
         replacements[name] = with_index(getattr(accelerator, name))

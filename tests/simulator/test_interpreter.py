@@ -1,4 +1,4 @@
-"""Small kernels, each with a fault that hardware might forgive."""
+"""How small kernels run, and the faults in them that are errors."""
 
 import pytest
 import torch
@@ -55,6 +55,19 @@ def test_a_bad_access_is_an_error_at_the_next_wait(device, offset, error):
     fetch[(1,)](bad.data_ptr() + offset, result)
     with pytest.raises(RuntimeError, match=f"in fetch: .*{error}"):
         result.item()
+
+
+@triton.jit
+def transpose(source, target):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    tl.store(target + columns * 64 + rows, tl.load(source + rows * 64 + columns))
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int32], ids=str)
+def test_a_tile_goes_through_shared_memory(dtype):
+    source, target = torch.arange(64 * 64, dtype=dtype).view(64, 64), torch.zeros(64, 64, dtype=dtype)
+    transpose[(1,)](source, target)
+    assert torch.equal(target, source.T)
 
 
 @triton.jit

@@ -113,7 +113,7 @@ private:
         return results;
     }
 
-    // Returns nothing if the rehearsal fails, which may be the fault of the zeros.
+    // Returns nothing if the rehearsal fails, which may be the fault of the zeros, or gives a sparse tensor.
     std::optional<Stack> run_later() {
         Stack twins = map_arguments([](const Tensor &tensor) { return host_twin(tensor, tensor.is_cpu()); }), results;
         try {
@@ -121,6 +121,8 @@ private:
         } catch (const std::exception &) {
             return std::nullopt;
         }
+        for (const IValue &result : results)
+            if (!std::ranges::all_of(tensors_in(result), is_dense)) return std::nullopt;
         for_each_written(twins, resize_to_match);
         results = results_like(results, [&](const Tensor &model) { return empty_like_on(device, model); });
 

@@ -25,6 +25,17 @@ Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<c10::Scala
     return at::detail::empty_strided_generic(sizes, strides, device_allocator(), ON_DEVICE, c10::dtype_or_default(dtype));
 }
 
+// A tensor of zeros that has no memory.
+Tensor zero_tensor(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::Layout>, optional<c10::Device> device,
+                   optional<bool>) {
+    Tensor nothing = empty(0, dtype, {}, device, {}, {});
+    auto keys = ON_DEVICE | c10::DispatchKeySet(c10::DispatchKey::ZeroTensor);
+    auto zeros = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(nothing.storage()), keys, nothing.dtype());
+    zeros.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+    zeros.storage().set_nbytes(zeros.nbytes());
+    return zeros;
+}
+
 void resize_storage(c10::StorageImpl *storage, size_t size) {
     c10::DeviceGuard guard(storage->device());
     c10::DataPtr data = device_allocator()->allocate(size);
@@ -127,6 +138,7 @@ Tensor &copy(Tensor &to, const Tensor &from, bool non_blocking) {
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
     library.impl("empty.memory_format", empty);
     library.impl("empty_strided", empty_strided);
+    library.impl("_efficientzerotensor", zero_tensor);
     library.impl("resize_", resize);
     library.impl("set_", set_to_nothing);
     library.impl("copy_", copy);

@@ -28,7 +28,7 @@ std::vector<int> next_list(std::istream &text) {
 }
 
 Instruction::Kind kind_of(const std::string &opcode) {
-    if (opcode.starts_with("bra")) return Instruction::BRANCH;
+    if (opcode.starts_with("bra") || opcode == "brx.idx") return Instruction::BRANCH;
     if (opcode == "exit") return Instruction::EXIT;
     if (opcode == "bar.sync" || opcode == "barrier.sync") return Instruction::BARRIER;
     return opcode.find(".sync") == opcode.npos ? Instruction::PLAIN : Instruction::COLLECTIVE;
@@ -78,8 +78,10 @@ struct Warp {
             }
             move(lanes, position + 1);
             if (instruction.kind == Instruction::EXIT) alive &= ~operands.lanes;
-            if (instruction.kind == Instruction::BRANCH)
-                for_each(operands.lanes, [&](int lane) { positions[lane] = operands[0][lane]; });
+            if (instruction.kind == Instruction::BRANCH)  // to its only operand, or to the one that the first chooses
+                for_each(operands.lanes, [&](int lane) {
+                    positions[lane] = operands[operands.size() == 1 ? 0 : 1 + uint32_t(operands[0][lane])][lane];
+                });
             return instruction.kind == Instruction::BARRIER;
         }
     }

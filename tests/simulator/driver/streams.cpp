@@ -20,6 +20,8 @@ uint64_t submissions;
 int64_t waits;
 bool are_waits_errors;
 
+std::string first_line(const std::string &text) { return text.substr(0, text.find('\n')); }
+
 void run_until(Stream *stream, uint64_t count) {
     while (stream->done < count) {
         Task task = std::move(stream->queue.front());
@@ -30,7 +32,7 @@ void run_until(Stream *stream, uint64_t count) {
                 if (!is_usable(*block)) throw std::runtime_error("it uses memory that was freed too early");
             task.run();
         } catch (const std::exception &error) {
-            if (first_error.empty()) first_error = "CUDA error in " + task.name + ": " + error.what();
+            if (first_error.empty()) first_error = "CUDA error in " + task.name + ": " + first_line(error.what());
         }
         running = outer;
         stream->done++;

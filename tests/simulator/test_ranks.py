@@ -25,6 +25,7 @@ EVERY_OPTIMIZER = [*TYPICAL, *PACKAGED_TYPICAL, Case("RowWiseAdagrad", {"lr": 0.
 EVERY_OPTIMIZER += [Case("Muon", {"lr": 0.02}), Case("MuonAdamW", {"eps": 0.01})]
 
 pytestmark = pytest.mark.xdist_group("simulated ranks")
+with_float32_products = mock.patch("fusestep.optim._newton_schulz.has_bfloat16", lambda device: False)  # as on the host
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +63,7 @@ def network(case):
     """Five rows split unevenly, and the last layer's one row leaves the second rank an empty shard."""
     torch.manual_seed(0)
     layers = [nn.Linear(*sizes, bias=case.name != "Muon") for sizes in ((3, 8), (8, 5), (5, 1))]
-    model = nn.Sequential(layers[0], nn.Tanh(), *layers[1:])
-    return model.double() if "Muon" in case.name else model  # a GPU would multiply float32 matrices in bfloat16
+    return nn.Sequential(layers[0], nn.Tanh(), *layers[1:])
 
 
 def spread(engine, model):
@@ -87,12 +87,13 @@ def weights_of(model):
     return [(weight.full_tensor() if isinstance(weight, DTensor) else weight).cpu() for weight in there]
 
 
+@with_float32_products
 def trains(engine, case, clips_in_step):
     """Compares with the same optimizer on the host, in one process, and with PyTorch's clipping."""
     reference, model = network(case), spread(engine, network(case))
     peer = case.ours(groups_of(reference, case))
     optimizer = case.ours(groups_of(model, case), max_grad_norm=LIMIT if clips_in_step else None)
-    for batch in torch.randn(3, 8, 3, dtype=reference[0].weight.dtype):
+    for batch in torch.randn(3, 8, 3):
         reference(batch).square().mean().backward()
         expected = nn.utils.clip_grad_norm_(reference.parameters(), LIMIT)
         peer.step()
@@ -130,7 +131,7 @@ def without_triton():
         yield
 
 
-@mock.patch("fusestep.optim._newton_schulz.has_bfloat16", lambda device: False)  # as for the reference
+@with_float32_products
 def skips_together(case, is_scaled):
     """The second rank waits for the skip flag, and the first does not. The first and the third step overflow."""
     reference, model = network(case), spread("fsdp", network(case))

@@ -26,8 +26,8 @@ from benchmarks.workloads import WORKLOADS, Shapes, among
 from examples.gpt import GPT
 
 # The weights' dtype, `precision` and `state_bits`.
-WAYS = [(torch.float32, None, 16), (torch.float32, None, 8)]
-WAYS += [(torch.bfloat16, choice, 8) for choice in (None, "stochastic", "full")]
+WAYS = [(torch.float32, "auto", 16), (torch.float32, "auto", 8)]
+WAYS += [(torch.bfloat16, choice, 8) for choice in ("auto", "full")]
 SIZES = {"width": 512, "depth": 8}  # of the GPT whose memory is measured
 BATCHES = 2, 16
 FREEING = "set_to_none=False", "set_to_none=True", "step_in_backward"
@@ -44,8 +44,8 @@ def state_bits(args: argparse.Namespace) -> Rows:
 
 
 def precision(args: argparse.Namespace) -> Rows:
-    """AdamW on gpt2 in bfloat16, against PyTorch's fused=True in float32 and in bfloat16."""
-    for workload, choice in product(among(args, "gpt2"), (None, "stochastic", "full")):
+    """AdamW in bfloat16, against PyTorch's fused=True in float32 and in bfloat16."""
+    for workload, choice in product(among(args, "lora", "gpt2"), ("auto", "full", None)):
         shapes = WORKLOADS[workload]
         makers = {OURS: partial(_adamw, ours, shapes, torch.bfloat16, precision=choice)}
         for dtype in (torch.float32, torch.bfloat16):
@@ -60,7 +60,7 @@ def _adamw(side: Any, shapes: Shapes, dtype: torch.dtype, **options: Any) -> Any
 
 def state_memory(args: argparse.Namespace) -> Rows:
     """A GPT's first two iterations under AdamW: the state alone, and the peak of all tensors, in bytes a parameter."""
-    for dtype, choice, bits in [(torch.float32, None, None), *WAYS]:
+    for dtype, choice, bits in [(torch.float32, "auto", None), *WAYS]:
         model, sizes = GPT(8, **SIZES).to(dtype), []
         peak = peak_bytes(partial(_train, model, sizes, precision=choice, state_bits=bits))
         count = sum(param.numel() for param in model.parameters())

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 BYTE_VALUES = 256
 CONTEXT, BATCH = 64, 8
@@ -16,6 +18,15 @@ def batches(text: bytes, steps: Iterable[int]) -> Iterator[Tensor]:
     """Random windows of the text, for each step."""
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, CONTEXT + 1, 1)
     return (windows[torch.randint(len(windows), (BATCH,))].long() for _ in steps)
+
+
+class Float32Products(TorchFunctionMode):
+    """Multiplies bfloat16 matrices in float32 and rounds the result, as hardware does. Most CPUs lack that hardware."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function not in (functional.linear, functional.scaled_dot_product_attention):
+            return function(*args, **kwargs or {})
+        return function(*(tensor.float() for tensor in args), **kwargs or {}).to(args[0].dtype)
 
 
 class Block(nn.Module):

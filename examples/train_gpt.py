@@ -4,11 +4,12 @@ import argparse
 import copy
 import statistics
 import time
+from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
 
 import torch
-from gpt import CONTEXT, GPT, TEXT, batches
+from gpt import CONTEXT, GPT, TEXT, Float32Products, batches
 from matplotlib.figure import Figure
 from tqdm import trange
 
@@ -26,6 +27,7 @@ class Trainer:
         self.model = model
         self.params = list(model.parameters())
         self.with_fusestep = with_fusestep
+        self.products = Float32Products() if self.params[0].dtype is torch.bfloat16 else nullcontext()
         if muon_lr is not None:
             self.optimizer = fusestep.optim.MuonAdamW(
                 model, lr, **OPTIONS, muon_lr=muon_lr, max_grad_norm=MAX_GRAD_NORM
@@ -40,7 +42,8 @@ class Trainer:
 
     def iterate(self, batch: torch.Tensor) -> None:
         start = time.perf_counter()
-        loss = self.model(batch)
+        with self.products:
+            loss = self.model(batch)
         loss.backward()
         backward_done = time.perf_counter()
         if not self.with_fusestep:
@@ -90,6 +93,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: the documentation that ships with Python")
     parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
     parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw", help="default: %(default)s")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="of the weights")
     parser.add_argument("--lr", type=float, default=LR, help="AdamW's. Default: %(default)s")
     parser.add_argument("--muon-lr", type=float, default=0.02, help="default: %(default)s")
     parser.add_argument("--plot", type=Path, metavar="FILE", default="out/demo.png", help="default: %(default)s")
@@ -106,12 +110,13 @@ def main() -> None:
         parser.error("--lr and --muon-lr must be positive")
 
     torch.manual_seed(0)
-    model = GPT(CONTEXT)
+    model = GPT(CONTEXT).to(getattr(torch, args.dtype))
     ways = {"PyTorch": (False, args.lr), "fusestep": (True, args.lr)}
     if args.optimizer == "muon":
         ways = {"AdamW": (True, args.lr), "MuonAdamW": (True, args.lr, args.muon_lr)}
     trainers = {name: Trainer(copy.deepcopy(model), args.steps, *way) for name, way in ways.items()}
     print(f"{sum(p.numel() for p in model.parameters()):,} weights, {len(raw):,} bytes of text")
+    print(fusestep.explain([*trainers.values()][-1].optimizer).partition("\n")[0])
     progress = trange(args.steps)
     for batch in batches(raw, progress):
         for trainer in trainers.values():  # in turns, so that a noisy machine slows both alike

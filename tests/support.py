@@ -247,12 +247,12 @@ def scalar_state_in(dtype):
 
 
 class Trio:
-    """Our optimizer, beside PyTorch's loop on contiguous copies in the same dtype and in float64."""
+    """Ours with PyTorch's rounding, beside PyTorch's loop on contiguous copies in the same dtype and in float64."""
 
     def __init__(self, case, params, groups=list, **options):
         self.params = list(params)
         self.copies = [[convert(param).requires_grad_() for param in params] for convert in (plain, wide)]
-        self.ours = case.ours(groups(self.params), **options)
+        self.ours = case.ours(groups(self.params), **{"precision": None} | options)
         self.peers = [case.theirs(groups(copies)) for copies in self.copies]
         self.has_scalars = case.name in ("NAdam", "ASGD")
         self.optimizers = [self.ours, *self.peers]

@@ -1,7 +1,6 @@
 """Everything that PyTorch training does after `backward()`, on compiled multi-tensor kernels."""
 
 # ruff: noqa: E402
-import sys
 
 from fusestep._launcher import launch_if_asked
 from fusestep._requirements import check_requirements
@@ -19,12 +18,12 @@ from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, clip_grads
 from fusestep._ops.foreach import foreach
 from fusestep._ops.norms import get_norms
 from fusestep._ops.zeroing import zero_grad
+from fusestep._runtime.state import migrations as _migrations
 from fusestep._version import VERSION
 
 __version__ = VERSION
 
-# The pickles of 0.1 name this module.
-sys.modules[f"{__name__}._scaler"] = sys.modules[__name__]
+_migrations.alias_moved_modules()
 
 __all__ = [
     "GradScaler",

@@ -1,5 +1,6 @@
 """The 8-bit codes: their format, their rounding, and which state gets them."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -43,7 +44,7 @@ def kept(values, steps=1, **flags):
     optimizer, found = Keeper([param], state_bits=8, **flags), []
     for _ in range(steps):
         optimizer.step()
-        found.append(torch.stack([decoded(optimizer.state[param], key) for key in Keeper.state_slots]))
+        found.append(torch.stack([decoded(optimizer.state_dict()["state"][0], key) for key in Keeper.state_slots]))
     return torch.stack(found, 1)
 
 
@@ -167,6 +168,56 @@ def test_no_step_explodes_after_a_gradient_whose_square_overflows(spike):
     assert errors(optim.Adam, {8: partial(optim.Adam, state_bits=8)}, grads)[8].largest_step < 1.6
 
 
+@pytest.mark.parametrize("spike", [1e2, 1e6, 1e12])
+@pytest.mark.parametrize("when", [0, 50])
+def test_one_huge_gradient_leaves_the_rest_of_its_block_moving(spike, when):
+    params = [with_grad(torch.zeros(SIZE)) for _ in range(2)]
+    optimizers = [optim.AdamW([param], state_bits=own) for param, own in zip(params, (8, None), strict=True)]
+    outliers, before = torch.arange(16) * 256 + torch.randint(256, (16,)), None  # one in each block
+    for step in range(2000):
+        before = [param.detach().clone() for param in params] if step == 1800 else before
+        params[0].grad = params[1].grad = 1e-3 * (1 + torch.randn(SIZE))
+        params[0].grad[outliers] += spike * (step == when)
+        for optimizer in optimizers:
+            optimizer.step()
+    others = torch.ones(SIZE, dtype=torch.bool).index_fill(0, outliers, False)
+    for start in (before, [0, 0]):
+        found, wanted = ((param.detach() - own)[others].view(16, -1) for param, own in zip(params, start, strict=True))
+        assert (found.mean(1) / wanted.mean(1) - 1).abs().max() < 0.3
+        assert (found - wanted).norm() < 0.3 * wanted.norm()
+
+
+@pytest.mark.gpu
+def test_a_grid_that_an_outlier_has_stretched_is_valid_and_alike_on_all_paths():
+    values = 1 + torch.rand(SIZE)
+    values[3::256] = torch.logspace(3, 17, 16)
+    found = kept(values, 2)
+    assert bits(found) == bits(kept(values, 2, foreach=False))
+    assert (found[1] / values - 1).abs().max() < 0.5
+    optimizer = Keeper([with_grad(values)], state_bits=8)
+    optimizer.step()
+    state = next(iter(optimizer.state.values()))
+    state.update({key: value.clone() for key, value in state.items()})
+    wanted = copy.deepcopy(state)
+    optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(
+        {key: x.clone() for key, x in next(iter(optimizer.state.values())).items()}, wanted, rtol=0, atol=0
+    )
+    assert {int(grid) & 0xFF for grid in optimizer.state_dict()["state"][0]["unsigned_grids"]} >= {20, 21}
+
+
+def test_the_analysis_of_a_rule_that_reuses_its_sums_is_not_exponential():
+    def doubling(param, grad, state):
+        value = state["x"] + grad
+        for _ in range(60):
+            value = value + value
+        state["x"] = value
+        return param - value
+
+    kind = type("Own", (optim.Base,), {"state_slots": {"x": PerElement()}, "update_rule": staticmethod(doubling)})
+    assert forms(kind(parameters(SIZE), state_bits=8)) == {"x": SIGNED}
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -211,7 +262,7 @@ def test_state_that_holds_weights_or_cancels_keeps_its_bits():
 def forms(optimizer):
     """The dtype of each slot's elements after a step."""
     optimizer.step()
-    (state,) = optimizer.state.values()
+    (state,) = optimizer.state_dict()["state"].values()
     return {key.removesuffix("_codes"): tensor.dtype for key, tensor in state.items() if tensor.numel() == SIZE}
 
 

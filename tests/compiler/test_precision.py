@@ -1,4 +1,4 @@
-"""`precision="full"` and `"stochastic"`, on every optimizer and back end."""
+"""Each `precision`, on every optimizer and back end."""
 
 import copy
 import io
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.gpu
 
 BF16, F16 = torch.bfloat16, torch.float16
 either_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-MODES = [("full", BF16), ("full", F16), ("stochastic", BF16)]
+MODES = [(precision, dtype) for precision in ("full", "stochastic", "auto") for dtype in (BF16, F16)]
 every_mode = pytest.mark.parametrize(("precision", "dtype"), MODES, ids=str)
 
 
@@ -211,6 +211,7 @@ def test_the_random_bits_are_the_same_on_any_path_and_threads_and_use_no_generat
     for seed, (count, flags) in enumerate([(1, {}), (3, {}), (2, PATHS["foreach"]), (2, PATHS["loop"])]):
         threads(count)
         params = [torch.zeros(shape, dtype=BF16).T for shape in ((1100, 1001), (3, 7))]
+        torch.manual_seed(0)
         randomise_grads(params)
         state = torch.manual_seed(seed).get_state()
         Constant(params, 1.003, precision="stochastic", **flags).step()
@@ -222,9 +223,9 @@ def test_the_random_bits_are_the_same_on_any_path_and_threads_and_use_no_generat
 
 def test_the_counter_wraps_before_float32_stops_counting():
     optimizer = train(SGD.ours(parameters(3, dtype=BF16), precision="stochastic"), 1)
-    (state,) = optimizer.state.values()
-    state["rounding_counter"].fill_(2**24 - 2)
-    assert [train(optimizer, 1) and state["rounding_counter"].item() for _ in range(3)] == [2**24 - 1, 0, 1]
+    counter = optimizer.state_dict()["state"][0]["rounding_counter"].cpu().fill_(2**24 - 2)
+    optimizer.load_state_dict(saved(optimizer) | {"state": {0: {"rounding_counter": counter}}})
+    assert [saved(train(optimizer, 1))["state"][0]["rounding_counter"].item() for _ in range(3)] == [2**24 - 1, 0, 1]
 
 
 @some_optimizers
@@ -292,7 +293,7 @@ def test_pytorchs_checkpoint_loads(precision, dtype, case, saved_in, ran):
     param = plain(twin, dtype)
     target = case.ours([param], precision=precision)
     target.load_state_dict(saved(source))
-    wanted = torch.float32 if precision == "full" else dtype
+    wanted = torch.float32 if precision == "full" else BF16
     assert all(bits(target.state[param][key]) == bits(t.to(wanted) if t.dim() else t) for key, t in theirs.items())
     train(source, 1)
     train(target, 1)
@@ -301,16 +302,14 @@ def test_pytorchs_checkpoint_loads(precision, dtype, case, saved_in, ran):
 
 
 @either_dtype
-@pytest.mark.parametrize(("precision", "loaded_in"), [(None, BF16), ("stochastic", BF16), ("full", torch.float32)])
-def test_a_full_checkpoint_is_refused_where_it_would_lose_bits(dtype, precision, loaded_in):
-    checkpoint = saved(train(ADAMW.ours(parameters(4, dtype=dtype), precision="full"), 1))
-    target = train(ADAMW.ours(parameters(4, dtype=loaded_in), precision=precision), 1)
-    before = snapshot(target)
-    with pytest.raises(ValueError, match=r"of parameter 0 holds a part of a .* or first delete that key"):
-        target.load_state_dict(checkpoint)
-    assert snapshot(target) == before
-    del checkpoint["state"][0]["remainder" if dtype is BF16 else "master_weight"]
-    target.load_state_dict(checkpoint)
+@pytest.mark.parametrize(("precision", "loaded_in"), [(None, BF16), ("stochastic", BF16), ("auto", torch.float32)])
+def test_a_full_checkpoint_is_converted_where_another_storage_is_asked_for(dtype, precision, loaded_in):
+    source = train(ADAMW.ours(parameters(4, dtype=dtype), precision="full"), 1)
+    (param,), (theirs,) = parameters(4, dtype=loaded_in), source.state.values()
+    target = ADAMW.ours([param], precision=precision)
+    target.load_state_dict(saved(source))
+    assert target.state[param].keys() == {"step", "exp_avg", "exp_avg_sq"}
+    assert bits(target.state[param]["exp_avg_sq"]) == bits(theirs["exp_avg_sq"].to(loaded_in))
 
 
 @pytest.mark.parametrize("precision", [None, "full"])
@@ -319,7 +318,7 @@ def test_a_stochastic_checkpoint_converts_without_loss(precision):
     target = ADAMW.ours(parameters(4, dtype=BF16), precision=precision)
     target.load_state_dict(saved(source))
     torch.testing.assert_close(
-        saved(target)["state"], saved(source)["state"], rtol=0, atol=0, check_dtype=False, check_device=False
+        *(list(own.state.values()) for own in (target, source)), rtol=0, atol=0, check_dtype=False
     )
 
 
@@ -343,26 +342,16 @@ def test_adagrads_early_state_has_every_key():
 
 
 def test_bad_input():
-    with pytest.raises(ValueError, match="precision must be None, 'full' or 'stochastic', but is 'half'"):
+    with pytest.raises(ValueError, match="precision must be 'auto', 'full', 'stochastic' or None, but is 'half'"):
         SGD.ours(parameters(2), precision="half")
-    with pytest.raises(ValueError, match=r"parameter 1: it is float16.* use 'full'"):
-        SGD.ours(parameters(2) + parameters(2, dtype=F16), precision="stochastic")
     with pytest.raises(ValueError, match="autograd cannot follow"):
         SGD.ours(parameters(2, dtype=BF16), precision="full", differentiable=True)
 
-    optimizer = train(SGD.ours(parameters(2, dtype=BF16) + parameters(2, dtype=F16), precision="full"), 1)
-    state, _ = optimizer.state.values()
-    for precision, remainder, message in [
-        ("stochastic", state["remainder"], "cannot step parameter 1: it is float16"),
-        ([], state["remainder"], "precision must be"),
-        ("full", state["remainder"].to(BF16), "its state 'remainder' must be int16"),
-        ("full", state["remainder"][:1], r"its state 'remainder' has shape \(1,\)"),
-    ]:
-        optimizer.precision, state["remainder"] = precision, remainder
-        before = snapshot(optimizer)
-        with pytest.raises((RuntimeError, ValueError), match=message):
-            optimizer.step()
-        assert snapshot(optimizer) == before
+    optimizer = train(SGD.ours(parameters(2, dtype=BF16), precision="full"), 1)
+    (state,) = optimizer.state.values()
+    state["remainder"] = [1, 2]
+    with pytest.raises(RuntimeError, match="its state 'remainder' must be a tensor"):
+        optimizer.step()
 
 
 def test_int16_is_no_dtype_for_anything_else():
@@ -375,6 +364,14 @@ def test_int16_is_no_dtype_for_anything_else():
         fusestep.get_total_norm([state["remainder"]])
 
 
+@pytest.mark.parametrize("value", ["ful", False, []])
+def test_a_bad_precision_is_refused_when_it_is_assigned(value):
+    optimizer = train(ADAMW.ours(parameters(3)), 1)
+    with pytest.raises(ValueError, match="precision must be 'auto'"):
+        optimizer.precision = value
+    assert optimizer.precision == "auto"
+
+
 @pytest.mark.parametrize("value", ["ful", False])
 @pytest.mark.parametrize(
     "use",
@@ -385,9 +382,9 @@ def test_int16_is_no_dtype_for_anything_else():
         fusestep.explain,
     ],
 )
-def test_a_bad_precision_that_is_assigned_later_is_named(value, use):
+def test_a_bad_precision_that_is_put_into_a_group_later_is_named(value, use):
     optimizer = ADAMW.ours(parameters(3))
     optimizer.step()
-    optimizer.precision = value
-    with pytest.raises(ValueError, match="precision must be None"):
+    optimizer.param_groups[0]["precision"] = value
+    with pytest.raises(ValueError, match="precision must be 'auto'"):
         use(optimizer)

@@ -47,7 +47,7 @@ def test_signatures_and_groups_are_pytorchs(case):
     ours, theirs = getattr(optim, case.name), getattr(torch.optim, case.name)
     assert issubclass(ours, theirs)
     assert signature(ours) == signature(theirs) + keywords(
-        max_grad_norm=None, norm_type=2, nonfinite="propagate", precision=None, state_bits=None, lazy=False
+        max_grad_norm=None, norm_type=2, nonfinite="propagate", precision="auto", state_bits="auto", lazy=False
     )
     assert signature(ours.step) == signature(theirs.step) + keywords(grad_norm=None)
     assert ours(parameters(1)).state_dict()["param_groups"] == theirs(parameters(1)).state_dict()["param_groups"]
@@ -75,6 +75,7 @@ def test_the_rest_of_torch_optim_is_there():
         "SparseAdam",
         "Adafactor",
         "Muon",
+        "swa_utils",
         *(c.name for c in TYPICAL),
     } - {"Lion"}
     with pytest.raises(AttributeError):

@@ -130,7 +130,7 @@ def test_every_stage_reads_state_in_8_bits(case, ran):
     twins, start = twins_of(params), twins_of(params)
     optimizer = case.ours(params, state_bits=8)
     train(3, optimizer, case.ours(twins))
-    assert torch.uint8 in {value.dtype for value in optimizer.state[params[1]].values()}
+    assert torch.uint8 in {value.dtype for value in optimizer.state_dict()["state"][1].values()}
     for param, twin, first in zip(params, twins, start, strict=True):
         assert (param - twin).norm() < 0.1 * (twin - first).norm()
     assert ran == {"kernel": 12}

@@ -75,11 +75,18 @@ def test_the_sharded_demo_learns_alike_with_both():
     assert ours < 5
 
 
-def test_in_bfloat16_only_a_precision_keeps_up(tmp_path):
-    result = python("examples/train_16_bit.py", "--steps", 12, "--plot", tmp_path / "plot.png")
+def test_in_bfloat16_the_default_keeps_up_with_float32(tmp_path):
+    result = python("examples/train_16_bit.py", "--steps", 12, "--seeds", 1, "--plot", tmp_path / "plot.png")
     assert result.returncode == 0, result.stderr
-    single, plain, full, stochastic = map(float, re.findall(r"\d\.\d{4}$", result.stdout, re.MULTILINE))
-    assert max(abs(full - single), abs(stochastic - single)) < (plain - single) / 2
+    single, plain, default = map(float, re.findall(r"\d\.\d{4}$", result.stdout, re.MULTILINE))
+    assert abs(default - single) < (plain - single) / 2
+
+
+def test_the_demo_trains_in_bfloat16_on_kernels(tmp_path):
+    result = python("examples/train_gpt.py", "--dtype", "bfloat16", "--steps", 20, "--plot", tmp_path / "plot.png")
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"(\d+) of \1 parameters take kernels", result.stdout)
+    assert float(re.search(r"^loss +\S+ +(\S+)", result.stdout, re.MULTILINE)[1]) < 4.5
 
 
 def test_the_recommender_learns_alike_with_one_optimizer_and_with_two():

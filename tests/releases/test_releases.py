@@ -1,4 +1,4 @@
-"""The two promises: a release's names keep working, and what it saved continues bit for bit."""
+"""The two promises: a release's names keep working, and what it saved continues, to within rounding."""
 
 import gzip
 import inspect
@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 from record import construct, public_signatures, train
-from support import bits
 
 import fusestep
 
@@ -47,6 +46,9 @@ def test_public_signatures_still_hold(version):
         del released["fusestep.optim.swap_in_optimizer_params_and_state"]
     if inspect.signature(torch.amp.GradScaler).parameters["device"].default is None:  # ours inherits the new default
         released["fusestep.GradScaler"][0] = ["device", "POSITIONAL_OR_KEYWORD", "None"]
+    for name in (name for name in released if name.startswith("fusestep.optim.")):  # see the changelog's upgrade steps
+        for parameter in released[name] or ():
+            parameter[2] = "'auto'" if parameter[0] in ("precision", "state_bits") else parameter[2]
     assert not released.keys() - now.keys()
     assert not [(name, why) for name, old in released.items() if old for why in breaks(old, now[name])]
 
@@ -59,14 +61,33 @@ def test_a_broken_signature_is_noticed():
 
 
 def assert_continues(optimizer, run, ran):
-    weights = train(optimizer, run["gradients"])
-    if "Muon" in run["name"]:  # its products follow the processor, and on some they are in bfloat16
-        for start, found, expected in zip(run["start"], weights, run["end"], strict=True):
-            assert (found - expected).float().norm() < 0.15 * (expected - start).float().norm()
-        assert ran["kernel"] == 12
-    else:
-        assert list(map(bits, weights)) == list(map(bits, run["end"]))
-        assert ran["kernel"] == 6
+    """The rest of the run may differ by one rounding of the weights and of the state in each step."""
+    weights, options = train(optimizer, run["gradients"]), run["extras"]
+    for start, found, expected in zip(run["start"], weights, run["end"], strict=True):
+        is_random = found.dtype is torch.bfloat16 and optimizer.precision in ("auto", "stochastic")
+        state_rounding = {8: 2**-4, 16: 2**-7}.get(options.get("state_bits"), 2**-7 if is_random else 2**-20)
+        if "Muon" in run["name"]:  # its products follow the processor, and on some they are in bfloat16
+            state_rounding = 0.15
+        weight_rounding = torch.finfo(found.dtype).eps * (len(run["gradients"]) ** 0.5 if is_random else 1)
+        start, found, expected = start.double(), found.double(), expected.double()
+        allowed = state_rounding * (expected - start).norm() + weight_rounding * expected.norm()
+        assert (found - expected).norm() <= allowed
+    assert ran["kernel"] == (12 if "Muon" in run["name"] else 6)
+
+
+def assert_opens_whole(optimizer, run):
+    """A checkpoint that is saved at once has the old one's state, bit for bit. Only its random bits are made anew."""
+    found, wanted = (
+        {
+            index: {key: x for key, x in state.items() if key != "rounding_counter"}
+            for index, state in own["state"].items()
+        }
+        for own in (optimizer.state_dict(), run["checkpoint"])
+    )
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+    assert all(
+        optimizer.state_dict()["state"][index].keys() == own.keys() for index, own in run["checkpoint"]["state"].items()
+    )
 
 
 @every_run
@@ -74,7 +95,19 @@ def test_a_checkpoint_continues(run, ran):
     params = [weight.clone().requires_grad_() for weight in run["start"]]
     optimizer = construct(run["name"], params, run["options"] | run["extras"])
     optimizer.load_state_dict(run["checkpoint"])
+    assert_opens_whole(optimizer, run)
     assert_continues(optimizer, run, ran)
+
+
+@every_run
+def test_a_checkpoint_keeps_its_storage_with_no_option(run):
+    storage = {name: run["extras"].get(name) for name in ("precision", "state_bits")}
+    optimizer = construct(run["name"], [weight.clone().requires_grad_() for weight in run["start"]], run["options"])
+    optimizer.load_state_dict(run["checkpoint"])
+    assert optimizer.state_bits == storage["state_bits"]
+    if storage["precision"]:
+        assert optimizer.precision == storage["precision"]
+        assert_opens_whole(optimizer, run)
 
 
 @every_run
@@ -83,6 +116,7 @@ def test_a_pickle_continues(run, ran):
     if not run["extras"]:  # made under patch(), it loads as PyTorch's
         fusestep.convert(optimizer)
     assert {name: getattr(optimizer, name) for name in run["extras"]} == run["extras"]
+    assert_opens_whole(optimizer, run)
     assert_continues(optimizer, run, ran)
 
 

@@ -7,11 +7,17 @@ import torch
 from support import (
     ADAGRAD,
     ADAM,
+    ADAMAX,
     ADAMW,
+    ADEMAMIX,
     ASGD,
+    LAMB,
     NADAM,
     PATHS,
+    PRODIGY,
+    SCHEDULE_FREE,
     SGD,
+    STABLE_ADAMW,
     every_case,
     every_optimizer,
     every_path,
@@ -133,9 +139,35 @@ def test_state_of_the_wrong_shape_is_refused_whole():
 
 def test_another_optimizers_checkpoint_does_not_train():
     optimizer = ADAM.ours(parameters(3))
-    optimizer.load_state_dict(SGD.theirs(parameters(3)).state_dict())
     with pytest.raises(ValueError, match="betas is missing"):
+        optimizer.load_state_dict(SGD.theirs(parameters(3)).state_dict())
+    optimizer.step()
+
+
+@pytest.mark.parametrize("case", [PRODIGY, ADEMAMIX, SCHEDULE_FREE, LAMB, STABLE_ADAMW, ADAMAX], ids=lambda x: x.name)
+def test_adamws_checkpoint_is_refused_where_it_cannot_continue(case):
+    source, optimizer = ADAMW.theirs(parameters(3)), case.ours(parameters(3))
+    source.step()
+    optimizer.step()
+    before, groups = snapshot(optimizer), copy.deepcopy(optimizer.state_dict()["param_groups"])
+    with pytest.raises(ValueError, match=r"another optimizer's|betas must hold 3 numbers"):
+        optimizer.load_state_dict(source.state_dict())
+    assert (snapshot(optimizer), optimizer.state_dict()["param_groups"]) == (before, groups)
+
+
+def test_a_step_count_with_no_value_is_refused_and_changes_nothing():
+    optimizer = ADAMW.ours(parameters(3, 4))
+    optimizer.step()
+    checkpoint, before = saved(optimizer), snapshot(optimizer)
+    checkpoint["state"][1]["step"] = torch.ones((), device="meta")
+    with pytest.raises(ValueError, match="'step' of parameter 1 is on the meta device"):
+        optimizer.load_state_dict(checkpoint)
+    state = list(optimizer.state.values())[1]
+    count, state["step"] = state["step"], torch.ones((), device="meta")
+    with pytest.raises(RuntimeError, match="parameter 1: its state 'step' is on the meta device"):
         optimizer.step()
+    state["step"] = count
+    assert snapshot(optimizer) == before
 
 
 def test_a_16_bit_models_scalars_and_wide_buffer_keep_their_bits():
@@ -316,7 +348,7 @@ def test_groups_without_pytorchs_newer_keys_load_into_small_state():
     optimizer.load_state_dict(checkpoint)
     optimizer.step()
     assert optimizer.state[params[0]]["step"] == 2
-    assert "exp_avg_codes" in optimizer.state[params[0]]
+    assert "exp_avg_codes" in saved(optimizer)["state"][0]
 
 
 def test_a_checkpoint_of_bitsandbytes_is_refused():

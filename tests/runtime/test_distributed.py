@@ -15,12 +15,24 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from counting import Ran
 from ranks import World
-from support import ADAGRAD, ADAMW, NADAM, PACKAGED_TYPICAL, SGD, TYPICAL, bits, randomise_grads, started_scaler
+from support import (
+    ADAGRAD,
+    ADAMW,
+    NADAM,
+    PACKAGED_TYPICAL,
+    SCHEDULE_FREE,
+    SGD,
+    TYPICAL,
+    bits,
+    randomise_grads,
+    started_scaler,
+)
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
     get_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -526,8 +538,8 @@ def checkpointed(folder, case, library, precision, resumes):
             optimizer.step()
     if precision == "stochastic":  # its random bits go by an element's place in its shard
         assert_same_weights(model, reference, rtol=2**-5, atol=2**-6)
-        key, first = "rounding_counter", next(iter(peer.state.values()))
-        assert next(iter(optimizer.state.values()))[key] == first[key]
+        counts = [own.state_dict()["state"][0]["rounding_counter"] for own in (optimizer, peer)]
+        assert counts[0] == counts[1]
     else:
         assert_same_weights(model, reference, **{"rtol": 0, "atol": 0} if precision else {"rtol": 1e-6, "atol": 1e-7})
     if not resumes:
@@ -570,7 +582,7 @@ def small_state(engine, state_bits):
         with counting() as counts:
             optimizer.step()
         assert counts.keys() <= {"kernel", "all-reduce"}
-    assert sum("rounding_counter" in state for state in optimizer.state.values()) == 4
+    assert sum("rounding_counter" in state for state in optimizer.state_dict()["state"].values()) == 4
     for param, twin, start in zip(*(own.parameters() for own in (model, reference, wide_network())), strict=True):
         replicas = [None] * dist.get_world_size()
         dist.all_gather_object(replicas, whole(param))
@@ -621,6 +633,114 @@ def test_8_bit_state_resumes_on_any_number_of_ranks(on, tmp_path):
         # Other shards have other blocks, and a block with a wider range rounds once more.
         assert all((x - y).float().norm() < 2**-4 * y.float().norm() for x, y in zip(found[0], moments, strict=True))
         torch.testing.assert_close(found[1], weights, rtol=0, atol=0.1 * 2**-3)
+
+
+def passes_to_pytorch(folder, case):
+    """In bfloat16 and with no option, a sharded checkpoint goes from fusestep to PyTorch and back."""
+    model, mesh = spread("fsdp", network().bfloat16())
+    saver = case.ours(model.parameters())
+    loss_of(model, 0, mesh).backward()
+    saver.step()
+    saver.zero_grad()
+    expected = copy.deepcopy(get_optimizer_state_dict(model, saver)["state"])
+    for make in (case.theirs, case.ours):
+        dcp.save(get_optimizer_state_dict(model, saver), checkpoint_id=folder / make.__name__)
+        loader = make(model.parameters())
+        state = get_optimizer_state_dict(model, loader)
+        dcp.load(state, checkpoint_id=folder / make.__name__)
+        set_optimizer_state_dict(model, saver := loader, state)
+        found = get_optimizer_state_dict(model, loader)["state"]
+        assert {name: {key: bits(whole(x)) for key, x in own.items()} for name, own in found.items()} == {
+            name: {key: bits(whole(x)) for key, x in own.items()} for name, own in expected.items()
+        }
+
+
+@pytest.mark.parametrize("case", [SGD, ADAMW], ids=lambda case: case.name)
+def test_the_default_in_bfloat16_passes_to_pytorch_and_back(on, case, tmp_path):
+    on(2, passes_to_pytorch, tmp_path, case)
+
+
+def gathers(case, options):
+    """As the `Trainer` saves and resumes by default."""
+    full, runs = StateDictOptions(full_state_dict=True), []
+    for _ in range(2):
+        model, mesh = spread("fsdp", wide_network().bfloat16())
+        runs.append((model, case.ours(model.parameters(), **options)))
+
+    def step(model, optimizer, seed):
+        loss_of(model, seed, mesh).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(*runs[0], 0)
+    weights, state = copy.deepcopy(get_state_dict(*runs[0], options=full))
+    set_state_dict(*runs[1], model_state_dict=weights, optim_state_dict=state, options=full)
+    for run in runs:
+        step(*run, 1)
+    unbroken, resumed = ([bits(whole(param)) for param in model.parameters()] for model, _ in runs)
+    assert unbroken == resumed
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [(ADAMW, {"precision": "full"}), (ADAMW, {"precision": "full", "state_bits": 8}), (SCHEDULE_FREE, {})],
+    ids=["full", "full in 8 bits", "schedule-free"],
+)
+def test_a_gathered_checkpoint_has_the_weights_low_bits(on, case, options):
+    on(2, gathers, case, options)
+
+
+def edits_shards():
+    model, mesh = spread("fsdp", wide_network())
+    optimizer = ADAMW.ours(model.parameters(), state_bits=8)
+    for _ in range(2):
+        loss_of(model, 0, mesh).backward()
+        optimizer.step()
+        for param, state in optimizer.state.items():
+            assert whole(state["exp_avg"].clone()).any()
+            state["exp_avg"].zero_()
+            state["exp_avg_sq"] = torch.zeros_like(param)
+            assert not whole(state["exp_avg"].clone()).any()
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert not any(whole(state["exp_avg_sq"].clone()).any() for state in optimizer.state.values())
+
+
+def test_sharded_8_bit_state_can_be_reset(on):
+    on(2, edits_shards)
+
+
+def zero_resumes(options):
+    models = [spread("ddp", wide_network().bfloat16()) for _ in range(2)]
+    optimizers = [ZeroRedundancyOptimizer(model.parameters(), optim.Lion, **options) for model, _ in models]
+
+    def step(which, seed):
+        optimizers[which].zero_grad()
+        loss_of(models[which][0], seed, models[which][1]).backward()
+        optimizers[which].step()
+
+    step(0, 0)
+    for rank in range(2):
+        optimizers[0].consolidate_state_dict(rank)
+        if rank == dist.get_rank():
+            checkpoint = copy.deepcopy(optimizers[0].state_dict())
+    models[1][0].load_state_dict(models[0][0].state_dict())
+    optimizers[1].load_state_dict(checkpoint)
+    step(0, 1)
+    step(1, 1)
+    assert_same_weights(models[0][0], models[1][0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", [{"state_bits": 8, "precision": "stochastic"}, {"precision": "full"}], ids=str)
+def test_a_zero_redundancy_optimizer_resumes_small_state(on, options):
+    on(2, zero_resumes, options)
+
+
+def test_small_state_is_refused_under_the_older_fsdp_before_any_step():
+    params = list(network().parameters())
+    params[0]._fsdp_flattened = True
+    with pytest.raises(ValueError, match="parameter 0: FullyShardedDataParallel cannot save small state"):
+        optim.AdamW(params, state_bits=16)
 
 
 def reduces(engine, name, all_reduces, flags):

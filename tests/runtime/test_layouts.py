@@ -91,7 +91,7 @@ def test_a_gradient_may_be_wider_than_its_parameter(case, path, ran):
     single = plain(param, torch.float32)
     param.grad_dtype = torch.float32
     param.grad = single.grad = torch.randn(50)
-    case.ours([param], **PATHS[path]).step()
+    case.ours([param], precision=None, **PATHS[path]).step()
     case.theirs([single]).step()
     assert param.dtype == torch.bfloat16
     torch.testing.assert_close(param.float(), single, rtol=2**-8, atol=1e-6)

@@ -13,11 +13,11 @@ from support import (
     ADAMW,
     ADEMAMIX,
     ADOPT,
+    ASGD,
     LAMB,
     ON_GPU,
     PATHS,
     PRODIGY,
-    SCHEDULE_FREE,
     SGD,
     TYPICAL,
     bits,
@@ -77,7 +77,9 @@ class Twins:
             torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("case", [*TYPICAL, ADEMAMIX, ADOPT, SCHEDULE_FREE], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in (*TYPICAL, ADEMAMIX, ADOPT) if case is not ASGD], ids=lambda case: case.name
+)
 def test_only_the_stored_rows_move_and_as_a_dense_step_would_move_them(case, ran):
     twins = Twins(case.ours, parameters((ROWS, 21), 9))
     for rows in ([3, 1, 3, 3], [1, 5], [], [0, 5, 3, 0]):
@@ -377,7 +379,7 @@ def test_row_wise_adagrad_is_torchrecs(options, is_sparse, path):
     ("dtype", "options"),
     [
         (torch.float32, {"max_grad_norm": 0.5}),
-        pytest.param(torch.float16, {}, marks=pytest.mark.cpu),
+        pytest.param(torch.float16, {"precision": None}, marks=pytest.mark.cpu),
         pytest.param(torch.bfloat16, {"precision": "full", "state_bits": 8}, marks=pytest.mark.cpu),
     ],
     ids=str,

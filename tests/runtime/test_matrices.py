@@ -59,7 +59,7 @@ def test_equal_shapes_share_a_stack_across_groups():
     groups = [{"params": [param], "lr": 0.25 * (at + 1)} for at, param in enumerate(params)]
     groups[3]["scales"] = (1, 3)
     expected = [(wide(param) - 0.5 * (at + 1) * wide(param.grad)).bfloat16() for at, param in enumerate(params)]
-    optimizer_of(recorded(calls), groups).step()
+    optimizer_of(recorded(calls), groups, precision=None).step()
     stacks = [((2, 3, 5), (1.0, 2.0)), ((1, 5, 3), (1.0, 2.0)), ((1, 3, 5), (1.0, 3.0))]
     assert calls == [(shape, torch.float32, scales, "text") for shape, scales in stacks]
     assert list(map(bits, params)) == list(map(bits, expected))

@@ -60,7 +60,7 @@ def saved(optimizer):
 
 def moments(optimizer):
     """The first parameter's state, by way of a checkpoint that PyTorch's optimizer takes."""
-    wide = optim.AdamW([param.detach().float() for param in weights(optimizer)])
+    wide = optim.AdamW([param.detach().float() for param in weights(optimizer)], state_bits=None)
     wide.load_state_dict(saved(optimizer))
     return torch.stack([wide.state[weights(wide)[0]][key] for key in ("exp_avg", "exp_avg_sq")])
 
@@ -259,7 +259,7 @@ def test_sums_over_rows_of_a_sparse_gradient_beside_codes():
         weights(dense)[0].grad = weights(sparse)[0].grad.to_dense()
         sparse.step()
         dense.step()
-    assert "trace_codes" in sparse.state[weights(sparse)[0]]
+    assert "trace_codes" in saved(sparse)["state"][0]
     assert snapshot(sparse) == snapshot(dense)
 
 
@@ -293,8 +293,6 @@ def test_every_optimizer_resumes_and_converts(case, dtype, threads):
         optimizer.load_state_dict(saved(unbroken))
     widened = copy.deepcopy(unbroken)
     widened.state_bits = None
-    for state in wide.state.values() if (case.name, dtype) == ("Adagrad", torch.bfloat16) else ():
-        del state["rounding_counter"]  # with no codes, the checkpoint looks like one of precision="stochastic"
     assert snapshot(widened) == snapshot(wide)
     wide.state_bits = 8
     assert list(map(set, wide.state.values())) == list(map(set, unbroken.state.values()))
@@ -342,7 +340,7 @@ def test_state_converts_between_any_two_widths(source, target, how):
     assert all(error(*pair) <= rounding for pair in zip(moments(optimizer), before, strict=True))
 
     def kinds(own):
-        return [{key: x.dtype for key, x in state.items()} for state in own.state.values()]
+        return [{key: x.dtype for key, x in state.items()} for state in own.state_dict()["state"].values()]
 
     assert kinds(optimizer) == kinds(fresh)
     widened = copy.deepcopy(optimizer)
@@ -377,14 +375,6 @@ def test_a_full_state_dict_of_another_width_is_not_lost_among_placeholders(sourc
     assert all(error(*pair) < 2**-4 for pair in zip(moments(loader), moments(saver), strict=True))
 
 
-def test_a_tensor_that_steps_have_ignored_beside_the_codes_is_not_resumed_from():
-    optimizer = train(ADAMW.ours(parameters(SHAPE), state_bits=8), [0])
-    optimizer.state[weights(optimizer)[0]]["exp_avg"] = torch.zeros(SHAPE)
-    before = moments(train(optimizer, [1]))
-    optimizer.load_state_dict(saved(optimizer))
-    assert torch.equal(moments(optimizer), before)
-
-
 def test_pytorchs_optimizer_cannot_take_codes_for_moments():
     ours = train(ADAMW.ours(parameters(SHAPE), state_bits=8), [0])
     theirs = ADAMW.theirs(weights(ours))
@@ -408,7 +398,7 @@ def test_loading_needs_at_most_one_tensor_more(source, target):
 DAMAGE = {
     "'exp_avg_grids' of parameter 1 is missing": lambda s: s.pop("exp_avg_grids"),
     "'exp_avg_codes' of parameter 1 is missing": lambda s: s.pop("exp_avg_codes"),
-    "'exp_avg_codes' of parameter 1 has shape": lambda s: s["exp_avg_codes"].t_(),
+    "'exp_avg' of parameter 1 has shape": lambda s: s["exp_avg_codes"].t_(),
     "'exp_avg_codes' of parameter 1 must be int8": lambda s: s.update(exp_avg_codes=s["exp_avg_codes"].float()),
     "'exp_avg_grids' of parameter 1 must be dense": lambda s: s.update(exp_avg_grids=s["exp_avg_grids"].to_sparse()),
     "'exp_avg_grids' of parameter 1 must be a tensor, but is list": lambda s: s.update(exp_avg_grids=[1]),
@@ -437,9 +427,9 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_changes_nothing(message, ta
 
 def test_a_new_width_that_is_refused_changes_nothing():
     optimizer = train(ADAMW.ours(parameters(SHAPE, SHAPE), state_bits=8), [0])
-    optimizer.state[weights(optimizer)[1]]["exp_avg_grids"].add_(7)
+    optimizer.state[weights(optimizer)[1]]["exp_avg"] = torch.zeros(3)
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="'exp_avg_grids' of parameter 1 is damaged"):
+    with pytest.raises(ValueError, match="'exp_avg' of parameter 1 has shape"):
         optimizer.state_bits = None
     assert (optimizer.state_bits, snapshot(optimizer)) == (8, before)
 
@@ -452,8 +442,8 @@ def test_state_loads_before_a_lazy_module_has_its_shape():
     assert snapshot(train(resumed, [1])) == snapshot(train(unbroken, [1]))
 
 
-@pytest.mark.parametrize("key", ["exp_avg_grids", "exp_avg_sq_codes"])
-@pytest.mark.parametrize("spoil", [lambda x: x[1:], lambda x: x.float(), lambda x: None])
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
+@pytest.mark.parametrize("spoil", [lambda x: x[1:], lambda x: x.long(), lambda x: None, lambda x: x.to("meta")])
 def test_a_step_refuses_damaged_state(key, spoil):
     optimizer = train(ADAMW.ours(parameters(5, SHAPE), state_bits=8), [0])
     state, before = optimizer.state[weights(optimizer)[1]], list(map(bits, weights(optimizer)))
@@ -490,7 +480,7 @@ def test_state_widens_when_a_group_needs_it_to():
     train(optimizer, [2])
     assert state["square_avg"].dtype is torch.float32
     assert state["square_avg"].mean().item() == pytest.approx(0.03, rel=0.1)
-    assert "square_avg_codes" not in state
+    assert type(state["square_avg"]) is torch.Tensor
 
 
 def test_zeroing_the_state_in_place_starts_it_again():

@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import threading
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import CASES, FLOATS, PACKAGED, PATHS, Case, Trio, params_of, plain, snapshot, wide
+from interrupting import run_until
+from support import CASES, FLOATS, PACKAGED, PATHS, Case, Trio, forget_kernels, params_of, plain, snapshot, wide
 
 from fusestep.optim import _newton_schulz
 from fusestep.optim.rules import PerGroup
@@ -167,7 +169,7 @@ class Training(RuleBasedStateMachine):
             peer.load_state_dict(copy.deepcopy(checkpoint))
             checkpoint = peer.state_dict()
         torch.save(checkpoint, file)
-        new = self.case.ours(groups(), max_grad_norm=old.max_grad_norm, **self.path)
+        new = self.case.ours(groups(), max_grad_norm=old.max_grad_norm, precision=None, **self.path)
         new.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
         assert snapshot(new) == snapshot(old)
         self.trio.ours = self.trio.optimizers[0] = new
@@ -198,8 +200,18 @@ MATRICES = [(130, 33), (5, 7), (17, 256)]
 OTHER_SHAPES = [(12, 33, 3, 4), (4100,), (3, 1, 4), (17,), (), (0,)]
 widths = st.sampled_from([8, 16, None])
 precisions = st.sampled_from(
-    [(torch.float32, None), (torch.float64, None), *((torch.bfloat16, own) for own in (None, "full", "stochastic"))]
+    [
+        (torch.float32, "auto"),
+        (torch.float64, None),
+        (torch.float16, "auto"),
+        *((torch.bfloat16, own) for own in ("auto", None, "full", "stochastic")),
+    ]
 )
+ROW_EDITS = {
+    "reverse": lambda x: x.flip(0),
+    "drop": lambda x: x[: len(x) * 3 // 4 + 1],
+    "clone": lambda x: torch.cat([x, x[:5]]),
+}
 
 
 def groups_like(optimizer, convert=lambda param: param):
@@ -236,6 +248,21 @@ class TrainingWithOptions(RuleBasedStateMachine):
         groups = [self.group_of(shape, layout) for shape, layout in [((66, 67), torch.clone), *drawn]]
         self.ours = self.optimizer(groups, path, precision=precision, state_bits=state_bits, lazy=lazy)
         self.reference = self.widened()
+        if data.draw(st.integers(0, 3)) == 0:
+            self.take_first_steps_on_two_threads()
+
+    def take_first_steps_on_two_threads(self):
+        """Both compile the same kernels at once, and must end as one thread does."""
+        for param in params_of(self.ours):
+            param.grad = torch.randn_like(param)
+        alone, *twins = (copy.deepcopy(self.ours) for _ in range(3))
+        forget_kernels()
+        threads = [threading.Thread(target=twin.step) for twin in twins]
+        for method in ("start", "join"):
+            for thread in threads:
+                getattr(thread, method)()
+        alone.step()
+        assert snapshot(twins[0]) == snapshot(twins[1]) == snapshot(alone)
 
     def group_of(self, shape, layout):
         group = {"params": [layout(torch.randn(shape, dtype=self.dtype))]}
@@ -249,10 +276,13 @@ class TrainingWithOptions(RuleBasedStateMachine):
         """Returns a reference with our weights and state."""
         checkpoint = self.ours.state_dict()
         checkpoint["state"] = {index: dict(state) for index, state in checkpoint["state"].items()}
-        reference = self.optimizer(groups_like(self.ours, wide), PATHS["loop"], max_grad_norm=self.ours.max_grad_norm)
+        options = {"max_grad_norm": self.ours.max_grad_norm, "precision": None, "state_bits": None}
+        reference = self.optimizer(groups_like(self.ours, wide), PATHS["loop"], **options)
         for index, twin in enumerate(params_of(reference)):
             if (remainder := checkpoint["state"].get(index, {}).pop("remainder", None)) is not None:
                 twin.copy_((twin.float().view(torch.int32) + remainder).view(torch.float32))
+            if (master := checkpoint["state"].get(index, {}).pop("master_weight", None)) is not None:
+                twin.copy_(master.where(master.half() == twin.half(), twin.float()))
         reference.load_state_dict(checkpoint)
         for state in reference.state.values():
             state.update({key: plain(value) for key, value in state.items() if value.is_sparse})
@@ -263,8 +293,9 @@ class TrainingWithOptions(RuleBasedStateMachine):
         bits = self.ours.state_bits if key != "param" and exact.shape == param.shape and param.numel() >= 4096 else None
         if bits == 8:  # the signed code's least values lie evenly
             return exact.abs() / 8 + exact.abs().max() / 128
-        is_narrow = self.dtype is torch.bfloat16 and self.ours.precision != "full"
-        return exact.abs() * (2**-7 if bits == 16 or is_narrow else 2**-21)
+        is_narrow = self.dtype.itemsize == 2 and self.ours.precision != "full"
+        subnormal = 2**-24 if self.dtype is torch.float16 and key == "param" else 0
+        return exact.abs() * (2**-7 if bits == 16 or is_narrow else 2**-21) + subnormal
 
     def compare(self, before=None, is_exact=False):
         """Holds our weights and state to the reference's, and then makes them the reference's."""
@@ -291,6 +322,8 @@ class TrainingWithOptions(RuleBasedStateMachine):
         (param,) = group["params"]
         if not self.is_lazy:
             return self.name in TAKE_SPARSE or (self.name == "Adagrad" and not group["weight_decay"])
+        if self.name in ("ASGD", "AdamWScheduleFree"):  # they average the weights over time
+            return False
         has_sums = self.name in SUM_OVER_TENSORS or group.get("caution") or group.get("use_muon", self.name == "Muon")
         return not has_sums and (self.name != "RowWiseAdagrad" or param.dim() > 1)
 
@@ -374,6 +407,51 @@ class TrainingWithOptions(RuleBasedStateMachine):
         params = params_of(self.ours)
         self.ours.state.pop(params[place % len(params)], None)
         self.reference = self.widened()
+
+    def started(self, place):
+        """Returns one parameter's group, and those of its state tensors that have its shape."""
+        group = self.ours.param_groups[place % len(self.ours.param_groups)]
+        state = self.ours.state.get(group["params"][0], {})
+        return group, {key: x for key, x in state.items() if x.dim() and x.shape == group["params"][0].shape}
+
+    @rule(place=places, in_place=st.booleans())
+    def reset_momentum(self, place, in_place):
+        group, tensors = self.started(place)
+        (param,), twin = group["params"], params_of(self.reference)[place % len(self.ours.param_groups)]
+        for key in tensors.keys() & {"exp_avg", "momentum_buffer", "m1"}:
+            self.reference.state[twin][key].zero_()
+            self.ours.state[param][key] = tensors[key].zero_() if in_place else torch.zeros_like(param)
+        self.compare()
+
+    @precondition(lambda self: self.name not in ("Adafactor", "RowWiseAdagrad"))  # whose state has other shapes
+    @rule(place=places, edit=st.sampled_from(list(ROW_EDITS.values())))
+    def edit_rows(self, place, edit):
+        (group, tensors), index = self.started(place), place % len(self.ours.param_groups)
+        if not tensors or any(tensor.is_sparse for tensor in tensors.values()):
+            return
+        for optimizer, own in ((self.ours, group), (self.reference, self.reference.param_groups[index])):
+            state = optimizer.state.pop(own["params"][0])
+            state.update({key: edit(state[key]) for key in tensors if key in state})
+            own["params"] = [edit(own["params"][0].detach()).clone()]
+            optimizer.state[own["params"][0]] = state
+        self.compare()
+
+    @rule(share=st.floats(0, 1), method=st.sampled_from(["step", "state_bits", "load_state_dict", "eval"]))
+    def interrupt(self, share, method):
+        checkpoint = copy.deepcopy(self.ours.state_dict())
+        for param in params_of(self.ours):
+            param.grad = torch.randn_like(param)
+        act = {
+            "step": lambda own: own.step(),
+            "state_bits": lambda own: setattr(own, "state_bits", 16 if own.state_bits == 8 else 8),
+            "load_state_dict": lambda own: own.load_state_dict(checkpoint | {"state": {}}),
+            "eval": lambda own: getattr(own, "eval", tuple)(),
+        }[method]
+        untouched, warm, finished, interrupted = (copy.deepcopy(self.ours) for _ in range(4))
+        act(warm)
+        run_until(1 + int(share * run_until(None, lambda: act(finished))), lambda: act(interrupted))
+        outcomes = [(snapshot(own), own.state_dict()["param_groups"]) for own in (interrupted, untouched, finished)]
+        assert outcomes[0] in outcomes[1:]
 
     @rule(state_bits=widths)
     def save_and_load(self, state_bits):

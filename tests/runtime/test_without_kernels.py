@@ -62,11 +62,11 @@ def work_of(step):
     return work.names
 
 
-def pair(case, params, **flags):
+def pair(case, params, precision="auto", **flags):
     twins = copy.deepcopy(params)
     for twin, param in zip(twins, params, strict=True):
         twin.grad = param.grad.clone()
-    ours, theirs = case.ours(params, **flags), case.theirs(twins, **flags)
+    ours, theirs = case.ours(params, precision=precision, **flags), case.theirs(twins, **flags)
     ours.step()
     theirs.step()
     return ours, theirs
@@ -94,7 +94,7 @@ def test_a_step_on_matrices_is_pytorchs(name, without_triton, ran):
 @pytest.mark.parametrize("case", FUSED, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_fused_is_pytorchs_operation(case, dtype, without_triton):
-    ours, theirs = pair(case, parameters(*[3] * 10, dtype=dtype), fused=True)
+    ours, theirs = pair(case, parameters(*[3] * 10, dtype=dtype), fused=True, precision=None)
     work = work_of(ours.step)
     assert work == work_of(theirs.step)
     assert sum(count for name, count in work.items() if name.startswith("_fused")) == 1

@@ -12,7 +12,10 @@ from fusestep._compiler.frontend.slots import Slot, operand_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
 from fusestep._compiler.ir.properties import ignores_zeros, keeps_rows_apart
-from fusestep._compiler.passes.codecs import COUNTER, Codec, Codecs, stored_slots, with_codecs
+from fusestep._compiler.passes import usage
+from fusestep._compiler.passes.block_codes import BlockCode, keys_of
+from fusestep._compiler.passes.codecs import AS_IS, COUNTER, Encoding, stored_slots, with_codecs
+from fusestep._compiler.passes.precision import Codecs, codecs_for_rule
 from fusestep._compiler.passes.state_bits import small_codecs
 
 
@@ -22,18 +25,27 @@ class Specialization:
 
     rule: Rule
     codecs: Codecs
-    slots: Mapping[str, Slot]  # the state that this outcome touches, and what its codecs add
+    encoding: Encoding  # what the rule has made of those
+    declared: Mapping[str, Slot]  # the state that this outcome touches
+    slots: Mapping[str, Slot]  # the same as it is stored, and what the codecs add
     graph: Graph
     first_graph: Graph  # for a parameter's first step
     unencoded: tuple[Graph, Graph]  # the same two before the codecs, which hide their arithmetic from proofs
     is_lazy: bool  # whether a sparse gradient moves only its own rows
-    small: Mapping[str, Codec]  # the codecs of the slots that `state_bits` makes small
     error: str | None = None  # why the rule refuses this kind of tensor
 
     @cached_property
-    def own_keys(self) -> tuple[str, ...]:
-        """Those of `slots` that hold the rule's own state."""
-        return tuple(key for key in self.slots if key != COUNTER and key not in self.codecs.weight.buffers())
+    def sources(self) -> dict[str, str | tuple[str, str]]:
+        """For each of `slots`, its key in a parameter's state. For a part of 8-bit state, also its attribute there."""
+        coded = [key for key, codec in self.encoding.state.items() if isinstance(codec, BlockCode)]
+        parts = {name: (key, name.removeprefix(f"{key}_")) for key in coded for name in keys_of(key)}
+        return {key: parts.get(key, key) for key in self.slots}
+
+    @cached_property
+    def averages_weights(self) -> bool:
+        """Whether its state follows the weights over time, and so has to advance in every row at every step."""
+        written = usage.found_in(self.unencoded, usage.written)
+        return bool(usage.holding_weights(self.declared, self.unencoded) & written)
 
     def ignores_zeros(self, graph: Graph, names: Collection[str]) -> bool:
         """Returns whether one of its graphs leaves alone each element at which the named operands are zero.
@@ -44,34 +56,33 @@ class Specialization:
         return ignores_zeros(arithmetic, frozenset(operand for operand in arithmetic.operands if operand.name in names))
 
 
-def check_lazy(lazy: object) -> None:
-    """Raises unless it is a bool."""
-    if not isinstance(lazy, bool):
-        raise TypeError(f"lazy must be True or False, but is {lazy!r}")
-
-
 @cached_in_rule
 def specialize(
     rule: Rule, signs: tuple[int, ...], codecs: Codecs, lazy: bool = False, kind: TensorKind | None = None
 ) -> Specialization:
     """Returns the specialization for hyperparameters with these signs. Their sizes are read at run time."""
     try:
-        (later, slots, _), (first, _, _) = rule.trace(signs, False, kind), rule.trace(signs, True, kind)
+        (later, slots, in_group), (first, _, _) = rule.trace(signs, False, kind), rule.trace(signs, True, kind)
     except (IndexError, ValueError) as error:
         if kind is None:
             raise
         nothing = Tracer().graph([PARAM, GRAD], rule.scalars, {})
-        return Specialization(rule, codecs, {}, nothing, nothing, (nothing, nothing), lazy, {}, str(error))
+        graphs = nothing, nothing
+        return Specialization(rule, codecs, Encoding(AS_IS, {}), {}, {}, *graphs, graphs, lazy, str(error))
     touched = {node.label for graph in (later, first) for node in graph.nodes if node.op is Op.LOAD}
     touched |= {operand.name for graph in (later, first) for operand, _ in graph.outputs}
     declared = {key: slot for key, slot in slots.items() if operand_of(key, slot).name in touched}
-    # Blocks cross from row to row, so sums over the rows of a sparse gradient could not run on those rows alone.
-    sums_rows = (lazy or rule.is_lazy) and later.is_staged and keeps_rows_apart(later)
-    state_bits = codecs.state_bits and (16 if sums_rows else codecs.state_bits)
-    small = small_codecs(rule, declared, (later, first), state_bits) if state_bits else {}
-    graph, first_graph = (with_codecs(graph, declared, codecs, small) for graph in (later, first))
-    stored = stored_slots(declared, codecs, small)
-    return Specialization(rule, codecs, stored, graph, first_graph, (later, first), lazy or rule.is_lazy, small)
+    graphs, is_lazy = (later, first), lazy or rule.is_lazy
+    weight, state = codecs_for_rule(codecs, declared, graphs)
+    if codecs.state_bits:
+        # Blocks cross from row to row, so sums over the rows of a sparse gradient could not run on those rows alone.
+        sums_rows = is_lazy and later.is_staged and keeps_rows_apart(later)
+        state |= small_codecs(rule, declared, graphs, 16 if sums_rows else codecs.state_bits)
+    counts = [key for key in usage.counting_steps(later) if key in usage.counting_steps(first)]
+    encoding = Encoding(weight, state, [*counts, *usage.counting_steps(in_group), COUNTER][0])
+    graph, first_graph = (with_codecs(graph, declared, encoding) for graph in graphs)
+    stored = stored_slots(declared, encoding)
+    return Specialization(rule, codecs, encoding, declared, stored, graph, first_graph, graphs, is_lazy)
 
 
 @cached_in_rule
@@ -84,8 +95,7 @@ def masked_graph(rule: Rule, specialization: Specialization, graph: Graph) -> Gr
         for operand, new in tracer.inline(arithmetic, {}).items()
     }
     masked = tracer.graph([*arithmetic.operands, mask], arithmetic.scalars, outputs)
-    declared = {key: slot for key, slot in rule.slots.items() if key in {*specialization.slots, *specialization.small}}
-    return with_codecs(masked, declared, specialization.codecs, specialization.small)
+    return with_codecs(masked, specialization.declared, specialization.encoding)
 
 
 @cached_in_rule

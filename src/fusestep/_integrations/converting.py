@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
 
@@ -11,13 +12,17 @@ from torch.optim import Optimizer
 from fusestep import optim
 from fusestep._integrations.foreign import class_name, is_instance
 from fusestep._integrations.wrappers import ACCELERATES_WRAPPER, innermost
-from fusestep._runtime import small_state
 from fusestep._runtime.groups import params_of
+from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT
-from fusestep._runtime.options import DEFAULT_OPTIONS, check_options
+from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, check_options, without_auto_bits
 from fusestep._runtime.planning import checked_settings
+from fusestep._runtime.state import conversion
+from fusestep._runtime.state.migrations import HIDDEN_KEY, OPTIONS_KEY
+from fusestep._runtime.state.store import Hidden, Store
+from fusestep._runtime.storage import IGNORES_GROUPS, Storage
 from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrapped_step
-from fusestep.optim._base import OPTIONS_KEY, Base
+from fusestep.optim._base import Base
 from fusestep.optim._transformers_adafactor import TransformersAdafactor
 
 if TYPE_CHECKING:
@@ -33,6 +38,7 @@ COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
 """fusestep's class for each of PyTorch's."""
 
 _OF_OTHER_PACKAGES = {"transformers.optimization.Adafactor": TransformersAdafactor}  # by name, to import nothing
+_UNDER_PATCH = AS_ADOPTED | {IGNORES_GROUPS: True}
 
 
 def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimizer:
@@ -44,7 +50,7 @@ def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimiz
     Args:
         optimizer: of a class that fusestep has too, or of a subclass that leaves `step` alone.
         options: `max_grad_norm`, `norm_type`, `nonfinite`, `precision`, `state_bits` and `lazy`. Those not given keep
-            their values.
+            their values. So `precision` stays PyTorch's rounding, None, unless you pass "auto".
     """
     if unknown := options.keys() - DEFAULT_OPTIONS.keys():
         raise TypeError(f"convert() takes {', '.join(DEFAULT_OPTIONS)}, but got {min(unknown)}")
@@ -59,14 +65,17 @@ def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimiz
     if reason := _attribute_reason(inner) or _layout_reason(inner):
         raise ValueError(f"cannot convert {class_name(inner)}: {reason}")
     kind = _converted_class(inner)
-    chosen: dict[str, Any] = (inner._step_options if isinstance(inner, Base) else DEFAULT_OPTIONS) | dict(options)
-    check_options(chosen)
-    checked_settings(kind._rule, inner.param_groups, chosen)
+    check_options(options)
+    chosen = without_auto_bits(options)
+    present = {name: inner._step_options[name] for name in AS_ADOPTED} if isinstance(inner, Base) else dict(AS_ADOPTED)
+    checked_settings(kind._rule, inner.param_groups, present | chosen)
 
-    old_bits = inner._step_options["state_bits"] if isinstance(inner, Base) else None
-    if chosen["state_bits"] != old_bits:
-        small_state.convert_all(kind._rule, inner.param_groups, inner.state, chosen, was_small=old_bits is not None)
-    _change_class(inner, kind, chosen)
+    store = Store(
+        kind._rule, inner.param_groups, inner.state, present, inner._hidden if isinstance(inner, Base) else Hidden()
+    )
+    with Uninterrupted():
+        conversion.assign(store, {name: chosen[name] for name in Storage._fields if name in chosen})
+        _change_class(inner, kind, present | chosen, store.hidden)
     if is_instance(optimizer, ACCELERATES_WRAPPER):
         optimizer.__setstate__({})  # under a scaler it keeps the bound `step`, and takes it anew here
     return optimizer
@@ -77,7 +86,7 @@ def unsupported_reason(optimizer: Optimizer) -> str | None:
     if reason := _step_reason(optimizer) or _attribute_reason(optimizer) or _layout_reason(optimizer):
         return reason
     try:
-        checked_settings(_converted_class(optimizer)._rule, optimizer.param_groups, DEFAULT_OPTIONS)
+        checked_settings(_converted_class(optimizer)._rule, optimizer.param_groups, _UNDER_PATCH)
     except (TypeError, ValueError) as error:
         return str(error)
     return None
@@ -86,7 +95,7 @@ def unsupported_reason(optimizer: Optimizer) -> str | None:
 def convert_in_disguise(optimizer: Optimizer) -> None:
     """Converts an optimizer whose class has a counterpart, so that its type still equals that class."""
     original: Any = type(optimizer)
-    _change_class(optimizer, _lookalike_of(original), DEFAULT_OPTIONS)
+    _change_class(optimizer, _lookalike_of(original), _UNDER_PATCH, Hidden())
 
 
 def counterpart_of(kind: type) -> Any:
@@ -94,11 +103,11 @@ def counterpart_of(kind: type) -> Any:
     return COUNTERPARTS.get(kind) or _OF_OTHER_PACKAGES.get(f"{kind.__module__}.{kind.__qualname__}")
 
 
-def _change_class(optimizer: Optimizer, kind: type[Base], options: dict[str, Any]) -> None:
+def _change_class(optimizer: Optimizer, kind: type[Base], options: dict[str, Any], hidden: Hidden) -> None:
     was_pytorchs = not isinstance(optimizer, Base)
     optimizer.__class__ = kind
     vars(optimizer).setdefault("_step_result", NO_RESULT)
-    vars(optimizer)["_step_options"] = dict(options)
+    vars(optimizer).update(_step_options=dict(options), _hidden=hidden)
     if was_pytorchs:
         renew_step_wrapper(optimizer)
 
@@ -156,15 +165,15 @@ class Disguised:
     """Goes first among the bases of a class that cannot be imported, and pickles as the one that it stands for."""
 
     original: ClassVar[type[Optimizer]]
-    _step_options: dict[str, Any]
+    _has_options: Callable[[], bool]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if "original" not in vars(type(self)):  # a subclass of a disguise
             return super().__reduce_ex__(protocol)
         state: Any = self.__getstate__()
-        if self._step_options != DEFAULT_OPTIONS:
+        if self._has_options():
             return _blank, (self.original,), state
-        del state[OPTIONS_KEY]  # so that it loads without fusestep
+        del state[OPTIONS_KEY], state[HIDDEN_KEY]  # so that it loads without fusestep
         return copyreg._reconstructor, (self.original, object, None), state  # type: ignore[attr-defined] # noqa: SLF001
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

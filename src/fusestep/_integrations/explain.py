@@ -7,11 +7,12 @@ from torch import Tensor
 
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
-from fusestep._runtime import device_support, kernel_check, pytorch_step, state
+from fusestep._runtime import device_support, kernel_check, pytorch_step
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.fallback import route_of
 from fusestep._runtime.groups import name_at
 from fusestep._runtime.planning import plan_alone, plan_step, revise
+from fusestep._runtime.state.allocation import slots_to_make, with_state
 from fusestep._runtime.validation import entry_error, index_error
 from fusestep.optim._base import Base
 
@@ -60,8 +61,8 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
 
     Beside it are the lines of the parameters that the step would leave out or refuse, by their position.
     """
-    groups, states = optimizer.param_groups, optimizer.state
-    plan = plan_step(optimizer._rule, groups, states, optimizer._step_options, includes_all=True)
+    groups, states, counters = optimizer.param_groups, optimizer.state, optimizer._hidden.counters
+    plan = plan_step(optimizer._rule, groups, states, optimizer._step_options, includes_all=True, counters=counters)
     revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in plan.fallback()])
     known = {}
     changes: list[tuple[int, list[Any], Any]] = []
@@ -75,8 +76,9 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
             else entry.error
         ):
             known[entry.position] = "error", [error]
-        made = {} if entry.position in known else dict.fromkeys(state.keys_to_make(entry, states), ...)
-        tensors = [... if entry.position in known or x is None else x for x in state.with_state(entry, made)]
+        wanted = {} if entry.position in known else slots_to_make(entry, groups[entry.group], states, counters)
+        made = {slot.key: ... for slot in wanted}
+        tensors = [... if entry.position in known or x is None else x for x in with_state(entry, made)]
         changes.append((entry.position, tensors, None))
     revise(plan, changes)
     return plan, known

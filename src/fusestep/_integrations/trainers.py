@@ -8,7 +8,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._integrations import hugging_face, lightning
 from fusestep._integrations.foreign import in_lightning, is_instance
-from fusestep._runtime.options import DEFAULT_OPTIONS, Nonfinite, check_options
+from fusestep._runtime.options import AS_ADOPTED, Nonfinite, check_options
 
 _Owner = TypeVar("_Owner")
 
@@ -29,13 +29,14 @@ def take_over(
     Args:
         owner: a Hugging Face `Trainer`, an `Accelerator`, or a `LightningModule`.
         nonfinite: what a NaN or infinite gradient does: "propagate", "skip" or "raise".
-        precision: how 16-bit parameters and their state are stored: None, "full" or "stochastic".
+        precision: how 16-bit parameters and their state are stored: "auto", "full" or "stochastic". None leaves the
+            optimizer's own, which for one of PyTorch's loses small updates.
         state_bits: keeps the optimizer's state in 16 or 8 bits.
         lazy: a sparse gradient moves only its own rows. `fusestep.optim.Base` describes all four in full.
     """
     given = {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy}
     check_options(given)
-    options = {name: value for name, value in given.items() if value != DEFAULT_OPTIONS[name]}
+    options = {name: value for name, value in given.items() if value != AS_ADOPTED[name]}
     if is_instance(owner, "transformers.trainer.Trainer"):
         hugging_face.take_over_trainer(owner, options)
     elif is_instance(owner, "accelerate.accelerator.Accelerator"):

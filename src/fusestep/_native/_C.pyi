@@ -65,9 +65,10 @@ class Signature:
         graph: Graph,
         specialization: Any,
         error: str | None,
-        # Its state key; 0, 1 or 2 for a value per tensor, element or block; whether it is written; its dtype or -1;
-        # and a bit for each dimension that it lacks.
-        operands: tuple[tuple[str | None, int, bool, int, int], ...],
+        # Its source; 0, 1 or 2 for a value per tensor, element or block; whether it is written; its dtype or -1; and a
+        # bit for each dimension that it lacks. A source is a state key, a key and an attribute, `...` for the
+        # parameter's counter, or None.
+        operands: tuple[tuple[Any, int, bool, int, int], ...],
         gradient: int,  # the operand that norms measure
         stages: int,  # 0 for a flat graph, 1 for one with reductions, 2 for one with a call on matrices
         sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
@@ -79,14 +80,15 @@ class GroupReader:
 
     `read(group, index)` returns the group's scalars, its path, a function from a parameter to its signature, and
     whether that depends on the parameter's dtype, number of dimensions or being large. It is
-    called only for a group whose values are not plain numbers in range, and once for each pattern of signs.
+    called only for a group whose values are not plain numbers in range, and once for each pattern of signs
+    and choices.
     """
 
     def __init__(
         self,
         # Its key, how it is read, tuple length, index, range, and the strings that it may be.
         scalars: tuple[tuple[str, int, int, int, float, float, tuple[str | None, ...]], ...],
-        path_keys: tuple[str, ...],
+        choices: tuple[Any, ...],  # by turns, the key of an option and a tuple of its usual values
         read: Callable[[Mapping[str, Any], int], tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature], bool]],
         /,
     ) -> None: ...
@@ -188,6 +190,7 @@ def plan_groups(
     reader: GroupReader,
     groups: Iterable[Mapping[str, Any]],
     state: Mapping[Tensor, Any],
+    counters: Mapping[Tensor, Tensor] | None,
     allowed_devices: int,
     writes_gradients: bool,
     chosen: Mapping[int, Sequence[Tensor]] | None,  # in place of the groups' own parameters

@@ -15,7 +15,7 @@ from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.planning import kind_of
-from fusestep._runtime.validation import element_error, write_error
+from fusestep._runtime.tensor_checks import element_error, write_error
 from fusestep._torch_internals import uncompiled
 
 Model = Module | Iterable[Tensor]

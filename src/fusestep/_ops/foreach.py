@@ -19,7 +19,7 @@ from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.planning import kind_of, plan_lists, revise, signature_of
-from fusestep._runtime.validation import element_error, write_error
+from fusestep._runtime.tensor_checks import element_error, write_error
 from fusestep._torch_internals import increment_versions, uncompiled
 
 _MAX_LISTS = 16

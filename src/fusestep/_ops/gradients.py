@@ -13,8 +13,8 @@ from fusestep._runtime.distributed import shards
 from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.norms import READ
 from fusestep._runtime.planning import plan_gradients, revise
+from fusestep._runtime.tensor_checks import tensor_error
 from fusestep._runtime.tensor_list import ZERO, TensorList
-from fusestep._runtime.validation import tensor_error
 
 Tensors = Tensor | Iterable[Tensor]
 Parameters = Module | Tensors

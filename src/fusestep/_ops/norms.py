@@ -16,7 +16,7 @@ from fusestep._runtime.arguments import read_order
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.norms import magnitudes_of
 from fusestep._runtime.planning import plan_lists, revise, signature_of
-from fusestep._runtime.validation import tensor_error
+from fusestep._runtime.tensor_checks import tensor_error
 from fusestep._torch_internals import uncompiled
 
 

@@ -10,6 +10,7 @@ from fusestep._backends import llvm
 from fusestep._native import Number, Plan, devices
 from fusestep._runtime import fallback, kernel_check, matrices, pytorch_step, staged
 from fusestep._runtime.groups import Groups
+from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import plan_alone
 
 Write = Callable[[], None]
@@ -21,16 +22,22 @@ def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Gr
     Every kernel is compiled, and on a GPU checked, before the first write. With a step's `groups`, PyTorch's own step
     may take entries. Returns the graphs' sums over all entries, if they have any.
     """
-    writes, totals = _prepare_others(plan, passes, shared, groups) if plan.host_count < plan.size else ((), None)
-    if plan.matrix_count:  # first, since the rule's function may raise
-        llvm.prepare(plan, passes)
-        for call in matrices.prepare(plan, passes, shared, prepare, groups):
-            call()
+    if plan.host_count == plan.size:  # one call into C, which Ctrl-C cannot split
+        if plan.size:
+            llvm.run(plan, passes, shared)
+        return None
+    writes, totals = _prepare_others(plan, passes, shared, groups)
     if plan.host_count:
-        llvm.run(plan, passes, shared)
-    for write in writes:
-        plan.has_written = True
-        write()
+        llvm.prepare(plan, passes)
+    calls = matrices.prepare(plan, passes, shared, prepare, groups) if plan.matrix_count else []
+    with Uninterrupted():
+        for call in calls:  # first, since the rule's function may raise
+            call()
+        if plan.host_count:
+            llvm.run(plan, passes, shared)
+        for write in writes:
+            plan.has_written = True
+            write()
     return totals
 
 

@@ -7,14 +7,12 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
-from fusestep._compiler.passes.precision import check_precision
 from fusestep._compiler.passes.scaling import Pass
-from fusestep._compiler.passes.state_bits import check_state_bits
-from fusestep._compiler.specialization import check_lazy
 from fusestep._native import Number
 from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.norms import Norm
+from fusestep._runtime.storage import Storage, storage_of
 
 Nonfinite = Literal["propagate", "skip", "raise"]
 _POLICIES = get_args(Nonfinite)
@@ -23,11 +21,14 @@ DEFAULT_OPTIONS: Final = {
     "max_grad_norm": None,
     "norm_type": 2.0,
     "nonfinite": "propagate",
-    "precision": None,
-    "state_bits": None,
+    "precision": "auto",
+    "state_bits": "auto",
     "lazy": False,
 }
 """The arguments that every optimizer has beyond PyTorch's, and their defaults."""
+
+AS_ADOPTED: Final = DEFAULT_OPTIONS | Storage()._asdict()
+"""Their values in an optimizer that other code has made, and that is to step as it did."""
 
 FIND_INF: Final = object()
 """In place of `found_inf`: the step is to look for infinities itself, and to skip if there are any."""
@@ -55,11 +56,14 @@ PLAIN = StepOptions()
 
 def check_options(options: Mapping[str, Any]) -> None:
     """Raises for a bad value. Those that are left out count as their defaults."""
-    chosen: dict[str, Any] = {**DEFAULT_OPTIONS, **options}
+    chosen: dict[str, Any] = {**AS_ADOPTED, **without_auto_bits(options)}
     read_options(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
-    check_precision(chosen["precision"])
-    check_state_bits(chosen["state_bits"])
-    check_lazy(chosen["lazy"])
+    storage_of({}, chosen)
+
+
+def without_auto_bits(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options less `state_bits="auto"`, which leaves the width as it is."""
+    return {name: value for name, value in options.items() if not (name == "state_bits" and value == "auto")}
 
 
 def read_options(

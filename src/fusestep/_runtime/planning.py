@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any, get_args
 
 import torch
@@ -10,21 +11,20 @@ from torch import Tensor
 from fusestep._compiler.frontend.hyperparameters import Reads
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
 from fusestep._compiler.frontend.shapes import TensorKind
+from fusestep._compiler.frontend.slots import Typed
 from fusestep._compiler.frontend.values import sign_of
-from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Role
+from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Operand, Role
 from fusestep._compiler.ir.properties import keeps_rows_apart
-from fusestep._compiler.passes.precision import Precision, check_precision, codecs_of, precision_error
+from fusestep._compiler.passes.codecs import COUNTER
+from fusestep._compiler.passes.precision import AS_IN_PYTORCH
 from fusestep._compiler.passes.scaling import Pass
-from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
-from fusestep._compiler.specialization import Specialization, check_lazy, needs_kind, specialize
+from fusestep._compiler.specialization import Specialization, needs_kind, specialize
 from fusestep._native import (
     _C,
     CODES,
     FLOAT_DTYPES,
-    PLAIN_TYPES,
     Entry,
     GroupReader,
-    Limit,
     Number,
     Path,
     Plan,
@@ -32,8 +32,8 @@ from fusestep._native import (
     devices,
 )
 from fusestep._runtime import device_support
-from fusestep._runtime.distributed.shards import any_sharded
-from fusestep._runtime.groups import PATH_KEYS, Groups, name_at, path_of, read_scalars
+from fusestep._runtime.groups import PATH_KEYS, Groups, path_of, read_scalars
+from fusestep._runtime.storage import CHOICES, IGNORES_GROUPS, Storage, checked_storages, storage_of
 from fusestep._torch_internals import is_recording
 
 Settings = tuple[tuple[Number, ...], Path, Callable[[Any], Signature]]
@@ -48,15 +48,17 @@ def plan_step(
     passes: int = 0,
     chosen: Mapping[int, Sequence[Tensor]] | None = None,
     includes_all: bool = False,
+    counters: Mapping[Tensor, Tensor] | None = None,
 ) -> Plan:
     """Plans a step of the parameters that have a gradient, or with `includes_all` of every one.
 
     `options` are the optimizer's step options. `chosen` limits the plan to some parameters, by their group's index.
+    `counters` has each parameter's count for its random bits, where the rule keeps none.
     """
     allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
     rule.forget_stale_traces()
-    reader = _reader(rule, options["precision"], options["state_bits"], options["lazy"])
-    plan = _C.plan_groups(reader, groups, states, allowed, writes_gradients, chosen, includes_all)
+    reader = _reader(rule, options["precision"], options["state_bits"], options["lazy"], IGNORES_GROUPS in options)
+    plan = _C.plan_groups(reader, groups, states, counters, allowed, writes_gradients, chosen, includes_all)
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
 
 
@@ -124,10 +126,10 @@ def _signature(
 ) -> Signature:
     operands = tuple(
         (
-            operand.key if operand.role is Role.STATE else None,
+            _source_of(operand, specialization),
             {Domain.TENSOR: 0, Domain.BLOCK: 2}.get(operand.domain, 1),
             position in graph.written,
-            -1 if operand.dtype is None else CODES[operand.dtype],
+            CODES.get(_dtype_of(operand, specialization), -1),
             Domain.ELEMENT.without(operand.domain) if operand.domain.is_partial else 0,
         )
         for position, operand in enumerate(graph.operands)
@@ -135,6 +137,19 @@ def _signature(
     sparse = sparse if keeps_rows_apart(graph) else 0
     stages = 2 if graph.matrix_call else graph.is_staged
     return Signature(graph, specialization, error, operands, measured, stages, sparse)
+
+
+def _source_of(operand: Operand, specialization: Specialization | None) -> Any:
+    """Returns where C finds an operand in an optimizer, as `Signature` describes."""
+    if operand.role is not Role.STATE or not specialization:
+        return None
+    return ... if operand.key == COUNTER else specialization.sources[operand.key]
+
+
+def _dtype_of(operand: Operand, specialization: Specialization | None) -> Any:
+    """Returns the one dtype that an operand must have, or None for any floating-point one."""
+    slot = specialization.slots.get(operand.key) if specialization else None
+    return slot.dtype if isinstance(slot, Typed) else operand.dtype
 
 
 def kind_of(tensor: Any) -> TensorKind:
@@ -146,83 +161,59 @@ def kind_of(tensor: Any) -> TensorKind:
 def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
     """Reads one group as a step with these step options would. With `index`, errors name the group."""
     rule.forget_stale_traces()
-    reader = _reader(rule, options.get("precision"), options.get("state_bits"), options.get("lazy", False))
-    return reader.read(group, index)
+    return _reader(rule, *storage_of({}, options), IGNORES_GROUPS in options).read(group, index)
 
 
 def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> list[Settings]:
     """Reads all groups ahead of a step. Raises for bad values, and for parameters that cannot have the options."""
-    check_parameters(groups, options)
+    checked_storages(groups, options)
     return [settings_of(rule, group, options, index) for index, group in enumerate(groups)]
 
 
-def check_parameters(groups: Groups, options: Mapping[str, Any]) -> None:
-    """Raises for a trainable parameter that cannot have the `precision` or the `state_bits`."""
-    precision, state_bits = options.get("precision"), options.get("state_bits")
-    for index, group in enumerate(groups if precision is not None or state_bits else ()):
-        for position, param in enumerate(group["params"]):
-            if param.requires_grad and (
-                error := _storage_error(precision, state_bits, param.dtype, bool(group.get("differentiable")))
-            ):
-                raise ValueError(f"cannot step {name_at(position, groups, index)}: {error}")
-
-
-def _storage_error(precision: Precision, state_bits: StateBits, dtype: Any, is_differentiable: bool) -> str | None:
-    if state_bits and is_differentiable:
-        return f"state_bits={state_bits} works on bits, which autograd cannot follow for differentiable=True"
-    return precision_error(precision, dtype, is_differentiable)
-
-
 @cached_in_rule
-def _reader(rule: Rule, precision: Precision, state_bits: StateBits, lazy: bool) -> GroupReader:
-    check_precision(precision)
-    check_state_bits(state_bits)
-    check_lazy(lazy)
+def _reader(rule: Rule, precision: Any, state_bits: Any, lazy: Any, ignores_groups: bool) -> GroupReader:
+    options = Storage(precision, state_bits, lazy)._asdict() | ({IGNORES_GROUPS: True} if ignores_groups else {})
     scalars = tuple(
         (own.name, get_args(Reads).index(reads), own.length, member, limits.low, limits.high, own.choices)
         for own in rule.inputs
         for _, member, reads, limits in own.arguments
     )
-    read = partial(_read, rule, precision, state_bits, lazy)
-    return GroupReader(scalars, PATH_KEYS, read)
+    choices = dict.fromkeys(PATH_KEYS, (None, True, False)) | ({} if ignores_groups else CHOICES)
+    return GroupReader(scalars, tuple(chain.from_iterable(choices.items())), partial(_read, rule, options))
 
 
-def _read(
-    rule: Rule, precision: Precision, state_bits: StateBits, lazy: bool, group: Mapping[str, Any], index: int
-) -> Any:
+def _read(rule: Rule, options: Mapping[str, Any], group: Mapping[str, Any], index: int) -> Any:
     """Reads a group that C could not read, or whose signs it had not met. `GroupReader` describes the result."""
     try:
-        scalars, path = read_scalars(rule.inputs, group), path_of(group)
+        scalars, path, storage = read_scalars(rule.inputs, group), path_of(group), storage_of(group, options)
         signs = tuple(map(sign_of, scalars))
         is_by_kind = needs_kind(rule, signs)
     except (TypeError, ValueError, RuntimeError) as error:
         if index < 0:
             raise
         raise type(error)(f"in parameter group {index}, {error}") from None
-    is_by_class = is_by_kind or precision is not None or state_bits is not None
-    return scalars, path, partial(_select, rule, signs, precision, state_bits, lazy, path), is_by_class
+    is_by_class = is_by_kind or storage.precision is not None or storage.state_bits is not None
+    return (
+        scalars,
+        path,
+        partial(_select, rule, signs, storage, path is Path.DIFFERENTIABLE, is_by_kind, {}),
+        is_by_class,
+    )
 
 
 def _select(
     rule: Rule,
     signs: tuple[int, ...],
-    precision: Precision,
-    state_bits: StateBits,
-    lazy: bool,
-    path: Path,
+    storage: Storage,
+    is_differentiable: bool,
+    is_by_kind: bool,
+    known: dict[Any, Signature],
     param: Tensor,
 ) -> Signature:
-    dtype: Any = getattr(param, "dtype", None)  # what is no tensor is refused later, by name
-    codecs = codecs_of(precision, dtype)
-    if state_bits and _may_be_small(param):
-        codecs = codecs._replace(state_bits=state_bits)
-    specialization = specialize(rule, signs, codecs, lazy, kind_of(param) if needs_kind(rule, signs) else None)
-    error = specialization.error or _storage_error(precision, state_bits, dtype, path is Path.DIFFERENTIABLE)
-    return step_signature(rule, specialization, specialization.graph, error)
-
-
-def _may_be_small(param: Any) -> bool:
-    """Returns whether `state_bits` applies to a parameter's state. A DTensor goes by its whole size."""
-    is_known = type(param) in PLAIN_TYPES or any_sharded([param])
-    is_dense = is_known and param.layout is torch.strided and not param.is_nested
-    return is_dense and param.is_floating_point() and param.numel() >= Limit.LARGE_TENSOR
+    """Returns a parameter's signature. C asks at each step about a subclass, so `known` remembers the answers."""
+    codecs, kind = storage.codecs_for(param, is_differentiable), kind_of(param) if is_by_kind else None
+    if (key := (codecs, kind)) not in known:
+        specialization = specialize(rule, signs, codecs, storage.lazy, kind)
+        error = storage.error_for(param.dtype, is_differentiable) if codecs is not AS_IN_PYTORCH else None
+        known[key] = step_signature(rule, specialization, specialization.graph, specialization.error or error)
+    return known[key]

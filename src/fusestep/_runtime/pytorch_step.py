@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusestep._backends.counters import counts
 from fusestep._compiler.ir import Domain
-from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
+from fusestep._compiler.passes.precision import AS_IN_PYTORCH
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, clip_factor, reciprocal
 from fusestep._native import Entry, Number, Path, Reason
 from fusestep._runtime.device_support import suits_foreach
@@ -79,9 +79,9 @@ def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
 
 
 def may_fuse(entry: Entry, group: Mapping[str, Any]) -> bool:
-    """Returns whether an entry's rule, codecs and device allow PyTorch's fused step, whatever its state is like."""
+    """Returns whether an entry's group, codecs and device allow PyTorch's fused step, whatever its state is like."""
     specialization, param = entry.specialization, entry.param
-    kind = specialization.rule.pytorch_class(group)
+    kind = specialization.rule.pytorch_class(group) if group.get("fused") else None
     is_usual = kind is not None and specialization.codecs is AS_IN_PYTORCH and not param.is_complex()
     return bool(is_usual and has_fused_step(kind, param.device.type))
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
-from fusestep._runtime import execution, matrices, pytorch_step, small_state, sparse, state
+from fusestep._runtime import execution, matrices, pytorch_step, sparse
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
@@ -15,17 +15,19 @@ from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, measure
 from fusestep._runtime.norms import shared_path
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import plan_alone
+from fusestep._runtime.state.allocation import ensure_state, unpack_foreign_loads
+from fusestep._runtime.state.store import Counters, States
 from fusestep._runtime.tensor_list import SCALE, TensorList
 from fusestep._runtime.validation import validate
 
 
 def step(
-    plan: Plan, options: StepOptions, groups: Groups, states: state.States, rule: Rule | None = None
+    plan: Plan, options: StepOptions, groups: Groups, states: States, counters: Counters, rule: Rule | None = None
 ) -> StepResult:
-    """Validates, measures and updates the entries of a plan. New state goes into `states`."""
+    """Validates, measures and updates the entries of a plan. New state goes into `states` and `counters`."""
     ranks = sharding.localize(plan, options, groups, rule) if is_distributed() else None
     if plan.fallback_count:  # C vouches for all other entries
-        small_state.convert_stale(plan, groups, states)
+        unpack_foreign_loads(plan, groups, states, counters)
         validate(plan, groups)
         if options.measures and not options.passes & Pass.STORE_UNSCALED:  # which has to find the gradients themselves
             sparse.coalesce_once(plan)
@@ -42,13 +44,13 @@ def step(
                     return result
                 # Ranks that do not wait go on to the collectives. So does this one, and it keeps nothing.
                 passes = passes & ~Pass.STORE_UNSCALED | Pass.SKIP
-                states = {param: dict(own) for param, own in states.items()}
+                states, counters = {param: dict(own) for param, own in states.items()}, dict(counters)
         if passes & Pass.CLIP and _factor_may_be_tiny(result.statistics):
             passes |= Pass.SPLIT_FACTOR
 
     shared = result.statistics if passes else ()
     if plan.fallback_count:
-        with state.brought_up_to_date(plan, groups, states) as first_steps:
+        with ensure_state(plan, groups, states, counters) as first_steps:
             _load_second_step(first_steps, plan, passes, shared)
             totals = execution.run(plan, passes, shared, groups)
     else:

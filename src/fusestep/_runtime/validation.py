@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._backends.aten.blocks import block_count
-from fusestep._compiler.frontend.slots import PerBlock, Reduced, Scalar, Slot, is_plain_count, operand_of
 from fusestep._compiler.ir.properties import keeps_rows_apart
-from fusestep._compiler.passes.codecs import AS_IN_PYTORCH
-from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Entry, Path, Plan, Reason
+from fusestep._compiler.passes.precision import AS_IN_PYTORCH
+from fusestep._native import Entry, Path, Plan, Reason
 from fusestep._runtime.device_support import is_captured
 from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import Groups, name_of
-from fusestep._torch_internals import base_of, has_no_values, stored_indices
+from fusestep._runtime.state.slots import with_operands
+from fusestep._runtime.tensor_checks import element_error, write_error
+from fusestep._torch_internals import has_no_values, stored_indices
 
 
 def validate(plan: Plan, groups: Groups) -> None:
@@ -63,18 +63,19 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
         return "it is sparse, and `precision` needs a dense parameter"
     if is_captured(param) and (error := _capture_error(state)):
         return error
-    present = {key: tensor for key, tensor in zip(specialization.slots, state, strict=True) if tensor is not None}
-    own = specialization.own_keys
-    if len({key in present for key in own}) > 1:
-        missing, others = next(key for key in own if key not in present), [key for key in own if key in present]
-        return (
-            f"its state {missing!r} is missing: put a tensor there, or to start again, delete {', '.join(others)} too"
-        )
-    for key, tensor in present.items():
-        if is_plain_count(specialization.slots[key], tensor):
-            continue
-        if error := _state_error(specialization.slots[key], tensor, param, reasons) or write_error(tensor, entry.path):
-            return f"its state {key!r} {error}"
+    return _state_error(entry)
+
+
+def _state_error(entry: Entry) -> str | None:
+    slots = [(slot, operands[0]) for slot, operands in with_operands(entry)]
+    is_there = {slot.key: operand is not None for slot, operand in slots if not slot.is_optional}
+    if any(is_there.values()) and not all(is_there.values()):
+        missing, others = min(is_there, key=is_there.__getitem__), ", ".join(filter(is_there.get, is_there))
+        return f"its state {missing!r} is missing: put a tensor there, or to start again, delete {others} too"
+    for slot, operand in slots:
+        error = None if operand is None else slot.step_error(operand, entry.tensors[0], entry.reasons)
+        if error or (isinstance(operand, Tensor) and (error := write_error(operand, entry.path))):
+            return f"its state {slot.key!r} {error}"
     return None
 
 
@@ -100,80 +101,17 @@ def _reduction_error(entry: Entry) -> str | None:
     return None
 
 
-def tensor_error(tensor: Any, reasons: int) -> str | None:
-    """Returns what makes a tensor unusable by itself, or None."""
-    if not isinstance(tensor, Tensor):
-        return f"must be a tensor, but is {type(tensor).__name__}"
-    if tensor.is_nested or tensor.is_mkldnn:
-        return f"is {'a nested' if tensor.is_nested else 'an MKL-DNN'} tensor, which is not supported"
-    if tensor.dtype not in FLOAT_DTYPES:
-        return f"has dtype {tensor.dtype}; supported are float64, float32, bfloat16, float16 and complex"
-    return _freed_error(tensor) if reasons & Reason.STORAGE else None
-
-
-def element_error(tensor: Any, param: Tensor, reasons: int, role: str = "the parameter") -> str | None:
-    """Returns what keeps a tensor from being paired with `param`, element by element, or None."""
-    if error := tensor_error(tensor, reasons):
-        return error
-    if tensor.layout is not torch.strided and not tensor.is_sparse:
-        return f"has layout {tensor.layout}; supported are torch.strided and torch.sparse_coo"
-    if tensor is param:
-        return None
-    are_plain = type(tensor) in PLAIN_TYPES and type(param) in PLAIN_TYPES
-    if not are_plain and any_sharded([tensor]) != any_sharded([param]):
-        return f"and {role} must both be DTensors, or neither"
-    if tensor.device != param.device:
-        return f"is on {tensor.device}, but {role} is on {param.device}"
-    return _shape_error(tensor, param, role)
-
-
-def slot_error(slot: Slot, tensor: Tensor, param: Tensor) -> str | None:
-    """Returns why a tensor's shape or dtype does not suit a slot, or None."""
-    if isinstance(slot, Scalar):
-        is_real_number = tensor.numel() == 1 and not tensor.is_complex() and tensor.layout is torch.strided
-        return (
-            None if is_real_number else f"must be one real number, but is {tensor.dtype} of shape {tuple(tensor.shape)}"
-        )
-    if isinstance(slot, Reduced):
-        shape = slot.shape_for(param.shape)
-        is_suitable = tensor.shape == shape and tensor.is_floating_point()
-        return None if is_suitable else f"must be real with shape {shape}, but is {tensor.dtype} {tuple(tensor.shape)}"
-    if (wanted := operand_of("", slot).dtype) and tensor.dtype is not wanted:
-        name = str(wanted).removeprefix("torch.")
-        return f"must be {name}, but is {tensor.dtype}: an optimizer of PyTorch's casts it when loading"
-    if isinstance(slot, PerBlock):
-        shape, needed = tuple(tensor.shape), (block_count(param.numel()),)
-        return None if shape == needed else f"has shape {shape}, but needs {needed}: one word for each block"
-    return _shape_error(tensor, param, "the parameter")
-
-
-def write_error(tensor: Tensor, path: Path) -> str | None:
-    """Returns why a tensor cannot be changed in place, or None."""
-    if path is Path.DIFFERENTIABLE and tensor.requires_grad and (tensor.is_leaf or base_of(tensor).is_leaf):
-        return "is a leaf that requires grad, or a view of one, so autograd forbids changing it: use a clone"
-    strides = tensor.stride() if tensor.layout is torch.strided and tensor.numel() else ()
-    if 0 in strides and any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True)):
-        return "is expanded, so several of its elements share one address: use a clone"
-    return None
-
-
 def _sparse_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
     if not entry.specialization.is_lazy:
         refusal: str | None = entry.specialization.rule.sparse_error(group)
-        if refusal and keeps_rows_apart(entry.graph):
+        if refusal and keeps_rows_apart(entry.graph) and not entry.specialization.averages_weights:
             return f"{refusal}. Pass lazy=True to step just the rows that the gradient stores"
         return refusal
+    if entry.specialization.averages_weights:
+        return "this rule averages the weights over time, in every row at every step, so it cannot be lazy"
     if entry.path is Path.DIFFERENTIABLE:
         return "its gradient is sparse, and autograd cannot follow a lazy step for differentiable=True"
     return "it is sparse, and a lazy step needs a dense parameter" if entry.param.is_sparse else None
-
-
-def _shape_error(tensor: Tensor, param: Tensor, role: str) -> str | None:
-    if tensor.shape != param.shape:
-        return f"has shape {tuple(tensor.shape)}, but {role} has {tuple(param.shape)}"
-    if tensor.is_complex() != param.is_complex():
-        return f"is {tensor.dtype}, but {role} is {param.dtype}"
-    return None
 
 
 def _capture_error(state: list[Any]) -> str | None:
@@ -182,22 +120,3 @@ def _capture_error(state: list[Any]) -> str | None:
     if any(isinstance(tensor, Tensor) and tensor.is_cpu for tensor in state):
         return "a CUDA graph is being captured, but its state is on the CPU: construct with capturable=True"
     return None
-
-
-def _state_error(slot: Slot, tensor: Any, param: Tensor, reasons: int) -> str | None:
-    if not isinstance(tensor, Tensor):
-        return tensor_error(tensor, reasons)
-    if not isinstance(slot, Scalar):
-        if operand_of("", slot).dtype is None and not isinstance(slot, Reduced):
-            return element_error(tensor, param, reasons)
-        if (tensor.device, tensor.layout) != (param.device, param.layout):
-            return f"must be a dense tensor on {param.device}"
-    return slot_error(slot, tensor, param) or (_freed_error(tensor) if reasons & Reason.STORAGE else None)
-
-
-def _freed_error(tensor: Tensor) -> str | None:
-    if tensor.layout is not torch.strided or not tensor.numel() or type(tensor) not in PLAIN_TYPES:
-        return None
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    needed, held = (tensor.storage_offset() + last + 1) * tensor.itemsize, tensor.untyped_storage().nbytes()
-    return f"needs {needed} bytes, but its storage holds {held}: was it freed?" if needed > held else None

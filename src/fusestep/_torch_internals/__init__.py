@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API."""
 
+from fusestep._torch_internals.checkpoints import flattened_states, metadata_of, with_metadata
 from fusestep._torch_internals.layout import dtype_code, library, release_storage, tensor_layout
 from fusestep._torch_internals.modes import (
     compiled_as,
@@ -34,6 +35,7 @@ from fusestep._torch_internals.optimizers import (
 )
 from fusestep._torch_internals.shortcuts import GRAD_GETTER, find_shortcuts, has_function_mode
 from fusestep._torch_internals.stepping import has_capturable_step, has_fused_step, step_as
+from fusestep._torch_internals.subclasses import has_own_operations, tree_map_only, wrapper_like, written_by
 from fusestep._torch_internals.tensors import (
     assert_on_device,
     base_of,
@@ -72,11 +74,13 @@ __all__ = [
     "dtype_code",
     "find_shortcuts",
     "flattened",
+    "flattened_states",
     "foreach_operation",
     "has_capturable_step",
     "has_function_mode",
     "has_fused_step",
     "has_no_values",
+    "has_own_operations",
     "has_own_step",
     "has_step_hooks",
     "has_step_pre_hooks",
@@ -95,6 +99,7 @@ __all__ = [
     "library",
     "local_of",
     "loss_scale",
+    "metadata_of",
     "note_step_for_schedulers",
     "overrides_listing",
     "release_storage",
@@ -110,9 +115,13 @@ __all__ = [
     "stored_indices",
     "stored_values",
     "tensor_layout",
+    "tree_map_only",
     "uncompiled",
     "untransformed",
     "unwrapped_step",
     "version_of",
+    "with_metadata",
     "without_subclass_handlers",
+    "wrapper_like",
+    "written_by",
 ]

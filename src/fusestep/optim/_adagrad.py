@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._compiler.passes.state_bits import StateBitsArgument
 from fusestep._runtime.options import Nonfinite
-from fusestep._runtime.planning import settings_of
-from fusestep._runtime.state import initial, positions_in
+from fusestep._runtime.state.allocation import make_all
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 
@@ -76,17 +75,12 @@ class Adagrad(Base, torch.optim.Adagrad):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
-        precision: Precision = None,
-        state_bits: StateBits = None,
+        precision: Precision = "auto",
+        state_bits: StateBitsArgument = "auto",
         lazy: bool = False,
     ) -> None:
         self._construct(locals(), self._construct_without_state)
-        positions = positions_in(self.param_groups)
-        _, _, signature_for = settings_of(self._rule, self.defaults, self._step_options)
-        for group in self.param_groups:
-            for param in group["params"]:
-                slots = signature_for(param).specialization.slots
-                self.state[param] = {key: initial(slot, param, None, group, positions) for key, slot in slots.items()}
+        make_all(self._store())
 
     def _construct_without_state(self, params: ParamsT, **arguments: Any) -> None:
         """Runs PyTorch's constructor on no parameters. Its sums would ignore `state_bits` and a group's first value."""

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
-from fusestep._runtime import small_state
-from fusestep._runtime.options import DEFAULT_OPTIONS
+from fusestep._runtime.options import AS_ADOPTED, check_options, without_auto_bits
+from fusestep._runtime.state import conversion
 
 _T = TypeVar("_T")
 
@@ -31,17 +30,16 @@ class Option(Generic[_T]):
 
     def __set__(self, instance: Any, value: _T) -> None:
         if not hasattr(instance, "_step_options"):  # a subclass's constructor, before this class's
-            instance._step_options = dict(DEFAULT_OPTIONS)
+            instance._step_options = dict(AS_ADOPTED)
         instance._step_options[self.name] = value
 
 
-class StateBitsOption(Option[StateBits]):
+class StorageOption(Option[_T]):
     """Converts the existing state when it is assigned, so that memory and the next checkpoint follow at once."""
 
-    def __set__(self, instance: Any, value: StateBits) -> None:
-        check_state_bits(value)
-        old = getattr(instance, "_step_options", DEFAULT_OPTIONS)
-        if value != old[self.name] and getattr(instance, "state", None):
-            options, was_small = old | {self.name: value}, old[self.name] is not None
-            small_state.convert_all(instance._rule, instance.param_groups, instance.state, options, was_small)
-        super().__set__(instance, value)
+    def __set__(self, instance: Any, value: _T) -> None:
+        check_options({self.name: value})
+        if hasattr(instance, "param_groups"):
+            conversion.assign(instance._store(), without_auto_bits({self.name: value}))
+        else:
+            super().__set__(instance, value)

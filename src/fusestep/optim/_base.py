@@ -13,22 +13,43 @@ from torch.optim import Optimizer
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, PerGroup, Slot
 from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._native import Plan
 from fusestep._ops import zeroing
-from fusestep._runtime import checkpoints, group_state
+from fusestep._runtime import group_state
 from fusestep._runtime.early import Listener
 from fusestep._runtime.failed_steps import FailedStep
 from fusestep._runtime.groups import params_of
+from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT, StepResult
-from fusestep._runtime.options import DEFAULT_OPTIONS, Nonfinite, check_options, read_options
-from fusestep._runtime.planning import check_parameters, checked_settings, plan_step, settings_of
+from fusestep._runtime.options import (
+    AS_ADOPTED,
+    DEFAULT_OPTIONS,
+    Nonfinite,
+    StepOptions,
+    check_options,
+    read_options,
+    without_auto_bits,
+)
+from fusestep._runtime.planning import checked_settings, plan_step, settings_of
+from fusestep._runtime.state import conversion, loading, migrations, saving
+from fusestep._runtime.state.store import Hidden, Store, asked_in
 from fusestep._runtime.step import step as run_step
-from fusestep._torch_internals import ScalerStepListener, hooked_on_demand, is_profiling, leave_overflows_to, uncompiled
+from fusestep._runtime.storage import IGNORES_GROUPS, Storage, checked_storages
+from fusestep._torch_internals import (
+    ScalerStepListener,
+    hooked_on_demand,
+    is_profiling,
+    leave_overflows_to,
+    metadata_of,
+    uncompiled,
+)
 from fusestep.optim import _constructor
-from fusestep.optim._attributes import Computed, Option, StateBitsOption
+from fusestep.optim._attributes import Computed, Option, StorageOption
 from fusestep.optim._scaler_skips import AwaitedStep, await_step
 
-OPTIONS_KEY = "_extras"  # of the step options in a pickle
 _OPTION_NAMES = tuple(DEFAULT_OPTIONS)
+_NOT_FOR_GROUPS = tuple(name for name in DEFAULT_OPTIONS if name not in Storage._fields)
 
 
 def refusing_sparse(message: str) -> Any:
@@ -43,6 +64,7 @@ class Base(Optimizer):
       new parameter. Its keyword parameters and their defaults become the constructor's.
 
     Every constructor also takes the step options, which are listed under Attributes and can be assigned between steps.
+    A parameter group may have its own `precision`, `state_bits` and `lazy`.
     In the built-in optimizers' algorithms, state starts at zero, and flags that are not shown have their defaults.
 
     Keyword Args:
@@ -58,9 +80,11 @@ class Base(Optimizer):
             not clipped. None turns clipping off, and `inf` only measures the norm.
         norm_type: the order of that norm.
         nonfinite: what a NaN or infinite gradient does: "propagate" into the weights, "skip" the step, or "raise".
-        precision: how 16-bit parameters and their state are stored. None is as in PyTorch. "full" keeps float32
-            state, and the bits that each weight lacks. "stochastic" rounds bfloat16 without bias.
-        state_bits: keeps the state of tensors with at least 4,096 elements in 16 or 8 bits, rounded at random.
+        precision: how 16-bit parameters and their state are stored. "auto" takes the least memory in which the rule
+            trains as it does in float32. "full" keeps float32 state, and the bits that each weight lacks.
+            "stochastic" rounds both to 16 bits without bias. None rounds to nearest, as PyTorch does.
+        state_bits: keeps the state of tensors with at least 4,096 elements in 16 or 8 bits, rounded at random. None
+            keeps it at full size. So does "auto", unless you load a checkpoint that has small state.
         lazy: a sparse gradient moves only its own rows and their state. Other rows neither decay nor follow momentum.
     """
 
@@ -77,12 +101,13 @@ class Base(Optimizer):
     max_grad_norm = Option[float | None]()
     norm_type = Option[float]()
     nonfinite = Option[Nonfinite]()
-    precision = Option[Precision]()
-    state_bits = StateBitsOption()
-    lazy = Option[bool]()
+    precision = StorageOption[Precision]()
+    state_bits = StorageOption[StateBits]()
+    lazy = StorageOption[bool]()
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
     _step_options: dict[str, Any]
+    _hidden: Hidden
     _step_result: StepResult | AwaitedStep
 
     _step_supports_amp_scaling: Any = ScalerStepListener(await_step)
@@ -125,6 +150,7 @@ class Base(Optimizer):
             is_copy = slot.first == FROM_PARAM and isinstance(slot, PerElement)
             if isinstance(slot.first, str) and slot.first not in arguments and not is_copy:
                 raise ValueError(f"the state {key!r} is to start at {slot.first!r}, which is not a hyperparameter")
+        check_options({name: arguments[name] for name in DEFAULT_OPTIONS})
         settings_of(self._rule, arguments | group_state.first_values(self._rule, arguments))
         self._construct(arguments, lambda params, **defaults: Optimizer.__init__(self, params, defaults))
         checked_settings(self._rule, self.param_groups, self._step_options)
@@ -135,12 +161,21 @@ class Base(Optimizer):
         """Takes a constructor's `locals()`: keeps the step options, and hands the rest to PyTorch's constructor."""
         options = {name: arguments[name] for name in DEFAULT_OPTIONS}
         check_options(options)
-        vars(self).update(_step_options=options, _step_result=NO_RESULT)
+        hidden = Hidden(asked_in(options))
+        options = AS_ADOPTED | without_auto_bits(options)
+        vars(self).update(_step_options=options, _step_result=NO_RESULT, _hidden=hidden)
         self._claimed = set()
         others = {name: value for name, value in arguments.items() if name != "self" and name not in DEFAULT_OPTIONS}
         (constructor or super().__init__)(**others)
         del self._claimed
-        check_parameters(self.param_groups, self._step_options)
+        conversion.remember(self._store(), checked_storages(self.param_groups, self._step_options))
+
+    def _store(self) -> Store:
+        return Store(self._rule, self.param_groups, self.state, self._step_options, self._hidden)
+
+    def _has_options(self) -> bool:
+        """Returns whether its step differs from that of the optimizer that it has adopted."""
+        return bool(self._hidden.storages) or any(self._step_options[name] != x for name, x in AS_ADOPTED.items())
 
     @Computed
     def grad_norm(self) -> Tensor | None:
@@ -176,24 +211,38 @@ class Base(Optimizer):
         )
         if self._early_step:
             self._early_step.confirm(options)
-        groups, state = self.param_groups, self.state
+        groups, hidden = self.param_groups, self._hidden
         for group in groups:
-            if not group.keys().isdisjoint(_OPTION_NAMES):
-                self._warn_of_options(group)
-        plan = plan_step(self._rule, groups, state, own, options.passes)
-        advances_groups = self._rule.group_slots and (plan.size or not self._early_step)
-        if advances_groups:
-            self._check_groups()
-            group_state.prepare(self._rule, groups)
+            if hidden.storages or not group.keys().isdisjoint(_OPTION_NAMES):
+                self._follow_groups()
+                break
+        plan = plan_step(self._rule, groups, self.state, own, options.passes, None, False, hidden.counters)
         try:
-            self._step_result = run_step(plan, options, groups, state, self._rule)
+            if self._rule.group_slots and (plan.size or not self._early_step):
+                self._step_with_groups(plan, options)
+            else:
+                self._step_result = run_step(plan, options, groups, self.state, hidden.counters, self._rule)
         except Exception:
             if plan.has_written:
                 self._early_step = FailedStep(groups)
             raise
-        if advances_groups:
-            group_state.advance(self._rule, groups, self._step_result)
         return loss
+
+    def _step_with_groups(self, plan: Plan, options: StepOptions) -> None:
+        """Steps a rule that keeps state in the groups too."""
+        groups = self.param_groups
+        self._check_groups()
+        group_state.prepare(self._rule, groups)
+        with Uninterrupted():
+            self._step_result = run_step(plan, options, groups, self.state, self._hidden.counters, self._rule)
+            group_state.advance(self._rule, groups, self._step_result)
+
+    def _follow_groups(self) -> None:
+        """Acts on the step options that groups have, which users may have edited."""
+        if IGNORES_GROUPS not in self._step_options:
+            conversion.follow_groups(self._store())
+            for group in self.param_groups:
+                self._warn_of_options(group)
 
     def _check_groups(self) -> None:
         """Raises if an optimizer that keeps state in its groups must not step now."""
@@ -214,7 +263,7 @@ class Base(Optimizer):
 
     def _init_group(self, *args: Any, **kwargs: Any) -> Any:
         """Only PyTorch's own step calls this. Code that took hold of that before `convert` would ignore the options."""
-        if self._step_options != DEFAULT_OPTIONS:
+        if self._has_options():
             raise RuntimeError(
                 "PyTorch's own step was called, which would ignore max_grad_norm, nonfinite and precision. If a "
                 "wrapper kept `optimizer.step` from before fusestep.convert, convert before that wrapper gets it"
@@ -224,23 +273,24 @@ class Base(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # PyTorch would walk all earlier groups for each new one, which makes a constructor quadratic.
         groups = self.param_groups
-        self.param_groups = groups[:1]
-        try:
-            super().add_param_group(param_group)
-        finally:
-            self.param_groups = groups
+        with Uninterrupted():
+            self.param_groups = groups[:1]
+            try:
+                super().add_param_group(param_group)
+            finally:
+                self.param_groups = groups
         claimed = set(params_of(groups)) if self._claimed is None else self._claimed
         if not claimed.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
+        if self._claimed is None:  # a constructor checks all groups at its end
+            checked_storages([*groups, param_group], self._step_options, first=len(groups))
         claimed.update(param_group["params"])
         param_group.update(group_state.first_values(self._rule, param_group, groups))
         groups.append(param_group)
         self._warn_of_options(param_group)
 
     def _warn_of_options(self, group: dict[str, Any]) -> None:
-        if not hasattr(type(self), "max_grad_norm"):  # under `patch()`, where the names mean nothing
-            return
-        for name in DEFAULT_OPTIONS:
+        for name in () if IGNORES_GROUPS in self._step_options else _NOT_FOR_GROUPS:
             if name in group and group[name] != self._step_options[name]:
                 warned = vars(self).setdefault("_warned_of", set())
                 if name not in warned:
@@ -265,37 +315,43 @@ class Base(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a checkpoint in PyTorch's format. Step counts are on the device that PyTorch keeps them on."""
-        with self.register_state_dict_post_hook(partial(checkpoints.as_in_pytorch, self._rule), prepend=True):
+        with self.register_state_dict_post_hook(lambda _, live: saving.save(self._store(), live), prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of this optimizer, PyTorch's or ours. It keeps this one's flags and step options.
 
-        If loading fails, the optimizer stays as it was.
+        Where you chose no `precision` or `state_bits`, it goes on in the checkpoint's. If loading fails, the optimizer
+        stays as it was.
         """
         with (
-            checkpoints.restoring_on_error(self),
-            self.register_load_state_dict_pre_hook(checkpoints.keyed_by_parameter),
+            loading.restoring_on_error(self, self._store()),
+            self.register_load_state_dict_pre_hook(partial(loading.keyed_by_parameter, metadata_of(state_dict))),
         ):
             super().load_state_dict(state_dict)
 
     def __repr__(self) -> str:
         """Returns PyTorch's text, and after its groups the step options that are in use."""
-        in_use = {name: value for name, value in self._step_options.items() if value != DEFAULT_OPTIONS[name]}
+        options = self._step_options
+        is_chosen = options["precision"] not in (None, "auto") or "precision" in self._hidden.asked
+        shown = {name: options[name] != usual for name, usual in AS_ADOPTED.items()} | {"precision": is_chosen}
+        in_use = {name: options[name] for name, is_shown in shown.items() if is_shown}
         lines = "".join(f"    {name}: {value}\n" for name, value in in_use.items())
         text = super().__repr__()
         return f"{text.removesuffix(')')}\nStep Options\n{lines})" if in_use else text
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {OPTIONS_KEY: dict(self._step_options)}
+        return super().__getstate__() | migrations.pickled(self._store())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.
-        if state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups):
-            checkpoints.translate(state["param_groups"], state["state"], self._translate_group, self._translate_state)
-            checkpoints.adopt(self._rule, state["param_groups"], state["state"], self.param_groups, self._step_options)
-        if OPTIONS_KEY in state:  # an older release's pickle lacks the newer options
-            state = dict(state)
-            state["_step_options"] = DEFAULT_OPTIONS | state.pop(OPTIONS_KEY)
+        is_loading = state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups)
+        if is_loading:
+            loading.translate(state["param_groups"], state["state"], self._translate_group, self._translate_state)
+            loading.load(self._store(), state["param_groups"], state["state"])
+        elif migrations.OPTIONS_KEY in state:
+            state = migrations.unpickled(self._rule, state)
         super().__setstate__(state)
         vars(self).setdefault("_step_result", NO_RESULT)
+        if is_loading:  # only now has PyTorch's class filled in what an older checkpoint lacks
+            checked_settings(self._rule, self.param_groups, self._step_options)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.frontend.hyperparameters import Range
 from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._compiler.passes.state_bits import StateBitsArgument
 from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, orthogonalize
@@ -102,8 +102,8 @@ class Muon(Base, torch.optim.Muon):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
-        precision: Precision = None,
-        state_bits: StateBits = None,
+        precision: Precision = "auto",
+        state_bits: StateBitsArgument = "auto",
         lazy: bool = False,
     ) -> None:
         self._construct(locals())

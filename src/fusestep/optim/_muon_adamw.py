@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._compiler.passes.state_bits import StateBitsArgument
 from fusestep._runtime.options import Nonfinite
 from fusestep._runtime.planning import settings_of
 from fusestep.optim._adam import AdamW
@@ -108,8 +108,8 @@ class MuonAdamW(Base):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
-        precision: Precision = None,
-        state_bits: StateBits = None,
+        precision: Precision = "auto",
+        state_bits: StateBitsArgument = "auto",
         lazy: bool = False,
     ) -> None:
         defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}

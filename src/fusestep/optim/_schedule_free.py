@@ -2,6 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
+from fusestep._compiler.passes.precision import WEIGHT_KEYS, Precision
+from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._runtime.storage import storage_of
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, PerGroup, State, Value
 
@@ -82,31 +87,38 @@ class AdamWScheduleFree(Base):
 
     def _switch(self, train_mode: bool) -> None:
         groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
-        moves, states = [], {}
+        moves: dict[tuple[float, Precision], list[Tensor]] = {}
+        states = {}
         for group in groups:
             beta1 = float(group["betas"][0])
             if not (started := [param for param in group["params"] if "z" in self.state.get(param, ())]):
                 continue
             if not beta1:
                 raise ValueError("betas[0] must be positive, or the averaged weights cannot be recovered")
-            aliases = [param.detach() for param in started]
-            for param, alias in zip(started, aliases, strict=True):
+            weight = 1 - beta1 if train_mode else 1 - 1 / beta1
+            is_stochastic = storage_of(group, self._step_options).precision == "stochastic"
+            for param in started:
+                alias, state = param.detach(), self.state[param]
                 alias.grad_dtype = None
-                alias.grad, states[alias] = self.state[param]["z"], self.state[param]
-            moves.append({"params": aliases, "weight": 1 - beta1 if train_mode else 1 - 1 / beta1})
-        if moves:
-            mover = _TowardGradient(moves, weight=0.0, precision=self.precision)
-            mover.state.update(states)
-            mover.step()
-        for group in groups:
-            group["train_mode"] = train_mode
+                alias.grad, states[alias] = state["z"], state
+                precision: Precision = "full" if WEIGHT_KEYS & state.keys() else "stochastic" if is_stochastic else None
+                moves.setdefault((weight, precision), []).append(alias)
+        with Uninterrupted():
+            if moves:
+                mover = _TowardGradient([{"params": own, "weight": w, "precision": p} for (w, p), own in moves.items()])
+                mover.state.update(states)
+                mover.step()
+            for group in groups:
+                group["train_mode"] = train_mode
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         param_group.setdefault("train_mode", self.param_groups[0].get("train_mode", False))
 
     def _check_groups(self) -> None:
-        if not all(group["train_mode"] for group in self.param_groups):
+        # `torch.distributed.checkpoint` makes a new optimizer's state by a step at a rate of 0, which moves nothing.
+        is_only_starting = not self.state and not any(group["lr"] for group in self.param_groups)
+        if not (is_only_starting or all(group["train_mode"] for group in self.param_groups)):
             raise RuntimeError("the optimizer is in eval mode: call optimizer.train() before training")
 
     if TYPE_CHECKING:
@@ -129,5 +141,5 @@ class _TowardGradient(Base):
     """Moves weights toward their `.grad`. As a rule, it sees the bits of a weight that `precision` keeps as state."""
 
     @staticmethod
-    def update_rule(param: Value, grad: Value, state: State, *, weight: Finite) -> Value:
+    def update_rule(param: Value, grad: Value, state: State, *, weight: Finite = 0.0) -> Value:
         return param.lerp(grad, weight)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._compiler.passes.state_bits import StateBitsArgument
 from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
@@ -78,8 +78,8 @@ class SGD(Base, torch.optim.SGD):
         max_grad_norm: float | None = None,
         norm_type: float = 2.0,
         nonfinite: Nonfinite = "propagate",
-        precision: Precision = None,
-        state_bits: StateBits = None,
+        precision: Precision = "auto",
+        state_bits: StateBitsArgument = "auto",
         lazy: bool = False,
     ) -> None:
         self._construct(locals())

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._compiler.passes.state_bits import StateBitsArgument
 from fusestep._runtime.options import Nonfinite
 
 __all__ = ["Number", "Options", "ParamsT", "StepOptions", "Unpack"]
@@ -22,7 +22,7 @@ class StepOptions(TypedDict, total=False):
     norm_type: float
     nonfinite: Nonfinite
     precision: Precision
-    state_bits: StateBits
+    state_bits: StateBitsArgument
     lazy: bool
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._runtime.options import read_options
 from fusestep._runtime.planning import plan_lists, settings_of
-from fusestep._runtime.state import States
+from fusestep._runtime.state.store import States
 from fusestep._runtime.step import step
 from fusestep._torch_internals import uncompiled
 from fusestep.optim._adagrad import Adagrad
@@ -155,7 +155,7 @@ def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
         if not isinstance(group[name], list) and any(tensor is None for tensor in tensors):
             raise TypeError(f"{name} holds None, so it must be a list: a new tensor will be put there")
     made: States = {}
-    step(plan_lists(signature, lists, scalars, path, options.passes), options, [group], made)
+    step(plan_lists(signature, lists, scalars, path, options.passes), options, [group], made, {})
     for key, tensors in zip(keys, lists[2:], strict=True) if made else ():
         for position, tensor in enumerate(tensors):
             if tensor is None:

@@ -120,11 +120,6 @@ def slot_for(slot: Slot, ndim: int) -> Slot:
     return slot
 
 
-def is_plain_count(slot: Slot, value: object) -> bool:
-    """Returns whether a slot's value is a count as PyTorch keeps it."""
-    return isinstance(slot, Count) and isinstance(value, int)
-
-
 def operand_of(key: str, slot: Slot) -> Operand:
     """Returns the operand that holds a slot."""
     holds_integers = isinstance(slot, Typed) and not slot.dtype.is_floating_point

@@ -15,20 +15,20 @@ from fusestep._compiler.frontend.integers import Integer, bits_of
 from fusestep._compiler.frontend.slots import PerBlock, PerElement, Slot, Typed
 from fusestep._compiler.frontend.tracer import Traced
 from fusestep._compiler.frontend.values import Value
-from fusestep._compiler.passes.codecs import Codec, spread_noise
+from fusestep._compiler.passes.codecs import GOLDEN_SECTION, Codec, spread_noise
 
 VERSION: Final = 1  # of the format; it is a grid's second byte
 
 _SIGN, _MAGNITUDE, _OCTAVE, _INFINITY = 0x80000000, 0x7FFFFFFF, 1 << 23, 0x7F800000
 _START, _SHIFT = 0xFFFF0000, 0x1F  # a grid's fields
-_COARSEST = 20  # as a shift: 8 codes an octave
+_COARSE, _COARSEST = 20, 22  # as shifts: 8 and 2 codes an octave. Only an outlier takes a grid beyond the first
 _ONE = 127 * _OCTAVE  # the bits of 1.0
 
 
 def keys_of(key: str) -> tuple[str, str]:
-    """Returns the state keys of a slot's codes and grids.
+    """Returns the keys of a slot's codes and grids, in a graph and in a checkpoint.
 
-    The slot's own key stays unused, or an optimizer that knows no codes would take them for its state.
+    The slot's own key stays unused there, or an optimizer that knows no codes would take them for its state.
     """
     return f"{key}_codes", f"{key}_grids"
 
@@ -39,12 +39,17 @@ class BlockCode(Codec):
     is_random = True
     dtype: torch.dtype
     finest: int  # the least shift
+    margin: int  # how far below the rest's largest value the grid of a block with an outlier reaches
     lowest: int  # the least start, which keeps denormal numbers out
     huge: int  # from this size on a value counts as infinite: it does not stretch its grid, and takes the top code
 
+    @property
+    def first_grid(self) -> int:
+        """The grid of a block of zeros."""
+        return self.lowest | VERSION << 8 | _COARSE
+
     def slots(self, key: str, slot: PerElement) -> dict[str, Slot]:
-        first_grid = self.lowest | VERSION << 8 | _COARSEST
-        return dict(zip(keys_of(key), (Typed(0, self.dtype), PerBlock(first_grid, torch.int32)), strict=True))
+        return dict(zip(keys_of(key), (Typed(0, self.dtype), PerBlock(0, torch.int32)), strict=True))
 
     def noise(self, count: Value, stream: int) -> Integer:
         """Every eighth element of a block gets the same bits, so that a vector unit makes them once a block."""
@@ -52,15 +57,36 @@ class BlockCode(Codec):
         return spread_noise(count, stream, index.block_maximum() + (index & 7))
 
     def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
-        return self.encode_within(value, noise, self._scale(self._size(bits_of(value)), *old))
+        return self._encode(value, noise, self._scale(self._size(bits_of(value)), *old))
 
-    def encode_within(self, value: Value, noise: Integer, scale: Integer) -> tuple[Integer, Integer]:
-        """Returns the code and the grid. If it can, the grid tells a value of the size `scale` from zero."""
+    def encode_nearest(self, value: Value) -> tuple[Integer, Integer]:
+        """Returns the nearest code, and the grid. Values that were decoded keep their bits."""
+        bits = bits_of(value)
+        # A grid that resolves each value's lowest set bit loses nothing.
+        last_digit = bits_of(value - (bits & bits - 1).as_float32()).where(bits & _OCTAVE - 1, bits)
+        is_coarsest = (bits & (2 << _COARSE) - 1).block_maximum().equals(0)
+        return self._encode(value, value.tracer.integer(1 << 31), last_digit & _MAGNITUDE, is_coarsest)
+
+    def _encode(
+        self, value: Value, noise: Integer, scale: Integer, has_outlier: Integer | None = None
+    ) -> tuple[Integer, Integer]:
+        """Returns the code and the grid. If it can, the grid tells a value of the size `scale` from zero.
+
+        One outlier must not lift the grid away from the other values. So the block is dealt into two scattered halves,
+        and the grid reaches below the largest value of each. With `has_outlier`, it reaches as far as it can.
+        """
         bits = bits_of(value)
         size = self._size(bits)
         bias = _SIGN - self.huge  # takes what is huge, infinite or NaN below zero
-        largest = (size + bias).block_maximum().maximum(bias) - bias
-        start, shift = self._grid(largest, size, scale)
+        is_in_first = value.tracer.index() * GOLDEN_SECTION < 0
+        first, second = (
+            half.block_maximum().maximum(bias) - bias
+            for half in ((size + bias).where(is_in_first, 0), value.tracer.integer(0).where(is_in_first, size + bias))
+        )
+        floor = first.minimum(second) - self.margin
+        if has_outlier is not None:
+            floor = value.tracer.integer(0).where(has_outlier, floor)
+        start, shift = self._grid(first.maximum(second), floor, size, scale)
         return self._code(bits, size, start, shift, (noise >> 32 - shift) - start), start | VERSION << 8 | shift
 
     def are_valid(self, grids: Tensor) -> Tensor:
@@ -78,8 +104,11 @@ class BlockCode(Codec):
         """Returns the size that an element's grid should tell from zero."""
         return size
 
-    def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
-        """Returns a block's start and shift. All sizes are the bits of magnitudes."""
+    def _grid(self, largest: Integer, floor: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
+        """Returns a block's start and shift. All sizes are the bits of magnitudes.
+
+        A grid gets coarser than `_COARSE` only to reach down to `floor`.
+        """
         raise NotImplementedError
 
     def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
@@ -93,20 +122,24 @@ class UnsignedCode(BlockCode):
     A second moment that rounded to zero under a first moment that did not would make the step explode.
     """
 
-    finest, lowest, huge = 16, 2 * _OCTAVE, _ONE + 126 * _OCTAVE
+    finest, margin, lowest, huge = 16, 12 * _OCTAVE, 2 * _OCTAVE, _ONE + 126 * _OCTAVE
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
         (grid,) = buffers
         bits: Integer = (stored << (grid & _SHIFT)) + (grid & _START)
         return bits.where(stored, 0).as_float32()
 
-    def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
-        """Returns the finest grid that spans the block, or else the coarsest. It ends at the largest value."""
+    def _grid(self, largest: Integer, floor: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
+        """Returns the finest grid that spans the block, or else a coarse one. It ends at or above the largest value."""
         smallest, shift = _least_nonzero(size), largest.tracer.integer(self.finest)
+        floor = floor.maximum(smallest)
         for finer in range(self.finest, _COARSEST):
-            shift += _rounded_up(largest, 1 << finer) - (254 << finer) > smallest
+            shift += _rounded_up(largest, 1 << finer) - (254 << finer) > (smallest if finer < _COARSE else floor)
         step = largest.tracer.integer(1) << shift
-        return (_rounded_up(largest, step) - step * 255).maximum(self.lowest), shift
+        start = _rounded_up(largest, step) - step * 255
+        # The signed code resolves nothing below the floor's root, so smaller values must be raised to the floor.
+        raised = (floor - step & 0 - step).minimum(_INFINITY - step * 256)
+        return start.maximum(raised.where(shift > _COARSE, 0)).maximum(self.lowest), shift
 
     def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
         steps = size.maximum(start) + offset >> shift
@@ -114,7 +147,7 @@ class UnsignedCode(BlockCode):
 
 
 class SignedCode(BlockCode):
-    """A sign and 7 bits: a tiny float with 2, 3 or 4 bits of exponent, which the block scales by a power of two.
+    """A sign and 7 bits: a tiny float with 2 to 6 bits of exponent, which the block scales by a power of two.
 
     As in any float the first octave's codes lie evenly from zero on, so small values keep their mean.
 
@@ -122,7 +155,7 @@ class SignedCode(BlockCode):
     so the first moment above it must not stay large.
     """
 
-    finest, lowest, huge = 18, 9 * _OCTAVE, _ONE + 60 * _OCTAVE
+    finest, margin, lowest, huge = 18, 6 * _OCTAVE, 9 * _OCTAVE, _ONE + 60 * _OCTAVE
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
         bits: Integer = self._decoded_size(stored, *buffers) | stored & _SIGN
@@ -140,8 +173,8 @@ class SignedCode(BlockCode):
         """The old size counts too, so that an element which is just passing through zero does not coarsen its grid."""
         return size.maximum(self._decoded_size(old_code, old_grid))
 
-    def _grid(self, largest: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
-        """Returns the finest grid whose least code exceeds no element's scale, or else the coarsest."""
+    def _grid(self, largest: Integer, floor: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
+        """Returns the finest grid whose least code exceeds no element's scale, or else a coarse one."""
 
         def start_of(shift: Integer) -> Integer:
             return _rounded_up(largest + _OCTAVE - (tracer.integer(127) << shift), _OCTAVE).maximum(self.lowest)
@@ -149,7 +182,8 @@ class SignedCode(BlockCode):
         tracer = largest.tracer
         smallest, shift = _least_nonzero(scale), tracer.integer(self.finest)
         for finer in range(self.finest, _COARSEST):
-            shift += start_of(tracer.integer(finer)) - (23 - finer) * _OCTAVE > smallest
+            least_code = start_of(tracer.integer(finer)) - (23 - finer) * _OCTAVE
+            shift += least_code > (smallest if finer < _COARSE else smallest.maximum(floor))
         return start_of(shift), shift
 
     def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:

@@ -5,15 +5,14 @@ from typing import Final, NamedTuple
 
 import torch
 
-from fusestep._compiler.frontend.integers import Integer, integer_of
+from fusestep._compiler.frontend.integers import Integer, bits_of, integer_of
 from fusestep._compiler.frontend.slots import PerElement, Scalar, Slot, Typed, operand_of
 from fusestep._compiler.frontend.tracer import Traced, Tracer
 from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Operand, Role
 
-COUNTER: Final = "rounding_counter"  # the state key of the count that random bits are made from
-FROM_POSITION: Final = "the parameter's position"  # as a slot's `first`: see `first_count`
-COUNTER_SLOT: Final = Scalar(FROM_POSITION)
+COUNTER: Final = "rounding_counter"  # counts steps for the random bits, where a rule has no count of its own
+GOLDEN_SECTION: Final = 0x9E3779B9  # of 2**32
 _PERIOD = 2**24  # float32 counts exactly up to here
 
 
@@ -40,46 +39,51 @@ class Codec:
 
     def noise(self, count: Value, stream: int) -> Integer:
         """Returns the random bits that `encode` takes. Each of an entry's tensors has a stream of its own."""
-        return _hashed_noise(count, stream)
+        # Without the gradient's bits, an optimizer whose count restarts often would always favour the same elements.
+        return hashed_noise(count, stream, count.tracer.load(GRAD))
 
     def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
         """Returns what to store, and then the same for each buffer. `old` is what they hold now."""
         return (value,)
 
 
-class Codecs(NamedTuple):
-    """The codecs of one parameter."""
+AS_IS = Codec()
+
+
+class Encoding(NamedTuple):
+    """How one parameter and its state are stored."""
 
     weight: Codec
-    state: Codec  # for each slot that has a value for each element
-    state_bits: int | None = None  # puts smaller codecs in its place, for the slots that can bear them
+    state: Mapping[str, Codec]  # by their keys, for the slots that are not stored as they are
+    count_key: str = COUNTER  # of the step count that random bits are made from, in the state or in the group
+
+    @property
+    def is_random(self) -> bool:
+        """Whether anything is rounded at random."""
+        return any(codec.is_random for codec in (self.weight, *self.state.values()))
 
 
-AS_IN_PYTORCH = Codecs(Codec(), Codec())
-
-
-def stored_slots(declared: Mapping[str, Slot], codecs: Codecs, small: Mapping[str, Codec]) -> dict[str, Slot]:
-    """Returns all that is kept in a parameter's state: the rule's slots as they are stored, and the codecs' own."""
+def stored_slots(declared: Mapping[str, Slot], encoding: Encoding) -> dict[str, Slot]:
+    """Returns all tensors of a parameter's state: the rule's slots as they are stored, and the codecs' own."""
     slots: dict[str, Slot] = {}
     for key, slot in declared.items():
-        slots |= small.get(key, codecs.state).slots(key, slot) if isinstance(slot, PerElement) else {key: slot}
-    slots |= codecs.weight.buffers()
-    is_random = any(codec.is_random for codec in (codecs.weight, codecs.state, *small.values()))
-    return slots | ({COUNTER: COUNTER_SLOT} if is_random else {})
+        slots |= encoding.state.get(key, AS_IS).slots(key, slot) if isinstance(slot, PerElement) else {key: slot}
+    slots |= encoding.weight.buffers()
+    return slots | ({COUNTER: Scalar()} if encoding.is_random and encoding.count_key == COUNTER else {})
 
 
-def with_codecs(graph: Graph, declared: Mapping[str, Slot], codecs: Codecs, small: Mapping[str, Codec]) -> Graph:
+def with_codecs(graph: Graph, declared: Mapping[str, Slot], encoding: Encoding) -> Graph:
     """Returns a graph that decodes its inputs and encodes its outputs. Its state is `stored_slots`."""
-    stored = {key: operand_of(key, slot) for key, slot in stored_slots(declared, codecs, small).items()}
+    stored = {key: operand_of(key, slot) for key, slot in stored_slots(declared, encoding).items()}
     tracer = Tracer()
 
     def parts_of(operand: Operand) -> tuple[Codec, list[Operand]]:
         """The operand's codec, and the operands in which that stores it."""
         if operand == PARAM:
-            return codecs.weight, [PARAM, *(stored[key] for key in codecs.weight.buffers())]
+            return encoding.weight, [PARAM, *(stored[key] for key in encoding.weight.buffers())]
         if not isinstance(slot := declared[operand.key], PerElement):
-            return AS_IN_PYTORCH.state, [stored[operand.key]]
-        codec = small.get(operand.key, codecs.state)
+            return AS_IS, [stored[operand.key]]
+        codec = encoding.state.get(operand.key, AS_IS)
         return codec, [stored[key] for key in codec.slots(operand.key, slot)]
 
     parts = {operand: parts_of(operand) for operand in (PARAM, *map(operand_of, declared, declared.values()))}
@@ -87,7 +91,8 @@ def with_codecs(graph: Graph, declared: Mapping[str, Slot], codecs: Codecs, smal
     results = tracer.inline(graph, decoded)
 
     outputs: dict[Operand, Traced] = {}
-    count = tracer.load(stored[COUNTER]) if COUNTER in stored else tracer.value(0)
+    key = encoding.count_key
+    count = tracer.load(stored[key]) if key in stored else tracer.scalar(key)
     streams = [operand for operand in results if operand.domain is Domain.ELEMENT]
     for operand, value in results.items():
         codec, own = parts[operand]
@@ -101,8 +106,7 @@ def with_codecs(graph: Graph, declared: Mapping[str, Slot], codecs: Codecs, smal
 
 def first_count(position: int) -> int:
     """Returns where a parameter's counter starts. Parameters start far apart on one cycle of random bits."""
-    golden_section = 10368889
-    return position * golden_section % _PERIOD
+    return position * (GOLDEN_SECTION >> 8) % _PERIOD
 
 
 def spread_noise(count: Value, stream: int, index: Integer) -> Integer:
@@ -110,15 +114,15 @@ def spread_noise(count: Value, stream: int, index: Integer) -> Integer:
 
     An index's bits are uniform, and independent from count to count. Its neighbours' lie far from them.
     """
-    golden_section = 0x9E3779B9
-    return index * golden_section + _mix((integer_of(count) << 4) + stream)
+    return index * GOLDEN_SECTION + _mix((integer_of(count) << 4) + stream)
 
 
-def _hashed_noise(count: Value, stream: int) -> Integer:
-    """Returns 16 random bits for each element, count and stream. Two streams share one hash."""
-    key = _mix((integer_of(count) << 4) + stream // 2)
-    hashed = _mix(count.tracer.index() + key)
-    return hashed >> 16 if stream % 2 else hashed & 0xFFFF
+def hashed_noise(count: Value, stream: int, salt: Value) -> Integer:
+    """Returns 16 random bits for each element, count, stream and salt. All streams share one hash."""
+    hashed = _mix(count.tracer.index() + _mix(integer_of(count)) + bits_of(salt))
+    if stream == 1:
+        return hashed & 0xFFFF
+    return hashed * pow(GOLDEN_SECTION, stream, 2**32) >> 16
 
 
 def _mix(x: Integer) -> Integer:

@@ -1,20 +1,22 @@
 """The codecs behind `precision`, by which 16-bit weights train as accurately as float32 ones."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from fusestep._compiler.frontend.integers import Integer, bits_of
-from fusestep._compiler.frontend.slots import FROM_PARAM, Slot, Typed
+from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, Slot, Typed, Widened
 from fusestep._compiler.frontend.tracer import Traced
 from fusestep._compiler.frontend.values import Value
-from fusestep._compiler.ir import Op
-from fusestep._compiler.passes.codecs import AS_IN_PYTORCH, COUNTER, Codec, Codecs
+from fusestep._compiler.ir import Graph, Op
+from fusestep._compiler.passes import usage
+from fusestep._compiler.passes.codecs import AS_IS, COUNTER, Codec
 
-Precision = Literal["full", "stochastic"] | None
+Precision = Literal["auto", "full", "stochastic"] | None
 
 _MAGNITUDE, _INFINITY, _NAN, _HIGH_HALF = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, 0xFFFF0000
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 
 class WithRemainder(Codec):
@@ -58,6 +60,19 @@ class StochasticRounding(Codec):
         return (_to_bfloat16(bits_of(value), noise),)
 
 
+class StochasticFloat16(Codec):
+    """Stores one of the two nearest float16 values, with the odds that make the mean exact."""
+
+    is_random = True
+
+    def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
+        # float16's subnormals lie as far apart as the values of its lowest octave, so they are rounded up there.
+        size = value.abs()
+        lift = value.tracer.value(_SMALLEST_NORMAL_FLOAT16).where(size < _SMALLEST_NORMAL_FLOAT16, 0.0)
+        rounded = (bits_of(size + lift) + (noise >> 3) & ~0x1FFF).as_float32() - lift
+        return ((bits_of(rounded) | bits_of(value) & ~_MAGNITUDE).as_float32().where(value == value, value),)
+
+
 def _is_nan(bits: Integer) -> Integer:
     return bits & _MAGNITUDE > _INFINITY
 
@@ -68,40 +83,69 @@ def _to_bfloat16(bits: Integer, increment: Integer | int) -> Value:
     return ((bits + increment).where(is_number, _NAN) & _HIGH_HALF).as_float32()
 
 
-_IN_FLOAT32, _STOCHASTIC = Codec(torch.float32), StochasticRounding(torch.bfloat16)
+class Codecs(NamedTuple):
+    """What the step options ask for one parameter, before the rule is looked at."""
 
-# For each precision, the dtypes of weight that it stores otherwise than PyTorch does.
+    weight: Codec
+    state: Codec  # for each slot that has a value for each element
+    exact_weight: Codec | None = None  # if there is one, the rule may ask for it, and for wider state
+    state_bits: int | None = None  # puts smaller codecs in the state's place, for the slots that can bear them
+    has_wide_gradient: bool = False  # then state that starts from the gradient is as wide, as in PyTorch
+
+
+AS_IN_PYTORCH = Codecs(AS_IS, AS_IS)
+
+_IN_FLOAT32, _IN_BFLOAT16 = Codec(torch.float32), StochasticRounding(torch.bfloat16)
+STOCHASTIC = {torch.bfloat16: StochasticRounding(), torch.float16: StochasticFloat16()}
+_EXACT = {torch.bfloat16: WithRemainder(), torch.float16: WithMasterWeight()}
+
+# For each precision, the dtypes of weight that it stores otherwise than PyTorch does. No state is float16, which lacks
+# the range for squares of gradients.
 _CODECS: dict[Any, dict[torch.dtype, Codecs]] = {
     None: {},
-    "full": {
-        torch.bfloat16: Codecs(WithRemainder(), _IN_FLOAT32),
-        torch.float16: Codecs(WithMasterWeight(), _IN_FLOAT32),
+    "auto": {
+        torch.bfloat16: Codecs(STOCHASTIC[torch.bfloat16], STOCHASTIC[torch.bfloat16], _EXACT[torch.bfloat16]),
+        torch.float16: Codecs(STOCHASTIC[torch.float16], _IN_BFLOAT16, _EXACT[torch.float16]),
     },
-    "stochastic": {torch.bfloat16: Codecs(_STOCHASTIC, _STOCHASTIC)},
+    "full": {dtype: Codecs(codec, _IN_FLOAT32) for dtype, codec in _EXACT.items()},
+    "stochastic": {dtype: Codecs(codec, _IN_BFLOAT16) for dtype, codec in STOCHASTIC.items()},
 }
 
-WEIGHT_KEYS = {key: dtype for dtype, codecs in _CODECS["full"].items() for key in codecs.weight.buffers()}
-"""The state keys that hold a part of a weight, each with that weight's dtype."""
+PRECISIONS = tuple(_CODECS)
 
-RESERVED_KEYS = frozenset({COUNTER, *WEIGHT_KEYS})
+WEIGHT_KEYS = frozenset(key for codec in _EXACT.values() for key in codec.buffers())
+"""The state keys that hold a part of a weight."""
+
+RESERVED_KEYS = WEIGHT_KEYS | {COUNTER}
 
 
 def check_precision(precision: Any) -> None:
     """Raises unless it is a valid `precision`."""
-    if precision not in tuple(_CODECS):
-        raise ValueError(f"precision must be None, 'full' or 'stochastic', but is {precision!r}")
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be 'auto', 'full', 'stochastic' or None, but is {precision!r}")
 
 
-def codecs_of(precision: Precision, dtype: torch.dtype) -> Codecs:
+def codecs_of(precision: Precision, dtype: Any) -> Codecs:
     """Returns the codecs for a parameter of this dtype."""
-    check_precision(precision)  # it may have been assigned since the constructor
     return _CODECS[precision].get(dtype, AS_IN_PYTORCH)
 
 
-def precision_error(precision: Precision, dtype: torch.dtype, is_differentiable: bool) -> str | None:
-    """Returns why a parameter cannot have this precision, or None."""
-    if precision == "stochastic" and dtype is torch.float16:
-        return "it is float16, whose range is too small for state: precision='stochastic' needs bfloat16; use 'full'"
-    if is_differentiable and codecs_of(precision, dtype) is not AS_IN_PYTORCH:
-        return f"precision={precision!r} works on bits, which autograd cannot follow for differentiable=True"
-    return None
+def codecs_for_rule(
+    codecs: Codecs, declared: Mapping[str, Slot], graphs: Sequence[Graph]
+) -> tuple[Codec, dict[str, Codec]]:
+    """Returns the codec of the weight and of each slot, before `state_bits`. `graphs` are the rule's own.
+
+    Under "auto", state that 16 bits would spoil is float32. If that state holds weights and steers the parameter, the
+    rule works with their difference, so the parameter must be exact too.
+    """
+    state = {key: codecs.state for key, slot in declared.items() if isinstance(slot, PerElement)}
+    if not codecs.exact_weight:
+        return codecs.weight, state
+    weights, written = usage.holding_weights(declared, graphs), usage.found_in(graphs, usage.written)
+    state |= dict.fromkeys(usage.needing_all_bits(declared, graphs), _IN_FLOAT32)
+    state |= dict.fromkeys(weights - written, AS_IS)  # a mere copy of 16-bit weights is exact
+    for key, slot in declared.items():
+        if isinstance(slot, Widened) or (key in state and slot.first is None and codecs.has_wide_gradient):
+            state[key] = AS_IS
+    steers = weights & usage.found_in(graphs, usage.steering_weights)
+    return codecs.exact_weight if steers else codecs.weight, state

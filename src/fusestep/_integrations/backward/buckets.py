@@ -141,10 +141,11 @@ class Buckets:
         if self.max_tensor_norm is not None:
             for param in due:
                 _clip(param, self.max_tensor_norm)
-        plan = plan_step(rule, groups, state, optimizer._step_options, chosen=self._by_group(due))
+        counters = optimizer._hidden.counters
+        plan = plan_step(rule, groups, state, optimizer._step_options, chosen=self._by_group(due), counters=counters)
         writes = list(map(writes_to, due))
         try:
-            optimizer._step_result = step(plan, PLAIN, groups, state)
+            optimizer._step_result = step(plan, PLAIN, groups, state, counters)
         finally:  # a matrix function may fail after a part of the bucket
             pairs = zip(due, writes, strict=True)
             self.updated |= {id(param): param for param, before in pairs if writes_to(param) != before}

@@ -6,9 +6,10 @@ typedef struct Walk {
     Plan *plan;
     bool getter_is_usual;
     // For an optimizer's parameters:
-    PyObject *reader, *state;
+    PyObject *reader, *state, *counters;
     Group group;
-    Py_ssize_t group_index, cursor;  // `cursor` is where in `state` the next parameter is likely to be
+    Py_ssize_t group_index;
+    Py_ssize_t state_cursor, counter_cursor;  // where in those dicts the next parameter is likely to be
     bool includes_all;
     // For gradients alone:
     Signature *signature;
@@ -49,28 +50,45 @@ static PyObject *get(PyObject *mapping, PyObject *key) {
 }
 
 // Hashing a tensor runs Python code. State is nearly always in the parameters' order, so this tries the next item.
-static PyObject *next_state(Walk *walk, PyObject *param) {
+static PyObject *next_value(PyObject *mapping, Py_ssize_t *cursor, PyObject *param) {
     PyObject *key, *value;
-    Py_ssize_t following = walk->cursor;
-    if (!PyDict_Next(walk->state, &following, &key, &value) || key != param) return NULL;  // false for other mappings
-    walk->cursor = following;
+    Py_ssize_t following = *cursor;
+    if (!PyDict_Next(mapping, &following, &key, &value) || key != param) return NULL;  // false for other mappings
+    *cursor = following;
     return Py_NewRef(value);
 }
 
+// Returns an operand of a parameter's state, as a new reference. `source` is a key, or a key and an attribute.
+static PyObject *state_operand(PyObject *state, PyObject *source) {
+    if (!PyTuple_CheckExact(source)) return get(state, source);
+    PyObject *value = get(state, PyTuple_GetItem(source, 0));
+    PyObject *part = value && value != Py_None ? PyObject_GetAttr(value, PyTuple_GetItem(source, 1)) : NULL;
+    if (part) return Py_DECREF(value), part;
+    if (value) PyErr_Clear();  // users have assigned another tensor, which the checks will flag
+    return value;
+}
+
 static int add_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t Py_UNUSED(position)) {
-    PyObject *own = next_state(walk, param), **objects = NULL;
-    if (grad == Py_None && !walk->includes_all) return Py_XDECREF(own), 0;
+    PyObject *own = next_value(walk->state, &walk->state_cursor, param), **objects = NULL;
+    PyObject *counter = next_value(walk->counters, &walk->counter_cursor, param);
+    if (grad == Py_None && !walk->includes_all) return Py_XDECREF(own), Py_XDECREF(counter), 0;
     Signature *signature = signature_for(&walk->group, param);
     if (signature)
         objects = add_entry(walk->plan, signature, param, walk->group.scalars, walk->group_index, walk->group.path);
-    int failed = !objects || (signature->count > 2 && !own && !(own = get(walk->state, param)));
+    int failed = !objects;
     if (objects) {
         objects[0] = Py_NewRef(param);
         objects[1] = Py_XNewRef(grad);
     }
-    for (int i = 2; !failed && i < signature->count; i++)
-        failed = !(objects[i] = signature->keys[i] ? get(own, signature->keys[i]) : Py_NewRef(Py_None));
+    for (int i = 2; !failed && i < signature->count; i++) {
+        PyObject *source = signature->sources[i];
+        if (!source) objects[i] = Py_NewRef(Py_None);
+        else if (source == Py_Ellipsis) objects[i] = counter ? Py_NewRef(counter) : get(walk->counters, param);
+        else if (own || (own = get(walk->state, param))) objects[i] = state_operand(own, source);
+        failed = !objects[i];
+    }
     Py_XDECREF((PyObject *)signature);
+    Py_XDECREF(counter);
     Py_XDECREF(own);
     return failed;
 }
@@ -92,10 +110,10 @@ static int add_group(Walk *walk, PyObject *options, PyObject *chosen) {
 }
 
 PyObject *plan_groups(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    enum { READER, GROUPS, STATE, ALLOWED_DEVICES, WRITES_GRADIENTS, CHOSEN, INCLUDES_ALL, ARGUMENTS };
+    enum { READER, GROUPS, STATE, COUNTERS, ALLOWED_DEVICES, WRITES_GRADIENTS, CHOSEN, INCLUDES_ALL, ARGUMENTS };
     if (count != ARGUMENTS || Py_TYPE(args[READER]) != reader_type) return PyErr_BadArgument(), NULL;
     Walk walk = {.visit = add_parameter, .getter_is_usual = has_usual_getter(), .reader = args[READER],
-                 .state = args[STATE], .includes_all = args[INCLUDES_ALL] == Py_True};
+                 .state = args[STATE], .counters = args[COUNTERS], .includes_all = args[INCLUDES_ALL] == Py_True};
     if (!(walk.plan = new_plan(PyLong_AsUnsignedLongLongMask(args[ALLOWED_DEVICES])))) return NULL;
     walk.plan->writes_gradients = args[WRITES_GRADIENTS] == Py_True;
     PyObject *groups = PySequence_Tuple(args[GROUPS]);

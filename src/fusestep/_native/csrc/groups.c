@@ -2,7 +2,6 @@
 #include "native.h"
 
 enum { NUMBER, FLAG, NUMBER_OR_NONE, IS_NOT_NONE, IS_CHOSEN };  // in the order of `Reads` in hyperparameters.py
-enum { MAX_SIGNS = 39 };  // so many digits of base 3 fit a word, after a leading 1
 
 typedef struct {
     PyObject *key, *choices;
@@ -13,7 +12,7 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *path_keys, *read, *kinds;  // `kinds` remembers what `read` said for each word of signs
+    PyObject *choices, *read, *kinds;  // `kinds` remembers what `read` said for each word of signs
     Scalar scalars[MAX_SCALARS];
     Py_ssize_t count;
 } Reader;
@@ -43,10 +42,24 @@ static PyObject *read_scalar(const Scalar *scalar, PyObject *value, double *numb
     return PyLong_Check(value) && !*number ? Py_NewRef(float_zero) : PyFloat_FromDouble(*number);
 }
 
+// Returns 0 for an option that is absent, one more than its place among its choices, or -1 to ask Python.
+static Py_ssize_t read_choice(PyObject *value, PyObject *choices) {
+    for (Py_ssize_t i = 0; value && i < Py_SIZE(choices); i++) {
+        PyObject *choice = PyTuple_GetItem(choices, i);
+        bool are_strings = PyUnicode_CheckExact(value) && PyUnicode_CheckExact(choice);
+        if (value == choice || (are_strings && !PyUnicode_Compare(value, choice))) return i + 1;
+    }
+    return value ? -1 : 0;
+}
+
+// Appends a digit to a word. The result is 0 if the word is, or if it would overflow.
+static uint64_t with_digit(uint64_t word, uint64_t base, uint64_t digit) {
+    return word && !(word >> 60) ? word * base + digit : 0;  // no base exceeds 16
+}
+
 // Fills `scalars`. Returns a word that differs wherever the specialization or the path may, or 0 to ask Python.
 static uint64_t read_plain(const Reader *reader, PyObject *options, PyObject *scalars) {
-    Py_ssize_t path_keys = PyTuple_Size(reader->path_keys);
-    if (!PyDict_CheckExact(options) || reader->count + path_keys > MAX_SIGNS) return 0;
+    if (!PyDict_CheckExact(options)) return 0;
     uint64_t signs = 1;
     PyObject *value = NULL;
     for (Py_ssize_t i = 0; i < reader->count; i++) {
@@ -55,12 +68,13 @@ static uint64_t read_plain(const Reader *reader, PyObject *options, PyObject *sc
         if (!scalar->index) value = PyDict_GetItem(options, scalar->key);
         PyObject *item = read_scalar(scalar, value, &number);
         if (!item || PyTuple_SetItem(scalars, i, item)) return PyErr_Clear(), 0;
-        signs = 3 * signs + (number > 0) + 2 * (number < 0);
+        signs = with_digit(signs, 3, (number > 0) + 2 * (number < 0));
     }
-    for (Py_ssize_t i = 0; i < path_keys; i++) {
-        value = PyDict_GetItem(options, PyTuple_GetItem(reader->path_keys, i));
-        if (value && value != Py_None && !PyBool_Check(value)) return 0;
-        signs = 3 * signs + (value == Py_True) + 2 * (value == Py_False);
+    for (Py_ssize_t i = 0; i < Py_SIZE(reader->choices); i += 2) {
+        PyObject *choices = PyTuple_GetItem(reader->choices, i + 1);
+        Py_ssize_t digit = read_choice(PyDict_GetItem(options, PyTuple_GetItem(reader->choices, i)), choices);
+        if (digit < 0) return 0;
+        signs = with_digit(signs, Py_SIZE(choices) + 1, digit);
     }
     return signs;
 }
@@ -131,12 +145,12 @@ static PyObject *reader_read(PyObject *self, PyObject *args) {
 }
 
 static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-    PyObject *scalars, *path_keys, *read;
-    if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &scalars, &PyTuple_Type, &path_keys, &read)) return NULL;
+    PyObject *scalars, *choices, *read;
+    if (!PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &scalars, &PyTuple_Type, &choices, &read)) return NULL;
     if (PyTuple_Size(scalars) > MAX_SCALARS) return PyErr_BadArgument(), NULL;
     Reader *reader = (Reader *)PyType_GenericAlloc(type, 0);
     if (!reader) return NULL;
-    reader->path_keys = Py_NewRef(path_keys);
+    reader->choices = Py_NewRef(choices);
     reader->read = Py_NewRef(read);
     bool failed = !(reader->kinds = PyDict_New());
     while (!failed && reader->count < PyTuple_Size(scalars)) {
@@ -164,7 +178,7 @@ static void reader_dealloc(PyObject *self) {
         Py_DECREF(reader->scalars[i].key);
         Py_DECREF(reader->scalars[i].choices);
     }
-    Py_DECREF(reader->path_keys);
+    Py_DECREF(reader->choices);
     Py_DECREF(reader->read);
     Py_XDECREF(reader->kinds);
     PyObject_GC_Del(self);

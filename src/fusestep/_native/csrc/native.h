@@ -52,7 +52,7 @@ typedef struct Rows Rows;  // those that a sparse gradient stores: see rows.c
 typedef struct {
     PyObject_HEAD
     PyObject *graph, *specialization, *error;
-    PyObject *keys[MAX_OPERANDS];      // in the optimizer's state; NULL for the other operands
+    PyObject *sources[MAX_OPERANDS];   // in the optimizer's state, as _C.pyi says; NULL for the other operands
     signed char dtypes[MAX_OPERANDS];  // the code that an operand must have, or -1 for any floating-point one
     uint32_t per_element, written;     // a bit for each operand
     uint32_t sparse;                   // and for each that may be sparse: the graph then runs on the stored rows

@@ -10,7 +10,7 @@ static int read_operand(Signature *signature, int position, PyObject *operand) {
     int extent, is_written, dtype;
     if (!PyArg_ParseTuple(operand, "OipiI", &key, &extent, &is_written, &dtype, signature->reduced + position))
         return -1;
-    signature->keys[position] = key == Py_None ? NULL : Py_NewRef(key);
+    signature->sources[position] = key == Py_None ? NULL : Py_NewRef(key);
     signature->per_element |= (uint32_t)(extent != PER_TENSOR) << position;
     signature->per_block |= (uint32_t)(extent == PER_BLOCK) << position;
     signature->written |= (uint32_t)is_written << position;
@@ -52,7 +52,7 @@ static void signature_dealloc(PyObject *self) {
     Signature *signature = (Signature *)self;
     PyObject *type = (PyObject *)Py_TYPE(self);
     PyObject_GC_UnTrack(self);
-    for (int i = 0; i < signature->count; i++) Py_XDECREF(signature->keys[i]);
+    for (int i = 0; i < signature->count; i++) Py_XDECREF(signature->sources[i]);
     Py_DECREF(signature->graph);
     Py_DECREF(signature->specialization);
     Py_DECREF(signature->error);

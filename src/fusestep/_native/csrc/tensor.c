@@ -254,6 +254,11 @@ int class_of(PyObject *param) {
     View view;
     if (inspect(param, &view) & (MISSING | OPAQUE) || view.dtype >= FIRST_INTEGER || view.dim > MAX_CLASS_DIMS)
         return -1;
+    // Some state is as wide as the gradient, so a 16-bit parameter's class holds only for one of its own dtype.
+    View grad;
+    bool is_narrow = view.dtype == CODE_float16 || view.dtype == CODE_bfloat16;
+    if (is_narrow && (!has_shortcuts || inspect_gradient(param, &grad) & (MISSING | OPAQUE) || grad.dtype != view.dtype))
+        return -1;
     return (view.count >= LARGE_TENSOR) * TENSOR_CLASSES / 2 + (int)view.dim * FIRST_INTEGER + view.dtype;
 }
 

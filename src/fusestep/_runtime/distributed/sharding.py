@@ -8,16 +8,15 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from fusestep._compiler.frontend.rule import Rule
-from fusestep._compiler.frontend.slots import PerBlock, Reduced, Scalar
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._native import Path, Plan
 from fusestep._runtime.distributed import lockstep, shards
 from fusestep._runtime.distributed.collectives import Peers
 from fusestep._runtime.distributed.ranks import Ranks
-from fusestep._runtime.distributed.reductions import layout_beside
 from fusestep._runtime.groups import Groups, name_among, name_of, params_of
 from fusestep._runtime.options import StepOptions
 from fusestep._runtime.planning import revise
+from fusestep._runtime.state.slots import with_operands
 from fusestep._torch_internals import is_flattened_by_fsdp
 
 
@@ -109,20 +108,16 @@ def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
     """
     entries, pending = plan.entries(), []
     for entry in entries:
-        wanted, found, *state = shards.layouts_of(entry.tensors)
+        wanted, found = shards.layouts_of(entry.tensors[:2])
         error = None
         if wanted and entry.path is Path.DIFFERENTIABLE:
             error = "it is a DTensor, whose step autograd cannot follow for differentiable=True"
         elif found != wanted and entry.tensors[1] is not None:
             error = (error := shards.gradient_error(found, wanted)) and f"its gradient {error}"
             pending.append(entry)
-        for (key, slot), layout, tensor in zip(
-            entry.specialization.slots.items(), state, entry.tensors[2:], strict=True
-        ):
-            suited = layout_beside(wanted, entry.param.dim(), slot) if isinstance(slot, Reduced) else wanted
-            if layout != suited and tensor is not None and not isinstance(slot, Scalar | PerBlock):
-                theirs, own = shards.describe(layout), shards.describe(wanted)
-                error = error or f"its state {key!r} is {theirs}, but the parameter is {own}"
+        for slot, (operand, *_) in with_operands(entry):
+            if operand is not None and (cause := slot.sharding_error(operand, entry.param)):
+                error = error or f"its state {slot.key!r} {cause}"
         if error:
             raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
     for entry in pending:

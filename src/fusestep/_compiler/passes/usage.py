@@ -1,0 +1,163 @@
+"""Finds what a rule does with each slot of its state, which decides how few bits the slot can bear.
+
+Unless a function speaks of keys, a slot goes by the name of its operand: the label of the node that loads it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, Slot, operand_of
+from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op
+from fusestep._compiler.ir.intervals import factors_of
+
+
+def found_in(graphs: Sequence[Graph], *searches: Callable[[Graph], Iterator[str]]) -> set[str]:
+    """Returns all that some of this module's searches yield for any of the graphs."""
+    return {name for search in searches for graph in graphs for name in search(graph)}
+
+
+def holding_weights(declared: Mapping[str, Slot], graphs: Sequence[Graph]) -> set[str]:
+    """Returns the keys of the slots that start as the weights, or are computed from them."""
+    computed = found_in(graphs, _computed_from_weights)
+    return {
+        key
+        for key, slot in declared.items()
+        if isinstance(slot, PerElement) and (slot.first == FROM_PARAM or operand_of(key, slot).name in computed)
+    }
+
+
+def needing_all_bits(declared: Mapping[str, Slot], graphs: Sequence[Graph]) -> set[str]:
+    """Returns the keys of the slots that must not be rounded to 16 bits or fewer."""
+    differences = found_in(graphs, _cancelling)
+    return holding_weights(declared, graphs) | {
+        key
+        for key, slot in declared.items()
+        if isinstance(slot, PerElement) and (slot.min_bits == 32 or operand_of(key, slot).name in differences)
+    }
+
+
+def written(graph: Graph) -> Iterator[str]:
+    """Yields the keys of the slots that a step changes."""
+    return (operand.key for operand, _ in graph.outputs)
+
+
+def _computed_from_weights(graph: Graph) -> Iterator[str]:
+    """Yields the slots that are computed from the new weights, or from the old ones without the gradient."""
+    weights = dict(graph.outputs).get(PARAM)
+    for operand, index in graph.outputs:
+        sources = _sources(graph, index)
+        names = _labels(graph, sources)
+        is_changed = weights is not None and graph.nodes[weights].op is not Op.LOAD
+        if (is_changed and weights in sources) or (PARAM.name in names and GRAD.name not in names):
+            yield operand.name
+
+
+def steering_weights(graph: Graph) -> Iterator[str]:
+    """Yields the keys of the slots on which the new weights depend in any way, also through a sum."""
+    found = {index for operand, index in graph.outputs if operand == PARAM}
+    for index in reversed(range(len(graph.nodes))):
+        if index in found:
+            found.update(graph.nodes[index].args)
+    names = _labels(graph, found)
+    return (operand.key for operand in graph.operands if operand.name in names)
+
+
+def counting_steps(graph: Graph) -> Iterator[str]:
+    """Yields the keys of the numbers in the state, or in the group, that grow by one."""
+    for operand, index in graph.outputs:
+        node = graph.nodes[index]
+        terms = {graph.nodes[arg].label for arg in node.args}
+        if operand.domain is Domain.TENSOR and node.op is Op.ADD and terms == {operand.name, "1.0"}:
+            yield operand.key
+
+
+def accumulating(graph: Graph) -> Iterator[str]:
+    """Yields the slots that are only added to or subtracted from. Their rounding errors never fade."""
+    for operand, index in graph.outputs:
+        own = [
+            (graph.nodes[term].op, times)
+            for term, times in _terms(graph, index).items()
+            if term != index and operand.name in _labels(graph, _sources(graph, term))
+        ]
+        if own == [(Op.LOAD, 1)]:
+            yield operand.name
+
+
+def _terms(graph: Graph, index: int) -> Counter[int]:
+    """Takes a sum apart. Returns how often each node is added or subtracted in it."""
+    terms = Counter([index])
+    for at in range(index, -1, -1):
+        if at in terms and graph.nodes[at].op in (Op.ADD, Op.SUB):
+            times = terms.pop(at)
+            for arg in graph.nodes[at].args:
+                terms[arg] += times
+    return terms
+
+
+def _cancelling(graph: Graph) -> Iterator[str]:
+    """Yields the slots whose difference is a divisor, as in a centered variance. Rounding could take that to zero."""
+    state = {operand.name for operand in graph.operands[2:] if operand.domain is Domain.ELEMENT}
+    for index in _in_divisors(graph):
+        if (node := graph.nodes[index]).op is Op.SUB:
+            left, right = (_labels(graph, _sources(graph, arg)) & state for arg in node.args)
+            yield from left | right if left and right else ()
+
+
+def magnified(graph: Graph, signed: set[str], unsigned: set[str]) -> Iterator[str]:
+    """Yields the signed slots that are divided by state which could be far below their least code.
+
+    The root of an unsigned code cannot: it spans no more octaves than the signed code does.
+    """
+    state = {operand.name for operand in graph.operands[2:] if operand.domain is not Domain.TENSOR}
+
+    def state_in(index: int, stop: Op | None = None) -> set[str]:
+        return _labels(graph, _sources(graph, index, stop)) & state
+
+    def may_be_tiny(divisor: int) -> bool:
+        not_under_a_root = state_in(divisor, stop=Op.SQRT)
+        return bool(((state_in(divisor) - unsigned) | not_under_a_root) - signed)
+
+    quotients = {index for index, node in enumerate(graph.nodes) if node.op is Op.DIV and may_be_tiny(node.args[1])}
+    for index, node in graph.nodes_in(Domain.ELEMENT):
+        if index in quotients:
+            yield from state_in(node.args[0]) & signed
+        if node.op is Op.MUL:  # by a reciprocal
+            for factor, other in (node.args, node.args[::-1]):
+                if graph.nodes[other].domain is not Domain.TENSOR and quotients & _sources(graph, other):
+                    yield from state_in(factor) & signed
+
+
+def in_matrices(graph: Graph) -> Iterator[str]:
+    """Yields what goes into a matrix stage. Muon's would raise rounding errors as it raises small singular values."""
+    for node in graph.nodes:
+        if node.op is Op.MATRIX_CALL:
+            yield from _labels(graph, _sources(graph, node.args[0]))
+
+
+def divisors(graph: Graph) -> Iterator[str]:
+    """Yields the slots with which a divisor or a square root could shrink."""
+    yield from _labels(graph, _in_divisors(graph))
+
+
+def _in_divisors(graph: Graph) -> set[int]:
+    """Returns the nodes with which an element's divisor or square root could shrink. Squares are not entered."""
+    nodes = graph.nodes_in(Domain.ELEMENT)
+    found = {node.args[-1] for _, node in nodes if node.op in (Op.DIV, Op.SQRT)}
+    for index, node in reversed(nodes):
+        if index in found:
+            powers = factors_of(graph, index) if node.op is Op.MUL else Counter(set(node.args[node.op is Op.WHERE :]))
+            found.update(arg for arg, power in powers.items() if power % 2)
+    return found
+
+
+def _labels(graph: Graph, nodes: set[int]) -> set[str]:
+    return {graph.nodes[index].label for index in nodes}
+
+
+def _sources(graph: Graph, index: int, stop: Op | None = None) -> set[int]:
+    """Returns a node and those from which it is computed. Scalars, and the operation `stop`, are not looked into."""
+    found = {index}
+    for earlier, node in reversed(list(enumerate(graph.nodes))):
+        if earlier in found and node.domain is not Domain.TENSOR and node.op is not stop:
+            found.update(node.args)
+    return found

@@ -1,0 +1,81 @@
+"""Converts existing state when its storage changes. Either all of it is converted, or none."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._compiler.passes.precision import WEIGHT_KEYS
+from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._runtime.state.slots import Owner, positions_in
+from fusestep._runtime.state.store import Store, all_slots, asked_in, naming_errors, specializer
+from fusestep._runtime.storage import Storage, checked_storages, own_options, storage_of
+
+
+def assign(store: Store, values: Mapping[str, Any]) -> None:
+    """Sets some of the optimizer's storage options, and converts its state.
+
+    A group's own value stays, unless it merely repeats the optimizer's: wrappers copy their arguments into the groups.
+    """
+    groups = [dict(group) for group in store.groups]
+    for group in groups:
+        repeated = [name for name, own in own_options(group, store.options).items() if own == store.options[name]]
+        group.update({name: values[name] for name in repeated if name in values})
+    options = store.options | dict(values)
+    storage_of({}, options)
+    storages = checked_storages(groups, options)
+    converted = _converted(store, storages)
+    with Uninterrupted():
+        for group, new in zip(store.groups, groups, strict=True):
+            group.update(new)
+        store.options.update(values)
+        store.hidden.asked = store.hidden.asked - values.keys() | asked_in(values)
+        _commit(store, converted, storages)
+
+
+def follow_groups(store: Store) -> None:
+    """Converts the state of each group whose own storage options were edited since the last call."""
+    try:
+        if [storage_of(group, store.options) for group in store.groups] == store.hidden.storages:
+            return
+    except (TypeError, ValueError):  # raised again below, with the group's index
+        pass
+    storages = checked_storages(store.groups, store.options)
+    converted = _converted(store, storages)
+    with Uninterrupted():
+        _commit(store, converted, storages)
+
+
+def remember(store: Store, storages: list[Storage]) -> None:
+    """Notes how each group's state is stored now."""
+    store.hidden.storages = storages if any(own_options(group, store.options) for group in store.groups) else []
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _converted(store: Store, storages: list[Storage]) -> dict[Tensor, dict[str, Any]]:
+    """Returns the new state of each parameter that is to be stored otherwise."""
+    converted, positions, known = {}, positions_in(store.groups), store.hidden.storages
+    for index, (group, new) in enumerate(zip(store.groups, storages, strict=True)):
+        old = known[index] if index < len(known) else storage_of({}, store.options)
+        started = [param for param in group["params"] if store.states.get(param)]
+        if old == new or not started:
+            continue
+        before, after = (specializer(store.rule, group, index, storage) for storage in (old, new))
+        for param in (param for param in started if not torch.nn.parameter.is_lazy(param)):
+            old_slots, slots = all_slots(before(param), param), all_slots(after(param), param)
+            state = {key: value for key, value in store.states[param].items() if key in slots or key not in WEIGHT_KEYS}
+            with naming_errors("the state", param, store.groups, index):
+                for key, slot in slots.items():
+                    if state.get(key) is not None and slot != old_slots.get(key):
+                        state[key] = slot.load(state[key], Owner(param, group, positions))
+            converted[param] = state
+    return converted
+
+
+def _commit(store: Store, converted: Mapping[Tensor, dict[str, Any]], storages: list[Storage]) -> None:
+    for param, state in converted.items():  # into the same dict, which users may hold
+        store.states[param].clear()
+        store.states[param].update(state)
+    remember(store, storages)

@@ -1,0 +1,216 @@
+"""Makes a checkpoint's state the optimizer's own.
+
+PyTorch's loader shares tensors with the checkpoint, keeps its layout, rounds scalars to the parameter's dtype, and
+takes time quadratic in the number of parameters. So it is left to run the hooks and to match the groups.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.passes.block_codes import keys_of
+from fusestep._compiler.passes.codecs import COUNTER
+from fusestep._compiler.passes.precision import WEIGHT_KEYS
+from fusestep._compiler.specialization import Specialization
+from fusestep._runtime import group_state
+from fusestep._runtime.groups import PATH_KEYS
+from fusestep._runtime.state import conversion, migrations, packing
+from fusestep._runtime.state.coded import CodedTensor
+from fusestep._runtime.state.slots import Owner, positions_in, slots_of
+from fusestep._runtime.state.store import SAVED_OPTIONS, Store, all_slots, naming_errors, specializer
+from fusestep._runtime.storage import Storage, checked_storages, own_options
+from fusestep._torch_internals import flattened_states
+
+_KEYS_OF_BITSANDBYTES = {"__bnb_optimizer_quant_state__", "state1"}
+_METADATA = object()  # a key under which that passes through PyTorch's loader, among the states
+
+
+@contextmanager
+def restoring_on_error(optimizer: Optimizer, store: Store) -> Iterator[None]:
+    """Undoes a load that fails. Loading replaces `state` and `param_groups`, and writes into neither."""
+    before = [(own, dict(own)) for own in (vars(optimizer), store.options, vars(store.hidden))]
+    try:
+        yield
+    except BaseException as error:
+        for own, values in before:
+            own.update(values)
+        if isinstance(error, KeyError) and error.args == ("step",):  # from PyTorch's classes
+            raise ValueError("the checkpoint has state with no 'step', in the state itself or in its group") from error
+        raise
+
+
+class _Key(NamedTuple):
+    """Stands for a parameter, as a key that PyTorch's loader does not know and so passes through."""
+
+    identity: int
+
+
+def keyed_by_parameter(metadata: Mapping[str, Any], optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Returns the checkpoint with each state under its parameter's `_Key`. It is the last hook before loading."""
+    keys: dict[Any, _Key] = {}
+    for saved, present in zip(checkpoint["param_groups"], optimizer.param_groups, strict=False):  # it checks the sizes
+        keys.update(zip(saved["params"], (_Key(id(param)) for param in present["params"]), strict=False))
+    states = {keys.get(key, key): state for key, state in checkpoint["state"].items()}
+    for key, counter in metadata.get("counters", {}).items():
+        if key in keys:
+            states[keys[key]] = {**states.get(keys[key], {}), COUNTER: counter}
+    for identity, state in flattened_states().items():
+        if _Key(identity) in states:  # it has put an empty dict under each live key that the checkpoint lacks
+            given = {name: x for name, x in states[_Key(identity)].items() if not isinstance(x, dict) or x}
+            states[_Key(identity)] = state | given
+    return checkpoint | {"state": states | {_METADATA: metadata}}
+
+
+def translate(
+    groups: list[dict[str, Any]],
+    states: dict[Any, Any],
+    translate_group: Callable[[dict[str, Any]], None],
+    translate_state: Callable[[dict[str, Any], Tensor], dict[str, Any]],
+) -> None:
+    """Gives another package's groups and states this optimizer's keys and shapes."""
+    for group in groups:
+        translate_group(group)
+        for param in group["params"]:
+            if (key := _Key(id(param))) in states:
+                states[key] = translate_state(dict(states[key]), param)
+
+
+@torch.inference_mode(False)
+def load(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
+    """Prepares the groups and states that are about to replace an optimizer's, or refuses them.
+
+    The optimizer takes on the checkpoint's storage, except in what its user has asked for.
+    """
+    rule, metadata = store.rule, states.pop(_METADATA, None)
+    _prepare_groups(store, groups, states)
+    # PyTorch's class has yet to fill in what an older checkpoint's groups lack.
+    wholes = [present | group for present, group in zip(store.groups, groups, strict=True)]
+    saved = [
+        [(param, _without_placeholders(store, param, states.pop(key))) for param, key in keys if key in states]
+        for keys in ([(param, _Key(id(param))) for param in group["params"]] for group in groups)
+    ]
+    found = metadata or _options_shown(store, wholes, saved)
+    store.options.update({name: found[name] for name in SAVED_OPTIONS if name in found.keys() - store.hidden.asked})
+    storages, positions, counters = checked_storages(groups, store.options), positions_in(groups), {}
+    for index, (group, storage) in enumerate(zip(groups, storages, strict=True)):
+        specialize = specializer(rule, wholes[index], index, storage)
+        with torch.set_grad_enabled(bool(group.get("differentiable"))):
+            for param, state in saved[index]:
+                with naming_errors("the loaded state", param, groups, index):
+                    state = _own_copy(state, specialize(param), Owner(param, group, positions))
+                if COUNTER in state:
+                    counters[param] = state.pop(COUNTER)
+                if state:
+                    states[param] = state
+    store.hidden.counters = counters
+    conversion.remember(store._replace(groups=groups), storages)
+
+
+def _prepare_groups(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
+    """Gives the loaded groups what they keep of the optimizer's, and what they lack."""
+    rule = store.rule
+    # An older checkpoint may lack these. One that lacks others is of another optimizer.
+    optional = {slot.first for slot in rule.slots.values()}
+    optional |= {option.name for option in rule.hyperparameters if option.default is not Parameter.empty}
+    for index, (group, present) in enumerate(zip(groups, store.groups, strict=True)):
+        for key in (*PATH_KEYS, *store.hidden.asked & own_options(group, store.options).keys()):
+            group.pop(key, None)
+        group.update({key: present[key] for key in PATH_KEYS if key in present} | own_options(present, store.options))
+        group.update({key: present[key] for key in present if key in optional and key not in group})
+        has_started = any(states.get(_Key(id(param))) for param in group["params"])
+        if rule.group_slots and has_started and group.keys().isdisjoint(rule.group_slots):
+            raise ValueError(
+                f"the loaded parameter group {index} has no {next(iter(rule.group_slots))!r}, so its state is another "
+                "optimizer's and cannot continue here: load only the model's weights"
+            )
+        group.update(group_state.first_values(rule, group, groups[:index]))
+        if "step" in rule.slots and "step" in group:
+            _move_step_into_state(group, states, keep="step" in present)
+
+
+def _without_placeholders(store: Store, param: Tensor, loaded: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns loaded state with one form of each slot.
+
+    `set_optimizer_state_dict` merges a full checkpoint into the optimizer's own, whose form is then a placeholder.
+    """
+    state, present = dict(loaded), store.states.get(param, {})
+    for key in store.rule.slots:
+        if isinstance(present.get(key), CodedTensor) and state.get(key) is not None:
+            state = {name: value for name, value in state.items() if name not in keys_of(key)}
+    return state
+
+
+def _options_shown(
+    store: Store, groups: list[dict[str, Any]], saved: list[list[tuple[Tensor, dict[str, Any]]]]
+) -> dict[str, Any]:
+    """Returns the optimizer's storage options as far as a checkpoint's keys show them."""
+    found: dict[str, Any] = {}
+    for index, (group, states) in enumerate(zip(groups, saved, strict=True)):
+        if states:
+            auto, own = specializer(store.rule, group, index, Storage("auto")), own_options(group, store.options)
+            shown = {"state_bits": None} | migrations.options_in((p, state, auto(p)) for p, state in states)
+            found |= {name: value for name, value in shown.items() if name not in own and not found.get(name)}
+    return found
+
+
+def _own_copy(saved: Mapping[str, Any], specialization: Specialization, owner: Owner) -> dict[str, Any]:
+    """Returns a copy of one parameter's saved state, in the form in which a step takes it."""
+    rule, param = specialization.rule, owner.param
+    _refuse_spoilt(rule, saved)
+    if torch.nn.parameter.is_lazy(param):  # the first step checks and converts the state
+        return {key: copy.deepcopy(x) if key == "step" else _moved(x, param) for key, x in saved.items()}
+    state, slots, own = migrations.unpacked(rule, saved, param), all_slots(specialization, param), {}
+    for key, value in state.items():
+        if key in slots:
+            own[key] = None if value is None else slots[key].load(value, owner)
+        elif key != COUNTER and key not in WEIGHT_KEYS:
+            own[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
+    needed = {key: own.get(key) is not None for key, slot in slots_of(specialization).items() if not slot.is_optional}
+    if any(needed.values()) and not all(needed.values()):
+        raise packing.BadState(
+            min(needed, key=needed.__getitem__), "is missing: is the checkpoint another optimizer's?"
+        )
+    return own
+
+
+def _refuse_spoilt(rule: Rule, saved: Mapping[str, Any]) -> None:
+    """Raises for state from which the run would silently start afresh, or go on wrongly."""
+    for key in _KEYS_OF_BITSANDBYTES & saved.keys() - rule.slots.keys():
+        raise packing.BadState(key, "is bitsandbytes', and cannot continue here: load only the model's weights")
+    if isinstance(remainder := saved.get("remainder"), Tensor) and remainder.is_floating_point():
+        raise packing.BadState(
+            "remainder",
+            f"must be int16, but is {remainder.dtype}: an optimizer of PyTorch's casts it when loading, and its bits "
+            "are lost. To go on from the bfloat16 weights, delete that key: "
+            "`for state in checkpoint['state'].values(): state.pop('remainder', None)`",
+        )
+
+
+def _move_step_into_state(group: dict[str, Any], states: dict[Any, Any], keep: bool) -> None:
+    """apex counts steps in the group. Left there, the count would go stale, unless it is the user's own to `keep`."""
+    keys = [_Key(id(param)) for param in group["params"]]
+    uncounted = [key for key in keys if states.get(key) and "step" not in states[key]]
+    for key in uncounted:
+        states[key] = {"step": float(group["step"]), **states[key]}
+    if uncounted and not keep:
+        del group["step"]
+
+
+def _moved(value: Any, param: Tensor) -> Any:
+    """A copy of state that no rule declares. Floats with dimensions follow the parameter's dtype, as in PyTorch."""
+    if isinstance(value, Tensor):
+        is_alike = value.is_floating_point() and param.is_floating_point() and value.dim() > 0
+        return value.to(param.device, param.dtype if is_alike else value.dtype, copy=True)
+    if isinstance(value, dict):
+        return {key: _moved(item, param) for key, item in value.items()}
+    if isinstance(value, deque):
+        return deque((_moved(item, param) for item in value), value.maxlen)
+    return type(value)(_moved(item, param) for item in value) if type(value) in (list, tuple, set) else value

@@ -1,0 +1,113 @@
+"""All that is known of what earlier releases stored. tests/releases holds their checkpoints and pickles.
+
+- Format 1, of 0.1: PyTorch's `state_dict`, plus the keys of `precision`.
+- Format 2, of 0.2: the keys of `state_bits` too. A pickle has the same keys in its live state.
+- Format 3: the same keys, with metadata that names the storage. A checkpoint that was copied key by key, as
+  `torch.distributed.checkpoint` does, has lost that and is read as format 2.
+
+Pickles also name `fusestep._scaler` (0.1), `fusestep._integrations.converting._blank` and each optimizer's module.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.passes.block_codes import keys_of
+from fusestep._compiler.passes.codecs import COUNTER
+from fusestep._compiler.passes.precision import WEIGHT_KEYS
+from fusestep._compiler.specialization import Specialization
+from fusestep._native import Limit
+from fusestep._runtime.options import AS_ADOPTED
+from fusestep._runtime.state import packing
+from fusestep._runtime.state.coded import CodedTensor
+from fusestep._runtime.state.store import SAVED_OPTIONS, Hidden, Store
+from fusestep._runtime.storage import Storage
+
+OPTIONS_KEY: Final = "_extras"  # of the step options in a pickle
+HIDDEN_KEY: Final = "_storage"  # of what is kept beside them, since format 3
+
+
+def alias_moved_modules() -> None:
+    """Lets a pickle find the `GradScaler` of 0.1."""
+    sys.modules["fusestep._scaler"] = sys.modules["fusestep"]
+
+
+def unpacked(rule: Rule, state: Mapping[str, Any], param: Tensor) -> dict[str, Any]:
+    """Returns a parameter's saved state with each slot under the rule's own key. No tensor is copied.
+
+    Codes win over a tensor beside them, which the steps of 0.2 ignored.
+    """
+    result = dict(state)
+    for key in (key for key in rule.slots if packing.is_packed(state, key)):
+        result[key] = packing.unpacked(state, key, param.dtype)
+        for part in keys_of(key):
+            del result[part]
+    return result
+
+
+def options_in(saved: Iterable[tuple[Tensor, Mapping[str, Any], Specialization]]) -> dict[str, Any]:
+    """Returns the storage options that a checkpoint without metadata shows by its keys.
+
+    `saved` has each parameter with its state, and with its specialization under `precision="auto"`.
+    """
+    found: dict[str, Any] = {}
+    large: list[Tensor] = []  # the parameters that have a counter, which either option would explain
+    has_small_without_counter = False
+    for param, state, auto in saved:
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        is_large = any(tensor.numel() >= Limit.LARGE_TENSOR for tensor in tensors.values())
+        if any(packing.is_packed(state, key) for key in auto.rule.slots):
+            found["state_bits"] = 8
+        elif COUNTER in state and is_large:
+            large.append(param)
+        elif COUNTER in state:
+            found["precision"] = "stochastic"
+        has_small_without_counter |= not is_large and COUNTER not in state
+        if WEIGHT_KEYS & state.keys() and found.get("precision") != "full":
+            rounded = [key for key, codec in auto.encoding.state.items() if codec.is_random and key in tensors]
+            is_auto = auto.encoding.weight.buffers() and all(tensors[key].itemsize < 4 for key in rounded)
+            found["precision"] = "auto" if is_auto else "full"
+    narrow = [param.dtype in (torch.bfloat16, torch.float16) for param in large]
+    if any(narrow) and not has_small_without_counter:
+        found.setdefault("precision", "stochastic")
+    if large and not (all(narrow) and found.get("precision") == "stochastic"):
+        found.setdefault("state_bits", 16)
+    return found
+
+
+def pickled(store: Store) -> dict[str, Any]:
+    """Returns what a pickle has beyond PyTorch's, or in its place. All of it has plain types."""
+    hidden = store.hidden
+    own = {"asked": set(hidden.asked), "counters": hidden.counters, "storages": list(map(tuple, hidden.storages))}
+    coded = [(p, key) for p, state in store.states.items() for key in store.rule.slots if _is_coded(state, key)]
+    states = defaultdict(dict, store.states) if coded else store.states
+    for param, key in coded:
+        others = {name: value for name, value in states[param].items() if name != key}
+        states[param] = others | packing.packed(key, store.states[param][key])
+    return {"state": states, OPTIONS_KEY: dict(store.options), HIDDEN_KEY: own}
+
+
+def unpickled(rule: Rule, pickle: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an optimizer's attributes, given its pickle from any release."""
+    attributes = dict(pickle)
+    options, states = AS_ADOPTED | attributes.pop(OPTIONS_KEY), pickle["state"]
+    before_format_3 = {"asked": {name for name in SAVED_OPTIONS if options[name]}, "counters": {}, "storages": []}
+    own = attributes.pop(HIDDEN_KEY, before_format_3)
+    hidden = Hidden(own["asked"], own["counters"], [Storage(*storage) for storage in own["storages"]])
+    for param, state in states.items():
+        if isinstance(param, Tensor) and not torch.nn.parameter.is_lazy(param):
+            new = unpacked(rule, state, param)
+            if COUNTER in new:
+                hidden.counters[param] = new.pop(COUNTER)
+            if new.keys() != state.keys():
+                states[param] = new
+    return attributes | {"_step_options": options, "_hidden": hidden}
+
+
+def _is_coded(state: Any, key: str) -> bool:
+    return isinstance(state, dict) and isinstance(state.get(key), CodedTensor)

@@ -1,0 +1,42 @@
+"""Where PyTorch keeps parts of a checkpoint that it does not hand to an optimizer."""
+
+import inspect
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor
+
+
+def with_metadata(checkpoint: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
+    """Returns the checkpoint with a note that is none of its keys, as modules make theirs. `torch.save` keeps it."""
+    result = OrderedDict(checkpoint)
+    result._metadata = {"fusestep": metadata}  # type: ignore[attr-defined]
+    return result
+
+
+def metadata_of(checkpoint: Any) -> dict[str, Any]:
+    """Returns that note, or an empty one."""
+    return dict(getattr(checkpoint, "_metadata", {}).get("fusestep", {}))
+
+
+def flattened_states() -> dict[int, dict[str, Any]]:
+    """Returns the states, by their parameter's identity, that `torch.distributed.checkpoint` is loading from flat keys.
+
+    Under `flatten_optimizer_state_dict` it hands over only the keys that the optimizer's live state has.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_load_optim_state_dict":
+        frame = frame.f_back
+    if not frame:
+        return {}
+    owners = {
+        f"state.{name}": id(param)
+        for param, names in frame.f_locals["info"].fqn_param_mapping.items()
+        for name in (names if isinstance(param, Tensor) else ())
+    }
+    states: dict[int, dict[str, Any]] = {}
+    for path, value in frame.f_locals["state_dict"].items():
+        owner, _, key = path.rpartition(".")
+        if owner in owners:
+            states.setdefault(owners[owner], {})[key] = value
+    return states

@@ -9,7 +9,6 @@ from support import LAMB, PACKAGED_TYPICAL, PATHS, PRODIGY, bits, every_float, p
 
 import fusestep
 from fusestep import optim
-from fusestep._backends import llvm as cpu
 from fusestep._compiler.frontend.tracer import MAX_TOTALS
 from fusestep._compiler.ir import Domain
 from fusestep._compiler.schedule import MAX_TEMPORARIES, schedule
@@ -182,15 +181,6 @@ def test_the_fewest_passes_and_only_the_last_writes(name, passes):
     assert sum(stage.domain is Domain.ELEMENT for stage in stages) == passes
     writes = [min(stage.graph.written) < len(graph.operands) for stage in stages]
     assert writes == sorted(writes)
-
-
-@pytest.mark.cpu
-def test_new_shapes_compile_nothing(ran):
-    optim.Adafactor(parameters((3, 4), 5, (2, 3, 4))).step()
-    compiled = cpu.map_kernel_for.cache_info().misses
-    optim.Adafactor(parameters((700, 1), (300, 400), 77, (), (5, 6, 1, 2))).step()
-    assert cpu.map_kernel_for.cache_info().misses == compiled
-    assert ran == {"kernel": 8}
 
 
 class Declared(optim.Base):

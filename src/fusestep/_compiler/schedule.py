@@ -76,6 +76,37 @@ def schedule_terms(graph: Graph) -> Program:
     return Program((*scheduler.stages_before(), last))
 
 
+@lru_cache(CACHE_SIZE)
+def without_unit_axes(graph: Graph, axes: int) -> Graph:
+    """Returns the graph for a contiguous tensor whose size is 1 along some axes, which are given as bits.
+
+    Nothing is reduced along those. So where rows have one element each, they become elements, and need no temporary.
+    """
+
+    def widened(domain: Domain) -> Domain:
+        return Domain(int(domain) | axes) if domain.is_partial else domain
+
+    def is_trivial(node: Node) -> bool:
+        return widened(graph.nodes[node.args[0]].domain) is widened(node.domain)
+
+    def is_one(node: Node) -> bool:
+        return node.op is Op.SIZE and not int(node.label, 16) & ~axes
+
+    has_changes = any(widened(node.domain) is not node.domain for node in graph.nodes)
+    # An element's square could overflow, where a reduction's float64 does not.
+    if not has_changes or any(node.op is Op.SUM_SQUARES and is_trivial(node) for node in graph.nodes):
+        return graph
+    tracer, values = Tracer(), list[Traced]()
+    for node in graph.nodes:
+        if (node.op in REDUCTIONS and is_trivial(node)) or (node.op is Op.DIV and is_one(graph.nodes[node.args[1]])):
+            values.append(values[node.args[0]])
+        else:
+            values.append(tracer.record(node._replace(domain=widened(node.domain)), [values[arg] for arg in node.args]))
+    operands = {operand: operand._replace(domain=widened(operand.domain)) for operand in graph.operands}
+    outputs = {operands[operand]: values[index] for operand, index in graph.outputs}
+    return tracer.graph(list(operands.values()), graph.scalars, outputs)
+
+
 class _Scheduler:
     """Computes each temporary as early as it can, which gives the fewest passes over the elements."""
 

@@ -41,14 +41,15 @@ class Access:
     TOTAL: int
     TERM: int
     SCALAR: int
-    REPEAT: int
+    READ: int
     WRITE: int
+    SUM: int
+    MAXIMUM: int
 
 class Limit:
     MAX_TOTALS: int
     MAX_TEMPORARIES: int
     MAX_DIMS: int
-    ONE_THREAD: int
     MAX_OPERANDS: int
     MAX_SCALARS: int
     CODE_BLOCK: int
@@ -155,6 +156,13 @@ class Plan:
     def staged(self, device: int, /) -> tuple[list[int], list[tuple[Graph, bytes, bytes]]]:
         """Returns the positions of a device's staged entries, and their graphs, dtype codes, and sizes and strides."""
 
+    def host_programs(self, program_for: Callable[[Graph, bytes, bytes, int], Any], /) -> tuple[list[int], list[Any]]:
+        """Returns the positions of the host's staged entries, and `program_for(graph, codes, order, width)` for each.
+
+        `order` has the axes whose size is not 1, innermost in memory first. They count from the last dimension.
+        `width` is the size of the first of them if that is short, and else 0.
+        """
+
     def staged_graphs(self) -> set[Graph]: ...
     def run_stages(
         self,
@@ -162,7 +170,7 @@ class Plan:
         shared: tuple[Any, ...],
         totals: tuple[float, ...],
         terms: int,  # the address of MAX_TOTALS float64 numbers for each entry, or 0 if the programs write tensors
-        workspaces: list[int] | None,  # the address of each entry's, if it has to outlast the call
+        shards: list[tuple[bytearray, bytes]] | None,  # each entry's lasting workspace, and its whole ndim and sizes
         stage: int,  # or -1 for all
         /,
     ) -> None: ...
@@ -209,7 +217,7 @@ def plan_lists(
     writes_gradients: bool,
     /,
 ) -> Plan: ...
-def encode_program(workspace: int, stages: tuple[tuple[Any, ...], ...], /) -> bytearray:
+def encode_program(slot_count: int, result_count: int, stages: tuple[tuple[Any, ...], ...], /) -> bytearray:
     """Returns the structures of csrc/stages.c, from tuples of their fields."""
 
 def free_gradients(params: Iterable[Tensor], /) -> None:

@@ -8,13 +8,12 @@
 __attribute__((weak)) void scalar_stage(char *, char *, char *);
 __attribute__((weak)) void element_stage(char **, char *, int64_t, int64_t, int64_t);
 __attribute__((weak)) double reduce(char *, int64_t, int64_t, double);
-__attribute__((weak)) void move(char *, char *, int64_t, int64_t, int64_t, int64_t);
 
-enum { SCALAR_STAGE, ELEMENT_STAGE, REDUCE, MOVE };
+enum { SCALAR_STAGE, ELEMENT_STAGE, REDUCE };
 enum { MAX_BUFFERS = 64 };
 
 typedef struct {
-    int64_t function, buffer_count, integers[4];
+    int64_t function, buffer_count, integers[3];
     double real;
 } Request;
 
@@ -39,7 +38,6 @@ int main(void) {
             case SCALAR_STAGE: scalar_stage(pointers[0], pointers[1], pointers[2]); break;
             case ELEMENT_STAGE: element_stage(pointers + 1, pointers[0], n[0], n[1], n[2]); break;
             case REDUCE: result = reduce(pointers[0], n[0], n[1], request.real); break;
-            case MOVE: move(pointers[0], pointers[1], n[0], n[1], n[2], n[3]); break;
         }
 
         fwrite(&result, sizeof result, 1, stdout);

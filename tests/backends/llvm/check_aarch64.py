@@ -19,8 +19,8 @@ from llvmlite import binding as llvm
 from support import ADAMW, FLOATS, PACKAGED_TYPICAL, TYPICAL, Case, bits, forget_kernels, parameters, randomise_grads
 
 import fusestep
-from fusestep._backends.llvm import jit, map_kernel, norm_kernel, stages, tile_kernel
-from fusestep._compiler.ir import Domain
+from fusestep._backends.llvm import jit, map_kernel, norm_kernel
+from fusestep._compiler.ir import Domain, Op
 from fusestep._native import Limit
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
@@ -30,14 +30,15 @@ TARGETS = {
     "neoverse-v1": jit.Target("aarch64-unknown-linux-gnu", "neoverse-v1", ("+neon", "+sve", "+bf16", "+fullfp16")),
 }
 EMULATED_CPUS = {"cortex-a53": "cortex-a53", "neoverse-v1": "max,sve256=on"}
-FUNCTIONS = "scalar_stage", "element_stage", "reduce", "move"  # in the order of the driver's enum
+FUNCTIONS = "scalar_stage", "element_stage", "reduce"  # in the order of the driver's enum
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # as from a callback
 
 
-def map_calls(call, graph, dtypes, target, on_rows=False):
+def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
     """Returns the callbacks that stand in for a module's functions. A span is (pointer, first item, end, item size)."""
     result_count = map_kernel.result_count(graph)
+    touched = graph.written | {graph.positions[node.label] for node in graph.nodes if node.op is Op.LOAD}
 
     @CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
     def scalar_stage(scalars, state, results):
@@ -52,6 +53,14 @@ def map_calls(call, graph, dtypes, target, on_rows=False):
             (data[at], *ranges.get(own.domain, (0, int(on_rows and own.domain.is_partial))), dtypes[at].itemsize)
             for at, own in enumerate(graph.operands)
         ]
+        if loops:
+            spans.append((extents := data[len(spans)], 0, loops.depth * (1 + len(loops.temporaries)), 8))
+            lengths, *strides = torch.tensor((c_int64 * spans[-1][2]).from_address(extents)).view(-1, loops.depth)
+            for own, steps in zip(loops.temporaries, strides, strict=True):
+                last = ((lengths - 1) * steps * torch.tensor(own.varies)).sum().item()
+                spans[own.position] = data[own.position], 0, last + 1, 8
+            for at in set(graph.operands_in(Domain.ELEMENT)) - touched - {own.position for own in loops.temporaries}:
+                spans[at] = data[at], 0, 0, 1  # such as the parameter, in a pass over its rows
         call("element_stage", [(results, 0, result_count, 8), *spans], begin, end, first_index)
 
     return {"scalar_stage": scalar_stage, "element_stage": element_stage}
@@ -63,16 +72,6 @@ def norm_calls(call, order, dtype, target):
         return call("reduce", [(data, begin, end, dtype.itemsize)], begin, end, real=given_order)
 
     return {"reduce": reduce}
-
-
-def tile_calls(call, op, dtype, stride):
-    @CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_int64)
-    def move(tile, values, length, runs, given_stride, run_stride):
-        last = (runs - 1) * run_stride + (length - 1) * (given_stride if stride is None else stride)
-        spans = [(tile, 0, length * runs, dtype.itemsize), (values, 0, last + 1, 8)]
-        call("move", spans, length, runs, given_stride, run_stride)
-
-    return {"move": move}
 
 
 class Emulator:
@@ -94,8 +93,7 @@ class Emulator:
 
     def load(self, module, *names):
         target, program = TARGETS[self.name], self.folder / f"kernel{len(self.processes)}"
-        parsed = llvm.parse_assembly(str(module))
-        parsed.triple = target.triple
+        parsed = jit.parse(module, target)
         program.with_suffix(".o").write_bytes(target.machine().emit_object(parsed))
         subprocess.run([COMPILER, "-no-pie", self.driver, program.with_suffix(".o"), "-lm", "-o", program], check=True)
         command = EMULATOR, "-cpu", EMULATED_CPUS[self.name], "-L", "/usr/aarch64-linux-gnu", program
@@ -105,9 +103,7 @@ class Emulator:
 
     def call(self, process, function, spans, *integers, real=0.0):
         self.calls[function] += 1
-        process.stdin.write(
-            struct.pack("6qd", FUNCTIONS.index(function), len(spans), *(*integers, 0, 0, 0, 0)[:4], real)
-        )
+        process.stdin.write(struct.pack("5qd", FUNCTIONS.index(function), len(spans), *(*integers, 0, 0, 0)[:3], real))
         sent = []
         for pointer, first, end, item_size in spans:
             address = ((pointer or 0) + first * item_size) % 2**64
@@ -124,12 +120,6 @@ class Emulator:
         for process in self.processes:
             process.communicate()
         assert not any(process.returncode for process in self.processes)
-
-
-def forget_all_kernels():
-    forget_kernels()
-    stages._layout.cache_clear()
-    stages._tile_kernel.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -150,14 +140,14 @@ def compare(request, driver, tmp_path, monkeypatch, threads, ran):
     def results_of(function):
         """All NaNs are made alike, since the sign of a new one is the processor's choice."""
         torch.manual_seed(0)
-        forget_all_kernels()
+        forget_kernels()
         return [x.detach().where(x == x, math.nan) if x.is_floating_point() else x for x in function()]
 
     def compare(function, roundings=0):
         expected = results_of(function)
         monkeypatch.setattr(jit, "host", lambda: TARGETS[request.param])
         monkeypatch.setattr(jit, "load", emulator.load)
-        for kernel, calls_of in ((map_kernel, map_calls), (norm_kernel, norm_calls), (tile_kernel, tile_calls)):
+        for kernel, calls_of in ((map_kernel, map_calls), (norm_kernel, norm_calls)):
             monkeypatch.setattr(kernel, "build", emulator.describing(kernel.build, calls_of))
         for ours, theirs in zip(results_of(function), expected, strict=True):
             if roundings:
@@ -170,7 +160,7 @@ def compare(request, driver, tmp_path, monkeypatch, threads, ran):
     threads(1)
     emulator = Emulator(request.param, driver, tmp_path)
     yield compare
-    forget_all_kernels()
+    forget_kernels()
     emulator.close()
 
 
@@ -194,11 +184,10 @@ def with_zeros_and_denormals(params):
 def test_each_optimizer_with_clipping(case, compare):
     def run():
         dtypes = FLOATS if case in TYPICAL[:4] else [torch.float32]
-        params = [param for dtype in dtypes for param in parameters((5, 7), (67, 131), dtype=dtype)]
+        params = [param for dtype in dtypes for param in parameters((5, 7), (67, 131), (4, 5, 3, 3), dtype=dtype)]
         return trained(case.ours(params, max_grad_norm=1.0), params, with_zeros_and_denormals)
 
-    reduces = case.name in ("Adafactor", "Lamb", "Lars", "StableAdamW", "Prodigy")
-    assert compare(run) >= set(FUNCTIONS if reduces else FUNCTIONS[:3])
+    assert compare(run) == set(FUNCTIONS)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +206,7 @@ def test_precisions_and_small_state(dtype, options, compare):
         params = parameters(4501, dtype=dtype)
         return trained(ADAMW.ours(params, max_grad_norm=1.0, **options), params, with_zeros_and_denormals)
 
-    assert compare(run) == set(FUNCTIONS[:3])
+    assert compare(run) == set(FUNCTIONS)
 
 
 @pytest.mark.parametrize("case", [ADAMW, Case("RowWiseAdagrad", {})], ids=lambda case: case.name)
@@ -230,7 +219,7 @@ def test_lazy_steps(case, compare):
         params = parameters((50, 23))
         return trained(case.ours(params, max_grad_norm=1.0, lazy=True), params, sparse_gradients)
 
-    assert compare(run) == set(FUNCTIONS[:3])
+    assert compare(run) == set(FUNCTIONS)
 
 
 def test_norms(compare):
@@ -251,7 +240,7 @@ def test_infinities_and_nans(options, compare):
         params = [param for dtype in FLOATS for param in parameters(4501, dtype=dtype)]
         return trained(ADAMW.ours(params, max_grad_norm=math.inf, **options), params, spoiled)
 
-    assert compare(run) == set(FUNCTIONS[:3])
+    assert compare(run) == set(FUNCTIONS)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,10 @@ def results():
     small = ADAMW.ours([param for dtype in FLOATS[:3] for param in parameters(4500, dtype=dtype)], state_bits=8)
     small.step()
     small.step()
-    return found, snapshot(small)
+    factored = fusestep.optim.Adafactor(parameters((37, 53), (53, 7), (5, 4, 3, 3), (300, 301), 1001))
+    factored.step()
+    factored.step()
+    return found, snapshot(small), snapshot(factored)
 
 
 @pytest.mark.parametrize("name", [name for name in TARGETS if set(TARGETS[name].features) <= set(jit.host().features)])

@@ -35,7 +35,6 @@ _ON_NUMBERS: dict[Op, Callable[..., Any]] = {
 }
 _CONVERSIONS: dict[Op, Callable[[Tensor], Tensor]] = {
     Op.TO_INT: lambda x: x,
-    Op.TO_FLOAT: lambda x: x,
     Op.TO_BITS: lambda x: x.float().view(torch.int32),
     Op.FROM_BITS: lambda x: x.view(torch.float32),
     Op.ROUND_TO_FLOAT16: lambda x: x.float().half(),

@@ -9,6 +9,7 @@ from typing import Any
 
 from fusestep._backends.counters import counts
 from fusestep._backends.llvm import jit, map_kernel, norm_kernel
+from fusestep._backends.llvm.loops import Loops
 from fusestep._compiler.ir import CACHE_SIZE, Graph
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._native import DTYPES, HAS_FLOAT64, Number, Plan, real_dtypes
@@ -42,10 +43,12 @@ def norm(plan: Plan, order: float) -> float | None:
 
 
 @lru_cache(CACHE_SIZE)
-def map_kernel_for(graph: Graph, passes: int, codes: bytes, on_rows: bool) -> tuple[Any, ...]:
-    """Returns the kernel of a flat graph, or of one for rows, as `Plan.map` asks for it."""
+def map_kernel_for(
+    graph: Graph, passes: int, codes: bytes, on_rows: bool, loops: Loops | None = None
+) -> tuple[Any, ...]:
+    """Returns the kernel of a flat graph, or of one for rows, as `Plan.map` asks for it. A stage has `loops`."""
     graph = with_passes(graph, passes)
-    module = map_kernel.build(graph, real_dtypes(codes), jit.host(), on_rows)
+    module = map_kernel.build(graph, real_dtypes(codes), jit.host(), on_rows, loops)
     library = jit.load(module, "scalar_stage", "element_stage")
     return library["scalar_stage"], library["element_stage"], map_kernel.result_count(graph), library
 

@@ -39,6 +39,10 @@ def like(value: Any, element: Any) -> Any:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
 
+def lanes_of(value: Any) -> int:
+    return int(value.type.count) if isinstance(value.type, ir.VectorType) else 1
+
+
 def is_integer(value: Any) -> bool:
     """Returns whether a value, or each of its lanes, is an integer."""
     return isinstance(getattr(value.type, "element", value.type), ir.IntType)
@@ -125,12 +129,6 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
             return x
         raise NotImplementedError(op)
 
-    def to_float(self, op: Op, integer: Any, element: Any) -> Any:
-        """Emits TO_FLOAT or FROM_BITS."""
-        if op is Op.TO_FLOAT:
-            return self.sitofp(integer, like(integer, element))
-        return self.convert(self.bitcast(integer, like(integer, F32)), element)
-
     def compare(self, op: Op, x: Any, y: Any) -> Any:
         """Emits a comparison that gives a bit. Only NE is true of a NaN."""
         on_floats = self.fcmp_unordered if op is Op.NE else self.fcmp_ordered
@@ -144,6 +142,15 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         if not isinstance(integers.type, ir.VectorType):
             return integers
         return self._call(f"llvm.vector.reduce.smax.v{integers.type.count}i32", I32, [integers])
+
+    def fold(self, values: Any, join: Callable[[Any, Any], Any], lanes: int = 1) -> Any:
+        """Joins a vector's halves until so many lanes are left."""
+        while (half := lanes_of(values) // 2) >= lanes:
+            if half == 1:
+                return join(*(self.extract_element(values, I32(lane)) for lane in (0, 1)))
+            masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
+            values = join(*(self.shuffle_vector(values, values, mask) for mask in masks))
+        return values
 
     def is_nan(self, value: Any) -> Any:
         return self.fcmp_unordered("!=", value, value)

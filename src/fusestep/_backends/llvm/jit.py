@@ -66,6 +66,19 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(host().machine())
 
 
+def parse(module: ir.Module, target: Target) -> Any:
+    """Returns a module as LLVM's own object, ready for code generation."""
+    text = str(module)
+    parsed = llvm.parse_assembly(text, llvm.create_context())  # the global context would keep every constant
+    parsed.triple = target.triple
+    parsed.verify()
+    if " = alloca " in text:  # llvmlite leaks a kilobyte or two each time that it runs passes
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()  # which moves variables, such as accumulators, from the stack into registers
+        passes.run(parsed, llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options()))
+    return parsed
+
+
 def load(module: ir.Module, *names: str) -> Any:
     """Compiles a module. Returns a mapping from names to functions' addresses, which unloads them when it is freed.
 
@@ -73,10 +86,8 @@ def load(module: ir.Module, *names: str) -> Any:
     only one's result.
     """
     with _lock:
-        parsed = llvm.parse_assembly(str(module), llvm.create_context())  # the global context would keep every constant
-        parsed.triple = host().triple
-        parsed.verify()
-        library = llvm.JITLibraryBuilder().add_object_img(_machine(host()).emit_object(parsed)).add_current_process()
+        code = _machine(host()).emit_object(parse(module, host()))
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             library.export_symbol(name)
         serial_number = next(_serial_numbers)

@@ -10,8 +10,9 @@ from llvmlite import ir
 from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.llvm import denormals, zeros
 from fusestep._backends.llvm.blocks import Blocks
-from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter
+from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter, like
 from fusestep._backends.llvm.jit import Target
+from fusestep._backends.llvm.loops import Loops, Nest
 from fusestep._backends.llvm.row_kernel import Row
 from fusestep._backends.llvm.streams import STORED, Stream, float16_conversions
 from fusestep._compiler.ir import GRAD, Domain, DType, Graph, Node, Op
@@ -25,11 +26,21 @@ def result_count(graph: Graph) -> int:
     return len(graph.scalar_outputs) + len(graph.uniforms)
 
 
-def build(graph: Graph, dtypes: Sequence[torch.dtype], target: Target, on_rows: bool = False) -> ir.Module:
-    """Returns the module for operands of these dtypes. With `on_rows`, it is for one row at a time."""
+def uses_blocks(graph: Graph) -> bool:
+    """Returns whether a graph has values for blocks. A stage may have such operands, and leave them alone."""
+    return bool(graph.nodes_in(Domain.BLOCK)) or any(operand.domain is Domain.BLOCK for operand, _ in graph.outputs)
+
+
+def build(
+    graph: Graph, dtypes: Sequence[torch.dtype], target: Target, on_rows: bool = False, loops: Loops | None = None
+) -> ir.Module:
+    """Returns the module for operands of these dtypes. With `on_rows`, it is for one row at a time.
+
+    With `loops`, the graph is a stage's. Its temporaries are float64 in memory, whatever their `dtypes`.
+    """
     module = ir.Module()
     _scalar_stage(module, graph, target)
-    _element_stage(module, graph, dtypes, target, on_rows)
+    _element_stage(module, graph, dtypes, target, on_rows, loops)
     return module
 
 
@@ -55,7 +66,7 @@ def _scalar_stage(module: ir.Module, graph: Graph, target: Target) -> None:
 
 
 def _element_stage(
-    module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype], target: Target, on_rows: bool
+    module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype], target: Target, on_rows: bool, loops: Loops | None
 ) -> None:
     e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
     data, results, position, end, first_index = e.function.args
@@ -63,10 +74,15 @@ def _element_stage(
         place: dtypes[place] for place in graph.operands_in(Domain.ELEMENT) + graph.operands_in(Domain.BLOCK)
     }
     working = working_dtype(per_element.values())
-    streams = {
+    widest, in_blocks = VECTOR_BYTES // working.itemsize, uses_blocks(graph)
+    has_short_runs = on_rows or (loops and loops.depth > 1 and not in_blocks)
+    widths = (widest, widest // 4, 1) if has_short_runs else (widest, 1)
+    streams: dict[int, Any] = {
         place: Stream(e, e.item(data, POINTER, place), dtype, target, not on_rows)
         for place, dtype in per_element.items()
     }
+    nest = Nest(e, loops, data, len(graph.operands), widths, in_blocks) if loops else None
+    streams |= nest.streams if nest else {}
     nodes = graph.nodes_in(Domain.ELEMENT)
     loads = {index: streams[graph.positions[node.label]] for index, node in nodes if node.op is Op.LOAD}
 
@@ -106,31 +122,36 @@ def _element_stage(
             if operand.domain.is_partial
         }
         widely = partial(_apply, e, e.apply, working=F64, target=target)
-        row = Row(e, graph, end, VECTOR_BYTES // working.itemsize, STORED[working], for_rows, evaluate, widely)
+        row = Row(e, graph, end, widest, STORED[working], for_rows, evaluate, widely)
         row.emit({index: uniform(slot, graph.nodes[index], torch.float64) for slot, index in slots}, store)
         e.ret_void()
         return
     uniforms = {index: uniform(slot, graph.nodes[index]) for slot, index in slots}
-    if graph.has_blocks:
-        blocks = Blocks(e, graph, uniforms, STORED[working], evaluate, store)
-        blocks.loop(position, end, VECTOR_BYTES // working.itemsize)
-        e.ret_void()
-        return
     may_stall = (
         target.stalls_on_denormals and working is torch.float32 and denormals.may_meet(graph, per_element.values())
     )
 
-    # One body serves whole vectors and the tail, so an element's result does not depend on its place.
-    widest = VECTOR_BYTES // working.itemsize
-    for lanes in (widest, widest // 4, 1) if on_rows else (widest, 1):
-        splats = {index: e.splat(value, lanes) for index, value in uniforms.items()}
-        loop = denormals.loop if may_stall and lanes == widest else _loop
-        run = partial(loop, e, lanes=lanes, load=partial(load, lanes), body=partial(body, lanes, splats))
-        if lanes == widest and not on_rows and can_skip_zeros(graph):
-            may_skip = zeros.is_harmless(e, graph, uniforms, STORED[working])
-            position = zeros.loop(e, position, end, lanes, streams[graph.positions[GRAD.name]], may_skip, run)
-        else:
-            position = run(position, end)
+    def body_for(lanes: int) -> Callable[..., None]:
+        return partial(body, lanes, {index: e.splat(value, lanes) for index, value in uniforms.items()})
+
+    def run(position: Any, end: Any) -> None:
+        # One body serves whole vectors and the tail, so an element's result does not depend on its place.
+        for lanes in widths:
+            loop = denormals.loop if may_stall and lanes == widest else _loop
+            vectors = partial(loop, e, lanes=lanes, load=partial(load, lanes), body=body_for(lanes))
+            if lanes == widest and not on_rows and can_skip_zeros(graph):
+                may_skip = zeros.is_harmless(e, graph, uniforms, STORED[working])
+                position = zeros.loop(e, position, end, lanes, streams[graph.positions[GRAD.name]], may_skip, vectors)
+            else:
+                position = vectors(position, end)
+
+    over = (
+        partial(Blocks(e, graph, uniforms, STORED[working], evaluate, store).loop, lanes=widest) if in_blocks else run
+    )
+    if nest:
+        nest.emit(position, end, over, lambda lanes, at: body_for(lanes)(at, load(lanes, at), e.apply))
+    else:
+        over(position, end)
     e.ret_void()
 
 
@@ -139,8 +160,8 @@ def _apply(e: Emitter, apply: Callable[..., Any], node: Node, args: list[Any], w
     if node.op is Op.ROUND_TO_FLOAT16:
         widen, narrow = float16_conversions(target)
         return e.convert(widen(e, narrow(e, e.convert(args[0], F32))), working)
-    if node.op in (Op.TO_FLOAT, Op.FROM_BITS):
-        return e.to_float(node.op, args[0], working)
+    if node.op is Op.FROM_BITS:
+        return e.convert(e.bitcast(args[0], like(args[0], F32)), working)
     return apply(node.op, *args)
 
 

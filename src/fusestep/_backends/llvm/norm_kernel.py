@@ -1,14 +1,13 @@
 """The kernel that reduces a block of elements, in float64 and in an order that no processor changes."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from llvmlite import ir
 
-from fusestep._backends.llvm.emitter import F64, I32, I64, POINTER, Emitter
+from fusestep._backends.llvm.emitter import F64, I64, POINTER, Emitter
 from fusestep._backends.llvm.jit import Target
 from fusestep._backends.llvm.streams import Stream
 from fusestep._compiler.ir import Op
@@ -36,14 +35,6 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
     total = F64(0.0)
     if order:  # `pow` has no vector form
         position, sums = e.loop(position, end, LANES, partial(body, LANES), ir.VectorType(F64, LANES)(None))
-        total = fold(e, sums, combine)
+        total = e.fold(sums, combine)
     e.ret(e.loop(position, end, 1, partial(body, 1), total)[1])
     return module
-
-
-def fold(e: Emitter, sums: Any, combine: Callable[[Any, Any], Any], lanes: int = 1) -> Any:
-    """Combines a vector's halves until so many lanes are left."""
-    while (half := sums.type.count // 2) >= max(lanes, 2):
-        masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
-        sums = combine(*(e.shuffle_vector(sums, sums, mask) for mask in masks))
-    return sums if lanes > 1 else combine(*(e.extract_element(sums, I32(lane)) for lane in (0, 1)))

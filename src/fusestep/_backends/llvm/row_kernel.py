@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from fusestep._backends.llvm.emitter import F64, I64, Emitter, is_integer, vector
-from fusestep._backends.llvm.norm_kernel import fold
 from fusestep._backends.llvm.streams import Stream
 from fusestep._compiler.ir import REDUCTIONS, Domain, Graph, Node, Op
 
@@ -63,7 +62,7 @@ class Row:
 
         empty = vector(F64, self.lanes)([start] * self.lanes)
         position, totals = e.loop(I64(0), self.width, self.lanes, partial(add, self.lanes), empty)
-        return e.loop(position, self.width, 1, partial(add, 1), fold(e, totals, combine))[1]
+        return e.loop(position, self.width, 1, partial(add, 1), e.fold(totals, combine))[1]
 
     def _elements(self, wanted: Sequence[int], at: Any, lanes: int) -> list[Any]:
         """Emits some nodes for the elements at one place, with all that they need."""

@@ -55,7 +55,6 @@ _OPERATIONS = {
     Op.SHIFT_LEFT: "{0} << {1}",
     Op.SHIFT_RIGHT: "({0}.to(tl.uint32, bitcast=True) >> {1}.to(tl.uint32, bitcast=True)).to(tl.int32, bitcast=True)",
     Op.TO_INT: "{0}.to(tl.int32)",
-    Op.TO_FLOAT: "{0}.to({type})",
     Op.TO_BITS: "{0}.to(tl.float32).to(tl.int32, bitcast=True)",
     Op.FROM_BITS: "{0}.to(tl.float32, bitcast=True).to({type})",
     Op.ROUND_TO_FLOAT16: "{0}.to(tl.float32).to(tl.float16).to({type})",

@@ -82,7 +82,6 @@ class Op(Enum):
     BLOCK_MAXIMUM = (_I,), _I  # the largest of each block's elements
 
     TO_INT = (_F,), _I  # of a whole number
-    TO_FLOAT = (_I,), _F
     TO_BITS = (_F,), _I  # of the value rounded to float32
     FROM_BITS = (_I,), _F
     ROUND_TO_FLOAT16 = (_F,), _F

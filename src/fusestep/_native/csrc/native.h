@@ -201,6 +201,7 @@ void forget_rows(Plan *plan);
 // stages.c
 PyObject *encode_program(PyObject *module, PyObject *args);
 PyObject *plan_staged(PyObject *self, PyObject *device);
+PyObject *plan_host_programs(PyObject *self, PyObject *program_for);
 PyObject *plan_staged_graphs(PyObject *self, PyObject *nothing);
 PyObject *plan_run_stages(PyObject *self, PyObject *args);
 

@@ -222,6 +222,7 @@ static PyMethodDef methods[] = {
     {"refuse", plan_refuse, METH_VARARGS, NULL},
     {"mark_written", plan_mark_written, METH_VARARGS, NULL},
     {"staged", plan_staged, METH_O, NULL},
+    {"host_programs", plan_host_programs, METH_O, NULL},
     {"staged_graphs", plan_staged_graphs, METH_NOARGS, NULL},
     {"run_stages", plan_run_stages, METH_VARARGS, NULL},
     {"map", (PyCFunction)(void (*)(void))plan_map, METH_FASTCALL, NULL},

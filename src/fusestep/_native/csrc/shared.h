@@ -33,20 +33,21 @@
     X(SCALARS, 3)      /* where its scalar arguments begin */ \
     X(POINTERS, 4)     /* one for each operand, from here on */
 
-// How a stage gets at a temporary. From REPEAT on, its kernel sees a tile of elements.
+// How a stage gets at a temporary. From SCALAR on, that lies in the entry's workspace.
 #define ACCESSES(X) \
     X(CONSTANT, 0)     /* reads a number that the shape gives */ \
     X(TOTAL, 1)        /* reads a sum over all entries, */ \
     X(TERM, 2)         /* or writes this entry's term of it */ \
     X(SCALAR, 3)       /* reads one value */ \
-    X(REPEAT, 4)       /* reads a value for each row, say, once for each element */ \
-    X(WRITE, 5)        /* writes a value for each element, or reduces them */
+    X(READ, 4)         /* reads a value for each row, say */ \
+    X(WRITE, 5)        /* writes a value for each of its elements, */ \
+    X(SUM, 6)          /* or reduces them */ \
+    X(MAXIMUM, 7)
 
 #define LIMITS(X) \
     X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) X(MAX_TOTALS, 4) \
     X(MAX_TEMPORARIES, 24)  /* in one stage */ \
     X(MAX_DIMS, 8)          /* of a tensor that a kernel reduces */ \
-    X(ONE_THREAD, 65536)    /* the most elements of an entry whose stages all run on one thread */ \
     X(CODE_BLOCK, 256)     /* the elements that share a value of an operand that has one for each block */ \
     X(LARGE_TENSOR, 4096)  /* from so many elements on, `state_bits` applies */
 

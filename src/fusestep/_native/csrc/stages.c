@@ -1,90 +1,95 @@
-// Runs programs of several stages on the host. A stage's kernel sees its temporaries as tiles, which stay in cache.
+// Runs programs of several stages on the host, as _backends/llvm/stages.py compiles them.
+//
+// A program knows no sizes. It gives each as `axes`, a bit mask that counts from the last dimension, and means the
+// product of those dimensions' sizes.
 #include "native.h"
 
-// A program, as _backends/llvm/stages.py lays it out for one shape. Temporaries are float64, in a workspace.
+#include <math.h>
 
-typedef void (*TileKernel)(void *tile, double *values, int64_t length, int64_t runs, int64_t stride, int64_t run_stride);
+enum {
+    LINE = CACHE_LINE / sizeof(double),
+    MAX_EXTENTS = MAX_DIMS * (1 + MAX_TEMPORARIES),
+    NARROW = 16,           // kernels are compiled for each length of the innermost dimension up to this one
+    ONE_THREAD = 65536,    // the most elements of an entry whose stages all run on one thread
+    ON_THE_STACK = 16384,  // the largest workspace of such an entry
+    STAGE_COST = 256,      // what starting a stage costs, in elements
+    MOST_CHUNKS = 256,
+    ELEMENTS_A_PART = 64,  // for each value that a chunk keeps to itself, it has at least so many elements
+};
 
 // How a stage gets at one of its temporaries.
 typedef struct {
-    int kind, dims;
-    int64_t at;           // in the workspace; for a total, which one
-    int64_t size, parts;  // a reduction's values, and how many chunks each keep their own until they are joined
-    double constant;      // or a reduction's identity
-    TileKernel move, join;
-    int64_t sizes[MAX_DIMS], strides[MAX_DIMS];  // of the stage's elements, innermost first; and in the temporary
+    int kind;
+    int slot;  // in the workspace; for a total, which one
+    int axes;
 } Access;
 
 typedef struct {
     ScalarStage scalar_stage;
     ElementStage element_stage;
-    int64_t count, chunk;     // a thread takes whole chunks, so that the thread count cannot change a sum
-    int64_t results;          // where in the workspace the scalar stage leaves them
-    uint64_t scalar_outputs;  // a bit for each operand
-    int item_size, access_count;
-    Access accesses[];  // for the operands that follow the entry's own
+    unsigned long long scalar_outputs;  // a bit for each operand
+    int has_elements, axes;
+    int outer_axes, unit;  // a chunk has whole steps of the outermost loop, and a multiple of `unit` elements
+    int is_backward;       // whether a thread takes its last chunk first
+    int access_count, extent_count;
+    Access accesses[MAX_TEMPORARIES];    // for the operands that follow the entry's own
+    unsigned char extents[MAX_EXTENTS];  // the axes of the lengths and strides of the kernel's loops
 } Stage;
 
 typedef struct {
-    int64_t workspace, stage_count;  // its stages follow
+    int slot_count, result_count, stage_count;
+    Stage stages[];
 } Program;
 
-enum {
-    TILE = 1024,           // elements
-    LINE = CACHE_LINE / sizeof(double),
-    STAGE_COST = 256,      // what starting a stage costs, in elements
-    ON_THE_STACK = 16384,  // the largest workspace of an entry that goes through all of its stages on one thread
-};
+// A workspace is an array of float64. It begins with a slot for each temporary, and then the scalar stage's results.
+typedef struct {
+    int64_t start, count;
+} Slot;
 
 // Returns the next start of a cache line. A vector that straddles two costs twice as much to load or store.
 static void *aligned(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
 
-static const Stage *first_stage(const Program *program) { return (const Stage *)(program + 1); }
-static const Stage *next_stage(const Stage *stage) { return (const Stage *)(stage->accesses + stage->access_count); }
+static int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+// A shape is its number of dimensions, its sizes and its strides.
+static int64_t count_of(const int64_t *shape, int axes) {
+    int64_t count = 1;
+    for (int64_t d = shape[0]; d && axes; d--, axes >>= 1) count *= axes & 1 ? shape[d] : 1;
+    return count;
+}
 
 // Descriptions
 
-static bool read_access(PyObject *description, Access *access) {
-    PyObject *dims;
-    unsigned long long move, join;
-    *access = (Access){0};
-    if (!PyArg_ParseTuple(description, "iLLLdKKO!", &access->kind, &access->at, &access->size, &access->parts,
-                          &access->constant, &move, &join, &PyTuple_Type, &dims))
-        return false;
-    access->move = (TileKernel)(uintptr_t)move;
-    access->join = (TileKernel)(uintptr_t)join;
-    if ((access->dims = (int)Py_SIZE(dims)) > MAX_DIMS) return PyErr_BadArgument();
-    for (int d = 0; d < access->dims; d++)
-        if (!PyArg_ParseTuple(PyTuple_GetItem(dims, d), "LL", access->sizes + d, access->strides + d)) return false;
-    return true;
-}
-
 static bool read_stage(PyObject *description, Stage *stage) {
-    PyObject *accesses;
+    PyObject *extents, *accesses;
     unsigned long long scalar_stage, element_stage;
-    if (!PyArg_ParseTuple(description, "KKLLLKiO!", &scalar_stage, &element_stage, &stage->count, &stage->chunk,
-                          &stage->results, &stage->scalar_outputs, &stage->item_size, &PyTuple_Type, &accesses))
+    if (!PyArg_ParseTuple(description, "KKKpiiipSO!", &scalar_stage, &element_stage, &stage->scalar_outputs,
+                          &stage->has_elements, &stage->axes, &stage->outer_axes, &stage->unit, &stage->is_backward,
+                          &extents, &PyTuple_Type, &accesses))
         return false;
+    if (Py_SIZE(accesses) > MAX_TEMPORARIES || Py_SIZE(extents) > MAX_EXTENTS) return PyErr_BadArgument();
     stage->scalar_stage = (ScalarStage)(uintptr_t)scalar_stage;
     stage->element_stage = (ElementStage)(uintptr_t)element_stage;
-    if ((stage->access_count = (int)Py_SIZE(accesses)) > MAX_TEMPORARIES) return PyErr_BadArgument();
-    for (int i = 0; i < stage->access_count; i++)
-        if (!read_access(PyTuple_GetItem(accesses, i), stage->accesses + i)) return false;
+    memcpy(stage->extents, PyBytes_AsString(extents), stage->extent_count = (int)Py_SIZE(extents));
+    stage->access_count = (int)Py_SIZE(accesses);
+    for (int i = 0; i < stage->access_count; i++) {
+        Access *access = stage->accesses + i;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(accesses, i), "iii", &access->kind, &access->slot, &access->axes))
+            return false;
+    }
     return true;
 }
 
 PyObject *encode_program(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *stages, *result = NULL;
-    long long workspace;
-    if (!PyArg_ParseTuple(args, "LO!", &workspace, &PyTuple_Type, &stages)) return NULL;
-    Program *program = allocate(1 + Py_SIZE(stages), sizeof(Stage) + MAX_TEMPORARIES * sizeof(Access));
-    if (!program) return NULL;
-    *program = (Program){workspace, Py_SIZE(stages)};
-    const Stage *stage = first_stage(program);
-    for (Py_ssize_t s = 0; s < Py_SIZE(stages) && read_stage(PyTuple_GetItem(stages, s), (Stage *)stage); s++)
-        stage = next_stage(stage);
-    if (!PyErr_Occurred()) result = PyByteArray_FromStringAndSize((char *)program, (char *)stage - (char *)program);
-    free(program);
+    PyObject *stages;
+    int slot_count, result_count;
+    if (!PyArg_ParseTuple(args, "iiO!", &slot_count, &result_count, &PyTuple_Type, &stages)) return NULL;
+    PyObject *result = PyByteArray_FromStringAndSize(NULL, sizeof(Program) + Py_SIZE(stages) * sizeof(Stage));
+    if (!result) return NULL;
+    Program *program = (Program *)PyByteArray_AsString(result);
+    *program = (Program){slot_count, result_count, (int)Py_SIZE(stages)};
+    for (int s = 0; result && s < Py_SIZE(stages); s++)
+        if (!read_stage(PyTuple_GetItem(stages, s), program->stages + s)) Py_CLEAR(result);
     return result;
 }
 
@@ -94,18 +99,29 @@ static bool look_alike(const Plan *plan, const Entry *a, const Entry *b) {
            !memcmp(plan->dtypes + a->first, plan->dtypes + b->first, a->signature->count);
 }
 
-static PyObject *describe(const Plan *plan, const Entry *entry) {
-    const int64_t *shape = plan->shapes[entry - plan->entries];
-    return Py_BuildValue("ONN", entry->signature->graph,
-                         PyBytes_FromStringAndSize((char *)plan->dtypes + entry->first, entry->signature->count),
-                         PyBytes_FromStringAndSize((char *)(shape + 1), 2 * shape[0] * sizeof *shape));
+// Returns an entry's graph, dtypes and shape. With `program_for`, it returns that function's program for the entry.
+static PyObject *describe(const Plan *plan, const Entry *entry, PyObject *program_for) {
+    const int64_t *shape = plan->shapes[entry - plan->entries], *last_size = shape + shape[0];
+    const int64_t *last_stride = last_size + shape[0];
+    PyObject *graph = entry->signature->graph;
+    PyObject *codes = PyBytes_FromStringAndSize((char *)plan->dtypes + entry->first, entry->signature->count);
+    if (!program_for)
+        return Py_BuildValue("ONN", graph, codes, PyBytes_FromStringAndSize((char *)(shape + 1), 2 * shape[0] * sizeof *shape));
+    signed char order[MAX_DIMS];
+    int count = 0;
+    for (int axis = 0; axis < shape[0]; axis++) {  // an insertion sort by stride
+        if (last_size[-axis] == 1) continue;
+        int at = count++;
+        for (; at && last_stride[-order[at - 1]] > last_stride[-axis]; at--) order[at] = order[at - 1];
+        order[at] = (signed char)axis;
+    }
+    int width = count && last_size[-*order] <= NARROW ? (int)last_size[-*order] : 0;
+    return PyObject_CallFunction(program_for, "ONNi", graph, codes, PyBytes_FromStringAndSize((char *)order, count), width);
 }
 
-PyObject *plan_staged(PyObject *self, PyObject *device) {
+static PyObject *describe_all(const Plan *plan, long number, PyObject *program_for) {
     enum { RECENT = 4 };  // layers repeat, so one of the last few descriptions often serves
-    const Plan *plan = (Plan *)self;
     const Entry *recent[RECENT];
-    long number = PyLong_AsLong(device);
     PyObject *positions = PyList_New(0), *descriptions = PyList_New(0);
     for (Py_ssize_t e = 0, found = 0; !PyErr_Occurred() && e < plan->staged.count; e++) {
         const Entry *entry = plan->staged.entries[e];
@@ -113,7 +129,7 @@ PyObject *plan_staged(PyObject *self, PyObject *device) {
         PyObject *own = NULL, *position = PyLong_FromSsize_t(entry - plan->entries);
         for (Py_ssize_t other = found - 1; !own && other >= 0 && other >= found - RECENT; other--)
             if (look_alike(plan, entry, recent[other % RECENT])) own = Py_NewRef(PyList_GetItem(descriptions, other));
-        if (position && (own || (own = describe(plan, entry))) && !PyList_Append(descriptions, own))
+        if (position && (own || (own = describe(plan, entry, program_for))) && !PyList_Append(descriptions, own))
             PyList_Append(positions, position);
         recent[found++ % RECENT] = entry;
         Py_XDECREF(own);
@@ -122,6 +138,9 @@ PyObject *plan_staged(PyObject *self, PyObject *device) {
     if (PyErr_Occurred()) return Py_XDECREF(positions), Py_XDECREF(descriptions), NULL;
     return Py_BuildValue("NN", positions, descriptions);
 }
+
+PyObject *plan_staged(PyObject *self, PyObject *device) { return describe_all((Plan *)self, PyLong_AsLong(device), NULL); }
+PyObject *plan_host_programs(PyObject *self, PyObject *program_for) { return describe_all((Plan *)self, HOST, program_for); }
 
 PyObject *plan_staged_graphs(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     const Selection *staged = &((Plan *)self)->staged;
@@ -139,6 +158,7 @@ typedef struct {
     const Entry *entry;
     const Program *program;
     const double *scalars;
+    const int64_t *shape, *whole;  // the second is of the sharded tensor that it is a part of, or else its own
     double *workspace, *terms;
     int64_t start;  // among the small entries' elements, or -1 for a large one
 } Work;
@@ -157,65 +177,104 @@ typedef struct {
     const Work *work;
     const Stage *stage;
     double *workspace;
+    int64_t count, chunk;  // in elements. A thread takes whole chunks, so that the thread count cannot change a sum
+    int64_t extents[MAX_EXTENTS];
 } Pass;
 
-static void start_reduction(const Access *access, double *values) {
-    for (int64_t i = 0; i < access->size; i++) values[i] = access->constant;
+// Returns whether each chunk of a stage adds to all of a temporary's values. It then gets a copy of its own.
+static bool has_parts(const Stage *stage, const Access *access) {
+    return access->kind >= SUM && !(access->axes & stage->outer_axes);
 }
 
-// Cuts a tile into runs along the innermost dimension. Whole runs that are evenly spaced share a call.
-static void move_tile(const Access *access, int item_size, char *tile, double *values, int64_t begin, int64_t count) {
-    for (int64_t end = begin + count; begin < end;) {
-        int64_t index[MAX_DIMS], offset = 0, rest = begin, last = access->dims - 1;
-        for (int d = 0; d <= last; d++) {
-            index[d] = d == last ? rest : rest % access->sizes[d];
-            rest = d == last ? 0 : rest / access->sizes[d];
-            offset += index[d] * access->strides[d];
-        }
-        int64_t length = access->sizes[0] - index[0], runs = 1;
-        if (length >= end - begin) length = end - begin;
-        else if (!index[0]) runs = (end - begin) / length;
-        if (runs > 1 && runs > access->sizes[1] - index[1]) runs = access->sizes[1] - index[1];
-        access->move(tile, values + offset, length, runs, access->strides[0], access->strides[1]);
-        begin += runs * length;
-        tile += runs * length * item_size;
+// Returns how many of a stage's `count` elements make a chunk. It depends on the shape alone.
+static int64_t chunk_of(const Stage *stage, const int64_t *shape, int64_t count) {
+    if (count <= ONE_THREAD) return ONE_THREAD;
+    int64_t least = ONE_THREAD / 2, chunks = 1, unit = count / count_of(shape, stage->outer_axes);
+    for (const Access *access = stage->accesses; access < stage->accesses + stage->access_count; access++) {
+        int64_t needed = has_parts(stage, access) ? ELEMENTS_A_PART * count_of(shape, access->axes) : 0;
+        if (needed > least) least = needed;
     }
+    while (chunks < MOST_CHUNKS && 2 * chunks * least <= count) chunks *= 2;  // most thread counts divide these evenly
+    while (unit % stage->unit) unit *= 2;
+    return divide_up(count, chunks * unit) * unit;
+}
+
+// Returns the length of an entry's workspace. It fills in the slots, unless they are NULL.
+static int64_t lay_out(const Work *work, Slot *slots) {
+    const Program *program = work->program;
+    int64_t length = divide_up(2 * program->slot_count + program->result_count + 1, LINE) * LINE;
+    for (const Stage *stage = program->stages; stage < program->stages + program->stage_count; stage++) {
+        int64_t count = count_of(work->shape, stage->axes);
+        int64_t chunks = count > ONE_THREAD ? divide_up(count, chunk_of(stage, work->shape, count)) : 1;
+        for (const Access *access = stage->accesses; access < stage->accesses + stage->access_count; access++) {
+            if (access->kind < WRITE) continue;
+            Slot slot = {length, count_of(work->shape, access->axes)};
+            if (slots) slots[access->slot] = slot;
+            length += divide_up(slot.count * (has_parts(stage, access) ? chunks : 1), LINE) * LINE;
+        }
+    }
+    return length;
+}
+
+static Slot slot_of(const Pass *pass, const Access *access) { return ((Slot *)pass->workspace)[access->slot]; }
+static double *results_of(const Pass *pass) { return pass->workspace + 2 * pass->work->program->slot_count; }
+
+static void start_reduction(const Access *access, double *values, int64_t count) {
+    if (access->kind == SUM) memset(values, 0, count * sizeof *values);
+    else for (int64_t i = 0; i < count; i++) values[i] = -INFINITY;
+}
+
+// Joins the later chunks' copies of a reduction to the first, in order.
+static void join_parts(const Access *access, double *values, int64_t count, int64_t parts) {
+    for (const double *part = values + count; --parts > 0; part += count)
+        for (int64_t i = 0; i < count; i++) {
+            if (access->kind == SUM) values[i] += part[i];
+            else if (part[i] > values[i] || isnan(part[i])) values[i] = part[i];
+        }
 }
 
 static void run_chunk(const Pass *pass, int64_t chunk) {
     const Stage *stage = pass->stage;
     const Entry *entry = pass->work->entry;
     int own = entry->signature->count;
-    int64_t begin = chunk * stage->chunk, end = begin + stage->chunk < stage->count ? begin + stage->chunk : stage->count;
-    double memory[MAX_TEMPORARIES + 1][TILE + LINE], *values[MAX_TEMPORARIES];
-    double (*tiles)[TILE + LINE] = aligned(memory);
-    char *data[MAX_OPERANDS + MAX_TEMPORARIES];
+    char *data[MAX_OPERANDS + MAX_TEMPORARIES + 1];
     memcpy(data, pass->job->plan->data + entry->first, own * sizeof *data);
-    bool has_tiles = false;
     for (int i = 0; i < stage->access_count; i++) {
         const Access *access = stage->accesses + i;
-        values[i] = pass->workspace + access->at + (access->parts > 1 ? chunk * access->size : 0);
-        if (access->parts > 1) start_reduction(access, values[i]);
-        has_tiles |= access->kind >= REPEAT;
+        if (access->kind < READ) continue;
+        Slot slot = slot_of(pass, access);
+        double *values = pass->workspace + slot.start;
+        if (chunk && has_parts(stage, access)) start_reduction(access, values += chunk * slot.count, slot.count);
+        data[own + i] = (char *)values;
     }
-    for (int64_t at = begin, count; at < end; at += count) {
-        count = has_tiles && end - at > TILE ? TILE : end - at;
-        for (int i = 0; i < stage->access_count; i++) {
-            const Access *access = stage->accesses + i;
-            data[own + i] = (char *)((uintptr_t)tiles[i] - at * stage->item_size);  // kernels count from 0
-            if (access->kind == REPEAT) move_tile(access, stage->item_size, (char *)tiles[i], values[i], at, count);
-        }
-        stage->element_stage(data, pass->workspace + stage->results, at, at + count, 0);
-        for (int i = 0; i < stage->access_count; i++)
-            if (stage->accesses[i].kind == WRITE)
-                move_tile(stage->accesses + i, stage->item_size, (char *)tiles[i], values[i], at, count);
-    }
+    data[own + stage->access_count] = (char *)pass->extents;
+    int64_t begin = chunk * pass->chunk, end = pass->count - begin > pass->chunk ? begin + pass->chunk : pass->count;
+    stage->element_stage(data, results_of(pass), begin, end, 0);
 }
 
 static void run_chunks(int64_t begin, int64_t end, void *context) {
     const Pass *pass = context;
-    int64_t size = pass->stage->chunk;
-    for (int64_t chunk = (begin + size - 1) / size; chunk * size < end; chunk++) run_chunk(pass, chunk);
+    int64_t first = divide_up(begin, pass->chunk), last = divide_up(end, pass->chunk) - 1;
+    for (int64_t i = 0; i <= last - first; i++) run_chunk(pass, pass->stage->is_backward ? last - i : first + i);
+}
+
+static int run_elements(Pass *pass) {
+    const Stage *stage = pass->stage;
+    const Work *work = pass->work;
+    pass->count = count_of(work->shape, stage->axes);
+    pass->chunk = chunk_of(stage, work->shape, pass->count);
+    for (int i = 0; i < stage->extent_count; i++) pass->extents[i] = count_of(work->shape, stage->extents[i]);
+    if (work->start >= 0) {  // which may have no GIL to release
+        run_chunks(0, pass->count, pass);
+    } else if (parallel_for(pass->count, pass->count, work->entry->count, run_chunks, pass)) {
+        return -1;
+    }
+    for (const Access *access = stage->accesses; access < stage->accesses + stage->access_count; access++) {
+        if (pass->count <= pass->chunk || !has_parts(stage, access)) continue;
+        Slot slot = slot_of(pass, access);
+        join_parts(access, pass->workspace + slot.start, slot.count, divide_up(pass->count, pass->chunk));
+    }
+    return 0;
 }
 
 static int run_stage(Pass *pass) {
@@ -223,37 +282,35 @@ static int run_stage(Pass *pass) {
     const Stage *stage = pass->stage;
     const Entry *entry = pass->work->entry;
     int own = entry->signature->count;
-    double state[MAX_OPERANDS + MAX_TEMPORARIES], *results = pass->workspace + stage->results;
+    double state[MAX_OPERANDS + MAX_TEMPORARIES], *results = results_of(pass);
     for (int i = 0; i < own; i++)
         if (!(entry->signature->per_element >> i & 1)) state[i] = load_scalar(plan, entry->first + i);
     for (int i = 0; i < stage->access_count; i++) {
         const Access *access = stage->accesses + i;
-        if (access->kind == CONSTANT) state[own + i] = access->constant;
-        if (access->kind == TOTAL) state[own + i] = pass->job->totals[access->at];
-        if (access->kind == SCALAR) state[own + i] = pass->workspace[access->at];
-        if (access->parts == 1) start_reduction(access, pass->workspace + access->at);
+        Slot slot = access->kind >= SCALAR ? slot_of(pass, access) : (Slot){0};
+        if (access->kind == CONSTANT) state[own + i] = (double)count_of(pass->work->whole, access->axes);
+        if (access->kind == TOTAL) state[own + i] = pass->job->totals[access->slot];
+        if (access->kind == SCALAR) state[own + i] = pass->workspace[slot.start];
+        if (access->kind >= SUM) start_reduction(access, pass->workspace + slot.start, slot.count);
     }
     stage->scalar_stage(pass->work->scalars, state, results);
-
-    if (pass->work->start >= 0) run_chunks(0, stage->count, pass);
-    else if (parallel_for(stage->count, stage->count, entry->count, run_chunks, pass)) return -1;
-
-    for (const Access *access = stage->accesses; access < stage->accesses + stage->access_count; access++) {
-        double *first = pass->workspace + access->at;
-        if (access->parts > 1) access->join(first + access->size, first, access->size, access->parts - 1, 1, 0);
-    }
-    for (int i = 0; i < own + stage->access_count; i++) {
+    if (stage->has_elements && run_elements(pass)) return -1;
+    for (int i = 0; stage->scalar_outputs >> i; i++) {
         if (!(stage->scalar_outputs >> i & 1)) continue;
         if (i < own) store_scalar(plan, entry->first + i, *results++);
-        else pass->work->terms[stage->accesses[i - own].at] = *results++;
+        else pass->work->terms[stage->accesses[i - own].slot] = *results++;
     }
     return 0;
 }
 
 static int run_entry(const Job *job, const Work *work, double *spare) {
-    Pass pass = {job, work, first_stage(work->program), work->workspace ? work->workspace : aligned(spare)};
-    for (int64_t s = 0; s < work->program->stage_count; s++, pass.stage = next_stage(pass.stage))
+    Pass pass;  // an initializer would clear all of its extents
+    pass.job = job, pass.work = work, pass.workspace = work->workspace ? work->workspace : aligned(spare);
+    lay_out(work, (Slot *)pass.workspace);
+    for (int s = 0; s < work->program->stage_count; s++) {
+        pass.stage = work->program->stages + s;
         if ((job->only_stage < 0 || job->only_stage == s) && run_stage(&pass)) return -1;
+    }
     return 0;
 }
 
@@ -268,12 +325,12 @@ static void run_small_entries(int64_t begin, int64_t end, void *context) {
 static int run_job(Job *job, bool writes) {
     int64_t total = 0, elements = 0, largest = 0, workspace = 0;
     for (Work *work = job->work; work < job->work + job->count; work++) {
-        int64_t count = work->entry->count;
-        bool is_small = count <= ONE_THREAD && work->program->workspace <= ON_THE_STACK;
+        int64_t count = work->entry->count, length = work->workspace ? 0 : lay_out(work, NULL);
+        bool is_small = count <= ONE_THREAD && length <= ON_THE_STACK;
         work->start = is_small ? total : -1;
         if (is_small) total += count + STAGE_COST * work->program->stage_count, elements += count + STAGE_COST;
         if (is_small && count > largest) largest = count;
-        if (!is_small && !work->workspace && work->program->workspace > workspace) workspace = work->program->workspace;
+        if (!is_small && length > workspace) workspace = length;
     }
     double *spare = allocate(workspace + LINE, sizeof(double));
     if (spare && writes) mark_written((Plan *)job->plan, &job->plan->staged, HOST);
@@ -284,14 +341,25 @@ static int run_job(Job *job, bool writes) {
     return failed;
 }
 
-static int find_work(Job *job, PyObject *programs, PyObject *shared, PyObject *workspaces, double *scalars, double *terms) {
+// Gives an entry the shape of its whole tensor, and a workspace that outlasts the call.
+static bool read_shard(PyObject *shard, Work *work) {
+    PyObject *workspace, *whole;
+    if (!PyArg_ParseTuple(shard, "YS", &workspace, &whole) || PyByteArray_Resize(workspace, lay_out(work, NULL) * sizeof(double)))
+        return false;
+    work->workspace = (double *)PyByteArray_AsString(workspace);
+    work->whole = (int64_t *)PyBytes_AsString(whole);
+    return true;
+}
+
+static int find_work(Job *job, PyObject *programs, PyObject *shared, PyObject *shards, double *scalars, double *terms) {
     for (Py_ssize_t e = 0; e < job->count; e++) {
         const Entry *entry = job->plan->staged.entries[e];
         PyObject *program = PyTuple_GetItem(PyList_GetItem(programs, e), 0);
         if (!program || !PyByteArray_Check(program)) return PyErr_BadArgument() - 1;
         Work *work = job->work + e;
         *work = (Work){entry, (Program *)PyByteArray_AsString(program), .terms = terms ? terms + e * MAX_TOTALS : NULL};
-        if (workspaces != Py_None) work->workspace = PyLong_AsVoidPtr(PyList_GetItem(workspaces, e));
+        work->shape = work->whole = job->plan->shapes[entry - job->plan->entries];
+        if (shards != Py_None && !read_shard(PyList_GetItem(shards, e), work)) return -1;
         if (e && entry->scalars == work[-1].entry->scalars) {
             work->scalars = work[-1].scalars;
             continue;
@@ -307,16 +375,16 @@ static int find_work(Job *job, PyObject *programs, PyObject *shared, PyObject *w
 
 PyObject *plan_run_stages(PyObject *self, PyObject *args) {
     Job job = {(Plan *)self, .count = ((Plan *)self)->staged.host_count};
-    PyObject *programs, *shared, *totals, *workspaces;
+    PyObject *programs, *shared, *totals, *shards;
     unsigned long long terms;
     if (!PyArg_ParseTuple(args, "O!O!O!KOL", &PyList_Type, &programs, &PyTuple_Type, &shared, &PyTuple_Type, &totals,
-                          &terms, &workspaces, &job.only_stage) || read_scalars(totals, job.totals, MAX_TOTALS))
+                          &terms, &shards, &job.only_stage) || read_scalars(totals, job.totals, MAX_TOTALS))
         return NULL;
-    if (Py_SIZE(programs) != job.count || (workspaces != Py_None && PyList_Size(workspaces) != job.count))
+    if (Py_SIZE(programs) != job.count || (shards != Py_None && PyList_Size(shards) != job.count))
         return PyErr_BadArgument(), NULL;
     if (!(job.work = allocate(job.count, sizeof(Work) + MAX_SCALARS * sizeof(double)))) return NULL;
     double *scalars = (double *)(job.work + job.count);
-    int failed = find_work(&job, programs, shared, workspaces, scalars, (double *)(uintptr_t)terms) || run_job(&job, !terms);
+    int failed = find_work(&job, programs, shared, shards, scalars, (double *)(uintptr_t)terms) || run_job(&job, !terms);
     free(job.work);
     return failed ? NULL : Py_NewRef(Py_None);
 }

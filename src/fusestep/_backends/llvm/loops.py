@@ -1,0 +1,228 @@
+"""The nested loops of a stage's kernel, and its temporaries: values for each row or column, and accumulators.
+
+The innermost loop goes over a *run* of consecutive elements. A reduction stays in registers across the inner loops
+along which its result does not vary. All sums are in float64, in an order that depends on the shape alone.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple
+
+from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter, lanes_of, like, vector
+from fusestep._compiler.ir import REDUCTIONS, Op
+
+
+class Indexing(NamedTuple):
+    """How the loops go through one temporary."""
+
+    position: int  # among the operands
+    op: Op | None  # LOAD if the stage reads it, the reduction that makes it, or None if it is simply stored
+    varies: tuple[bool, ...]  # along each loop, innermost first
+    is_contiguous: bool  # along a run
+
+
+class Loops(NamedTuple):
+    """All that a kernel knows of a shape when it is compiled.
+
+    At run time, the pointer after its last operand gives each loop's length, and then each temporary's stride along
+    each loop.
+    """
+
+    depth: int
+    width: int  # the length of a run if that is short enough to be unrolled, and else 0
+    temporaries: tuple[Indexing, ...]
+
+
+class Nest:
+    """Emits a kernel's loops. It has to be made in the kernel's first block."""
+
+    def __init__(
+        self, e: Emitter, loops: Loops, data: Any, operands: int, widths: Sequence[int], is_flat: bool
+    ) -> None:
+        """`widths` are the lanes of the vectors that cover a run. With `is_flat`, all elements are one run."""
+        self.e, self.loops, self.is_flat = e, loops, is_flat
+        self.pieces = list(_pieces(loops.width, widths[0])) if loops.width else [(0, lanes) for lanes in widths]
+        self.run_start: Any = None  # the index of the present run's first element
+        self.piece_start = 0  # within an unrolled run
+        extents, count = e.item(data, POINTER, operands), loops.depth * (1 + len(loops.temporaries))
+        numbers = [e.item(extents, I64, at) for at in range(count)]
+        self.lengths, *strides = (numbers[at : at + loops.depth] for at in range(0, count, loops.depth))
+        self.lengths[0] = I64(loops.width) if loops.width else self.lengths[0]
+        self.element_strides = list(accumulate(self.lengths[:-1], e.mul, initial=I64(1)))
+        self.streams = {
+            indexing.position: _Temporary(self, indexing, e.item(data, POINTER, indexing.position), steps)
+            for indexing, steps in zip(loops.temporaries, strides, strict=True)
+        }
+
+    def emit(self, begin: Any, end: Any, run: Callable[[Any, Any], Any], one: Callable[[int, Any], Any]) -> None:
+        """Emits the loops from one element to another, which are whole steps of the outermost loop apart.
+
+        `run(begin, end)` emits the work on a run, and `one(lanes, at)` that on one vector.
+        """
+        e, streams = self.e, self.streams.values()
+
+        def loop(dim: int, first: Any, low: Any, high: Any, addresses: list[Any]) -> None:
+            def step(index: Any, _: None) -> None:
+                moved = [stream.moved(address, dim, index) for stream, address in zip(streams, addresses, strict=True)]
+                at = e.add(first, e.mul(index, self.element_strides[dim]))
+                loop(dim - 1, at, I64(0), self.lengths[dim - 1], moved)
+
+            with self._inside(dim, addresses):
+                self.run_start = first
+                if dim:
+                    e.loop(low, high, 1, step)
+                elif not self.loops.width:
+                    run(e.add(first, low), e.add(first, high))
+                else:
+                    for start, lanes in self.pieces:
+                        self.piece_start = start
+                        one(lanes, e.add(first, I64(start)))
+
+        outermost = 0 if self.is_flat else self.loops.depth - 1
+        low, high = (e.udiv(at, self.element_strides[outermost]) for at in (begin, end))
+        loop(outermost, I64(0), low, high, [stream.base for stream in streams])
+
+    @contextmanager
+    def _inside(self, dim: int, addresses: list[Any]) -> Iterator[None]:
+        pairs = list(zip(self.streams.values(), addresses, strict=True))
+        for stream, address in pairs:
+            stream.enter(dim, address)
+        yield
+        for stream, address in pairs:
+            stream.leave(dim, address)
+
+
+def _pieces(width: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """Yields the start and the lanes of each vector of an unrolled run."""
+    start = 0
+    while start < width:
+        lanes = min(lanes, 1 << (width - start).bit_length() - 1)
+        yield start, lanes
+        start += lanes
+
+
+class _Temporary:
+    """Has the `load` and `store` of a `Stream`, with the index of an element. A reduction's `store` accumulates."""
+
+    def __init__(self, nest: Nest, indexing: Indexing, base: Any, strides: list[Any]) -> None:
+        self.nest, self.e, self.base, self.strides = nest, nest.e, base, strides
+        _, self.op, self.varies, self.is_contiguous = indexing
+        self.join = partial(self.e.apply, Op.MAXIMUM if self.op is Op.AMAX else Op.ADD)
+        self.is_scattered = nest.is_flat and any(self.varies)
+        # The number of inner loops across which it keeps its place. An unrolled run is no loop.
+        moves = [self.varies[0] and not nest.loops.width, *self.varies[1:]]
+        still = 0 if self.is_scattered else 1 if nest.is_flat else len(list(takewhile(lambda x: not x, moves)))
+        self.held = still if self.op in REDUCTIONS else 0
+        keys = dict.fromkeys(self._key(*piece) for piece in nest.pieces if self.held)
+        self.accumulators = {key: self.e.alloca(vector(F64, key[1])) for key in keys}
+
+    def _key(self, start: int, lanes: int) -> tuple[int, int]:
+        return start if self.varies[0] else 0, lanes
+
+    def moved(self, address: Any, dim: int, steps: Any) -> Any:
+        """Returns an address some steps further along a loop."""
+        if not self.varies[dim]:
+            return address
+        is_unit = self.is_contiguous and not dim
+        return self.e.at(address, F64, steps if is_unit else self.e.mul(steps, self.strides[dim]))
+
+    def enter(self, dim: int, address: Any) -> None:
+        """Emits what comes before the loop along a dimension."""
+        self.address = address
+        if not dim and self.op is Op.LOAD and not self.varies[0]:
+            self.single = self.e.load(address, typ=F64)
+        for (_, lanes), accumulator in self.accumulators.items() if dim + 1 == self.held else ():
+            # Adding to -0 changes nothing, so LLVM leaves that out.
+            self.e.store(self.e.splat(F64(-math.inf if self.op is Op.AMAX else -0.0), lanes), accumulator)
+
+    def leave(self, dim: int, address: Any) -> None:
+        """Emits what follows that loop."""
+        if dim + 1 != self.held:
+            return
+        e, total = self.e, None
+        for (start, lanes), accumulator in self.accumulators.items():
+            if self.varies[0]:
+                self._write(self.moved(address, 0, I64(start)), e.load(accumulator))
+            else:  # each is narrower than the one before
+                part = e.load(accumulator)
+                total = part if total is None else self.join(e.fold(total, self.join, lanes), part)
+        if total is not None:
+            self._write(address, total)
+
+    def load(self, at: Any, lanes: int, element: Any) -> Any:
+        e = self.e
+
+        def one_lane(lane: Any, values: Any) -> Any:
+            return e.insert_element(values, self._read(self._address_of(e.add(at, lane)), 1), lane)
+
+        if not self.is_scattered and not self.varies[0]:
+            return e.splat(e.convert(self.single, element), lanes)
+        if not self.is_scattered or lanes == 1:
+            return e.convert(self._read(self._address_of(at), lanes), element)
+        values = e.either(
+            self._is_in_one_run(at, lanes),
+            lambda: self._read(self._address_of(at), lanes),
+            lambda: e.loop(I64(0), I64(lanes), 1, one_lane, vector(F64, lanes)(None))[1],
+        )
+        return e.convert(values, element)
+
+    def store(self, at: Any, value: Any, is_bfloat16: bool) -> None:
+        e, lanes, wide = self.e, lanes_of(value), self.e.convert(value, F64)
+        terms = e.fmul(wide, wide) if self.op is Op.SUM_SQUARES else wide
+
+        def one_lane(lane: Any, _: None) -> None:
+            self._write(self._address_of(e.add(at, lane)), e.extract_element(terms, lane))
+
+        if self.held:
+            old = e.load(accumulator := self.accumulators[self._key(self.nest.piece_start, lanes)])
+            # The square of a float32 is exact in float64, so fusing cannot change a bit.
+            is_exact = self.op is Op.SUM_SQUARES and value.type == like(value, F32)
+            e.store(e.intrinsic("fmuladd", wide, wide, old) if is_exact else self.join(old, terms), accumulator)
+        elif not self.is_scattered or lanes == 1:
+            self._write(self._address_of(at), terms)
+        else:
+            with e.if_else(self._is_in_one_run(at, lanes)) as (together, apart):
+                with together:
+                    self._write(self._address_of(at), terms)
+                with apart:
+                    e.loop(I64(0), I64(lanes), 1, one_lane)
+
+    def _is_in_one_run(self, at: Any, lanes: int) -> Any:
+        e, length = self.e, self.nest.lengths[0]
+        return e.icmp_signed("<=", e.add(e.urem(at, length), I64(lanes)), length)
+
+    def _address_of(self, at: Any) -> Any:
+        """Emits the address of an element's value. Without nested loops, that takes divisions."""
+        e, address = self.e, self.base
+        if not self.is_scattered:
+            return self.moved(self.address, 0, e.sub(at, self.nest.run_start))
+        for dim, length in enumerate(self.nest.lengths[:-1]):
+            address, at = self.moved(address, dim, e.urem(at, length)), e.udiv(at, length)
+        return self.moved(address, len(self.varies) - 1, at)
+
+    def _read(self, address: Any, lanes: int) -> Any:
+        e = self.e
+        if lanes == 1 or not self.varies[0]:
+            return e.splat(e.load(address, typ=F64), lanes)
+        if self.is_contiguous:
+            return e.load(address, typ=vector(F64, lanes), align=8)
+        values = vector(F64, lanes)(None)
+        for lane in range(lanes):
+            values = e.insert_element(values, e.load(self.moved(address, 0, I64(lane)), typ=F64), I32(lane))
+        return values
+
+    def _write(self, address: Any, values: Any) -> None:
+        """Stores some values of one run, or joins a reduction's with those in memory."""
+        e = self.e
+        values = values if self.varies[0] else e.fold(values, self.join)
+        lanes = lanes_of(values)
+        if self.op in REDUCTIONS:
+            values = self.join(self._read(address, lanes), values)
+        if lanes == 1 or self.is_contiguous:
+            e.store(values, address, align=8)
+            return
+        for lane in range(lanes):
+            e.store(e.extract_element(values, I32(lane)), self.moved(address, 0, I64(lane)))

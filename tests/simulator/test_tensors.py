@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from support import snapshot
+from support import parameters, snapshot
 
 import fusestep
 from simulator import native
@@ -80,3 +80,20 @@ def test_a_checkpoint_loads(place, device):
     assert loaded["state"][0]["exp_avg"].device == torch.device(device)
     resumed.load_state_dict(loaded)
     assert snapshot(resumed) == snapshot(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("AdamW", {}), ("NAdam", {}), ("AdamW", {"state_bits": 8}), ("Prodigy", {}), ("Lamb", {"nonfinite": "skip"})],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_state_dict_waits_once_however_many_parameters_there_are(name, options, dtype):
+    optimizer = getattr(fusestep.optim, name)(parameters(*[4096] * 5, dtype=dtype), **options)
+    optimizer.step()
+    optimizer.step()
+    waits = native.waits()
+    state = optimizer.state_dict()["state"]
+    assert native.waits() - waits <= 1
+    if name != "Lamb":  # which counts in its group
+        assert [(own["step"].item(), own["step"].is_cpu) for own in state.values()] == [(2, True)] * 5

@@ -9,10 +9,9 @@ from support import LAMB, PACKAGED_TYPICAL, PATHS, PRODIGY, bits, every_float, p
 
 import fusestep
 from fusestep import optim
-from fusestep._compiler.frontend.tracer import MAX_TOTALS
 from fusestep._compiler.ir import Domain
-from fusestep._compiler.schedule import MAX_TEMPORARIES, schedule
-from fusestep._native import Limit, Path
+from fusestep._compiler.schedule import schedule
+from fusestep._native import Path
 from fusestep._ops.foreach import Operation
 from fusestep._runtime import execution
 from fusestep.optim import rules
@@ -106,10 +105,6 @@ def test_a_sum_over_all_tensors_that_would_be_wrong_is_refused():
     with pytest.raises(RuntimeError, match="index 1 is sparse"):
         fusestep.foreach(lambda x, y: x * rules.sum_over_tensors(y))(xs, [torch.ones(2, 2), torch.ones(2).to_sparse()])
     assert all(x.eq(1).all() for x in xs)
-
-
-def test_the_compiler_has_the_limits_of_the_extension():
-    assert (MAX_TOTALS, MAX_TEMPORARIES) == (Limit.MAX_TOTALS, Limit.MAX_TEMPORARIES)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from fusestep._compiler.frontend.tracer import Traced, Tracer
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Node, Op, Operand, Role
-
-MAX_TEMPORARIES = 24  # in one stage
+from fusestep._native import Limit
 
 Time = tuple[int, int]  # the number of a pass over the elements, and of a pass over a smaller domain after that one
 
@@ -126,10 +125,10 @@ class _Scheduler:
         results = {self._flat(operand, domain): index for operand, index in outputs.items()}
         results |= {self._operand(index, is_written=True): self._source(index) for index in made}
         computed, read = self._needed(list(results.values()), domain)
-        if (count := len(read) + len(made)) > MAX_TEMPORARIES:
+        if (count := len(read) + len(made)) > Limit.MAX_TEMPORARIES:
             raise TypeError(
-                f"one pass over the elements can use {MAX_TEMPORARIES} sizes and results of reductions, but this "
-                f"function needs {count}"
+                f"one pass over the elements can use {Limit.MAX_TEMPORARIES} sizes and results of reductions, but "
+                f"this function needs {count}"
             )
         for index in read:
             self._time_of(index)

@@ -29,6 +29,23 @@ class Path(IntEnum):
     LOOP = ...
     DIFFERENTIABLE = ...
 
+class Reading:
+    NUMBER: int
+    FLAG: int
+    NUMBER_OR_NONE: int
+    IS_NOT_NONE: int
+    IS_CHOSEN: int
+
+class Extent:
+    PER_TENSOR: int
+    PER_ELEMENT: int
+    PER_BLOCK: int
+
+class Structure:
+    FLAT: int
+    STAGED: int
+    MATRIX_CALL: int
+
 class Word:
     FIRST_BLOCK: int
     COUNT: int
@@ -47,6 +64,7 @@ class Access:
     MAXIMUM: int
 
 class Limit:
+    CACHE_LINE: int
     MAX_TOTALS: int
     MAX_TEMPORARIES: int
     MAX_DIMS: int
@@ -66,12 +84,11 @@ class Signature:
         graph: Graph,
         specialization: Any,
         error: str | None,
-        # Its source; 0, 1 or 2 for a value per tensor, element or block; whether it is written; its dtype or -1; and a
-        # bit for each dimension that it lacks. A source is a state key, a key and an attribute, `...` for the
-        # parameter's counter, or None.
+        # Its source; its `Extent`; whether it is written; its dtype or -1; and a bit for each dimension that it lacks.
+        # A source is a state key, a key and an attribute, `...` for the parameter's counter, or None.
         operands: tuple[tuple[Any, int, bool, int, int], ...],
         gradient: int,  # the operand that norms measure
-        stages: int,  # 0 for a flat graph, 1 for one with reductions, 2 for one with a call on matrices
+        structure: int,
         sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
         /,
     ) -> None: ...

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusestep._compiler.frontend.hyperparameters import ANY, Hyperparameter, Range
 from fusestep._native import Number, Path
+from fusestep._native._C import Reading
 from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
 from fusestep._torch_internals import has_no_values
 
@@ -83,9 +84,9 @@ def read_scalars(hyperparameters: Sequence[Hyperparameter], group: Mapping[str, 
         except (TypeError, ValueError):
             raise ValueError(f"{own.name} must hold {own.length} numbers, but is {value!r}") from None
         for name, index, reads, limits in own.arguments:
-            if reads in ("flag", "is not None"):
-                scalars.append(float(bool(value) if reads == "flag" else members[index] is not None))
-            elif reads == "number or None" and members[index] is None:
+            if reads in (Reading.FLAG, Reading.IS_NOT_NONE):
+                scalars.append(float(bool(value) if reads == Reading.FLAG else members[index] is not None))
+            elif reads == Reading.NUMBER_OR_NONE and members[index] is None:
                 scalars.append(0.0)
             else:
                 scalars.append(read_in_range(name, limits, members[index], group))

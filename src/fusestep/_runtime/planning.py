@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep._compiler.frontend.hyperparameters import Reads
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
 from fusestep._compiler.frontend.shapes import TensorKind
 from fusestep._compiler.frontend.slots import Typed
@@ -31,6 +30,7 @@ from fusestep._native import (
     Signature,
     devices,
 )
+from fusestep._native._C import Extent, Structure
 from fusestep._runtime import device_support
 from fusestep._runtime.groups import PATH_KEYS, Groups, path_of, read_scalars
 from fusestep._runtime.storage import CHOICES, IGNORES_GROUPS, Storage, checked_storages, storage_of
@@ -127,7 +127,7 @@ def _signature(
     operands = tuple(
         (
             _source_of(operand, specialization),
-            {Domain.TENSOR: 0, Domain.BLOCK: 2}.get(operand.domain, 1),
+            {Domain.TENSOR: Extent.PER_TENSOR, Domain.BLOCK: Extent.PER_BLOCK}.get(operand.domain, Extent.PER_ELEMENT),
             position in graph.written,
             CODES.get(_dtype_of(operand, specialization), -1),
             Domain.ELEMENT.without(operand.domain) if operand.domain.is_partial else 0,
@@ -135,8 +135,8 @@ def _signature(
         for position, operand in enumerate(graph.operands)
     )
     sparse = sparse if keeps_rows_apart(graph) else 0
-    stages = 2 if graph.matrix_call else graph.is_staged
-    return Signature(graph, specialization, error, operands, measured, stages, sparse)
+    structure = Structure.MATRIX_CALL if graph.matrix_call else Structure.STAGED if graph.is_staged else Structure.FLAT
+    return Signature(graph, specialization, error, operands, measured, structure, sparse)
 
 
 def _source_of(operand: Operand, specialization: Specialization | None) -> Any:
@@ -174,7 +174,7 @@ def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> 
 def _reader(rule: Rule, precision: Any, state_bits: Any, lazy: Any, ignores_groups: bool) -> GroupReader:
     options = Storage(precision, state_bits, lazy)._asdict() | ({IGNORES_GROUPS: True} if ignores_groups else {})
     scalars = tuple(
-        (own.name, get_args(Reads).index(reads), own.length, member, limits.low, limits.high, own.choices)
+        (own.name, reads, own.length, member, limits.low, limits.high, own.choices)
         for own in rule.inputs
         for _, member, reads, limits in own.arguments
     )

@@ -7,10 +7,10 @@ from llvmlite import ir
 
 from fusestep._backends.llvm.emitter import F32, F64, I8, I16, I32, Emitter, constant, like, vector
 from fusestep._backends.llvm.jit import Target
+from fusestep._native import Limit
 
 STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
 
-_CACHE_LINE = 64
 _PREFETCH_DISTANCE = 2048  # bytes; the processor's own prefetcher starts afresh on each page
 
 
@@ -36,7 +36,7 @@ class Stream:
         """Emits a load of floats as `element`, or of integers as 32 bits."""
         e = self.emitter
         address = e.at(self.base, self.stored, index)
-        for line in range(0, lanes * self.itemsize if lanes > 1 and self.prefetches else 0, _CACHE_LINE):
+        for line in range(0, lanes * self.itemsize if lanes > 1 and self.prefetches else 0, Limit.CACHE_LINE):
             e.prefetch(e.at(address, I8, _PREFETCH_DISTANCE + line))
         raw = e.load(address, typ=vector(self.stored, lanes), align=1)
         if not self.dtype.is_floating_point:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
+from fusestep._native._C import Reading
+
 
 @dataclass(frozen=True)
 class Range:
@@ -31,15 +33,12 @@ Fraction = Annotated[Any, Range("at least 0 and less than 1", 0.0, math.nextafte
 Weight = Annotated[Any, Range("from 0 to 1", 0.0, 1.0)]
 
 
-Reads = Literal["number", "flag", "number or None", "is not None", "is chosen"]  # None is read as the number 0
-
-
 class Argument(NamedTuple):
     """One scalar argument of a graph, and where in a hyperparameter it comes from."""
 
     name: str
     member: int  # of a tuple, or of `Hyperparameter.choices`
-    reads: Reads
+    reads: int  # a `Reading`
     limits: Range = REAL
 
 
@@ -56,15 +55,18 @@ class Hyperparameter:
         self.arguments: list[Argument] = []
         self.choices = _choices_in(annotation)
         if self.choices:
-            self.arguments = [Argument(f"{name} is {own!r}", at, "is chosen") for at, own in enumerate(self.choices)]
+            self.arguments = [
+                Argument(f"{name} is {own!r}", at, Reading.IS_CHOSEN) for at, own in enumerate(self.choices)
+            ]
             return
         for index, member in enumerate(members or (annotation,)):
             own = f"{name}[{index}]" if members else name
             if type(None) in get_args(member):
-                self.arguments.append(Argument(own, index, "number or None", _range_of(member)))
-                self.arguments.append(Argument(f"{own} is not None", index, "is not None"))
+                self.arguments.append(Argument(own, index, Reading.NUMBER_OR_NONE, _range_of(member)))
+                self.arguments.append(Argument(f"{own} is not None", index, Reading.IS_NOT_NONE))
             else:
-                self.arguments.append(Argument(own, index, "flag" if self.is_flag else "number", _range_of(member)))
+                reads = Reading.FLAG if self.is_flag else Reading.NUMBER
+                self.arguments.append(Argument(own, index, reads, _range_of(member)))
         if (
             (default is None and type(None) not in get_args(annotation))
             or isinstance(default, str)
@@ -81,8 +83,8 @@ class Hyperparameter:
             return next(self.choices[member] for name, member, *_ in self.arguments if scalars[name])
         members: dict[int, Any] = {}
         for name, member, reads, _ in self.arguments:
-            if reads != "is not None":
-                members[member] = bool(scalars[name]) if reads == "flag" else scalars[name]
+            if reads != Reading.IS_NOT_NONE:
+                members[member] = bool(scalars[name]) if reads == Reading.FLAG else scalars[name]
             elif not scalars[name]:
                 members[member] = None
         return tuple(members.values()) if self.length else members[0]

@@ -12,11 +12,10 @@ from fusestep._compiler.frontend.shapes import SCALAR, KindNeeded, Shape, Tensor
 from fusestep._compiler.frontend.values import Value, sign_of
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, DType, Graph, Node, Op, Operand
 from fusestep._compiler.ir.verifier import infer, load_of, verify
+from fusestep._native import Limit
 
 Traced = Any  # a Value, or an Integer where the node's dtype is INT
 Outputs = Mapping[Operand, Traced]
-
-MAX_TOTALS = 4  # sums over all of a step's entries, in one graph
 
 
 class Tracer:
@@ -74,8 +73,10 @@ class Tracer:
     def total(self, term: Value) -> Value:
         """Records the sum of a scalar over all of a step's entries."""
         needed = self._needed([term.node])
-        if self._totals == MAX_TOTALS or any(self.nodes[index].op is Op.TOTAL for index in needed):
-            raise TypeError(f"a rule can take {MAX_TOTALS} sums over all tensors, none of which depends on another")
+        if self._totals == Limit.MAX_TOTALS or any(self.nodes[index].op is Op.TOTAL for index in needed):
+            raise TypeError(
+                f"a rule can take {Limit.MAX_TOTALS} sums over all tensors, none of which depends on another"
+            )
         self._totals += 1
         return self.shaped(self._add(Node(Op.TOTAL, (term.node,), label=str(self._totals - 1))), SCALAR)
 

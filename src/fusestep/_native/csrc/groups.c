@@ -1,8 +1,6 @@
 // Reads a parameter group whose hyperparameters are plain numbers in range. Python reads all others, and raises.
 #include "native.h"
 
-enum { NUMBER, FLAG, NUMBER_OR_NONE, IS_NOT_NONE, IS_CHOSEN };  // in the order of `Reads` in hyperparameters.py
-
 typedef struct {
     PyObject *key, *choices;
     double low, high;

@@ -24,7 +24,7 @@
 enum { HOST = 0, MAX_DEVICES = 64 };
 
 // Tensors are prefetched a batch at a time, unless too few are left to repay the extra passes.
-enum { CACHE_LINE = 64, BATCH = 32, FEWEST_PREFETCHED = 3 };
+enum { BATCH = 32, FEWEST_PREFETCHED = 3 };
 
 // A pointer to one of PyTorch's C++ tensors, as its stable C functions take it.
 typedef char **Handle;

@@ -25,6 +25,19 @@
     X(complex64, 4, 8) X(complex128, 5, 16) X(complex32, 6, 4) \
     X(int64, 8, 8) X(int16, 9, 2) X(int32, 10, 4) X(uint8, 11, 1) X(int8, 16, 1)
 
+// How a graph's scalar argument is read from a hyperparameter.
+#define READINGS(X) \
+    X(NUMBER, 0) X(FLAG, 1) \
+    X(NUMBER_OR_NONE, 2)  /* None is read as 0, */ \
+    X(IS_NOT_NONE, 3)     /* and a second argument tells the two apart */ \
+    X(IS_CHOSEN, 4)       /* whether it is one particular string */
+
+// What an operand has a value for. Rows and columns count as elements that lack some dimensions.
+#define EXTENTS(X) X(PER_TENSOR, 0) X(PER_ELEMENT, 1) X(PER_BLOCK, 2)
+
+// What it takes to run a graph: one kernel, a program of several, or two kernels around a call on matrices.
+#define STRUCTURES(X) X(FLAT, 0) X(STAGED, 1) X(MATRIX_CALL, 2)
+
 // The 64-bit words that describe an entry to a GPU kernel.
 #define WORDS(X) \
     X(FIRST_BLOCK, 0)  /* the number of its first block, among all entries' */ \
@@ -45,7 +58,9 @@
     X(MAXIMUM, 7)
 
 #define LIMITS(X) \
-    X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) X(MAX_TOTALS, 4) \
+    X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) \
+    X(CACHE_LINE, 64)       /* bytes */ \
+    X(MAX_TOTALS, 4)        /* sums over all of a step's entries, in one graph */ \
     X(MAX_TEMPORARIES, 24)  /* in one stage */ \
     X(MAX_DIMS, 8)          /* of a tensor that a kernel reduces */ \
     X(CODE_BLOCK, 256)     /* the elements that share a value of an operand that has one for each block */ \
@@ -55,6 +70,9 @@
 #define AS_DTYPE_CODE(name, code, size) CODE_##name = code,
 enum { REASONS(AS_ENUMERATOR) };
 enum { PATHS(AS_ENUMERATOR) PATH_COUNT };
+enum { READINGS(AS_ENUMERATOR) };
+enum { EXTENTS(AS_ENUMERATOR) };
+enum { STRUCTURES(AS_ENUMERATOR) };
 enum { WORDS(AS_ENUMERATOR) };
 enum { ACCESSES(AS_ENUMERATOR) };
 enum { LIMITS(AS_ENUMERATOR) };

@@ -3,8 +3,6 @@
 
 #include <structmember.h>
 
-enum { PER_TENSOR, PER_ELEMENT, PER_BLOCK };
-
 static int read_operand(Signature *signature, int position, PyObject *operand) {
     PyObject *key;
     int extent, is_written, dtype;
@@ -20,10 +18,10 @@ static int read_operand(Signature *signature, int position, PyObject *operand) {
 
 static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *graph, *specialization, *error, *operands;
-    int gradient, stages;
+    int gradient, structure;
     unsigned sparse = 0;
     if (!PyArg_ParseTuple(args, "OOOO!ii|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
-                          &stages, &sparse))
+                          &structure, &sparse))
         return NULL;
     Py_ssize_t count = PyTuple_Size(operands);
     if (count > MAX_OPERANDS || gradient < 0 || gradient >= count)
@@ -36,8 +34,8 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     signature->count = (int)count;
     signature->gradient = gradient;
     signature->sparse = sparse;
-    signature->is_staged = stages > 0;
-    signature->calls_on_matrices = stages > 1;
+    signature->is_staged = structure != FLAT;
+    signature->calls_on_matrices = structure == MATRIX_CALL;
     for (int i = 0; signature && i < count; i++)
         if (read_operand(signature, i, PyTuple_GetItem(operands, i))) Py_CLEAR(signature);
     return (PyObject *)signature;

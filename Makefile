@@ -21,7 +21,8 @@ WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32 bitsandbytes==0.50.2 prodigyopt==1
 # The wheel is built from the source distribution. Python's own LDSHARED may write a path of this machine into it.
 BUILD = $(if $(filter Linux,$(shell uname)),LDSHARED="$(CC) -shared") $(BIN)/python -m build --quiet --outdir build/wheel .
 
-.PHONY: check lint test test-interpreted simulator test-gpu-simulated test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheel wheel-check clean
+.PHONY: check lint test test-gpu test-interpreted simulator test-gpu-simulated test-gpu-share
+.PHONY: test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheel wheel-check clean
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -34,7 +35,15 @@ check: lint
 
 test: lint
 	$(PYTEST) $(ARGS)
-	test -n '$(ARGS)' -o "$$(uname)" != Linux || $(MAKE) test-interpreted
+	test -n '$(ARGS)' -o "$$(uname)" != Linux || $(MAKE) test-gpu
+
+# Each GPU test runs once: a share on the simulator, and the rest in Triton's interpreter.
+test-gpu: $(INSTALLED)
+	if $(BIN)/python -c 'import torch; exit(torch.backends.cuda.is_built())'; then \
+	    $(MAKE) test-gpu-share && $(MAKE) test-interpreted ARGS='-m "not simulated"'; \
+	else \
+	    echo "The simulator needs a CPU build of torch, so its tests are left out." && $(MAKE) test-interpreted; \
+	fi
 
 test-interpreted: $(INSTALLED)
 	$(INTERPRETED) $(PYTEST) $(GPU_TESTS) $(ARGS)
@@ -45,6 +54,9 @@ simulator: $(INSTALLED)
 
 test-gpu-simulated: simulator
 	$(SIMULATED) $(PYTEST) --gpu tests/simulator $(GPU_TESTS) $(ARGS)
+
+test-gpu-share: simulator
+	$(SIMULATED) $(PYTEST) --gpu -m simulated tests/simulator $(GPU_TESTS) $(ARGS)
 
 # DeepSpeed gets a folder of its own, since transformers and Lightning import it wherever they find it.
 test-deepspeed: $(INSTALLED)

@@ -1,5 +1,5 @@
 """The suite runs on the CPU by default. With `--gpu`, or under FUSESTEP_BACKEND=triton, the tests that are marked `gpu`
-run on the GPU back end instead, and so do those in backends/triton/."""
+run on the GPU back end instead, and so do those in backends/triton/. SIMULATED_GPU gives `--gpu` its devices."""
 
 import gc
 
@@ -15,6 +15,11 @@ COSTLY_FIXTURES = {"compiled", "on"}
 # `make check` runs the tests in these files and folders, and any others that are marked `core`.
 CORE = {"releases", "ops", "test_contract.py", "test_agreement.py", "test_ir.py", "test_rules.py", "test_bad_input.py"}
 CORE |= {"test_layouts.py", "test_checkpoints.py", "test_explain.py"}
+# CI runs the GPU tests in these on the simulator. The others compile many kernels and launch each a few times, for
+# which Triton's interpreter is quicker.
+SIMULATED = {"simulator", "triton", "integrations", "test_contract.py", "test_layouts.py", "test_lazy.py"}
+SIMULATED |= {"test_averaging.py", "test_clipping.py", "test_norms.py", "test_zeroing.py"}
+TOO_SLOW_FOR_CI = {"test_every_optimizer_under_fsdp_with_clipping"}
 
 
 def pytest_addoption(parser):
@@ -58,8 +63,11 @@ def pytest_collection_modifyitems(config, items):
 
     items[:] = [item for item in items if not is_gpu_run(config) or is_for_gpu(item)]
     for item in items:
-        if CORE & {item.path.name, item.path.parent.name}:
+        places = {item.path.name, item.path.parent.name}
+        if CORE & places:
             item.add_marker(pytest.mark.core)
+        if (SIMULATED & places or item.get_closest_marker("hardware")) and item.originalname not in TOO_SLOW_FOR_CI:
+            item.add_marker(pytest.mark.simulated)
         for name in COSTLY_FIXTURES.intersection(item.fixturenames):  # their tests stay in one process
             item.add_marker(pytest.mark.xdist_group(name))
 

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 import fusestep
+from fusestep import optim
 from fusestep._backends import triton
 from fusestep._runtime import device_support
 from simulator import native
@@ -115,10 +116,19 @@ def test_engines(on_both, engine, clips_in_step):
     on_both(trains, engine, ADAMW, clips_in_step)
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "offloaded"])
 @pytest.mark.parametrize("case", EVERY_OPTIMIZER, ids=lambda case: case.name)
-def test_every_optimizer_with_clipping(on_both, case, engine):
-    on_both(trains, engine, case, True)
+def test_every_optimizer_offloaded_with_clipping(on_both, case):
+    on_both(trains, "offloaded", case, True)
+
+
+@pytest.mark.parametrize("case", EVERY_OPTIMIZER, ids=lambda case: case.name)
+def test_every_optimizer_under_fsdp_with_clipping(on_both, case):
+    on_both(trains, "fsdp", case, True)
+
+
+def test_the_cases_leave_out_no_optimizer():
+    kinds = {name for name in optim.__all__ if hasattr(getattr(optim, name), "update_rule")} - {"Base"}
+    assert kinds - {case.name for case in EVERY_OPTIMIZER} == {"SparseAdam"}  # FSDP2 has no sparse gradients
 
 
 @contextmanager

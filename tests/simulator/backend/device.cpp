@@ -41,7 +41,9 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     void synchronizeDevice(DeviceIndex index) const override { finish_device(index_of(index)); }
 
     c10::Stream getStream(Device device) const override { return wrap(current_stream(index_of(device.index()))); }
-    c10::Stream getDefaultStream(Device device) const override { return wrap(find_stream(index_of(device.index()), 0)); }
+    c10::Stream getDefaultStream(Device device) const override {
+        return wrap(find_stream(index_of(device.index()), 0));
+    }
     c10::Stream getNewStream(Device device, int) const override { return wrap(new_stream(index_of(device.index()))); }
     c10::Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
     c10::Stream exchangeStream(c10::Stream stream) const override {
@@ -86,7 +88,9 @@ struct DeviceAllocator : c10::DeviceAllocator {
         Blocks uses{block_at(to), block_at(from)};
         if (size) submit(current_stream(), {"a copy", [=] { std::memcpy(to, from, size); }, uses});
     }
-    void recordStream(const c10::DataPtr &data, c10::Stream stream) override { record_stream(data.get(), unwrap(stream)); }
+    void recordStream(const c10::DataPtr &data, c10::Stream stream) override {
+        record_stream(data.get(), unwrap(stream));
+    }
     c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex index) override {
         c10::CachingDeviceAllocator::DeviceStats stats;
         stats.allocated_bytes[0].current = usage(index_of(index)).current;

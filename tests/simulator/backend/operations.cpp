@@ -108,7 +108,8 @@ private:
             const c10::AliasInfo *alias = schema.returns()[i].alias_info();
             if (!alias) results[i] = map_tensors(results[i], make);
             for (size_t j = 0; alias && j < arguments.size(); j++)
-                if (auto *other = schema.arguments()[j].alias_info(); other && *other == *alias) results[i] = arguments[j];
+                if (auto *other = schema.arguments()[j].alias_info(); other && *other == *alias)
+                    results[i] = arguments[j];
         }
         return results;
     }
@@ -127,7 +128,9 @@ private:
         results = results_like(results, [&](const Tensor &model) { return empty_like_on(device, model); });
 
         Blocks uses;
-        auto view = [&](const Tensor &tensor) { return tensor.is_cpu() ? host_twin(tensor, true) : host_view(tensor, uses); };
+        auto view = [&](const Tensor &tensor) {
+            return tensor.is_cpu() ? host_twin(tensor, true) : host_view(tensor, uses);
+        };
         Stack inputs = map_arguments(view), outputs;
         for (size_t i = 0; i < results.size(); i++)
             outputs.push_back(schema.returns()[i].alias_info() ? IValue() : map_tensors(results[i], view));
@@ -143,7 +146,8 @@ private:
 
     Stack run_now() {
         finish(record(current_stream(device.index())));
-        Stack twins = map_arguments([](const Tensor &t) { return is_dense(t) ? host_twin(t, true) : sparse_host_twin(t); });
+        Stack twins =
+            map_arguments([](const Tensor &t) { return is_dense(t) ? host_twin(t, true) : sparse_host_twin(t); });
         Stack results = call_on_host(op, twins, seed);
         for_each_written(twins, [](Tensor &tensor, const Tensor &twin) {
             if (!is_dense(tensor)) return sparse_overwrite(tensor, twin);

@@ -22,12 +22,13 @@ Tensor empty(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::L
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<c10::ScalarType> dtype, optional<c10::Layout>,
                      optional<c10::Device> device, optional<bool>) {
     c10::OptionalDeviceGuard guard(device);
-    return at::detail::empty_strided_generic(sizes, strides, device_allocator(), ON_DEVICE, c10::dtype_or_default(dtype));
+    return at::detail::empty_strided_generic(sizes, strides, device_allocator(), ON_DEVICE,
+                                             c10::dtype_or_default(dtype));
 }
 
 // A tensor of zeros that has no memory.
-Tensor zero_tensor(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::Layout>, optional<c10::Device> device,
-                   optional<bool>) {
+Tensor zero_tensor(IntArrayRef sizes, optional<c10::ScalarType> dtype, optional<c10::Layout>,
+                   optional<c10::Device> device, optional<bool>) {
     Tensor nothing = empty(0, dtype, {}, device, {}, {});
     auto keys = ON_DEVICE | c10::DispatchKeySet(c10::DispatchKey::ZeroTensor);
     auto zeros = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(nothing.storage()), keys, nothing.dtype());
@@ -45,7 +46,8 @@ void resize_storage(c10::StorageImpl *storage, size_t size) {
 }
 
 void grow_storage(const Tensor &tensor) {
-    size_t size = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+    size_t size =
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
     if (size > tensor.storage().nbytes()) resize_storage(tensor.storage().unsafeGetStorageImpl(), size);
 }
 
@@ -74,7 +76,8 @@ Tensor host_view(const Tensor &tensor, Blocks &uses) {
     size_t size = tensor.storage().nbytes();
     TORCH_CHECK(data || !tensor.numel(), "CUDA error: the tensor's storage has been freed");
     c10::Storage storage(c10::Storage::use_byte_size_t(), size, c10::DataPtr(data, c10::kCPU));
-    auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+    auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                         tensor.dtype());
     view.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
     view._set_conj(tensor.is_conj());
     view._set_neg(tensor.is_neg());
@@ -85,7 +88,8 @@ Tensor host_twin(const Tensor &tensor, bool with_values) {
     Tensor twin = at::detail::empty_strided_cpu(tensor.sizes(), tensor.strides(), tensor.scalar_type());
     if (size_t size = twin.storage().nbytes()) {
         TORCH_CHECK(tensor.storage().data(), "CUDA error: the tensor's storage has been freed");
-        with_values ? std::memcpy(twin.data_ptr(), tensor.const_data_ptr(), size) : std::memset(twin.data_ptr(), 0, size);
+        with_values ? std::memcpy(twin.data_ptr(), tensor.const_data_ptr(), size)
+                    : std::memset(twin.data_ptr(), 0, size);
     }
     twin._set_conj(tensor.is_conj());
     twin._set_neg(tensor.is_neg());

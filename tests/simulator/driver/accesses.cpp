@@ -1,4 +1,5 @@
-// Checks each access of a kernel: global memory for bounds, alignment, device and lifetime, and shared memory for races.
+// Checks each access of a kernel: global memory for bounds, alignment, device and lifetime, and shared memory for
+// races.
 #include <cstring>
 
 #include "kernel.h"

@@ -22,7 +22,9 @@ struct Type {
     uint64_t mask() const { return ~uint64_t(0) >> (64 - bits); }
     uint64_t sign_bit() const { return uint64_t(1) << (bits - 1); }
     Wide integer(uint64_t raw) const { return Wide(raw & mask()) - (kind == 's' ? Wide(raw & sign_bit()) * 2 : 0); }
-    float flushed(float value) const { return flushes && !std::isnormal(value) && !std::isinf(value) ? value * 0 : value; }
+    float flushed(float value) const {
+        return flushes && !std::isnormal(value) && !std::isinf(value) ? value * 0 : value;
+    }
 
     double real(uint64_t raw) const {
         if (bits == 64) return std::bit_cast<double>(raw);
@@ -122,15 +124,17 @@ Effect float_arithmetic(const Opcode &op) {
     if (found == functions.end()) op.refuse();
     bool saturates = op.has("sat"), keeps_nan = op.has("NaN");
     return with_rounding(op, setting([=, function = found->second](const Operands &x, int lane) {
-        uint64_t result = 0;
-        for (int shift = 0; shift < type.count * type.bits; shift += type.bits) {
-            auto read = [&](int position) { return position < x.size() ? type.real(x[position][lane] >> shift) : 0; };
-            double a = read(1), b = read(2);
-            double value = keeps_nan && std::isunordered(a, b) ? NAN : function(a, b, read(3));
-            result |= type.rounded(saturates ? saturated(value, 0, 1) : value) << shift;
-        }
-        return result;
-    }));
+                             uint64_t result = 0;
+                             for (int shift = 0; shift < type.count * type.bits; shift += type.bits) {
+                                 auto read = [&](int position) {
+                                     return position < x.size() ? type.real(x[position][lane] >> shift) : 0;
+                                 };
+                                 double a = read(1), b = read(2);
+                                 double value = keeps_nan && std::isunordered(a, b) ? NAN : function(a, b, read(3));
+                                 result |= type.rounded(saturates ? saturated(value, 0, 1) : value) << shift;
+                             }
+                             return result;
+                         }));
 }
 
 uint64_t permuted(uint64_t bytes, uint64_t selectors) {
@@ -198,9 +202,8 @@ Effect integer_arithmetic(const Opcode &op) {
         });
     }
     if (name == "prmt") {
-        return setting([](const Operands &x, int lane) {
-            return permuted(x[2][lane] << 32 | uint32_t(x[1][lane]), x[3][lane]);
-        });
+        return setting(
+            [](const Operands &x, int lane) { return permuted(x[2][lane] << 32 | uint32_t(x[1][lane]), x[3][lane]); });
     }
     op.refuse();
 }
@@ -208,9 +211,9 @@ Effect integer_arithmetic(const Opcode &op) {
 Effect comparison(const Opcode &op) {
     enum { LESS = 1, EQUAL = 2, MORE = 4, UNORDERED = 8 };
     static const std::map<std::string, int> relations = {
-        {"eq", EQUAL}, {"ne", LESS | MORE}, {"lt", LESS}, {"le", LESS | EQUAL}, {"gt", MORE}, {"ge", MORE | EQUAL},
-        {"lo", LESS}, {"ls", LESS | EQUAL}, {"hi", MORE}, {"hs", MORE | EQUAL},
-        {"nan", UNORDERED}, {"num", LESS | EQUAL | MORE},
+        {"eq", EQUAL}, {"ne", LESS | MORE},  {"lt", LESS},       {"le", LESS | EQUAL},
+        {"gt", MORE},  {"ge", MORE | EQUAL}, {"lo", LESS},       {"ls", LESS | EQUAL},
+        {"hi", MORE},  {"hs", MORE | EQUAL}, {"nan", UNORDERED}, {"num", LESS | EQUAL | MORE},
     };
     int accepted = 0;
     for (const std::string &word : op.modifiers) {
@@ -225,7 +228,8 @@ Effect comparison(const Opcode &op) {
         for (int half = 0; half < type.count; half++) {  // a pair sets two predicates
             for_each(x.lanes, [&](int lane) {
                 uint64_t a = x[type.count][lane] >> half * type.bits, b = x[type.count + 1][lane] >> half * type.bits;
-                int found = type.is_float() ? relate(type.real(a), type.real(b)) : relate(type.integer(a), type.integer(b));
+                int found =
+                    type.is_float() ? relate(type.real(a), type.real(b)) : relate(type.integer(a), type.integer(b));
                 x[half][lane] = bool(found & accepted);
             });
         }
@@ -254,8 +258,9 @@ Effect conversion(const Opcode &op) {
         return saturates ? std::clamp(value, low, high) : to.integer(value);
     };
     return with_rounding(op, setting([=](const Operands &x, int lane) {
-        return to.count == 1 ? convert(x[1][lane]) : convert(x[1][lane]) << to.bits | convert(x[2][lane]);
-    }));
+                             return to.count == 1 ? convert(x[1][lane])
+                                                  : convert(x[1][lane]) << to.bits | convert(x[2][lane]);
+                         }));
 }
 
 // ---- Moving data

@@ -46,7 +46,9 @@ struct Warp {
 
     // Returns the threads that are furthest behind, other than those that wait for the rest of the warp.
     Lanes choose(const std::vector<Instruction> &code) const {
-        auto rank = [&](int lane) { return std::pair(code[positions[lane]].kind >= Instruction::COLLECTIVE, positions[lane]); };
+        auto rank = [&](int lane) {
+            return std::pair(code[positions[lane]].kind >= Instruction::COLLECTIVE, positions[lane]);
+        };
         auto best = rank(std::countr_zero(alive));
         for_each(alive, [&](int lane) { best = std::min(best, rank(lane)); });
         Lanes chosen = 0;
@@ -87,7 +89,8 @@ struct Warp {
     }
 
     void run_to_barrier(const std::vector<Instruction> &code, Memory &memory) {
-        while (alive && !run_together(choose(code), code, memory)) {}
+        while (alive && !run_together(choose(code), code, memory)) {
+        }
     }
 };
 
@@ -113,7 +116,8 @@ Kernel::Kernel(std::istream &text)
     }
 }
 
-void Kernel::run(int device, int blocks, int threads, size_t shared_size, const std::vector<uint64_t> &arguments) const {
+void Kernel::run(int device, int blocks, int threads, size_t shared_size,
+                 const std::vector<uint64_t> &arguments) const {
     static auto &storage = *new std::vector<Register>;
     std::vector<Warp> warps(threads / WARP_SIZE);
     storage.resize(std::max(storage.size(), warps.size() * register_count));

@@ -1,8 +1,8 @@
 // Device memory and pinned memory, under the rules of PyTorch's caching allocators.
 //
-// A freed block is taken to be handed out again by its stream's next allocation, or at once if it is pinned. From then on
-// it is valid only for the tasks that come before that allocation, or before its release on a stream that was given to
-// record_stream.
+// A freed block is taken to be handed out again by its stream's next allocation, or at once if it is pinned. From then
+// on it is valid only for the tasks that come before that allocation, or before its release on a stream that was given
+// to record_stream.
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>

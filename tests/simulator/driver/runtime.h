@@ -30,7 +30,7 @@ using Clock = std::map<Stream *, uint64_t>;  // for each stream, a count of its 
 struct Task {
     std::string name;
     std::function<void()> run;
-    Blocks uses;       // these must not have been freed too early
+    Blocks uses;        // these must not have been freed too early
     Blocks keeps = {};  // these were freed, and are released once the task has run
 };
 

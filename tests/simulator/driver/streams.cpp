@@ -160,7 +160,9 @@ void sim_make_waits_errors(bool value) { are_waits_errors = value; }
 int sim_current_device() { return current_device(); }
 int64_t sim_current_stream(int device) { return current_stream(device)->id; }
 bool sim_is_capturing() { return current_stream()->capture; }
-void sim_submit_nothing() { submit(current_stream(), {"a sleep", [] {}, {}}); }
+void sim_submit_nothing() {
+    submit(current_stream(), {"a sleep", [] {}, {}});
+}
 
 // Runs the current stream's tasks, as another device may need. An error is left for the next wait of the host.
 void sim_advance(int device) {

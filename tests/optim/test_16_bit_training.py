@@ -249,7 +249,8 @@ def test_float32_gradients_add_up_beside_bfloat16_weights(case, precision, ran):
         reference.step()
         ours.zero_grad(set_to_none=False)
         reference.zero_grad()
-    assert (param.float() - single).mean().abs() < (2**-9 if precision == "full" else 5e-4)
+    assert (param.float() - single).mean().abs() < (2**-8 if precision == "full" else 5e-4)  # half a last place
+    assert case is not SGD or ours.state[param]["momentum_buffer"].dtype is torch.float32
     before = snapshot(ours)
     ours.load_state_dict(ours.state_dict())
     assert snapshot(ours) == before

@@ -103,9 +103,11 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         """Emits one operation of a graph."""
         x = args[0]
         if op is Op.WHERE:
-            return self.select(self.compare(Op.NE, x, constant(x, 0)), *args[1:])
+            return self.select(getattr(x, "bit", None) or self.compare(Op.NE, x, constant(x, 0)), *args[1:])
         if op in _COMPARISONS:
-            return self.select(self.compare(op, *args), constant(x, 1), constant(x, 0))
+            number = self.select(bit := self.compare(op, *args), constant(x, 1), constant(x, 0))
+            number.bit = bit  # for WHERE: no optimizer runs that would see through the number
+            return number
         if is_integer(x):
             if op in (Op.MAXIMUM, Op.MINIMUM):
                 return self.intrinsic("smax" if op is Op.MAXIMUM else "smin", *args)

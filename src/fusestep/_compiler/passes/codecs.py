@@ -119,14 +119,15 @@ def spread_noise(count: Value, stream: int, index: Integer) -> Integer:
 
 def hashed_noise(count: Value, stream: int, salt: Value) -> Integer:
     """Returns 16 random bits for each element, count, stream and salt. All streams share one hash."""
-    hashed = _mix(count.tracer.index() + _mix(integer_of(count)) + bits_of(salt))
+    # Neighbours differ in their low bits already, which is all that the hash's first shift is for.
+    hashed = _mix(count.tracer.index() + _mix(integer_of(count)) + bits_of(salt), first_shift=False)
     if stream == 1:
         return hashed & 0xFFFF
     return hashed * pow(GOLDEN_SECTION, stream, 2**32) >> 16
 
 
-def _mix(x: Integer) -> Integer:
+def _mix(x: Integer, first_shift: bool = True) -> Integer:
     """A permutation in which each bit sways all others. The constants are those of Chris Wellons's lowbias32."""
-    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-        x = (x ^ x >> shift) * factor
+    x = (x ^ x >> 16 if first_shift else x) * 0x7FEB352D
+    x = (x ^ x >> 15) * 0x846CA68B
     return x ^ x >> 16

@@ -15,7 +15,7 @@ from fusestep._compiler.passes.codecs import AS_IS, COUNTER, Codec
 
 Precision = Literal["auto", "full", "stochastic"] | None
 
-_MAGNITUDE, _INFINITY, _NAN, _HIGH_HALF = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, 0xFFFF0000
+_MAGNITUDE, _INFINITY, _HIGH_HALF = 0x7FFFFFFF, 0x7F800000, 0xFFFF0000
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 
@@ -33,7 +33,7 @@ class WithRemainder(Codec):
 
     def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
         bits = bits_of(value)
-        return _to_bfloat16(bits, 0x8000), (bits & 0xFFFF ^ 0x8000) - 0x8000  # ties go away from zero, so that it fits
+        return _to_bfloat16(value, 0x8000), (bits & 0xFFFF ^ 0x8000) - 0x8000  # ties go away from zero, so that it fits
 
 
 class WithMasterWeight(Codec):
@@ -57,7 +57,7 @@ class StochasticRounding(Codec):
     is_random = True
 
     def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
-        return (_to_bfloat16(bits_of(value), noise),)
+        return (_to_bfloat16(value, noise),)
 
 
 class StochasticFloat16(Codec):
@@ -77,10 +77,9 @@ def _is_nan(bits: Integer) -> Integer:
     return bits & _MAGNITUDE > _INFINITY
 
 
-def _to_bfloat16(bits: Integer, increment: Integer | int) -> Value:
-    """Adds to the low 16 bits, and then drops them."""
-    is_number = bits & _MAGNITUDE < _INFINITY + 1
-    return ((bits + increment).where(is_number, _NAN) & _HIGH_HALF).as_float32()
+def _to_bfloat16(value: Value, increment: Integer | int) -> Value:
+    """Adds to the low 16 bits, and then drops them. A NaN, which that could carry into a zero, gets all bits set."""
+    return ((bits_of(value) + increment).where(value == value, -1) & _HIGH_HALF).as_float32()
 
 
 class Codecs(NamedTuple):

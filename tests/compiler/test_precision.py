@@ -267,7 +267,7 @@ def test_awkward_tensors(precision, dtype, kind, case):
 
 @every_mode
 def test_a_sparse_gradient_still_touches_only_its_rows(precision, dtype, monkeypatch):
-    monkeypatch.delattr(fusestep._runtime.sparse, "_run_everywhere")
+    monkeypatch.delattr(fusestep._runtime.sparse, "_made_dense")
     param = torch.ones(4, 2, dtype=dtype)
     param.grad = torch.sparse_coo_tensor([[2]], torch.ones(1, 2, dtype=dtype), (4, 2), check_invariants=True)
     optim.Adagrad([param], lr=0.5, precision=precision).step()

@@ -1,4 +1,4 @@
-"""Counts of references and of Python's blocks. The `leaks` benchmark watches the process's memory."""
+"""Counts of references and of Python's blocks."""
 
 import gc
 import sys

@@ -16,7 +16,7 @@ from fusestep import _native, _torch_internals
 @pytest.mark.parametrize(
     "name",
     [
-        "_C._autograd._profiler_enabled",
+        "autograd.profiler._is_profiler_enabled",
         "_C._DisableFuncTorch",
         "_C._dispatch_keys",
         "_C._dynamo.eval_frame.get_eval_frame_callback",
@@ -41,7 +41,10 @@ def test_the_c_functions_exist():
 
 def test_the_fields_that_c_reads_are_found():
     layout = _torch_internals.tensor_layout()
-    assert (layout.host_keys | layout.gpu_keys) & ~layout.visible_keys == 0
+    dense = torch.ones(2, 2, dtype=torch.cfloat)
+    tensors = dense, dense.conj(), torch._neg_view(dense), dense.to_sparse(), dense.to("meta")
+    are_visible = [not torch._C._dispatch_keys(tensor).raw_repr() & ~layout.visible_keys for tensor in tensors]
+    assert are_visible == [True, True, True, False, False]
     assert len({layout.host_keys, layout.gpu_keys, layout.visible_keys}) == 3
 
 

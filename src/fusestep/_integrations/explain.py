@@ -9,9 +9,10 @@ from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
 from fusestep._runtime import device_support, kernel_check, pytorch_step
 from fusestep._runtime.distributed import shards
-from fusestep._runtime.fallback import route_of
-from fusestep._runtime.groups import name_at
+from fusestep._runtime.groups import Groups, name_at
 from fusestep._runtime.planning import plan_alone, plan_step, revise
+from fusestep._runtime.program import Arguments
+from fusestep._runtime.routing import Route, route_of
 from fusestep._runtime.state.allocation import slots_to_make, with_state
 from fusestep._runtime.validation import entry_error, index_error
 from fusestep.optim._base import Base
@@ -43,9 +44,7 @@ def _explain(optimizer: Any) -> str:
     fallback = {entry.position for entry in plan.fallback()}
     lines = []
     for name, entry in zip(names, plan.entries(), strict=True):
-        path, reasons = known.get(entry.position) or _path(entry, entry.position in fallback, len(fallback) > 1)
-        if path in ("foreach", "loop") and (form := pytorch_step.form_of(entry, groups[entry.group])):
-            path = "PyTorch's fused" if form == "fused" else "PyTorch's"
+        path, reasons = known.get(entry.position) or _path(entry, groups, entry.position in fallback, len(fallback) > 1)
         waits = entry.tensors[1] is ... and entry.position not in known
         method = optimizer._method_of(groups[entry.group])
         notes = "; ".join(filter(None, [method, *["once it has a gradient"] * waits, *reasons]))
@@ -84,22 +83,24 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
     return plan, known
 
 
-def _path(entry: Entry, is_fallback: bool, has_neighbours: bool) -> tuple[str, list[str]]:
+def _path(entry: Entry, groups: Groups, is_fallback: bool, has_neighbours: bool) -> tuple[str, list[str]]:
     """Returns an entry's path, and the reasons for it."""
     failure = None if is_fallback else kernel_check.failure_of(entry)
     if not (is_fallback or failure):
         return "kernel", []
-    route = route_of(entry, entry.graph, entry.scalars, has_neighbours)
-    if route == "alone":
+    route = route_of(entry, Arguments(groups=groups), has_neighbours)
+    if route is Route.ALONE:
         alone = plan_alone(entry, entry.tensors)
-        path, reasons = _path(alone.entries()[0], bool(alone.fallback_count), False)
+        path, reasons = _path(alone.entries()[0], (), bool(alone.fallback_count), False)
         return path, [*reasons, "by itself, as it shares a range of memory with another tensor of the step"]
     reasons = [_FLAGS[entry.path]] if entry.path in _FLAGS else []
     if entry.reasons and not (reasons and not entry.reasons & ~(Reason.NO_KERNEL | Reason.HOST_SCALAR)):
         reasons.append(_reason(entry))
     elif not reasons:
         reasons.append(failure or devices.KERNELS_OFF or "a tracer is recording")
-    return "loop" if route == "interpreter" else route, reasons
+    if route is Route.PYTORCH:
+        return "PyTorch's" + " fused" * (pytorch_step.form_of(entry, groups[entry.group]) == "fused"), reasons
+    return route.name.lower() if route in (Route.SPARSE, Route.FOREACH) else "loop", reasons
 
 
 def _describe(param: Tensor) -> str:

@@ -71,7 +71,7 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
             name = repr(list(named_tensors(average))[position]) if isinstance(average, Module) else f"tensor {position}"
             raise RuntimeError(f"cannot average {name}: {error}")
         others.setdefault(_memory_of(pair[0]) if reasons & Reason.OVERLAP else position, pair)
-    execution.run_kernels(plan)
+    execution.run(plan, left_out={entry.position for entry in plan.fallback()})
     if others:
         _update_others(others.values(), share)
 

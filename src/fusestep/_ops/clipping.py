@@ -14,6 +14,7 @@ from fusestep._compiler.passes.scaling import TINY, clip_factor, multiply_in_two
 from fusestep._native import Number, Path
 from fusestep._ops import compiled_clipping
 from fusestep._ops.gradients import Parameters, Tensors, as_list, as_parameters, gradients_of, readable
+from fusestep._runtime import records
 from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
 from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
 from fusestep._runtime.early import require_not_freed
@@ -99,6 +100,8 @@ def _gradients(parameters: Parameters, graph: Graph, foreach: bool | None) -> Te
     grads = gradients_of(params, graph, path)
     if grads.plan.size < len(params):
         require_not_freed(params)
+    if records.listeners:
+        records.report(grads.plan)
     return grads
 
 

@@ -62,7 +62,7 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
 
 @cache
 def _signature(order: float, is_scaled: bool) -> Signature:
-    """Makes the norm a tensor's term of a sum, which is then left untaken."""
+    """Returns the signature of a norm for each tensor. Each is a term of a total, which is never summed."""
     tracer, operand = Tracer(), Operand(Role.TENSOR)
     x = tracer.load(operand)
     if is_scaled:

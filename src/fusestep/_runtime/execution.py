@@ -1,81 +1,118 @@
-"""Runs a plan: kernels for the entries that they can take, PyTorch operations for each of the others."""
+"""Compiles a plan into a program, and runs that. `_BUILDERS` has what each route makes of its entries."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from itertools import filterfalse
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusestep._backends import llvm
-from fusestep._native import Number, Plan, devices
-from fusestep._runtime import fallback, kernel_check, matrices, pytorch_step, staged
+from fusestep._backends.aten import foreach, interpreter
+from fusestep._compiler.passes.scaling import Pass, with_passes
+from fusestep._native import Entry, Number, Path, Plan, devices
+from fusestep._runtime import kernel_check, matrices, pytorch_step, sparse, staged
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import plan_alone
+from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Stage, Work
+from fusestep._runtime.routing import Route, route
 
-Write = Callable[[], None]
 
+def run(
+    plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Groups = (), left_out: Collection[int] = ()
+) -> Tensor | None:
+    """Applies each entry's graph, as `Arguments` describes. Returns the graphs' sums over all entries, if any.
 
-def run(plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Groups = ()) -> Tensor | None:
-    """Applies each entry's graph with `passes` around it. Its scalars are `shared`, followed by the entry's own.
-
-    Every kernel is compiled, and on a GPU checked, before the first write. With a step's `groups`, PyTorch's own step
-    may take entries. Returns the graphs' sums over all entries, if they have any.
+    `left_out` has the positions of fallback entries that the caller handles.
     """
-    if plan.host_count == plan.size:  # one call into C, which Ctrl-C cannot split
-        if plan.size:
-            llvm.run(plan, passes, shared)
+    if plan.host_count == plan.size:  # the program is one stage, which compiles before it writes
+        llvm.run(plan, passes, shared)
         return None
-    writes, totals = _prepare_others(plan, passes, shared, groups)
+    program = compile_plan(plan, Arguments(passes, shared, groups), left_out)
+    with Uninterrupted():
+        for stage in program:
+            plan.has_written |= stage.writes
+            stage.run()
+    return next((stage.totals for stage in program if stage.totals is not None), None)
+
+
+def compile_plan(plan: Plan, arguments: Arguments, left_out: Collection[int] = ()) -> list[Stage]:
+    """Returns a plan's program. Every kernel in it is compiled by now, and on a GPU checked."""
+    on_kernels = list(_on_kernels(plan, arguments))  # first, since a kernel that fails its check hands its entries back
+    routes = route(plan, arguments)
+    if plan.staged_devices:
+        routes.setdefault(Route.REDUCTIONS, [])
+    work: dict[Route, Iterable[Work]] = {Route.KERNEL: on_kernels}
+    for way, entries in routes.items():
+        own = [entry for entry in entries if entry.position not in left_out] if left_out else entries
+        work[way] = _BUILDERS[way](Batch(plan, arguments, own))
+    return [stage for way in sorted(work) for item in work[way] for stage in _stages_of(item)]
+
+
+def _stages_of(work: Work) -> list[Stage]:
+    if isinstance(work, Nested):
+        stages = compile_plan(work.plan, work.arguments)
+        return stages if work.writes else [stage._replace(writes=False) for stage in stages]
+    if isinstance(work, OnCopies):
+        _stages_of(work.sample)
+        return [Stage(partial(_run_on_copies, work))]
+    return [work]
+
+
+def _run_on_copies(work: OnCopies) -> None:
+    with work.copied() as inner:
+        for stage in _stages_of(inner):
+            stage.run()
+
+
+def _on_kernels(plan: Plan, arguments: Arguments) -> Iterator[Stage]:
+    passes, shared, _ = arguments
     if plan.host_count:
         llvm.prepare(plan, passes)
-    calls = matrices.prepare(plan, passes, shared, prepare, groups) if plan.matrix_count else []
-    with Uninterrupted():
-        for call in calls:  # first, since the rule's function may raise
-            call()
-        if plan.host_count:
-            llvm.run(plan, passes, shared)
-        for write in writes:
-            plan.has_written = True
-            write()
-    return totals
-
-
-def run_kernels(plan: Plan) -> None:
-    """Does the same for the entries that kernels take, and leaves the others to the caller."""
-    others = plan.fallback()
-    writes = [kernel_check.prepare(plan, number, 0, ()) for number in devices.gpus_in(plan.devices)]
-    if plan.fallback_count > len(others):  # a kernel has failed its check
-        known = {entry.position for entry in others}
-        refused = [entry for entry in plan.fallback() if entry.position not in known]
-        writes += [write for entry in refused for write in prepare(plan_alone(entry, entry.tensors), 0, ())]
-    llvm.run(plan, 0, ())
-    for write in writes:
-        write()
-
-
-def prepare(plan: Plan, passes: int, shared: tuple[Number, ...]) -> list[Write]:
-    """Compiles all that `run` would. Returns the calls that remain, in order."""
-    llvm.prepare(plan, passes)
-    on_host = [partial(llvm.run, plan, passes, shared)] if plan.host_count else []
-    on_matrices = matrices.prepare(plan, passes, shared, prepare) if plan.matrix_count else []
-    return [*on_matrices, *on_host, *_prepare_others(plan, passes, shared)[0]]
-
-
-def _prepare_others(
-    plan: Plan, passes: int, shared: tuple[Number, ...], groups: Groups = ()
-) -> tuple[Sequence[Write], Tensor | None]:
-    writes = [kernel_check.prepare(plan, number, passes, shared) for number in devices.gpus_in(plan.mapped_devices)]
+        yield Stage(partial(llvm.run, plan, passes, shared))
+    for gpu in devices.gpus_in(plan.mapped_devices):
+        yield Stage(kernel_check.prepare(plan, gpu, passes, shared))
     if plan.staged_devices > devices.HOST:
         kernel_check.admit_staged(plan, passes)
-    by_pytorch, others = (
-        pytorch_step.prepare(plan.fallback(), groups, passes, shared) if plan.fallback_count else ([], [])
-    )
-    if plan.matrix_count:
-        others = [entry for entry in others if not entry.graph.matrix_call]
-    in_stages, totals = list(filter(staged.takes, others)), None
-    if in_stages or plan.staged_devices:
-        write, totals = staged.prepare(plan, in_stages, passes, shared)
-        writes.append(write)
-        others = list(filterfalse(staged.takes, others))
-    return writes + by_pytorch + fallback.prepare(plan, others, passes, shared, prepare), totals
+
+
+def _with_reductions(batch: Batch) -> Iterator[Stage]:
+    write, totals = staged.prepare(batch.plan, batch.entries, *batch.arguments[:2])
+    yield Stage(write, totals=totals)
+
+
+def _alone(batch: Batch) -> Iterator[Nested]:
+    for entry in batch.entries:
+        yield Nested(plan_alone(entry, entry.tensors), batch.arguments.without(Pass.STORE_UNSCALED))
+
+
+def _as_operations(way: Route, batch: Batch) -> Iterator[Stage]:
+    alike: dict[Any, list[Entry]] = {}
+    for entry in batch.entries:
+        alike.setdefault((entry.graph, id(entry.scalars), entry.path), []).append(entry)
+    for entries in alike.values():
+        yield Stage(partial(_run_operations, way, entries, batch.arguments.without(Pass.STORE_UNSCALED)))
+
+
+def _run_operations(way: Route, entries: list[Entry], arguments: Arguments) -> None:
+    graph, path = with_passes(entries[0].graph, arguments.passes), entries[0].path
+    scalars = arguments.shared + entries[0].scalars
+    with torch.set_grad_enabled(path is Path.DIFFERENTIABLE):
+        if way is Route.INTERPRETER:
+            for entry in entries:
+                interpreter.run(graph, scalars, entry.tensors)
+        else:
+            lists = [list(tensors) for tensors in zip(*[entry.tensors for entry in entries], strict=True)]
+            foreach.run(graph, scalars, lists, multi_tensor=way is Route.FOREACH, widen=path is Path.KERNEL)
+
+
+# Only kernels, and PyTorch's fused step, write an unscaled gradient back: elsewhere one may serve several entries.
+_BUILDERS: dict[Route, Callable[[Batch], Iterable[Work]]] = {
+    Route.MATRICES: matrices.build,
+    Route.REDUCTIONS: _with_reductions,
+    Route.PYTORCH: pytorch_step.build,
+    Route.ALONE: _alone,
+    Route.SPARSE: sparse.build,
+    **{way: partial(_as_operations, way) for way in (Route.INTERPRETER, Route.LOOP, Route.FOREACH)},
+}

@@ -1,18 +1,19 @@
 """State that is kept in the parameter groups: one number for a group, or for the whole optimizer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep._backends.aten.operations import evaluate
+from fusestep._backends.aten.operations import evaluate, on_numbers
 from fusestep._backends.dtypes import widest_dtype
 from fusestep._compiler.frontend.rule import Rule, group_update
 from fusestep._compiler.frontend.slots import PerOptimizer
 from fusestep._compiler.frontend.values import sign_of
-from fusestep._compiler.ir import Op
-from fusestep._native import Number
+from fusestep._compiler.ir import CACHE_SIZE, Graph, Node, Op
+from fusestep._native import Limit, Number
 from fusestep._runtime.device_support import is_captured, is_on_host
 from fusestep._runtime.measuring import StepResult
 from fusestep._runtime.planning import settings_of
@@ -55,8 +56,7 @@ def advance(rule: Rule, groups: Groups, result: StepResult) -> None:
     totals: Any = [] if result.totals is None else result.totals
     if isinstance(totals, Tensor) and is_on_host(totals) and not totals.requires_grad:
         totals = totals.tolist()
-    with torch.set_grad_enabled(any(group.get("differentiable") for group in groups)):
-        new = [_new_values(rule, group, index, totals) for index, group in enumerate(groups)]
+    new = [_new_values(rule, group, index, totals) for index, group in enumerate(groups)]
     shared = [key for key, slot in rule.group_slots.items() if isinstance(slot, PerOptimizer)]
     common: dict[str, Any] = {key: new[0].get(key, groups[0][key]) for key in shared}
     for group, values in zip(groups, new, strict=True):
@@ -80,16 +80,32 @@ def _on_device_of(flag: Tensor, value: Number) -> Tensor:
 def _new_values(rule: Rule, group: Mapping[str, Any], index: int, totals: Sequence[Number]) -> dict[str, Any]:
     scalars = settings_of(rule, group, index=index)[0]
     graph = group_update(rule, tuple(map(sign_of, scalars)))
-    values: dict[int, Any] = {}
-    for at, node in enumerate(graph.nodes):
-        if node.op is Op.SCALAR:
-            values[at] = scalars[graph.scalars.index(node.label)]
-        elif node.op is Op.TOTAL:
-            values[at] = totals[int(node.label)] if len(totals) else 0.0
-        elif node.op is Op.CONSTANT:
-            values[at] = node.constant
+    inputs = [*scalars, *(totals if len(totals) else [0.0] * Limit.MAX_TOTALS)]
+    if set(map(type, inputs)) == {float}:
+        return _evaluated(graph, inputs, on_numbers)
+    with torch.set_grad_enabled(bool(group.get("differentiable"))):
+        return _evaluated(graph, inputs, _on_numbers_or_tensors)
+
+
+def _evaluated(graph: Graph, inputs: list[Any], apply: Callable[[Node, list[Any]], Any]) -> dict[str, Any]:
+    """Returns a graph's outputs by their keys. `inputs` are its scalar arguments, and then the totals."""
+    values: list[Any] = []
+    for node, place in _places(graph):
+        if place is not None:
+            values.append(inputs[place])
         else:
-            args = [values[arg] for arg in node.args]
-            values[at] = evaluate(node, args, next((x.dtype for x in args if isinstance(x, Tensor)), torch.float64))
+            values.append(apply(node, list(map(values.__getitem__, node.args))) if node.args else node.constant)
     # A copy, since a value that merely passes through would change with its source.
     return {operand.key: values[at] + 0 for operand, at in graph.outputs}
+
+
+@lru_cache(CACHE_SIZE)
+def _places(graph: Graph) -> list[tuple[Node, int | None]]:
+    """Returns each node with its place among the inputs, or with None if it is computed."""
+    places = {(Op.SCALAR, name): place for place, name in enumerate(graph.scalars)}
+    places |= {(Op.TOTAL, str(number)): len(graph.scalars) + number for number in range(Limit.MAX_TOTALS)}
+    return [(node, places.get((node.op, node.label))) for node in graph.nodes]
+
+
+def _on_numbers_or_tensors(node: Node, args: list[Any]) -> Any:
+    return evaluate(node, args, next((x.dtype for x in args if isinstance(x, Tensor)), torch.float64))

@@ -6,26 +6,23 @@ replaces each stack, and a second plan reads the results and updates the entries
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusestep._backends.counters import run_as_preparatory
 from fusestep._backends.dtypes import working_dtype
 from fusestep._compiler.ir import CACHE_SIZE, Graph
 from fusestep._compiler.ir.graph import MatrixCall
 from fusestep._compiler.passes.matrix_calls import split_at_call
 from fusestep._compiler.passes.scaling import Pass
-from fusestep._native import Entry, Number, Path, Plan, Reason, Signature
-from fusestep._runtime import pytorch_step
+from fusestep._native import Entry, Path, Plan, Reason, Signature
 from fusestep._runtime.distributed import matrices as over_ranks
 from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of
-from fusestep._runtime.fallback import Prepare, Write
-from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import plan_lists, revise, signature_of
+from fusestep._runtime.program import Batch, Nested, Stage, Work
 
 # The most elements in a bucket, unless one matrix has more. A CPU's stay in cache. Launches and collectives need more.
 HOST_BUCKET, LARGE_BUCKET = 1 << 20, 1 << 25
@@ -50,33 +47,18 @@ class _StackKey(NamedTuple):
 _Bucket = list[tuple[_StackKey, list[Entry]]]
 
 
-def entries_of(plan: Plan) -> list[Entry]:
-    """Returns the entries that are run here, whether kernels take them or not."""
-    return [entry for entry in plan.entries() if entry.graph.matrix_call] if plan.matrix_count else []
-
-
-def prepare(
-    plan: Plan, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare, groups: Groups = ()
-) -> list[Write]:
-    """Compiles the kernels of all buckets. Returns the calls that remain, which leave the gradients scaled.
-
-    With a step's `groups`, it leaves out the entries that PyTorch's own step takes.
-    """
-    entries = pytorch_step.not_taken(entries_of(plan), groups, passes) if plan.fallback_count else entries_of(plan)
-    writes: list[Write] = []
-    storing = passes & ~Pass.STORE_UNSCALED  # the passes of the plan after the call
-    reading = storing & ~Pass.SKIP  # and of the one before, which writes only the workspace
-    for (device, dtype, layout), buckets in _buckets(entries).items():
+def build(batch: Batch) -> Iterator[Work]:
+    """Yields for each bucket the plans that fill the workspace, the calls, and the plans that update the entries."""
+    storing, filling = (batch.arguments.without(Pass.STORE_UNSCALED | passes) for passes in (0, Pass.SKIP))
+    for (device, dtype, layout), buckets in _buckets(batch.entries).items():
         counts = [sum(len(own) * own[0].tensors[0].numel() for _, own in bucket) for bucket in buckets]
         workspace = torch.empty(max(counts), dtype=working_dtype([dtype]), device=device)
         for bucket in buckets:
             views, calls = _sharded(bucket, workspace, layout) if layout else _stacked(bucket, workspace)
             plans = list(_plans([entry for _, own in bucket for entry in own], views))
-            fills = [call for before, _ in plans for call in prepare_plan(before, reading, shared if reading else ())]
-            writes.append(partial(run_as_preparatory, fills))
-            writes += [*calls, partial(setattr, plan, "has_written", True)]
-            writes += [call for _, after in plans for call in prepare_plan(after, storing, shared if storing else ())]
-    return writes
+            yield from (Nested(before, filling, writes=False) for before, _ in plans)
+            yield from (Stage(call, writes=False) for call in calls)
+            yield from (Nested(after, storing) for _, after in plans)
 
 
 def _buckets(entries: list[Entry]) -> dict[_BucketKey, list[_Bucket]]:
@@ -120,10 +102,10 @@ def _add(
         buckets[-1].append((stack_key, own))
 
 
-def _stacked(bucket: _Bucket, workspace: Tensor) -> tuple[list[Tensor], list[Write]]:
+def _stacked(bucket: _Bucket, workspace: Tensor) -> tuple[list[Tensor], list[Callable[[], None]]]:
     """Returns each entry's place in the workspace, and the calls that replace what is there."""
     views: list[Tensor] = []
-    calls: list[Write] = []
+    calls: list[Callable[[], None]] = []
     start = 0
     for stack_key, entries in bucket:
         shape, size = stack_key.shape, stack_key.shape.numel()
@@ -134,7 +116,7 @@ def _stacked(bucket: _Bucket, workspace: Tensor) -> tuple[list[Tensor], list[Wri
     return views, calls
 
 
-def _sharded(bucket: _Bucket, workspace: Tensor, layout: Any) -> tuple[list[Tensor], list[Write]]:
+def _sharded(bucket: _Bucket, workspace: Tensor, layout: Any) -> tuple[list[Tensor], list[Callable[[], None]]]:
     """Returns the same for shards, whose calls bring the whole matrices together."""
     stacks = [
         over_ranks.Stack(partial(_replace, stack_key), stack_key.shape, entries[0].tensors[0].shape, len(entries))

@@ -161,7 +161,8 @@ def kind_of(tensor: Any) -> TensorKind:
 def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
     """Reads one group as a step with these step options would. With `index`, errors name the group."""
     rule.forget_stale_traces()
-    return _reader(rule, *storage_of({}, options), IGNORES_GROUPS in options).read(group, index)
+    storage = options.get("precision"), options.get("state_bits"), options.get("lazy", False)
+    return _reader(rule, *storage, IGNORES_GROUPS in options).read(group, index)
 
 
 def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> list[Settings]:

@@ -4,9 +4,8 @@ There, nothing made of PyTorch's operations does less work than PyTorch's own st
 Validation, state, the norm and the decision to skip stay with fusestep's step.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from operator import attrgetter
 from typing import Any, Literal
 
 import torch
@@ -18,7 +17,7 @@ from fusestep._compiler.passes.precision import AS_IN_PYTORCH
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, clip_factor, reciprocal
 from fusestep._native import Entry, Number, Path, Reason
 from fusestep._runtime.device_support import suits_foreach
-from fusestep._runtime.groups import Groups
+from fusestep._runtime.program import DEVICE_REASONS, Batch, Stage, likeness_of
 from fusestep._torch_internals import (
     foreach_operation,
     has_capturable_step,
@@ -29,18 +28,15 @@ from fusestep._torch_internals import (
 )
 
 Form = Literal["fused", "capturable", "plain"]
-_Batch = tuple[Form, int, torch.device, torch.dtype]  # the second is the index of a group
 
 _COPIED_ELEMENTS = 1 << 26  # at most, of scaled gradients. One launch of PyTorch's covers fewer
-_DTYPE = attrgetter("dtype")
-_DEVICE_REASONS = Reason.NO_KERNEL | Reason.HOST_SCALAR  # with no other reason, C has found the tensors dense and alike
 
 
 def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
     """Returns which form of PyTorch's step takes a fallback entry, or None if fusestep's operations do."""
     reasons, specialization, tensors = entry.reasons, entry.specialization, entry.tensors
     is_opaque = reasons == Reason.OPAQUE and not (tensors[0].is_cpu or tensors[0].is_cuda)  # on MPS, say
-    if not (is_opaque or (reasons & Reason.NO_KERNEL and not reasons & ~_DEVICE_REASONS)):
+    if not (is_opaque or (reasons & Reason.NO_KERNEL and not reasons & ~DEVICE_REASONS)):
         return None
     kind = specialization.rule.pytorch_class(group)
     is_usual = entry.graph is specialization.graph and specialization.codecs is AS_IN_PYTORCH
@@ -86,46 +82,25 @@ def may_fuse(entry: Entry, group: Mapping[str, Any]) -> bool:
     return bool(is_usual and has_fused_step(kind, param.device.type))
 
 
-def not_taken(entries: list[Entry], groups: Groups, passes: int) -> list[Entry]:
-    """Returns the fallback entries that PyTorch's step would not take with these passes."""
-    return _sort_into_batches(entries, groups, passes)[1]
+def takes(entry: Entry, group: Mapping[str, Any], passes: int) -> bool:
+    """Returns whether PyTorch's step takes a fallback entry, with these passes around it."""
+    form = form_of(entry, group) if entry.reasons & (Reason.NO_KERNEL | Reason.OPAQUE) else None
+    return form is not None and (not passes & Pass.SKIP or _obeys_scalers(form, entry.tensors[0]))
 
 
-def left_scaled(entries: list[Entry], groups: Groups, passes: int) -> list[Entry]:
-    """Returns the fallback entries whose gradients are still scaled after a step. A fused one unscales the others."""
-    return entries if passes & Pass.CLIP else not_taken(entries, groups, Pass.SKIP)
-
-
-def prepare(
-    entries: list[Entry], groups: Groups, passes: int, shared: tuple[Number, ...]
-) -> tuple[list[Callable[[], None]], list[Entry]]:
-    """Returns the calls that step the entries which PyTorch takes, and the other entries."""
-    batches, others = _sort_into_batches(entries, groups, passes)
-    return [partial(_run, key[0], groups[key[1]], passes, shared, own) for key, own in batches.items()], others
-
-
-def _sort_into_batches(
-    entries: list[Entry], groups: Groups, passes: int
-) -> tuple[dict[_Batch, list[Entry]], list[Entry]]:
-    """Returns the entries for each call of PyTorch's step, and those that it does not take."""
-    batches: dict[_Batch, list[Entry]] = {}
-    others: list[Entry] = []
-    batch_of: dict[tuple[Any, ...], list[Entry]] = {}  # where each kind of entry goes
-    for entry in entries:
-        reasons, tensors = entry.reasons, entry.tensors
-        if not (groups and reasons & (Reason.NO_KERNEL | Reason.OPAQUE)):
-            others.append(entry)
-            continue
-        kind: tuple[Any, ...] = (entry.position,)
-        if not reasons & ~_DEVICE_REASONS:
-            kind = entry.graph, entry.group, reasons, tensors[0].get_device(), *map(_DTYPE, tensors)
-        if kind not in batch_of:
-            form, param = form_of(entry, groups[entry.group]), tensors[0]
-            is_taken = form and (not passes & Pass.SKIP or _obeys_scalers(form, param))
-            key = form and (form, entry.group, param.device, param.dtype)
-            batch_of[kind] = batches.setdefault(key, []) if key and is_taken else others
-        batch_of[kind].append(entry)
-    return batches, others
+def build(batch: Batch) -> Iterator[Stage]:
+    """Yields a call of PyTorch's step for each group, device, dtype and form."""
+    passes, shared, groups = batch.arguments
+    calls: dict[tuple[Any, ...], list[Entry]] = {}
+    known: dict[Any, list[Entry]] = {}
+    for entry in batch.entries:
+        if (kind := likeness_of(entry)) not in known:
+            param = entry.tensors[0]
+            key = form_of(entry, groups[entry.group]), entry.group, param.device, param.dtype
+            known[kind] = calls.setdefault(key, [])
+        known[kind].append(entry)
+    for (form, index, _, _), entries in calls.items():
+        yield Stage(partial(_run, form, groups[index], passes, shared, entries))
 
 
 def _obeys_scalers(form: Form, param: Tensor) -> bool:

@@ -3,7 +3,8 @@
 Those are the entries on a GPU or off the kernel path, with several sparse dimensions, or with sparse or 8-bit state.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,46 +16,39 @@ from fusestep._backends.aten.lowering import lower
 from fusestep._backends.aten.tensors import coalesced, dense_of, outline
 from fusestep._compiler.ir import GRAD, Domain, Graph
 from fusestep._compiler.ir.properties import ignores_zeros, keeps_rows_apart
-from fusestep._compiler.passes.scaling import with_passes
-from fusestep._native import Entry, Number, Path, Plan, Reason, Signature
+from fusestep._compiler.passes.scaling import Pass, with_passes
+from fusestep._native import Entry, Path, Plan, Reason, Signature
 from fusestep._runtime import sparse_blocks
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.planning import plan_alone, plan_on_rows, revise
-from fusestep._runtime.sparse_blocks import Write
+from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Stage, Work
 from fusestep._torch_internals import stored_indices, stored_values
-
-Prepare = Callable[[Plan, int, tuple[Number, ...]], list[Write]]
 
 # By the position of each sparse operand: its values, and which of them belongs to each common index (None: the k-th).
 Stored = dict[int, tuple[Tensor, Tensor | None]]
 
 
-def prepare(entry: Entry, passes: int, shared: tuple[Number, ...], prepare_plan: Prepare) -> list[Write]:
-    """Returns the calls that update an entry in which some tensors are sparse."""
-    graph = with_passes(entry.graph, passes)
+def build(batch: Batch) -> Iterator[Work]:
+    """Yields the work for entries in which some tensors are sparse."""
+    arguments = batch.arguments.without(Pass.STORE_UNSCALED)
+    for entry in batch.entries:
+        yield _work_for(entry, arguments)
 
-    def run_dense(tensors: list[Tensor], index: Callable[[], Tensor] | None = None) -> None:
-        # Random bits go by an element's place in the whole tensor. Stages cannot be told that, so theirs differ.
-        if index and not graph.is_staged and lower(graph).indices is not None:
-            return interpreter.run(graph, shared + entry.scalars, tensors, index().int())
-        for write in prepare_plan(plan_alone(entry, tensors), passes, shared):
-            write()
 
+def _work_for(entry: Entry, arguments: Arguments) -> Work:
+    graph = with_passes(entry.graph, arguments.passes)
     sparse = {position: tensor for position, tensor in enumerate(entry.tensors) if tensor.is_sparse}
     if not (_can_gather(graph, entry, sparse) and _stays_in_rows(entry, sparse)):
-        write = partial(_run_everywhere, graph, entry, run_dense)
+        copied = partial(_made_dense, graph, entry, arguments)
     elif graph.has_blocks:
-        positions_of = partial(_element_indices, entry.tensors[0])
-        return [sparse_blocks.prepare(entry, positions_of, lambda plan: prepare_plan(plan, passes, shared))]
+        return sparse_blocks.work_for(entry, arguments, partial(_element_indices, entry.tensors[0]))
     else:
         with torch.no_grad():
             parts = _grown(sparse, graph.written)
             if (plan := _plan_in_place(entry, parts, graph.written)) and plan.host_count:
-                return prepare_plan(plan, passes, shared)
-            write = partial(_run_gathered, graph, entry, *_on_common_indices(parts, graph.written), run_dense)
-    # The dense copies are made one entry at a time, so their kernel is compiled for empty stand-ins.
-    prepare_plan(plan_alone(entry, _stand_ins(graph, entry.tensors)), passes, shared)
-    return [write]
+                return Nested(plan, arguments)
+            copied = partial(_gathered, graph, entry, arguments, *_on_common_indices(parts, graph.written))
+    return OnCopies(Nested(plan_alone(entry, _stand_ins(graph, entry.tensors)), arguments), copied)
 
 
 def coalesce_once(plan: Plan) -> None:
@@ -114,18 +108,26 @@ def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
     ]
 
 
-@torch.no_grad()
-def _run_gathered(graph: Graph, entry: Entry, indices: Tensor, stored: Stored, run_dense: Callable[..., None]) -> None:
-    """Copies the dense tensors' values at `indices`, steps the copies, and puts them back."""
+@contextmanager
+def _gathered(
+    graph: Graph, entry: Entry, arguments: Arguments, indices: Tensor, stored: Stored
+) -> Iterator[Stage | Nested]:
+    """Copies the dense tensors' values at `indices`, gives the step of the copies, and puts them back."""
     where, tensors, dense = tuple(indices), entry.tensors, list(entry.tensors)
     gathered = [position for position, operand in enumerate(graph.operands) if operand.domain is not Domain.TENSOR]
-    for position in gathered:
-        values, own = stored.get(position, (tensors[position], where))
-        dense[position] = values if own is None else values[own]
-    run_dense(dense, partial(_element_indices, tensors[0], indices))
-    for position in gathered:
-        if position in graph.written and position not in stored:
-            tensors[position].index_put_(where, dense[position])
+    with torch.no_grad():
+        for position in gathered:
+            values, own = stored.get(position, (tensors[position], where))
+            dense[position] = values if own is None else values[own]
+        # Random bits go by an element's place in the whole tensor. Reductions cannot be told that, so theirs differ.
+        if not graph.is_staged and lower(graph).indices is not None:
+            places = _element_indices(tensors[0], indices).int()
+            yield Stage(partial(interpreter.run, graph, arguments.shared + entry.scalars, dense, places))
+        else:
+            yield Nested(plan_alone(entry, dense), arguments)
+        for position in gathered:
+            if position in graph.written and position not in stored:
+                tensors[position].index_put_(where, dense[position])
 
 
 def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
@@ -137,11 +139,12 @@ def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
     return starts
 
 
-def _run_everywhere(graph: Graph, entry: Entry, run_dense: Callable[..., None]) -> None:
-    """Steps the whole tensor, on dense copies of the sparse ones."""
+@contextmanager
+def _made_dense(graph: Graph, entry: Entry, arguments: Arguments) -> Iterator[Stage | Nested]:
+    """Gives the step of the whole tensor, on dense copies of the sparse ones, and stores those back."""
     with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
         dense = [dense_of(tensor) if tensor.is_sparse else tensor for tensor in entry.tensors]
-        run_dense(dense)
+        yield Nested(plan_alone(entry, dense), arguments)
         for position, _ in graph.element_outputs:
             if (tensor := entry.tensors[position]).is_sparse:
                 tensor.copy_(dense[position].to(tensor.dtype).to_sparse(tensor.sparse_dim()))

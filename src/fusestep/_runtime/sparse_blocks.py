@@ -4,8 +4,8 @@ A block's elements share a grid, so each block that is touched is decoded and en
 other elements.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -13,45 +13,34 @@ from torch import Tensor
 from fusestep._backends.aten.tensors import coalesced, outline
 from fusestep._compiler.ir import GRAD, Domain
 from fusestep._compiler.specialization import masked_graph
-from fusestep._native import Entry, Limit, Plan
+from fusestep._native import Entry, Limit
 from fusestep._runtime.planning import plan_lists, signature_of
-
-Write = Callable[[], None]
+from fusestep._runtime.program import Arguments, Nested, OnCopies
 
 _SIZE = Limit.CODE_BLOCK
 
 
-def prepare(
-    entry: Entry, positions_of: Callable[[Tensor], Tensor], prepare_plan: Callable[[Plan], list[Write]]
-) -> Write:
-    """Returns the call that updates an entry. `positions_of(indices)` gives the elements' places in memory."""
-    graph = masked_graph(entry.specialization.rule, entry.specialization, entry.graph)
+def work_for(entry: Entry, arguments: Arguments, positions_of: Callable[[Tensor], Tensor]) -> OnCopies:
+    """Returns the update of an entry. `positions_of(indices)` gives the elements' places in memory."""
+    signature = signature_of(masked_graph(entry.specialization.rule, entry.specialization, entry.graph), 1)
+    grad = coalesced(entry.tensors[1].detach())
 
-    def prepare_on(tensors: list[Tensor]) -> list[Write]:
-        return prepare_plan(plan_lists(signature_of(graph, 1), [[x] for x in tensors], entry.scalars, entry.path))
+    def step_of(tensors: list[Tensor]) -> Nested:
+        return Nested(plan_lists(signature, [[x] for x in tensors], entry.scalars, entry.path), arguments)
 
-    with torch.no_grad():
-        grad = coalesced(entry.tensors[1].detach())
-        # The copies are made one entry at a time, so their kernel is compiled for empty ones.
-        prepare_on(_gathered(entry, grad.values().new_empty(0), grad.indices().new_empty(0))[0])
-    return partial(_run, entry, grad, positions_of, prepare_on)
+    @contextmanager
+    def copied() -> Iterator[Nested]:
+        with torch.no_grad():
+            copies, places = _gathered(entry, grad.values().flatten(), positions_of(grad.indices()).flatten())
+            yield step_of(copies)
+            for position in entry.graph.written:
+                if (domain := entry.graph.operands[position].domain) in places:
+                    _in_memory_order(entry, position).put_(places[domain], copies[position])
+
+    return OnCopies(step_of(_gathered(entry, grad.values().new_empty(0), grad.indices().new_empty(0))[0]), copied)
 
 
 @torch.no_grad()
-def _run(
-    entry: Entry,
-    grad: Tensor,
-    positions_of: Callable[[Tensor], Tensor],
-    prepare_on: Callable[[list[Tensor]], list[Write]],
-) -> None:
-    copies, places = _gathered(entry, grad.values().flatten(), positions_of(grad.indices()).flatten())
-    for write in prepare_on(copies):
-        write()
-    for position in entry.graph.written:
-        if (domain := entry.graph.operands[position].domain) in places:
-            _in_memory_order(entry, position).put_(places[domain], copies[position])
-
-
 def _gathered(entry: Entry, values: Tensor, positions: Tensor) -> tuple[list[Tensor], dict[Domain, Tensor]]:
     """Returns the touched blocks of each operand and then a mask, and where in their tensors those copies belong."""
     param = entry.tensors[0]

@@ -46,18 +46,6 @@ class Stages(Protocol):
         """Returns the memory of one entry's temporary, between two stages of a sharded plan."""
 
 
-def takes(entry: Entry) -> bool:
-    """Returns whether a fallback entry is run here.
-
-    One with a sparse tensor comes back alone once that is dense, which would be too late for a total.
-    """
-    return entry.graph.is_staged and (bool(entry.graph.totals) or not _has_sparse(entry))
-
-
-def _has_sparse(entry: Entry) -> bool:
-    return any(isinstance(tensor, Tensor) and tensor.is_sparse for tensor in entry.tensors)
-
-
 def prepare(
     plan: Plan, fallback: list[Entry], passes: int, shared: tuple[Number, ...]
 ) -> tuple[Callable[[], None], Tensor | None]:
@@ -79,7 +67,7 @@ def _check_totals(counts: set[int], fallback: list[Entry]) -> None:
             f"calls of sum_over_tensors are matched by their order, but some tensors make {min(counts)} and others "
             f"{max(counts)}. Make the same calls for each, with `torch.zeros_like(x)` for one that is to add nothing"
         )
-    for entry in filter(_has_sparse, fallback):
+    for entry in (entry for entry in fallback if any(isinstance(x, Tensor) and x.is_sparse for x in entry.tensors)):
         raise RuntimeError(f"a tensor at index {entry.position} is sparse, which sum_over_tensors cannot take")
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
-from fusestep._runtime import execution, matrices, pytorch_step, sparse
+from fusestep._runtime import execution, pytorch_step, sparse
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
@@ -15,6 +15,8 @@ from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, measure
 from fusestep._runtime.norms import shared_path
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import plan_alone
+from fusestep._runtime.program import Arguments, likeness_of
+from fusestep._runtime.routing import Route, route
 from fusestep._runtime.state.allocation import ensure_state, unpack_foreign_loads
 from fusestep._runtime.state.store import Counters, States
 from fusestep._runtime.tensor_list import SCALE, TensorList
@@ -29,7 +31,7 @@ def step(
     if plan.fallback_count:  # C vouches for all other entries
         unpack_foreign_loads(plan, groups, states, counters)
         validate(plan, groups)
-        if options.measures and not options.passes & Pass.STORE_UNSCALED:  # which has to find the gradients themselves
+        if options.measures and not options.passes & Pass.STORE_UNSCALED:  # unscaling needs them uncoalesced
             sparse.coalesce_once(plan)
 
     result, passes = NO_RESULT, options.passes
@@ -55,7 +57,7 @@ def step(
             totals = execution.run(plan, passes, shared, groups)
     else:
         totals = execution.run(plan, passes, shared, groups)
-    if passes & Pass.STORE_UNSCALED:
+    if passes & Pass.STORE_UNSCALED and (plan.fallback_count or plan.matrix_count):
         _unscale_fallback_gradients(plan, groups, result.statistics, passes)
     if ranks:
         ranks.bump_versions(plan)
@@ -70,7 +72,8 @@ def _device_can_skip(plan: Plan, groups: Groups, statistics: Statistics) -> bool
     """
     if not (isinstance(statistics.probe, Tensor) or isinstance(statistics.found_inf, Tensor)):
         return False
-    others = pytorch_step.not_taken(plan.fallback(), groups, Pass.SKIP) if plan.fallback_count else ()
+    alike = {likeness_of(entry): entry for entry in plan.fallback()}.values()
+    others = (entry for entry in alike if not pytorch_step.takes(entry, groups[entry.group], Pass.SKIP))
     return not plan.devices & devices.HOST and all(
         is_captured(param) or (entry.path is Path.KERNEL and has_gpu_kernels(param) and not grad.is_sparse)
         for entry in others
@@ -96,14 +99,14 @@ def _load_second_step(first_steps: list[Entry], plan: Plan, passes: int, shared:
         entries = plan.entries()
         samples = {(e.graph, *(x.dtype for x in entries[e.position].tensors), e.param.device): e for e in first_steps}
         for entry in samples.values():
-            execution.prepare(plan_alone(entry, entries[entry.position].tensors), passes, shared)
+            execution.compile_plan(plan_alone(entry, entries[entry.position].tensors), Arguments(passes, shared))
 
 
 def _unscale_fallback_gradients(plan: Plan, groups: Groups, statistics: Statistics, passes: int) -> None:
     """Divides them by the loss scale, each element once: off the kernels they may be shared, expanded or sparse."""
-    entries = pytorch_step.left_scaled(plan.fallback(), groups, passes) if plan.fallback_count else []
-    if plan.matrix_count:
-        entries = [entry for entry in entries if not entry.graph.matrix_call] + matrices.entries_of(plan)
+    # PyTorch's fused step has unscaled those that it would also skip, unless it was given clipped copies.
+    routes = route(plan, Arguments(passes | Pass.SKIP, statistics, () if passes & Pass.CLIP else groups))
+    entries = [entry for way, own in routes.items() if way is not Route.PYTORCH for entry in own]
     if entries:
         factor = reciprocal(statistics.scale)
         if passes & Pass.SKIP:

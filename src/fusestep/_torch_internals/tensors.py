@@ -16,7 +16,7 @@ layout_of: Callable[[torch.Tensor], tuple[Any, tuple[Any, ...]]] = attrgetter("_
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 local_of: Callable[[torch.Tensor], torch.Tensor] = attrgetter("_local_tensor")  # `to_local()` costs microseconds
 # `is_initialized()` reads this through three Python calls.
-default_process_group: Callable[[], Any] = bool
+default_process_group: Callable[[], Any] = type(None)
 if torch.distributed.is_available():
     default_process_group = functools.partial(getattr, torch.distributed.distributed_c10d._world, "_default_pg")
 

@@ -16,7 +16,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._native import Plan
 from fusestep._ops import zeroing
-from fusestep._runtime import group_state
+from fusestep._runtime import group_state, records
 from fusestep._runtime.early import Listener
 from fusestep._runtime.failed_steps import FailedStep
 from fusestep._runtime.groups import params_of
@@ -130,7 +130,7 @@ class Base(Optimizer):
                 rule.pytorch_class = lambda group: None if cls._differs_from_pytorch(group) else theirs
             cls._rule = rule
             if cls.__init__ is Base.__init__ or hasattr(cls.__init__, "__signature__"):
-                cls.__init__ = _constructor.showing(cls._signature(), Base.__init__)  # type: ignore[method-assign]
+                cls.__init__ = _constructor.with_signature(cls._signature(), Base.__init__)  # type: ignore[method-assign]
 
     @classmethod
     def _signature(cls) -> Signature:
@@ -226,6 +226,8 @@ class Base(Optimizer):
             if plan.has_written:
                 self._early_step = FailedStep(groups)
             raise
+        if records.listeners:
+            records.report(plan, self)
         return loss
 
     def _step_with_groups(self, plan: Plan, options: StepOptions) -> None:

@@ -59,7 +59,7 @@ def arguments_of(signature: Signature, title: str, args: tuple[Any, ...], kwargs
     return bound.arguments | defaults
 
 
-def showing(signature: Signature, constructor: Callable[..., None]) -> Callable[..., None]:
+def with_signature(signature: Signature, constructor: Callable[..., None]) -> Callable[..., None]:
     """Returns the constructor with a signature, for code that inspects one to see whether it takes `fused`, say."""
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -45,6 +45,11 @@ def evaluate(node: Node, args: Sequence[Any], working: torch.dtype) -> Any:
     """Returns a node's value: a number if all arguments are, and else a tensor. Floats get the dtype `working`."""
     if any(isinstance(arg, Tensor) for arg in args):
         return _on_tensors(node, args, working)
+    return on_numbers(node, args)
+
+
+def on_numbers(node: Node, args: Sequence[Any]) -> Any:
+    """Returns a node's value where all arguments are Python numbers."""
     try:
         result = _ON_NUMBERS[node.op](*args)
     except (KeyError, ArithmeticError, ValueError):  # Python raises where IEEE arithmetic gives inf or NaN

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusestep._integrations.backward.spent import Marks
 from fusestep._ops.clipping import clip_grad_norm_
-from fusestep._runtime import group_state
+from fusestep._runtime import group_state, records
 from fusestep._runtime.early import Freed
 from fusestep._runtime.failed_steps import writes_to
 from fusestep._runtime.groups import Groups, name_of, params_of
@@ -149,6 +149,7 @@ class Buckets:
         finally:  # a matrix function may fail after a part of the bucket
             pairs = zip(due, writes, strict=True)
             self.updated |= {id(param): param for param, before in pairs if writes_to(param) != before}
+        records.report(plan, optimizer, is_new_call=not self.freed)
         del plan  # it holds the gradients' memory
         for param in params:
             if param.grad is not None:

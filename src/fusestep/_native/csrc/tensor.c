@@ -22,7 +22,7 @@ static struct { SHORTCUT_FIELDS(AS_WORD) } shortcut;
 
 #define FIELD(type, object, offset) (*(type *)((char *)(object) + (offset)))
 
-enum { TORCH_DTYPES = 64, MAX_CLASS_DIMS = 15 };
+enum { TORCH_DTYPES = 64 };
 
 static PyObject *tensor_type, *parameter_type;  // NULL until connected: every tensor is then opaque
 static PyObject *grad_getter, *has_function_mode, *release_last;
@@ -248,18 +248,25 @@ bool inspect_sparse(PyObject *tensor, PyObject *param, Sparse *sparse) {
            values->device == HOST && values->dtype < FIRST_INTEGER && values->dim && values->sizes[0] == indices->count;
 }
 
+// Needs the shortcuts. Returns a tensor's dtype code, or -1 if it has none or its memory cannot be seen.
+static int visible_dtype(Handle handle) {
+    uint16_t dtype = FIELD(uint16_t, *handle, shortcut.dtype);
+    return dtype >= TORCH_DTYPES || FIELD(uint64_t, *handle, layout.keys) & ~layout.visible_keys ? -1 : code_of[dtype];
+}
+
 // Returns a number that tells apart all that a specialization may depend on: the dtype, the number of dimensions,
 // and whether the tensor is large. It is -1 for a tensor that only Python can describe.
+// It leaves the storage alone, which has not been prefetched yet.
 int class_of(PyObject *param) {
-    View view;
-    if (inspect(param, &view) & (MISSING | OPAQUE) || view.dtype >= FIRST_INTEGER || view.dim > MAX_CLASS_DIMS)
+    Handle handle = has_shortcuts ? handle_of(param) : NULL;
+    int dtype = handle ? visible_dtype(handle) : -1;
+    uint64_t dim = dtype < 0 ? 0 : FIELD(uint64_t, *handle, shortcut.dim), count = 1;
+    if (dtype < 0 || dtype >= FIRST_INTEGER || dim > shortcut.inline_dims || dim >= TENSOR_CLASSES / 2 / FIRST_INTEGER)
         return -1;
-    // Some state is as wide as the gradient, so a 16-bit parameter's class holds only for one of its own dtype.
-    View grad;
-    bool is_narrow = view.dtype == CODE_float16 || view.dtype == CODE_bfloat16;
-    if (is_narrow && (!has_shortcuts || inspect_gradient(param, &grad) & (MISSING | OPAQUE) || grad.dtype != view.dtype))
-        return -1;
-    return (view.count >= LARGE_TENSOR) * TENSOR_CLASSES / 2 + (int)view.dim * FIRST_INTEGER + view.dtype;
+    // Some state is as wide as the gradient, so a 16-bit parameter's class holds only beside a gradient of its dtype.
+    if (item_size(dtype) == 2 && (!gradient_within(handle) || visible_dtype(gradient_within(handle)) != dtype)) return -1;
+    for (uint64_t d = 0; d < dim; d++) count *= (&FIELD(int64_t, *handle, shortcut.sizes))[d];
+    return (count >= LARGE_TENSOR) * TENSOR_CLASSES / 2 + (int)dim * FIRST_INTEGER + dtype;
 }
 
 // Returns a tensor's handle, or for NULL that of the parameter's gradient, which is NULL if that is gone.

@@ -42,7 +42,7 @@ def prepare(stacks: list[Stack], workspace: Tensor, layout: Any) -> tuple[list[T
 
     The shards lie in the order of their owners, so the workspace is sent as it is.
     """
-    shares = _dealt(stacks, owner_count(layout))
+    shares = assign_owners(stacks, owner_count(layout))
     sizes = [
         [count * stack.local_shape.numel() for stack, count in zip(stacks, share, strict=True)] for share in shares
     ]
@@ -62,7 +62,7 @@ def prepare(stacks: list[Stack], workspace: Tensor, layout: Any) -> tuple[list[T
     return flat, [partial(_on_all_ranks, stack, own, layout) for stack, own in zip(stacks, views, strict=True)]
 
 
-def _dealt(stacks: list[Stack], ranks: int) -> list[list[int]]:
+def assign_owners(stacks: list[Stack], ranks: int) -> list[list[int]]:
     """Returns how many of each stack's matrices each rank owns. The costliest go first, each to the least busy rank."""
     costs = [stack.shape.numel() * min(stack.shape[0], stack.shape[1:].numel()) for stack in stacks]
     shares, loads = [[0] * len(stacks) for _ in range(ranks)], [0] * ranks

@@ -73,7 +73,7 @@ def layout_beside(layout: Layout, ndim: int, slot: Reduced) -> Layout:
     return layout[0], tuple(placements)
 
 
-def beside(param: Tensor, slot: Reduced, local: Tensor) -> Tensor:
+def as_state_of(param: Tensor, slot: Reduced, local: Tensor) -> Tensor:
     """Returns this rank's part of such state as a DTensor, if its parameter is one."""
     if (layout := layout_beside(layouts_of([param])[0], param.dim(), slot)) is None:
         return local

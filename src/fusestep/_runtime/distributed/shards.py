@@ -11,7 +11,10 @@ from fusestep._torch_internals import default_process_group, layout_of, local_of
 
 Layout = tuple[Any, tuple[Any, ...]] | None  # a mesh, and a placement for each of its dimensions; None if plain
 
-is_distributed = default_process_group  # for its truth value
+
+def is_distributed() -> bool:
+    """Returns whether a process group is running."""
+    return default_process_group() is not None
 
 
 def any_sharded(tensors: Iterable[Any]) -> bool:

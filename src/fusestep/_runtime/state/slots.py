@@ -252,7 +252,7 @@ class ReducedSlot(Slot):
         param = owner.param
         shape = self.declared.shape_for(locals_of([param])[0].shape)
         zeros = torch.zeros(shape, dtype=working_dtype([param.dtype]), device=param.device)
-        return self._filled(reductions.beside(param, self.declared, zeros), owner)
+        return self._filled(reductions.as_state_of(param, self.declared, zeros), owner)
 
     def _layout_beside(self, layout: Layout, param: Tensor) -> Layout:
         return reductions.layout_beside(layout, param.dim(), self.declared)

@@ -25,6 +25,7 @@ def use_every_family(is_brief):
         ADAMW.ours(parameters(3, dtype=dtype), precision=precision).step()
     small = ADAMW.ours(parameters(4096, dtype=torch.bfloat16), state_bits=8, nonfinite="skip")
     small.step()
+    ADAMW.ours(parameters(4096), amsgrad=True, state_bits=8).step()  # three grids to choose
     fusestep.foreach(lambda x, scalar: x * scalar.exp() * scalar.log() * (scalar % 2))(parameters(3), 2.0)
     fusestep.optim.Adafactor(parameters((2, 3, 4)), nonfinite="skip").step()
     fusestep.optim.Lars(parameters(4096), momentum=0.9, always_adapt=True, state_bits=8).step()

@@ -27,6 +27,13 @@ class Blocks:
         """Emits each element's value from its block's."""
         return self.e.let(f"tl.reshape(tl.broadcast_to({values}[:, None], {self.shape}), [{self.width}])")
 
+    def count_of(self, flags: str) -> str:
+        """Emits comparisons' results for use in a sum, with a 1 that the compiler cannot see.
+
+        LLVM would turn a sum of many comparisons into a count of bits, which it packs in local memory.
+        """
+        return self.e.let(f"{flags} * tl.minimum(entries, 1)")
+
     def maxima(self, integers: str) -> str:
         """Emits the largest of each block."""
         present = f"tl.where({self.mask}, {integers}, {self.e.integer(-(2**31))})" if self.mask else integers

@@ -120,6 +120,8 @@ def compute(
     values = dict(uniforms)
 
     def argument(node: Node, arg: int) -> str:
+        if blocks and node.domain is Domain.BLOCK and node.op is Op.ADD and graph.nodes[arg].op in (Op.LT, Op.LE):
+            return blocks.count_of(values[arg])
         is_spread = graph.nodes[arg].domain is Domain.BLOCK is not node.domain
         return blocks.for_each_element(values[arg]) if blocks and is_spread else values[arg]
 

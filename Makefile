@@ -97,8 +97,8 @@ sanitize: $(INSTALLED)
 	$(BIN)/python -c 'from fusestep._native import _C; assert "sanitize" in _C.__file__' && \
 	$(BIN)/pytest --capture=sys $(ARGS)
 
-# The oldest PyTorch that is supported, and the newest. Each may download several GB.
-test-versions: test-torch-oldest test-torch-newest
+# The oldest PyTorch and Triton that are supported, and the newest. Each PyTorch may download several GB.
+test-versions: test-torch-oldest test-torch-newest test-triton-oldest test-triton-newest
 
 test-torch-oldest: TORCH = torch==2.11.0
 test-torch-newest: TORCH = torch
@@ -110,6 +110,17 @@ test-torch-%:
 	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)  # again, since the dev extra's Triton can pull in an older one
 	$(VENVS)/$*/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(VENVS)/$*/bin/pytest $(ARGS)
+
+# These borrow the main environment, since the simulator needs its CPU build of torch.
+test-triton-oldest: TRITON = triton==3.6.0
+test-triton-newest: TRITON = triton
+WITH_TRITON = PYTHONPATH=$(abspath $(VENVS))/triton-$*$${PYTHONPATH:+:$$PYTHONPATH}
+test-triton-%: simulator
+	rm -rf $(VENVS)/triton-$*
+	$(BIN)/pip install --quiet --no-deps --target $(VENVS)/triton-$* $(TRITON)
+	$(WITH_TRITON) $(BIN)/python -c 'import triton; print("triton", triton.__version__)'
+	$(WITH_TRITON) $(PYTEST) tests/backends/test_triton_code.py $(ARGS)
+	$(WITH_TRITON) $(SIMULATED) $(PYTEST) --gpu -m simulated tests/simulator $(GPU_TESTS) $(ARGS)
 
 # Puts the source distribution and a manylinux wheel in dist/. auditwheel refuses one that needs a newer glibc.
 wheel: $(VENV)/.wheel

@@ -126,6 +126,31 @@ def test_a_step_puts_assigned_state_back_into_its_storage(storage):
     assert {key: (type(value), value.nbytes) for key, value in state.items()} == before
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "state_bits"), [("AdamW", 16), ("Adagrad", 8)])
+def test_a_tensor_that_is_pruned_until_it_is_small_gets_full_size_state(name, state_bits, ran):
+    distances = []
+    for own in (state_bits, None):
+        optimizer = getattr(optim, name)([torch.zeros(SHAPE, requires_grad=True)], 1e-3, state_bits=own)
+        step(optimizer, 1, 0)
+        EDITS["slice until it is small"](optimizer)
+        distances.append(sum(step(optimizer, 1, seed) for seed in range(1000)))
+        assert {value.dtype for state in optimizer.state.values() for value in state.values()} == {torch.float32}
+    torch.testing.assert_close(*distances, rtol=0.01, atol=0)
+    assert set(ran) == {"kernel"}
+
+
+def test_a_remainder_that_an_edit_has_rounded_keeps_its_sign():
+    optimizer = optim.SGD([torch.ones(SHAPE, dtype=BF16, requires_grad=True)], lr=0.0, precision="full")
+    step(optimizer, 1, 0)
+    (state,) = optimizer.state.values()
+    state["remainder"].fill_(32760)
+    replace(optimizer, with_copies, lambda tensor: torch.cat([tensor, torch.zeros(50, SHAPE[1], dtype=BF16)]))
+    assert optimizer.state_dict()["state"][0]["remainder"][0, 0] == 32767
+    step(optimizer, 1, 1)
+    assert state["remainder"][0, 0] == 32767
+
+
 @pytest.fixture
 def coded():
     optimizer = optim.AdamW([torch.zeros(SHAPE, requires_grad=True)], state_bits=8)
@@ -152,6 +177,13 @@ def test_8_bit_state_reads_as_a_tensor_does(coded, mode):
         coded[0].mul_(0)
     assert bits(coded[1:]) == bits(plain[1:]) and not coded[0].any()
     assert repr(plain[1:]) in repr(coded[1:])
+
+
+def test_an_element_of_8_bit_state_is_formatted_as_a_number():
+    optimizer = optim.AdamW([torch.zeros(SHAPE, requires_grad=True)], state_bits=8)
+    step(optimizer, 1, 0)
+    (state,) = optimizer.state.values()
+    assert f"{state['exp_avg'][0, 0]:.3f}" == f"{state['exp_avg'][0, 0].item():.3f}"
 
 
 def test_8_bit_state_is_saved_by_itself_as_a_plain_tensor(coded):

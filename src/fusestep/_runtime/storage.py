@@ -6,7 +6,15 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep._compiler.passes.precision import AS_IN_PYTORCH, PRECISIONS, Codecs, Precision, check_precision, codecs_of
+from fusestep._compiler.passes.precision import (
+    AS_IN_PYTORCH,
+    PRECISIONS,
+    WITH_FLOAT32_STATE,
+    Codecs,
+    Precision,
+    check_precision,
+    codecs_of,
+)
 from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
 from fusestep._native import PLAIN_TYPES, Limit
 from fusestep._runtime.distributed.shards import any_sharded, locals_of
@@ -34,7 +42,12 @@ class Storage(NamedTuple):
                 codecs = AS_IN_PYTORCH
             elif _has_wide_gradient(param):
                 codecs = codecs._replace(has_wide_gradient=True)
-        return codecs._replace(state_bits=self.state_bits) if self.state_bits and _may_be_small(param) else codecs
+        if not (self.state_bits and _takes_state_bits(param)):
+            return codecs
+        if param.numel() >= Limit.LARGE_TENSOR:  # a DTensor goes by its whole size
+            return codecs._replace(state_bits=self.state_bits)
+        # A tensor that users have pruned brings bfloat16 state, which would stall if it were rounded to nearest.
+        return WITH_FLOAT32_STATE if param.dtype is torch.float32 and not is_differentiable else codecs
 
     def error_for(self, dtype: Any, is_differentiable: bool) -> str | None:
         """Returns why a parameter cannot be stored so, or None."""
@@ -91,8 +104,8 @@ def _has_wide_gradient(param: Tensor) -> bool:
     return dtype is not None and dtype.itemsize > param.dtype.itemsize
 
 
-def _may_be_small(param: Any) -> bool:
-    """Returns whether `state_bits` applies to a parameter's state. A DTensor goes by its whole size."""
+def _takes_state_bits(param: Any) -> bool:
+    """Returns whether `state_bits` applies to a parameter's state, if it is large enough."""
     is_known = type(param) in PLAIN_TYPES or any_sharded([param])
     is_dense = is_known and param.layout is torch.strided and not param.is_nested
-    return is_dense and param.is_floating_point() and param.numel() >= Limit.LARGE_TENSOR
+    return is_dense and param.is_floating_point()

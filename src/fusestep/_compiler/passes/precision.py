@@ -95,6 +95,7 @@ class Codecs(NamedTuple):
 AS_IN_PYTORCH = Codecs(AS_IS, AS_IS)
 
 _IN_FLOAT32, _IN_BFLOAT16 = Codec(torch.float32), StochasticRounding(torch.bfloat16)
+WITH_FLOAT32_STATE = Codecs(AS_IS, _IN_FLOAT32)
 STOCHASTIC = {torch.bfloat16: StochasticRounding(), torch.float16: StochasticFloat16()}
 _EXACT = {torch.bfloat16: WithRemainder(), torch.float16: WithMasterWeight()}
 

@@ -74,6 +74,9 @@ class Decoding(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.decoded()!r})"
 
+    def __format__(self, format_spec: str) -> str:
+        return format(self.decoded(), format_spec) if self.dim() == 0 else super().__format__(format_spec)  # type: ignore[no-untyped-call]
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.decoded().__reduce_ex__(protocol)
 

@@ -188,13 +188,18 @@ class WeightPartSlot(ElementSlot):
         return not _fits(value, entry.param) or super().is_stale(value, entry, group)
 
     def convert(self, value: Any, owner: Owner) -> Tensor:
-        return super().convert(value, owner) if _fits(value, owner.param) else self.make(owner)
+        return super().convert(self._in_range(value), owner) if _fits(value, owner.param) else self.make(owner)
 
     def save(self, value: Any, owner: Owner) -> dict[str, Any]:
-        value = value if _fits(value, owner.param) else self.make(owner)
+        value = self._in_range(value) if _fits(value, owner.param) else self.make(owner)
         is_gathered = any_sharded([owner.param]) or is_flattened_by_fsdp(owner.param)
         is_widened = is_gathered and self.chosen_dtype is torch.int16  # which neither gloo nor NCCL can send
         return {self.key: value.to(torch.int32 if is_widened else self.chosen_dtype)}
+
+    def _in_range(self, value: Tensor) -> Tensor:
+        """Concatenating with bfloat16 zeros rounds the largest remainders up to 2**15, which would change sign."""
+        is_rounded = self.chosen_dtype is torch.int16 and value.is_floating_point()
+        return value.float().clamp(max=torch.iinfo(torch.int16).max) if is_rounded else value
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,16 @@ def test_state_follows_an_edit_of_its_group():
     assert sizes(train(optimizer)) == [WIDE, WIDE]
 
 
+def test_state_follows_an_edit_of_its_group_in_step_in_backward():
+    (param,) = weights(1)
+    optimizer = ADAMW.ours(in_groups([param], {}))
+    for state_bits, size in ((16, HALF), (None, WIDE)):
+        optimizer.param_groups[0]["state_bits"], loss = state_bits, param.sum()
+        with fusestep.step_in_backward(optimizer):
+            loss.backward()
+        assert sizes(optimizer) == [size]
+
+
 def test_an_assignment_reaches_the_groups_that_have_no_other_value():
     optimizer = train(ADAMW.ours(in_groups(weights(3), {}, {"state_bits": None}, {"state_bits": 8}), state_bits=8))
     optimizer.state_bits = 16
@@ -157,6 +167,24 @@ def test_what_the_user_asks_for_wins_and_the_rest_follows_each_checkpoint():
     assert loaded(optimizer) == ("auto", None, HALF)
     optimizer.state_bits = 8
     assert loaded(optimizer, precision=None) == ("auto", 8, CODED)
+    optimizer.state_bits = "auto"
+    assert loaded(optimizer, state_bits=16) == ("auto", 16, HALF)
+
+
+def test_pytorchs_rounding_does_not_come_along_with_small_state():
+    adopted = train(fusestep.convert(torch.optim.AdamW(weights(1)), state_bits=8))
+    optimizer = optim.AdamW(weights(1, BF16))
+    optimizer.load_state_dict(saved(adopted))
+    assert (optimizer.precision, optimizer.state_bits) == ("auto", 8)
+
+
+def test_the_keys_of_a_stochastic_checkpoint_do_not_narrow_the_state_of_float32_weights():
+    def params():
+        return [*weights(1, BF16), *weights(1), torch.ones(5, requires_grad=True)]
+
+    optimizer = ADAMW.ours(params())
+    optimizer.load_state_dict(dict(saved(train(ADAMW.ours(params(), precision="stochastic")))))
+    assert (optimizer.precision, optimizer.state_bits, sizes(optimizer)) == ("stochastic", None, [HALF, WIDE, 20])
 
 
 def test_a_groups_own_storage_resumes_unless_another_is_asked_for():

@@ -41,5 +41,7 @@ class StorageOption(Option[_T]):
         check_options({self.name: value})
         if hasattr(instance, "param_groups"):
             conversion.assign(instance._store(), without_auto_bits({self.name: value}))
+            if value == "auto":
+                instance._hidden.asked.discard(self.name)
         else:
             super().__set__(instance, value)

@@ -212,10 +212,7 @@ class Base(Optimizer):
         if self._early_step:
             self._early_step.confirm(options)
         groups, hidden = self.param_groups, self._hidden
-        for group in groups:
-            if hidden.storages or not group.keys().isdisjoint(_OPTION_NAMES):
-                self._follow_groups()
-                break
+        self._follow_groups()
         plan = plan_step(self._rule, groups, self.state, own, options.passes, None, False, hidden.counters)
         try:
             if self._rule.group_slots and (plan.size or not self._early_step):
@@ -241,6 +238,11 @@ class Base(Optimizer):
 
     def _follow_groups(self) -> None:
         """Acts on the step options that groups have, which users may have edited."""
+        for group in self.param_groups:
+            if self._hidden.storages or not group.keys().isdisjoint(_OPTION_NAMES):
+                break
+        else:
+            return
         if IGNORES_GROUPS not in self._step_options:
             conversion.follow_groups(self._store())
             for group in self.param_groups:

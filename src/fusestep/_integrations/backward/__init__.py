@@ -66,6 +66,7 @@ class _Block(TorchFunctionMode):
         limit = None if max_tensor_norm is None else read_number("max_tensor_norm", max_tensor_norm)
         if limit is not None and not limit > 0:
             raise ValueError(f"max_tensor_norm must be positive or None, but is {max_tensor_norm!r}")
+        optimizer._follow_groups()
         check_before_clipping(require_not_freed)
         self.early_step = optimizer._early_step  # the last block's, until this one's step begins
         updated = self.early_step.updated() if isinstance(self.early_step, UnfinishedStep) else []

@@ -97,7 +97,9 @@ def load(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> 
         [(param, _without_placeholders(store, param, states.pop(key))) for param, key in keys if key in states]
         for keys in ([(param, _Key(id(param))) for param in group["params"]] for group in groups)
     ]
-    found = metadata or _options_shown(store, wholes, saved)
+    found = dict(metadata or _options_shown(store, wholes, saved))
+    if found.get("precision") is None:  # PyTorch's rounding is never taken on, since 16-bit weights stall under it
+        found.pop("precision", None)
     store.options.update({name: found[name] for name in SAVED_OPTIONS if name in found.keys() - store.hidden.asked})
     storages, positions, counters = checked_storages(groups, store.options), positions_in(groups), {}
     for index, (group, storage) in enumerate(zip(groups, storages, strict=True)):

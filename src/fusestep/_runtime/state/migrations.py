@@ -57,7 +57,7 @@ def options_in(saved: Iterable[tuple[Tensor, Mapping[str, Any], Specialization]]
     """
     found: dict[str, Any] = {}
     large: list[Tensor] = []  # the parameters that have a counter, which either option would explain
-    has_small_without_counter = False
+    has_small_without_counter = has_large_without_counter = False
     for param, state, auto in saved:
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         is_large = any(tensor.numel() >= Limit.LARGE_TENSOR for tensor in tensors.values())
@@ -68,12 +68,13 @@ def options_in(saved: Iterable[tuple[Tensor, Mapping[str, Any], Specialization]]
         elif COUNTER in state:
             found["precision"] = "stochastic"
         has_small_without_counter |= not is_large and COUNTER not in state
+        has_large_without_counter |= is_large and COUNTER not in state  # `state_bits` would have given it one
         if WEIGHT_KEYS & state.keys() and found.get("precision") != "full":
             rounded = [key for key, codec in auto.encoding.state.items() if codec.is_random and key in tensors]
             is_auto = auto.encoding.weight.buffers() and all(tensors[key].itemsize < 4 for key in rounded)
             found["precision"] = "auto" if is_auto else "full"
     narrow = [param.dtype in (torch.bfloat16, torch.float16) for param in large]
-    if any(narrow) and not has_small_without_counter:
+    if any(narrow) and (has_large_without_counter or not has_small_without_counter):
         found.setdefault("precision", "stochastic")
     if large and not (all(narrow) and found.get("precision") == "stochastic"):
         found.setdefault("state_bits", 16)

@@ -61,7 +61,7 @@ def test_every_16_bit_value_and_every_tie_converts_as_in_pytorch(dtype, ran):
         param = torch.zeros_like(source, dtype=target, requires_grad=True)
         param.grad_dtype = source.dtype
         param.grad = source
-        fusestep.optim.SGD([param], lr=1, maximize=True).step()
+        fusestep.optim.SGD([param], lr=1, maximize=True, precision=None).step()
         torch.testing.assert_close(param, source.to(target), rtol=0, atol=0, equal_nan=True)
     assert ran == {"kernel": 2}
 

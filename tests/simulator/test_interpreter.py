@@ -5,6 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+from simulator import native
+
 
 @triton.jit
 def note_blocks(words):
@@ -19,6 +21,15 @@ def test_blocks_run_in_varying_orders():
         note_blocks[(7,)](words, num_warps=1)
     assert all(sorted(order) == list(range(7)) for order in orders[:, 1:].tolist())
     assert len(orders.unique(dim=0)) > 4
+
+
+def test_a_seed_repeats_an_order():
+    def order_for(seed):
+        native.seed_order(seed)
+        note_blocks[(7,)](words := torch.zeros(8, dtype=torch.int32), num_warps=1)
+        return words.tolist()
+
+    assert order_for(1) == order_for(1) != order_for(2)
 
 
 @triton.jit

@@ -1,4 +1,6 @@
-"""Each test runs a step that works, takes one safeguard out of fusestep, and sees the simulator notice."""
+"""Each test takes a safeguard, of fusestep or its caller, out of a step that works, and sees the simulator notice."""
+
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -71,16 +73,15 @@ def test_without_a_table_for_each_stream(shares_tables, monkeypatch):
     """The second stream does not wait for the first one's upload."""
     values = torch.ones(4096)
     assert fusestep.get_total_norm(values) == 64
+    monkeypatch.setattr(table.upload, "_tables", OrderedDict())  # an earlier test's may have the same addresses
+    monkeypatch.setattr(table.upload, "_size", 0)
     if shares_tables:
         monkeypatch.setattr(table, "current_stream", lambda device: 0)
     fusestep.get_total_norm(values[:9])
     with torch.cuda.stream(torch.cuda.Stream()):
-        norm = fusestep.get_total_norm(values[:9])
-        try:
-            is_right = norm.item() == 3
-        except RuntimeError:
-            is_right = False
-    assert is_right != shares_tables
+        assert (fusestep.get_total_norm(values[:9]).item() == 3) != shares_tables
+        torch.cuda.synchronize()
+        assert fusestep.get_total_norm(values[:9]).item() == 3  # so the missing wait was the only fault
 
 
 @pytest.mark.parametrize("keeps_tables", [True, False])

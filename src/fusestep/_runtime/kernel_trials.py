@@ -34,8 +34,8 @@ Shape = tuple[int, ...]
 _HOST = torch.device("cpu")
 _GAP = 16  # elements between scratch tensors, which must stay as they are
 _ROUNDINGS = 128  # by which a result may differ, in the dtype of its arithmetic
-_LOOSE = 2.0**-10  # the same for extreme values, which magnify roundings. Their faults are gross
-_TRIALS = 6
+_EXTREME_TOLERANCE = 2.0**-10  # relative. Extreme values magnify roundings, and a real fault is far larger
+_TRIALS = 6  # of random operands, before an element that still differs counts as wrong
 _IS_BRIEF = devices.EMULATED  # Triton's interpreter would take seconds for a whole block and the extreme values
 
 # For each kind of extreme value, given a dtype's limits: the factors by one of which each element is multiplied.
@@ -258,7 +258,7 @@ def _differ(found: Tensor, expected: Tensor, extreme: str | None) -> Tensor:
         return (found.long() - expected.long()).abs() > (_ROUNDINGS if found.dtype is torch.int16 else 1)
     stored, working = torch.finfo(found.dtype), torch.finfo(working_dtype([found.dtype]))
     slack = _ROUNDINGS * working.eps
-    relative = (_LOOSE if extreme else slack) + stored.eps
+    relative = (_EXTREME_TOLERANCE if extreme else slack) + stored.eps
     absolute = slack * (working.tiny if extreme == "denormals" else 1) + stored.eps * stored.tiny
     return ~torch.isclose(found.double(), expected.double(), relative, absolute, equal_nan=True)
 
@@ -292,8 +292,9 @@ def _norm_operands(dtypes: list[torch.dtype], order: float) -> Iterator[list[_Sc
     in_a_tile, in_a_tail, unaligned = (0, 5), (0, -1), (1, -1)
 
     def filled(dtype: torch.dtype, entries: int | None, scale: float, place: tuple[int, int], odd: float) -> _Scratch:
+        """Returns random values of about `scale`, with `odd` at one place: an entry, and an index in it."""
         scratch = _Scratch.of(_layouts()[:entries], dtype)
-        scratch.buffer.fill_(100)
+        scratch.buffer.fill_(100)  # in the gaps, so that a read outside a tensor changes the norm
         for tensor in (tensors := scratch.tensors()):
             tensor.uniform_(0.5, 1.5, generator=generator).mul_(scale)[::3].neg_()
         tensors[place[0]][place[1]] = odd

@@ -28,9 +28,10 @@ class Blocks:
         return self.e.let(f"tl.reshape(tl.broadcast_to({values}[:, None], {self.shape}), [{self.width}])")
 
     def count_of(self, flags: str) -> str:
-        """Emits comparisons' results for use in a sum, with a 1 that the compiler cannot see.
+        """Emits comparisons' results as terms of a sum, each multiplied by a 1 that is known only at run time.
 
-        LLVM would turn a sum of many comparisons into a count of bits, which it packs in local memory.
+        Otherwise LLVM turns a sum of many comparisons into a count of bits, which it packs in local memory.
+        `entries` is the kernel's number of tensors, so it is at least 1.
         """
         return self.e.let(f"{flags} * tl.minimum(entries, 1)")
 

@@ -37,7 +37,8 @@ pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableException
 
 def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
     """Returns the callbacks that stand in for a module's functions. A span is (pointer, first item, end, item size)."""
-    result_count = map_kernel.result_count(graph)
+    result_count = map_kernel.result_count(graph, on_rows)
+    item_sizes = [dtype.itemsize for dtype in dtypes] + [8] * Limit.MAX_TEMPORARIES
     touched = graph.written | {graph.positions[node.label] for node in graph.nodes if node.op is Op.LOAD}
 
     @CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
@@ -50,7 +51,7 @@ def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
         blocks = begin // Limit.CODE_BLOCK, math.ceil(end / Limit.CODE_BLOCK)
         ranges = {Domain.ELEMENT: (begin, end), Domain.BLOCK: blocks}
         spans = [
-            (data[at], *ranges.get(own.domain, (0, int(on_rows and own.domain.is_partial))), dtypes[at].itemsize)
+            (data[at], *ranges.get(own.domain, (0, int(on_rows and own.domain.is_partial))), item_sizes[at])
             for at, own in enumerate(graph.operands)
         ]
         if loops:

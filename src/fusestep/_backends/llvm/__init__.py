@@ -50,7 +50,7 @@ def map_kernel_for(
     graph = with_passes(graph, passes)
     module = map_kernel.build(graph, real_dtypes(codes), jit.host(), on_rows, loops)
     library = jit.load(module, "scalar_stage", "element_stage")
-    return library["scalar_stage"], library["element_stage"], map_kernel.result_count(graph), library
+    return library["scalar_stage"], library["element_stage"], map_kernel.result_count(graph, on_rows), library
 
 
 @cache

@@ -68,6 +68,13 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
     def item(self, base: Any, element: Any, index: int) -> Any:
         return self.load(self.at(base, element, index), typ=element)
 
+    def variable(self, kind: Any) -> Any:
+        """Returns the address of a new variable, which LLVM will keep in a register if it can."""
+        with self.goto_entry_block():
+            address = self.alloca(kind)
+        address.type = POINTER
+        return address
+
     def splat(self, value: Any, lanes: int) -> Any:
         if lanes == 1:
             return value

@@ -11,8 +11,9 @@ from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
-from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter, lanes_of, like, vector
-from fusestep._compiler.ir import REDUCTIONS, Op
+from fusestep._backends.llvm.emitter import F32, F64, I32, I64, Emitter, lanes_of, like, vector
+from fusestep._compiler.ir import REDUCTIONS, Domain, Op
+from fusestep._compiler.schedule import Stage, Temporary
 
 
 class Indexing(NamedTuple):
@@ -28,32 +29,51 @@ class Loops(NamedTuple):
     """All that a kernel knows of a shape when it is compiled.
 
     At run time, the pointer after its last operand gives each loop's length, and then each temporary's stride along
-    each loop.
+    each loop. A single loop needs none of those.
     """
 
     depth: int
     width: int  # the length of a run if that is short enough to be unrolled, and else 0
+    is_wide: bool  # whether the arithmetic is in float64 whatever the tensors are, as it is for rows and columns
     temporaries: tuple[Indexing, ...]
 
 
-class Nest:
-    """Emits a kernel's loops. It has to be made in the kernel's first block."""
+def accesses_in_loops(stage: Stage) -> list[tuple[int, Temporary, bool]]:
+    """Returns those of a stage's accesses that are made for each element."""
+    return [access for access in stage.accesses() if stage.graph.operands[access[0]].domain is Domain.ELEMENT]
 
-    def __init__(
-        self, e: Emitter, loops: Loops, data: Any, operands: int, widths: Sequence[int], is_flat: bool
-    ) -> None:
+
+def loops_of(stage: Stage, dims: list[int], width: int) -> tuple[Loops, bytes]:
+    """Returns the loops along some dimensions, and the lengths and strides that their kernel is to be given.
+
+    A dimension, a length and a stride are each a bit mask of the axes whose sizes are to be multiplied.
+    """
+    temporaries, extents = [], list(dims)
+    for position, temporary, is_written in accesses_in_loops(stage):
+        domain = int(temporary.domain) & sum(dims)
+        strides = [domain & (dim & -dim) - 1 for dim in dims]  # a temporary is contiguous
+        op = Op.LOAD if not is_written else temporary.op if temporary.op in REDUCTIONS else None
+        temporaries.append(Indexing(position, op, tuple(bool(domain & dim) for dim in dims), not strides[0]))
+        extents += strides
+    return Loops(len(dims), width, stage.domain is not Domain.ELEMENT, tuple(temporaries)), bytes(extents)
+
+
+class Nest:
+    """Emits a kernel's loops."""
+
+    def __init__(self, e: Emitter, loops: Loops, pointers: list[Any], widths: Sequence[int], is_flat: bool) -> None:
         """`widths` are the lanes of the vectors that cover a run. With `is_flat`, all elements are one run."""
         self.e, self.loops, self.is_flat = e, loops, is_flat
         self.pieces = list(_pieces(loops.width, widths[0])) if loops.width else [(0, lanes) for lanes in widths]
         self.run_start: Any = None  # the index of the present run's first element
         self.piece_start = 0  # within an unrolled run
-        extents, count = e.item(data, POINTER, operands), loops.depth * (1 + len(loops.temporaries))
-        numbers = [e.item(extents, I64, at) for at in range(count)]
+        count = loops.depth * (1 + len(loops.temporaries))
+        numbers = [e.item(pointers[-1], I64, at) if loops.depth > 1 else I64(1) for at in range(count)]
         self.lengths, *strides = (numbers[at : at + loops.depth] for at in range(0, count, loops.depth))
         self.lengths[0] = I64(loops.width) if loops.width else self.lengths[0]
         self.element_strides = list(accumulate(self.lengths[:-1], e.mul, initial=I64(1)))
         self.streams = {
-            indexing.position: _Temporary(self, indexing, e.item(data, POINTER, indexing.position), steps)
+            indexing.position: _Temporary(self, indexing, pointers[indexing.position], steps)
             for indexing, steps in zip(loops.temporaries, strides, strict=True)
         }
 
@@ -117,7 +137,7 @@ class _Temporary:
         still = 0 if self.is_scattered else 1 if nest.is_flat else len(list(takewhile(lambda x: not x, moves)))
         self.held = still if self.op in REDUCTIONS else 0
         keys = dict.fromkeys(self._key(*piece) for piece in nest.pieces if self.held)
-        self.accumulators = {key: self.e.alloca(vector(F64, key[1])) for key in keys}
+        self.accumulators = {key: self.e.variable(vector(F64, key[1])) for key in keys}
 
     def _key(self, start: int, lanes: int) -> tuple[int, int]:
         return start if self.varies[0] else 0, lanes
@@ -144,10 +164,10 @@ class _Temporary:
             return
         e, total = self.e, None
         for (start, lanes), accumulator in self.accumulators.items():
+            part = e.load(accumulator, typ=vector(F64, lanes))
             if self.varies[0]:
-                self._write(self.moved(address, 0, I64(start)), e.load(accumulator))
+                self._write(self.moved(address, 0, I64(start)), part)
             else:  # each is narrower than the one before
-                part = e.load(accumulator)
                 total = part if total is None else self.join(e.fold(total, self.join, lanes), part)
         if total is not None:
             self._write(address, total)
@@ -177,7 +197,8 @@ class _Temporary:
             self._write(self._address_of(e.add(at, lane)), e.extract_element(terms, lane))
 
         if self.held:
-            old = e.load(accumulator := self.accumulators[self._key(self.nest.piece_start, lanes)])
+            accumulator = self.accumulators[self._key(self.nest.piece_start, lanes)]
+            old = e.load(accumulator, typ=wide.type)
             # The square of a float32 is exact in float64, so fusing cannot change a bit.
             is_exact = self.op is Op.SUM_SQUARES and value.type == like(value, F32)
             e.store(e.intrinsic("fmuladd", wide, wide, old) if is_exact else self.join(old, terms), accumulator)

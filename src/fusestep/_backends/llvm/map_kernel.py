@@ -1,5 +1,6 @@
-"""Lowers a graph to the two functions that launch.c calls: its scalar stage and its element stage."""
+"""Lowers a graph to the two functions that C calls: its scalar stage and its element stage."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,17 +13,19 @@ from fusestep._backends.llvm import denormals, zeros
 from fusestep._backends.llvm.blocks import Blocks
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter, like
 from fusestep._backends.llvm.jit import Target
-from fusestep._backends.llvm.loops import Loops, Nest
-from fusestep._backends.llvm.row_kernel import Row
+from fusestep._backends.llvm.loops import Loops, Nest, loops_of
 from fusestep._backends.llvm.streams import STORED, Stream, float16_conversions
 from fusestep._compiler.ir import GRAD, Domain, DType, Graph, Node, Op
 from fusestep._compiler.ir.properties import can_skip_zeros, fits_bfloat16
+from fusestep._compiler.schedule import schedule
 
 VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the processor's
 
 
-def result_count(graph: Graph) -> int:
+def result_count(graph: Graph, on_rows: bool = False) -> int:
     """Returns how many float64 results the scalar stage has: each scalar output, and then each uniform."""
+    if on_rows and graph.is_staged:
+        return sum(result_count(stage.graph) for stage in schedule(graph).stages)
     return len(graph.scalar_outputs) + len(graph.uniforms)
 
 
@@ -36,16 +39,42 @@ def build(
 ) -> ir.Module:
     """Returns the module for operands of these dtypes. With `on_rows`, it is for one row at a time.
 
-    With `loops`, the graph is a stage's. Its temporaries are float64 in memory, whatever their `dtypes`.
+    With `loops`, the graph is a stage's, whose temporaries have no `dtypes`.
     """
     module = ir.Module()
-    _scalar_stage(module, graph, target)
-    _element_stage(module, graph, dtypes, target, on_rows, loops)
+    scalar = Emitter(module, "scalar_stage", ir.VoidType(), [POINTER] * 3)
+    e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
+    pointers = [e.item(e.function.args[0], POINTER, place) for place in range(len(graph.operands) + bool(loops))]
+    if on_rows and graph.is_staged:
+        _stages_of_a_row(scalar, e, graph, dtypes, target, pointers)
+    else:
+        _scalar_stage(scalar, graph, target, 0, len(graph.operands))
+        _element_stage(e, graph, dtypes, target, 0, pointers, on_rows, loops)
+    scalar.ret_void()
+    e.ret_void()
     return module
 
 
-def _scalar_stage(module: ir.Module, graph: Graph, target: Target) -> None:
-    e = Emitter(module, "scalar_stage", ir.VoidType(), [POINTER] * 3)
+def _stages_of_a_row(
+    scalar: Emitter, e: Emitter, graph: Graph, dtypes: Sequence[torch.dtype], target: Target, pointers: list[Any]
+) -> None:
+    """Emits all stages of a graph whose reductions stay within a row. For one row, each temporary is one variable."""
+    variables: dict[int, Any] = {}
+    first_result = result_count(graph, True)
+    for stage in schedule(graph).stages:
+        first_result -= result_count(stage.graph)  # the last stage has the scalar outputs, which have to come first
+        for _, temporary, is_written in stage.accesses():
+            if is_written:
+                variables[temporary.node] = e.variable(F64)
+                e.store(F64(-math.inf if temporary.op is Op.AMAX else 0.0), variables[temporary.node])
+        loops, _ = loops_of(stage, [1], 0) if stage.domain is Domain.ELEMENT else loops_of(stage, [0], 1)
+        temporaries = [variables.get(temporary.node) for temporary in stage.temporaries]
+        _scalar_stage(scalar, stage.graph, target, first_result, len(graph.operands))
+        _element_stage(e, stage.graph, dtypes, target, first_result, [*pointers, *temporaries, None], True, loops)
+
+
+def _scalar_stage(e: Emitter, graph: Graph, target: Target, first_result: int, last_state: int) -> None:
+    """Operands beyond `last_state` read that one. They are a row's width, which follows the entry's state."""
     scalars, state, results = e.function.args
     values: dict[int, Any] = {}
     for index, node in graph.nodes_in(Domain.TENSOR):
@@ -54,41 +83,45 @@ def _scalar_stage(module: ir.Module, graph: Graph, target: Target) -> None:
         elif node.op is Op.SCALAR:
             values[index] = e.item(scalars, F64, graph.scalars.index(node.label))
         elif node.op is Op.LOAD:
-            values[index] = e.item(state, F64, graph.positions[node.label])
-        elif node.op is Op.SIZE:  # only a kernel for rows has one, and their width follows its state
-            values[index] = e.item(state, F64, len(graph.operands))
+            values[index] = e.item(state, F64, min(graph.positions[node.label], last_state))
         else:
             values[index] = _apply(e, e.apply, node, [values[arg] for arg in node.args], F64, target)
-    for slot, index in enumerate([*(index for _, index in graph.scalar_outputs), *graph.uniforms]):
+    for slot, index in enumerate([*(index for _, index in graph.scalar_outputs), *graph.uniforms], first_result):
         value = e.sitofp(values[index], F64) if graph.nodes[index].dtype is DType.INT else values[index]
         e.store(value, e.at(results, F64, slot))
-    e.ret_void()
 
 
 def _element_stage(
-    module: ir.Module, graph: Graph, dtypes: Sequence[torch.dtype], target: Target, on_rows: bool, loops: Loops | None
+    e: Emitter,
+    graph: Graph,
+    dtypes: Sequence[torch.dtype],
+    target: Target,
+    first_result: int,
+    pointers: list[Any],
+    on_rows: bool,
+    loops: Loops | None,
 ) -> None:
-    e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
-    data, results, position, end, first_index = e.function.args
+    _, results, position, end, first_index = e.function.args
     per_element = {
-        place: dtypes[place] for place in graph.operands_in(Domain.ELEMENT) + graph.operands_in(Domain.BLOCK)
+        place: dtype
+        for place, dtype in enumerate(dtypes)
+        if graph.operands[place].domain in (Domain.ELEMENT, Domain.BLOCK)
     }
-    working = working_dtype(per_element.values())
+    working = torch.float64 if loops and loops.is_wide else working_dtype(per_element.values())
     widest, in_blocks = VECTOR_BYTES // working.itemsize, uses_blocks(graph)
     has_short_runs = on_rows or (loops and loops.depth > 1 and not in_blocks)
     widths = (widest, widest // 4, 1) if has_short_runs else (widest, 1)
     streams: dict[int, Any] = {
-        place: Stream(e, e.item(data, POINTER, place), dtype, target, not on_rows)
-        for place, dtype in per_element.items()
+        place: Stream(e, pointers[place], dtype, target, not on_rows) for place, dtype in per_element.items()
     }
-    nest = Nest(e, loops, data, len(graph.operands), widths, in_blocks) if loops else None
+    nest = Nest(e, loops, pointers, widths, in_blocks) if loops else None
     streams |= nest.streams if nest else {}
     nodes = graph.nodes_in(Domain.ELEMENT)
     loads = {index: streams[graph.positions[node.label]] for index, node in nodes if node.op is Op.LOAD}
 
-    def uniform(slot: int, node: Node, dtype: torch.dtype = working) -> Any:
+    def uniform(slot: int, node: Node) -> Any:
         if node.dtype is DType.FLOAT:
-            return e.convert(e.item(results, F64, slot), STORED[dtype])
+            return e.convert(e.item(results, F64, slot), STORED[working])
         # As immediates, integer constants need no registers, and shifts by them are cheaper.
         return I32(node.constant) if node.op is Op.CONSTANT else e.fptosi(e.item(results, F64, slot), I32)
 
@@ -114,18 +147,7 @@ def _element_stage(
         for place, index in graph.element_outputs:
             store(place, index, at, values[index])
 
-    slots = enumerate(graph.uniforms, len(graph.scalar_outputs))
-    if on_rows and graph.is_staged:
-        for_rows = {
-            place: Stream(e, e.item(data, POINTER, place), dtypes[place], target)
-            for place, operand in enumerate(graph.operands)
-            if operand.domain.is_partial
-        }
-        widely = partial(_apply, e, e.apply, working=F64, target=target)
-        row = Row(e, graph, end, widest, STORED[working], for_rows, evaluate, widely)
-        row.emit({index: uniform(slot, graph.nodes[index], torch.float64) for slot, index in slots}, store)
-        e.ret_void()
-        return
+    slots = enumerate(graph.uniforms, first_result + len(graph.scalar_outputs))
     uniforms = {index: uniform(slot, graph.nodes[index]) for slot, index in slots}
     may_stall = (
         target.stalls_on_denormals and working is torch.float32 and denormals.may_meet(graph, per_element.values())
@@ -152,7 +174,6 @@ def _element_stage(
         nest.emit(position, end, over, lambda lanes, at: body_for(lanes)(at, load(lanes, at), e.apply))
     else:
         over(position, end)
-    e.ret_void()
 
 
 def _apply(e: Emitter, apply: Callable[..., Any], node: Node, args: list[Any], working: Any, target: Target) -> Any:

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from fusestep._backends import llvm
 from fusestep._backends.counters import counts
-from fusestep._backends.dtypes import working_dtype
-from fusestep._backends.llvm.loops import Indexing, Loops
+from fusestep._backends.llvm.loops import accesses_in_loops, loops_of
 from fusestep._backends.llvm.map_kernel import uses_blocks
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import Program, Stage, Temporary, schedule, schedule_terms, without_unit_axes
-from fusestep._native import _C, CODES, Limit, Number, Plan, real_dtypes
+from fusestep._native import _C, Limit, Number, Plan
 from fusestep._native._C import Access
 
 _ALL_AXES = (1 << Limit.MAX_DIMS) - 1
@@ -68,7 +67,6 @@ def _compile(
     passes: int, of_terms: bool, is_sharded: bool, graph: Graph, codes: bytes, order: bytes, width: int
 ) -> _Compiled:
     """Returns the program for the entries that `Plan.host_programs` describes alike."""
-    working = working_dtype(real_dtypes(bytes(codes[at] for at in graph.operands_in(Domain.ELEMENT))))
     graph = with_passes(graph, passes)
     # State for rows is contiguous, so it can only pass for elements that are. Ranks must all have the same stages.
     if list(order) == sorted(order) and not is_sharded:
@@ -79,10 +77,9 @@ def _compile(
     for stage in program.stages:
         is_backward ^= stage.domain is Domain.ELEMENT  # each pass begins with what the last one left in the cache
         dims = _merged_axes(stage, order)
-        loops, extents = _loops_of(stage, dims, order, width)
-        dtype = working if stage.domain is Domain.ELEMENT else torch.float64
-        operand_codes = codes + bytes([CODES[dtype]] * len(stage.temporaries))
-        kernels.append(llvm.map_kernel_for(stage.graph, 0, operand_codes, False, loops))
+        is_unrolled = len(dims) > 1 and dims[0] == 1 << order[0] and not uses_blocks(stage.graph)
+        loops, extents = loops_of(stage, dims, width if is_unrolled else 0)
+        kernels.append(llvm.map_kernel_for(stage.graph, 0, codes, False, loops))
         accesses = tuple(_access(temporary, is_written, slots) for _, temporary, is_written in stage.accesses())
         scalar_outputs = sum(1 << position for position, _ in stage.graph.scalar_outputs)
         unit = Limit.CODE_BLOCK if len(dims) == 1 or uses_blocks(stage.graph) else 1
@@ -105,15 +102,10 @@ def _access(temporary: Temporary, is_written: bool, slots: dict[int, int]) -> tu
     return kind, slots.setdefault(temporary.node, len(slots)), temporary.domain
 
 
-def _in_loops(stage: Stage) -> list[tuple[int, Temporary, bool]]:
-    """Returns those of a stage's accesses that are made for each element."""
-    return [access for access in stage.accesses() if stage.graph.operands[access[0]].domain is Domain.ELEMENT]
-
-
 def _merged_axes(stage: Stage, order: bytes) -> list[int]:
     """Returns the dimensions of each loop, innermost first. Neighbours share a loop if every temporary allows it."""
     bits = [1 << axis for axis in order if stage.domain >> axis & 1]
-    domains = [int(temporary.domain) & sum(bits) for _, temporary, _ in _in_loops(stage)]
+    domains = [int(temporary.domain) & sum(bits) for _, temporary, _ in accesses_in_loops(stage)]
 
     def follows(inner: int, outer: int, domain: int) -> bool:
         is_next = inner < outer and domain & (2 * outer - inner) == inner | outer
@@ -127,16 +119,3 @@ def _merged_axes(stage: Stage, order: bytes) -> list[int]:
             dims.append(bit)
         last = bit
     return dims or [0]
-
-
-def _loops_of(stage: Stage, dims: list[int], order: bytes, width: int) -> tuple[Loops, bytes]:
-    """Returns a kernel's loops, and the lengths and strides that it is to be given."""
-    temporaries, extents = [], list(dims)
-    for position, temporary, is_written in _in_loops(stage):
-        domain = int(temporary.domain) & sum(dims)
-        strides = [domain & (dim & -dim) - 1 for dim in dims]  # a temporary is contiguous
-        op = Op.LOAD if not is_written else temporary.op if temporary.op in REDUCTIONS else None
-        temporaries.append(Indexing(position, op, tuple(bool(domain & dim) for dim in dims), not strides[0]))
-        extents += strides
-    is_unrolled = len(dims) > 1 and dims[0] == 1 << order[0] and not uses_blocks(stage.graph)
-    return Loops(len(dims), width if is_unrolled else 0, tuple(temporaries)), bytes(extents)

@@ -125,7 +125,7 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
             return self.intrinsic(_INTRINSICS[op], *args)
         if op in (Op.MAXIMUM, Op.MINIMUM):
             wins = self.fcmp_ordered(">" if op is Op.MAXIMUM else "<", *args)
-            return self.select(self.or_(wins, self.is_nan(x)), *args)
+            return self.select(self.is_nan(x), x, self.select(wins, *args))  # the inner one is a single instruction
         if op is Op.SIGN:
             return self.fsub(self.apply(Op.LT, constant(x, 0), x), self.apply(Op.LT, x, constant(x, 0)))
         if op is Op.LERP:

@@ -317,8 +317,11 @@ static int run_entry(const Job *job, const Work *work, double *spare) {
 static void run_small_entries(int64_t begin, int64_t end, void *context) {
     const Job *job = context;
     double workspace[ON_THE_STACK + LINE];
-    for (const Work *work = job->work; work < job->work + job->count; work++)
+    for (Py_ssize_t e = 0; e < job->count; e++) {
+        // Terms are found backwards, so that the update begins with the entries that are still in the cache.
+        const Work *work = job->work + (job->work->terms ? job->count - 1 - e : e);
         if (begin <= work->start && work->start < end) run_entry(job, work, workspace);
+    }
 }
 
 // Threads share out the small entries, and then take the stages of each large one together.

@@ -8,6 +8,7 @@ import simulator  # before torch
 import torch
 from counting import Ran
 
+from fusestep import _native
 from fusestep._native import Path, devices
 from fusestep._runtime.device_support import has_gpu_kernels
 
@@ -88,8 +89,13 @@ def idle_devices():
 @pytest.fixture
 def threads():
     """Sets PyTorch's thread count for one test."""
+
+    def set_threads(count):
+        torch.set_num_threads(count)
+        _native._connect()  # so that kernels use the threads, even if those have lost time on a busy machine
+
     before = torch.get_num_threads()
-    yield torch.set_num_threads
+    yield set_threads
     torch.set_num_threads(before)
 
 

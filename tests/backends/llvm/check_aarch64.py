@@ -184,7 +184,7 @@ def with_zeros_and_denormals(params):
 @pytest.mark.parametrize("case", [*TYPICAL, *PACKAGED_TYPICAL, Case("Muon", {})], ids=lambda case: case.name)
 def test_each_optimizer_with_clipping(case, compare):
     def run():
-        dtypes = FLOATS if case in TYPICAL[:4] else [torch.float32]
+        dtypes = FLOATS if case in TYPICAL[:4] or case.name == "Adafactor" else [torch.float32]
         params = [param for dtype in dtypes for param in parameters((5, 7), (67, 131), (4, 5, 3, 3), dtype=dtype)]
         return trained(case.ours(params, max_grad_norm=1.0), params, with_zeros_and_denormals)
 

@@ -33,13 +33,13 @@ def embed(values, dtype):
 @every_float
 def test_step_at_every_length_and_misalignment(case, dtype, ran):
     (whole,) = parameters(LENGTHS[-1], dtype=dtype)
-    reference = case.ours([whole])
+    reference = case.ours([whole], precision=None)  # random rounding would differ by parameter
     reference.step()
     state = reference.state[whole]
     sources = {"param": whole.detach(), "grad": whole.grad} | {k: v for k, v in state.items() if k != "step"}
     embedded = {key: embed(values, dtype) for key, values in sources.items()}
     params = embedded["param"][1]
-    optimizer = case.ours(params)
+    optimizer = case.ours(params, precision=None)
     for index, param in enumerate(params):
         param.grad = embedded["grad"][1][index]
         optimizer.state[param] = {k: v.clone() if k == "step" else embedded[k][1][index] for k, v in state.items()}
@@ -106,7 +106,7 @@ def test_the_last_of_more_than_two_billion_elements_is_updated(path, ran):
 @pytest.mark.parametrize("path", PATHS)
 def test_equal_elements_get_equal_bits(case, dtype, path):
     param = torch.full((37,), 0.7, dtype=dtype)
-    optimizer = case.ours([param], **PATHS[path])
+    optimizer = case.ours([param], precision=None, **PATHS[path])
     for value in (0.3, -1.1, 0.9):
         param.grad = torch.full_like(param, value)
         optimizer.step()

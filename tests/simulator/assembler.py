@@ -11,7 +11,7 @@ SPECIAL_REGISTERS = ["%tid.x", "%laneid", "%ctaid.x", "%ntid.x", "%nctaid.x"]
 
 _HEADING = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*\(([^)]*)\)[^;{]*\{")
 _STATEMENT = re.compile(r"[\s{}]*(?:([\w$]+):|(?:@(!?)(%?\w+)\s+)?([\w.:]+)([^;]*);)")
-_JUMP_TABLE = re.compile(r"([\w$]+): \.branchtargets([^;]*);\s*brx\.idx\s+(%\w+), \1;")
+_JUMP_TABLE = re.compile(r"([\w$]+):\s*\.branchtargets([^;]*);")
 _OPERAND = re.compile(r"\[[^\]]*\]|[^\s,{}()|]+")
 
 
@@ -34,7 +34,8 @@ def functions_in(ptx: str) -> dict[str, Function]:
         }
 
     ptx = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.MULTILINE).partition(".section")[0]
-    ptx = _JUMP_TABLE.sub(r"brx.idx \3, \2;", ptx)
+    tables = dict(_JUMP_TABLE.findall(ptx))  # their labels become the operands of the branch
+    ptx = re.sub(r"(brx\.idx[^,]*,)\s*([\w$]+)", lambda jump: jump[1] + tables[jump[2]], _JUMP_TABLE.sub("", ptx))
     functions = {}
     for heading in _HEADING.finditer(ptx):
         kind, results, name, parameters = heading.groups("")

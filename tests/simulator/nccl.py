@@ -45,10 +45,8 @@ def stream_of(group_name, device):
 
 
 def check(tensor):
-    if not tensor.is_cuda:
-        raise ValueError("Tensors must be CUDA and dense")
-    if tensor.layout != torch.strided or not torch.ops.aten.is_non_overlapping_and_dense(tensor):
-        raise ValueError("Tensors must be CUDA, dense and contiguous")
+    if not (tensor.is_cuda and torch.ops.aten.is_non_overlapping_and_dense(tensor)):
+        raise ValueError("Tensors must be CUDA and contiguous")
     if tensor.dtype not in DTYPES:
         raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
 
@@ -56,20 +54,19 @@ def check(tensor):
 def on_the_host(group):
     """Returns a group that gives CPU tensors to the same Gloo."""
     twin = dist.ProcessGroup(group.get_group_store(), group.rank(), group.size())
-    twin._register_backend(
-        torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, group._get_backend(torch.device("cuda"))
-    )
+    gloo = group._get_backend(torch.device("cuda"))
+    twin._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
     return twin
 
 
 def run(operation, *given):
+    """Runs one of c10d's operations on copies on the host, and submits the copies back."""
     parameters = operation._schema.arguments
     named = {p.name: p.default_value for p in parameters} | dict(zip((p.name for p in parameters), given, strict=False))
     group, written = dist.ProcessGroup.unbox(named["process_group"]), tree_leaves(given[0])
     tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
-    if dist.get_backend_config(group).count("cuda:nccl"):
-        for tensor in tensors:
-            check(tensor)
+    for tensor in tensors:
+        check(tensor)
     device = tensors[0].device
     stream = caller = cuda.current_stream(device)
     if named.get("async_op", True):

@@ -37,7 +37,7 @@ test: lint
 	$(PYTEST) $(ARGS)
 	test -n '$(ARGS)' -o "$$(uname)" != Linux || $(MAKE) test-gpu
 
-# Each GPU test runs once: a share on the simulator, and the rest in Triton's interpreter.
+# The simulator's share, and in Triton's interpreter the tests that are not left to the simulator.
 test-gpu: $(INSTALLED)
 	if $(BIN)/python -c 'import torch; exit(torch.backends.cuda.is_built())'; then \
 	    $(MAKE) test-gpu-share && $(MAKE) test-interpreted ARGS='-m "not simulated"'; \
@@ -56,7 +56,7 @@ test-gpu-simulated: simulator
 	$(SIMULATED) $(PYTEST) --gpu tests/simulator $(GPU_TESTS) $(ARGS)
 
 test-gpu-share: simulator
-	$(SIMULATED) $(PYTEST) --gpu -m simulated tests/simulator $(GPU_TESTS) $(ARGS)
+	$(SIMULATED) $(PYTEST) --gpu -m "simulated and not exhaustive" tests/simulator $(GPU_TESTS) $(ARGS)
 
 # DeepSpeed gets a folder of its own, since transformers and Lightning import it wherever they find it.
 test-deepspeed: $(INSTALLED)
@@ -120,7 +120,7 @@ test-triton-%: simulator
 	$(BIN)/pip install --quiet --no-deps --target $(VENVS)/triton-$* $(TRITON)
 	$(WITH_TRITON) $(BIN)/python -c 'import triton; print("triton", triton.__version__)'
 	$(WITH_TRITON) $(PYTEST) tests/backends/test_triton_code.py $(ARGS)
-	$(WITH_TRITON) $(SIMULATED) $(PYTEST) --gpu -m simulated tests/simulator $(GPU_TESTS) $(ARGS)
+	$(WITH_TRITON) $(SIMULATED) $(PYTEST) --gpu -m "simulated and not exhaustive" tests/simulator $(GPU_TESTS) $(ARGS)
 
 # Puts the source distribution and a manylinux wheel in dist/. auditwheel refuses one that needs a newer glibc.
 wheel: $(VENV)/.wheel

@@ -16,11 +16,10 @@ COSTLY_FIXTURES = {"compiled", "on"}
 # `make check` runs the tests in these files and folders, and any others that are marked `core`.
 CORE = {"releases", "ops", "test_contract.py", "test_agreement.py", "test_ir.py", "test_rules.py", "test_bad_input.py"}
 CORE |= {"test_layouts.py", "test_checkpoints.py", "test_explain.py"}
-# CI runs the GPU tests in these on the simulator. The others compile many kernels and launch each a few times, for
-# which Triton's interpreter is quicker.
+# CI leaves the GPU tests in these to the simulator. The others compile many kernels and launch each a few times,
+# for which Triton's interpreter is quicker.
 SIMULATED = {"simulator", "triton", "integrations", "test_contract.py", "test_layouts.py", "test_lazy.py"}
 SIMULATED |= {"test_averaging.py", "test_clipping.py", "test_norms.py", "test_zeroing.py"}
-TOO_SLOW_FOR_CI = {"test_every_optimizer_under_fsdp_with_clipping"}
 
 
 def pytest_addoption(parser):
@@ -49,6 +48,15 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def is_variation(item):
+    """Returns whether a test has an optimizer's rarer options, or a rarer dtype for any optimizer but AdamW."""
+    from support import ADAMW, CASES, PACKAGED, PACKAGED_TYPICAL, TYPICAL  # it needs the default device to be set
+
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    common = (TYPICAL + PACKAGED_TYPICAL) if given.get("dtype", torch.float32) is torch.float32 else [ADAMW]
+    return id(given.get("case")) in set(map(id, CASES + PACKAGED)) - set(map(id, common))
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     def is_for_gpu(item):
@@ -67,8 +75,10 @@ def pytest_collection_modifyitems(config, items):
         places = {item.path.name, item.path.parent.name}
         if CORE & places:
             item.add_marker(pytest.mark.core)
-        if (SIMULATED & places or item.get_closest_marker("hardware")) and item.originalname not in TOO_SLOW_FOR_CI:
+        if SIMULATED & places or item.get_closest_marker("hardware"):
             item.add_marker(pytest.mark.simulated)
+            if is_variation(item):
+                item.add_marker(pytest.mark.exhaustive)
         for name in COSTLY_FIXTURES.intersection(item.fixturenames):  # their tests stay in one process
             item.add_marker(pytest.mark.xdist_group(name))
 

@@ -121,6 +121,7 @@ def test_every_optimizer_offloaded_with_clipping(on_both, case):
     on_both(trains, "offloaded", case, True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", EVERY_OPTIMIZER, ids=lambda case: case.name)
 def test_every_optimizer_under_fsdp_with_clipping(on_both, case):
     on_both(trains, "fsdp", case, True)

@@ -30,6 +30,7 @@ from fusestep._runtime import staged
 from fusestep._runtime.planning import plan_lists, signature_of
 
 Shape = tuple[int, ...]
+_Trial = tuple[dict[str, Tensor], dict[str, Tensor]]  # the kernel's results and the interpreter's, by name
 
 _HOST = torch.device("cpu")
 _GAP = 16  # elements between scratch tensors, which must stay as they are
@@ -119,46 +120,42 @@ def compare_map(gpu: int, sample: Entry, passes: int, codes: bytes, ndim: int) -
     def random_operands(trial: int) -> list[_Scratch]:
         return _random_operands(graph, real_dtypes(codes), layouts, own, generator)
 
-    def all_entries(trial: int) -> list[_Scratch]:
-        return [scratch.copy(_HOST) for scratch in random_operands(trial)]
+    def copies(trial: int, is_whole: bool) -> list[_Scratch]:
+        return [(scratch if is_whole else scratch.first()).copy(_HOST) for scratch in random_operands(trial)]
 
-    def one_entry(trial: int, extreme: str | None = None) -> list[_Scratch]:
-        copies = [scratch.first().copy(_HOST) for scratch in random_operands(trial)]
-        if extreme:
-            _make_extreme(graph, copies, extreme)
-        return copies
+    def ordinary_trial(given: tuple[float, ...], is_whole: bool, trial: int) -> _Trial:
+        found = _run_kernel(gpu, sample, passes, given, operands := copies(trial, is_whole))
+        return found, _run_interpreter(with_passes(graph, passes), given, operands)
 
-    fault_in = partial(_lasting_fault, gpu, sample, passes)
-    if fault := fault_in(scalars, all_entries):
+    # Infinities need a trial of their own only in sums, where a NaN would hide them.
+    extremes = [extreme for extreme in _EXTREMES if graph.is_staged or extreme != "infinities"]
+
+    @cache
+    def extreme_trials(trial: int) -> dict[str, _Trial]:
+        cases = [_made_extreme(graph, copies(trial, False), extreme) for extreme in extremes]
+        found = [_run_kernel(gpu, sample, passes, scalars, operands) for operands in cases]
+        expected = _interpret_together(with_passes(graph, passes), scalars, cases)
+        return dict(zip(extremes, zip(found, expected, strict=True), strict=True))
+
+    if fault := _lasting_fault(map(partial(ordinary_trial, scalars, True), range(_TRIALS))):
         return fault
-    if passes & Pass.SKIP and (fault := fault_in((*statistics._replace(found_inf=1.0), *own), one_entry)):
+    skipping = partial(ordinary_trial, (*statistics._replace(found_inf=1.0), *own), False)
+    if passes & Pass.SKIP and (fault := _lasting_fault(map(skipping, range(_TRIALS)))):
         return f"{fault}, for a skipped step"
-    for extreme in () if _IS_BRIEF else _EXTREMES:
-        # Infinities need a trial of their own only in sums, where a NaN would hide them.
-        is_needed = graph.is_staged or extreme != "infinities"
-        if is_needed and (fault := fault_in(scalars, partial(one_entry, extreme=extreme), extreme)):
+    for extreme in () if _IS_BRIEF else extremes:
+        if fault := _lasting_fault((extreme_trials(trial)[extreme] for trial in range(_TRIALS)), extreme):
             return f"{fault}, for {extreme}"
     return None
 
 
-def _lasting_fault(
-    gpu: int,
-    sample: Entry,
-    passes: int,
-    scalars: tuple[float, ...],
-    operands_of: Callable[[int], list[_Scratch]],
-    extreme: str | None = None,
-) -> str | None:
+def _lasting_fault(trials: Iterator[_Trial], extreme: str | None = None) -> str | None:
     """Describes an element that is wrong in every trial, or one of many that are wrong in a single trial.
 
     A last bit can flip a sign or a rounding, so a few elements may differ by chance. They then move with the data,
     while a fault stays where it is.
     """
     suspects: dict[str, Tensor] = {}  # the elements that have differed in every trial
-    for trial in range(_TRIALS):
-        operands = operands_of(trial)
-        found = _run_kernel(gpu, sample, passes, scalars, operands)
-        expected = _run_interpreter(with_passes(sample.graph, passes), scalars, operands)
+    for trial, (found, expected) in enumerate(trials):
         # A NaN's bits differ from chip to chip, and so do the integers that a codec makes of them.
         has_nan = extreme and any(result.isnan().any() for result in expected.values())
         for (name, ours), theirs in zip(found.items(), expected.values(), strict=True):
@@ -206,14 +203,15 @@ def _random_operands(
     return operands
 
 
-def _make_extreme(graph: Graph, operands: list[_Scratch], extreme: str) -> None:
-    """Makes some of the operands' floats extreme. Those are in the same places in each trial."""
+def _made_extreme(graph: Graph, operands: list[_Scratch], extreme: str) -> list[_Scratch]:
+    """Returns the operands, after making some floats extreme. Those are in the same places in each trial."""
     generator = torch.Generator().manual_seed(0)
     for operand, (buffer, _) in zip(graph.operands, operands, strict=True):
         if operand.domain is not Domain.TENSOR and buffer.is_floating_point():
             factors = torch.tensor(_EXTREMES[extreme](torch.finfo(buffer.dtype)), dtype=torch.float64, device=_HOST)
             chosen = torch.randint(len(factors), buffer.shape, generator=generator, device=_HOST)
             buffer.copy_(buffer * factors[chosen] + 0.0)  # no -0.0, whose maximum with 0.0 may be either
+    return operands
 
 
 def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_Scratch]) -> dict[str, Tensor]:
@@ -227,6 +225,32 @@ def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_S
         for tensors in zip(*(scratch.tensors() for scratch in operands), strict=True):
             interpreter.run(graph, scalars, tensors)
     return _results(graph, operands, totals)
+
+
+def _interpret_together(
+    graph: Graph, scalars: tuple[float, ...], cases: list[list[_Scratch]]
+) -> list[dict[str, Tensor]]:
+    """Does the same for several cases, each one entry of the same shape and scalar state.
+
+    The interpreter's time goes by operations rather than elements, so cases without reductions are laid end to end.
+    """
+    if graph.is_staged:
+        return [_run_interpreter(graph, scalars, operands) for operands in cases]
+    columns = [[scratch.tensors()[0] for scratch in column] for column in zip(*cases, strict=True)]
+    # The last element is repeated up to the end of its block, which leaves the block's maxima as they are.
+    size = len(columns[0][0])
+    indices = torch.arange(block_count(size) * Limit.CODE_BLOCK, device=_HOST).clamp(max=size - 1)
+    joined = [
+        column[0].clone()
+        if operand.domain is Domain.TENSOR
+        else torch.cat([tensor if operand.domain is Domain.BLOCK else tensor[indices] for tensor in column])
+        for operand, column in zip(graph.operands, columns, strict=True)
+    ]
+    interpreter.run(graph, scalars, joined, indices.int().repeat(len(cases)))
+    for column, whole in zip(columns, joined, strict=True):
+        for case, tensor in enumerate(column):
+            tensor.copy_(whole.view(len(cases), -1)[case, : len(tensor)] if tensor.dim() else whole)
+    return [_results(graph, operands, None) for operands in cases]
 
 
 def _run_kernel(

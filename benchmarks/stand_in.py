@@ -1,5 +1,6 @@
 """A stand-in for a GPU's driver. Under FUSESTEP_BACKEND=triton, kernels compile and launch, but nothing runs."""
 
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +26,8 @@ def install_driver(chip: str, launched: list[tuple[Path, int]] | None = None) ->
 
         count = len(source.signature)
         stem = Path(triton.runtime.cache.get_cache_manager(metadata.hash).cache_dir, metadata.name)
+        if getattr(metadata, "maxnreg", None):  # it replaces the last one, which spilled
+            compiled.pop()
         compiled.append(stem)
         return launch
 
@@ -35,7 +38,7 @@ def install_driver(chip: str, launched: list[tuple[Path, int]] | None = None) ->
         get_current_stream=lambda device: 0,
         launcher_cls=launcher,
         utils=SimpleNamespace(
-            load_binary=lambda *arguments: (1, 1, 0, 0, 1024),
+            load_binary=lambda name, binary, *others: (1, 1, 0, _spilled_words(binary), 1024),
             unload_module=lambda module: None,
             get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
         ),
@@ -43,3 +46,9 @@ def install_driver(chip: str, launched: list[tuple[Path, int]] | None = None) ->
     triton.runtime.driver.set_active(driver)
     device_support.failure_in = lambda *arguments: None  # no kernel would pass its check
     return compiled
+
+
+def _spilled_words(cubin: bytes) -> int:
+    """Returns what a driver would report, from the records in which a cubin gives its functions' frame sizes."""
+    sizes = re.findall(rb"\x04\x11\x08\x00..\x00\x00(..)\x00\x00", cubin, re.DOTALL)
+    return max((int.from_bytes(size, "little") for size in sizes), default=0) // 4

@@ -16,6 +16,7 @@ from fusestep._compiler.ir import CACHE_SIZE
 from fusestep._torch_internals import current_stream
 
 _THREADS = 128
+_MOST_REGISTERS = 255  # of a thread, on NVIDIA's chips
 _AS_IT_IS = contextlib.nullcontext()
 _serial_numbers = itertools.count()
 
@@ -125,6 +126,10 @@ def _launcher(kernel: Kernel, sample: tuple[Any, ...], device: torch.device) -> 
     if compiled is None:
         return partial(_interpret, function)
     launch = compiled.run  # asking for it loads the kernel
+    if compiled.n_spills and compiled.metadata.target.backend == "cuda":
+        # ptxas spills to fit one more program on a multiprocessor. With a limit it does not, but is less thrifty.
+        compiled = function.run(*sample, grid=(1,), warmup=True, maxnreg=_MOST_REGISTERS, **options)
+        launch = compiled.run
     fixed = compiled.packed_metadata, None, None, None  # the last three are for launch hooks
     # The launcher holds `compiled`, and so keeps its code loaded.
     return lambda programs, stream, arguments: launch(programs, 1, 1, stream, compiled.function, *fixed, *arguments)

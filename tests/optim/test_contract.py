@@ -140,7 +140,7 @@ def test_bits_do_not_depend_on_the_thread_count(case, dtype, threads, ran):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_16_bit_kernels_compute_in_float32_and_round_once(case, dtype, ran):
     (narrow,) = parameters(500, dtype=dtype)
-    optimizer = case.ours([narrow])
+    optimizer = case.ours([narrow], precision=None)
     optimizer.step()
     randomise_grads([narrow])
     single = plain(narrow, torch.float32)
@@ -160,7 +160,7 @@ def test_a_hyperparameter_is_not_rounded_to_16_bits(path):
     param = torch.randn(1000, dtype=torch.float16)
     param.grad = torch.zeros_like(param)
     expected = param.float() * (1 - 0.1 * 0.01)
-    ADAMW.ours([param], **PATHS[path]).step()
+    ADAMW.ours([param], precision=None, **PATHS[path]).step()
     assert bits(param) == bits(expected.half())
 
 

@@ -798,6 +798,14 @@ def refuses_parts():
     params[0]._fsdp_flattened = True
     with pytest.raises(RuntimeError, match="flattened parts of the parameters"):
         optim.Adafactor(params).step()
+    twins = copy.deepcopy(params)
+    with fusestep.patch():
+        patched = torch.optim.Adafactor(params)
+    for twin, param in zip(twins, params, strict=True):
+        twin.grad = param.grad
+    for optimizer in (patched, torch.optim.Adafactor(twins)) * 2:
+        optimizer.step()
+    assert type(patched) is torch.optim.Adafactor and list(map(bits, params)) == list(map(bits, twins))
 
 
 def test_reductions_over_parts_that_an_engine_hands_out_are_refused(on):

@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
@@ -218,8 +219,16 @@ def _with_our_step(original: type[Optimizer]) -> type[Base]:
 def _lookalike_of(original: Any) -> type[Base]:
     """Returns the class for `patch()`. It has no step options: the script may use their names for something else."""
     bases = (Disguised, COUNTERPARTS[original]) if original in COUNTERPARTS else (_with_our_step(original),)
-    members = _members(original) | dict.fromkeys(DEFAULT_OPTIONS, _Absent())
+    members = _members(original) | dict.fromkeys(DEFAULT_OPTIONS, _Absent()) | {"_step_flattened": _revert}
     return cast(type[Base], _EqualToOriginal(original.__name__, bases, members))
+
+
+def _revert(optimizer: Any, _: Exception) -> None:
+    """Gives an optimizer its own class back, which takes this step and all later ones as it would without `patch()`."""
+    optimizer.__class__ = optimizer.original
+    renew_step_wrapper(optimizer)
+    with torch.no_grad():  # the hooks are running already
+        inspect.unwrap(type(optimizer).step)(optimizer)
 
 
 def _members(original: type[Optimizer]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._native import Plan
 from fusestep._ops import zeroing
 from fusestep._runtime import group_state, records
+from fusestep._runtime.distributed.sharding import Flattened
 from fusestep._runtime.early import Listener
 from fusestep._runtime.failed_steps import FailedStep
 from fusestep._runtime.groups import params_of
@@ -219,6 +220,8 @@ class Base(Optimizer):
                 self._step_with_groups(plan, options)
             else:
                 self._step_result = run_step(plan, options, groups, self.state, hidden.counters, self._rule)
+        except Flattened as error:
+            self._step_flattened(error)
         except Exception:
             if plan.has_written:
                 self._early_step = FailedStep(groups)
@@ -235,6 +238,10 @@ class Base(Optimizer):
         with Uninterrupted():
             self._step_result = run_step(plan, options, groups, self.state, self._hidden.counters, self._rule)
             group_state.advance(self._rule, groups, self._step_result)
+
+    def _step_flattened(self, refusal: Flattened) -> None:
+        """Steps parameters that an engine has flattened, though the rule needs their shapes."""
+        raise refusal
 
     def _follow_groups(self) -> None:
         """Acts on the step options that groups have, which users may have edited."""

@@ -19,6 +19,13 @@ from fusestep._runtime.planning import revise
 from fusestep._runtime.state.slots import with_operands
 from fusestep._torch_internals import is_flattened_by_fsdp
 
+# These step whole parameters: the engine in float32, and its wrapper for 16 bits without ZeRO.
+_WHOLE_UNDER_DEEPSPEED = "deepspeed.runtime.engine", "deepspeed.runtime.fp16.unfused_optimizer"
+
+
+class Flattened(RuntimeError):
+    """A rule needs the parameters' shapes, which an engine has taken from them."""
+
 
 def localize(plan: Plan, options: StepOptions, groups: Groups, rule: Rule | None) -> Ranks | None:
     """Replaces a plan's DTensors with this rank's parts of them, and returns the ranks that hold the other parts.
@@ -68,7 +75,7 @@ def _partition(groups: Groups, refuse: Callable[[str], NoReturn], params: list[T
             if getattr(getattr(outer, "optim", None), "param_groups", None) is groups:
                 first = params_of(outer.param_groups)[0]
                 return Peers(outer.process_group, first.device)
-        elif module.startswith("deepspeed.runtime.") and module != "deepspeed.runtime.engine":
+        elif module.startswith("deepspeed.runtime.") and module not in _WHOLE_UNDER_DEEPSPEED:
             refuse("DeepSpeed")
     return None
 
@@ -95,7 +102,7 @@ def _refuse_partial_norm(engine: str) -> NoReturn:
 
 
 def _refuse_reductions(engine: str) -> NoReturn:
-    raise RuntimeError(
+    raise Flattened(
         f"under {engine}, a step sees flattened parts of the parameters, but this rule takes sums over whole tensors, "
         "rows or columns. Use fully_shard, which keeps their shapes, or an element-wise optimizer"
     )

@@ -31,6 +31,18 @@ def started(case, steps=1, **options):
     return optimizer
 
 
+def evaluating(optimizer):
+    optimizer.eval()
+    return optimizer
+
+
+def grads_of(optimizer):
+    return [param.grad for param in params_of(optimizer)]
+
+
+subtract_ = fusestep.foreach(lambda x, y: x - y)
+
+
 @cache
 def checkpoint():
     return started(ADAMW, 2, state_bits=8).state_dict()
@@ -42,6 +54,9 @@ ACTIONS = {
     "Lamb's step": (lambda: started(LAMB), lambda own: own.step()),
     "Prodigy's step": (lambda: started(PRODIGY), lambda own: own.step()),
     "eval": (lambda: started(SCHEDULE_FREE, 3), lambda own: own.eval()),
+    "train": (lambda: evaluating(started(SCHEDULE_FREE, 3)), lambda own: own.train()),
+    "ema_update_": (lambda: started(ADAMW), lambda own: fusestep.ema_update_(params_of(own), grads_of(own), 1.0)),
+    "foreach": (lambda: started(ADAMW), lambda own: subtract_(params_of(own), grads_of(own))),
     "state_bits": (lambda: started(ADAMW, precision="full"), lambda own: setattr(own, "state_bits", 16)),
     "precision": (lambda: started(ADAMW), lambda own: setattr(own, "precision", "full")),
     "convert": (lambda: started(ADAMW), lambda own: fusestep.convert(own, state_bits=8, precision="full")),

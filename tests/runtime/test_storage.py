@@ -207,6 +207,15 @@ def test_a_refused_checkpoint_does_not_change_the_storage():
     assert optimizer.precision == "auto"
 
 
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+def test_state_widens_with_a_model_that_is_cast_to_float32(dtype):
+    model = torch.nn.Linear(5, 5).to(dtype)
+    optimizer = train(optim.AdamW(model.parameters()))
+    model.float()
+    train(optimizer)
+    assert {value.dtype for state in optimizer.state.values() for value in state.values()} == {torch.float32}
+
+
 def test_leaving_full_leaves_no_key_behind():
     for leave in (lambda own: setattr(own, "precision", "auto"), lambda own: params_of(own)[0].data.float()):
         optimizer = train(ADAMW.ours(weights(1, BF16), precision="full"))

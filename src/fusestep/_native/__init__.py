@@ -15,6 +15,7 @@ __all__ = [
     "CODES",
     "DTYPES",
     "FLOAT_DTYPES",
+    "HAS_16_BITS",
     "HAS_COMPLEX",
     "HAS_FLOAT64",
     "PLAIN_TYPES",
@@ -42,6 +43,7 @@ FLOAT_DTYPES = frozenset(dtype for dtype in CODES if dtype.is_floating_point or 
 
 # Masks to test `Plan.gradient_dtypes` with.
 HAS_FLOAT64 = sum(1 << CODES[dtype] for dtype in FLOAT_DTYPES if dtype.to_real() is torch.float64)
+HAS_16_BITS = 1 << CODES[torch.bfloat16] | 1 << CODES[torch.float16]
 HAS_COMPLEX = sum(1 << CODES[dtype] for dtype in FLOAT_DTYPES if dtype.is_complex)
 
 

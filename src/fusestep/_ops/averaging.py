@@ -14,6 +14,7 @@ from fusestep._ops.rounding import SIXTEEN_BITS, next_count, rounded_at_random
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed.shards import any_sharded
+from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import kind_of
 from fusestep._runtime.tensor_checks import element_error, write_error
 from fusestep._torch_internals import uncompiled
@@ -71,9 +72,10 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
             name = repr(list(named_tensors(average))[position]) if isinstance(average, Module) else f"tensor {position}"
             raise RuntimeError(f"cannot average {name}: {error}")
         others.setdefault(_memory_of(pair[0]) if reasons & Reason.OVERLAP else position, pair)
-    execution.run(plan, left_out={entry.position for entry in plan.fallback()})
-    if others:
-        _update_others(others.values(), share)
+    with Uninterrupted():
+        execution.run(plan, left_out={entry.position for entry in plan.fallback()})
+        if others:
+            _update_others(others.values(), share)
 
 
 @torch.no_grad()

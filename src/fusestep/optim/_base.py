@@ -215,6 +215,10 @@ class Base(Optimizer):
         groups, hidden = self.param_groups, self._hidden
         self._follow_groups()
         plan = plan_step(self._rule, groups, self.state, own, options.passes, None, False, hidden.counters)
+        if plan.gradient_dtypes != hidden.gradient_dtypes and conversion.follow_cast(
+            self._store(), plan.gradient_dtypes
+        ):
+            plan = plan_step(self._rule, groups, self.state, own, options.passes, None, False, hidden.counters)
         try:
             if self._rule.group_slots and (plan.size or not self._early_step):
                 self._step_with_groups(plan, options)

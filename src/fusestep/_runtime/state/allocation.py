@@ -20,7 +20,7 @@ from fusestep._runtime.state.store import Counters, States, Store, specializer
 from fusestep._runtime.storage import storage_of
 
 _Change = tuple[int, list[Any], Signature | None]
-_ON_HOST_BY_CHOICE = Reason.NO_KERNEL | Reason.HOST_SCALAR  # where PyTorch keeps its counts, unless it is to fuse
+_COUNTS_ON_HOST = Reason.NO_KERNEL | Reason.HOST_SCALAR  # where PyTorch keeps its counts, unless it is to fuse
 
 
 def unpack_foreign_loads(plan: Plan, groups: Groups, states: States, counters: Counters) -> None:
@@ -96,7 +96,7 @@ def make_all(store: Store) -> None:
 
 def slots_to_make(entry: Entry, group: Mapping[str, Any], states: States, counters: Counters) -> dict[Slot, Any]:
     """Returns those of a fallback entry's slots that are missing or stale, each with None or with its stale value."""
-    if entry.reasons in (0, Reason.NO_KERNEL) or (entry.reasons == _ON_HOST_BY_CHOICE and not group.get("fused")):
+    if entry.reasons in (0, Reason.NO_KERNEL) or (entry.reasons == _COUNTS_ON_HOST and not group.get("fused")):
         return {}
     state, wanted = states.get(entry.param, {}), {}
     for slot, (operand, *_) in with_operands(entry):

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._compiler.passes.codecs import AS_IS
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
+from fusestep._native import HAS_16_BITS
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.state.slots import Owner, positions_in
 from fusestep._runtime.state.store import Store, all_slots, asked_in, naming_errors, specializer
@@ -45,6 +47,30 @@ def follow_groups(store: Store) -> None:
     converted = _converted(store, storages)
     with Uninterrupted():
         _commit(store, converted, storages)
+
+
+@torch.inference_mode(False)
+def follow_cast(store: Store, gradient_dtypes: int) -> bool:
+    """Widens the 16-bit state of weights that have been cast to float32, where it would stall. Returns whether it did.
+
+    State that was narrow from the first step on is the user's choice, and stays.
+    """
+    before, store.hidden.gradient_dtypes = store.hidden.gradient_dtypes, gradient_dtypes or store.hidden.gradient_dtypes
+    if not (before & HAS_16_BITS and gradient_dtypes):
+        return False
+    widened = []
+    for index, group in enumerate(store.groups):
+        storage = storage_of(group, store.options)
+        specialize = specializer(store.rule, group, index, storage)
+        for param in (param for param in group["params"] if storage.precision and param.itemsize > 2):
+            state, rounded = store.states.get(param, {}), specialize(param).encoding.state
+            for key in state.keys() & store.rule.slots.keys():
+                is_narrow = isinstance(state[key], Tensor) and state[key].dtype in (torch.bfloat16, torch.float16)
+                if is_narrow and not rounded.get(key, AS_IS).is_random:
+                    widened.append((state, key, state[key].detach().to(param.dtype)))
+    for state, key, value in widened:
+        state[key] = value
+    return bool(widened)
 
 
 def remember(store: Store, storages: list[Storage]) -> None:

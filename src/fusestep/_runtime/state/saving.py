@@ -25,7 +25,7 @@ def save(store: Store, checkpoint: dict[str, Any]) -> dict[str, Any]:
     Its metadata names the storage, and has the counters of `precision="auto"`, which adds no key to the state.
     """
     parameters: list[_Parameter] = []
-    positions, states, keyless, has_codecs = positions_in(store.groups), checkpoint["state"], set(), False
+    positions, states, without_key, has_codecs = positions_in(store.groups), checkpoint["state"], set(), False
     for index, (group, saved) in enumerate(zip(store.groups, checkpoint["param_groups"], strict=True)):
         storage, specialize = storage_of(group, store.options), None
         for key, param in zip(saved["params"], group["params"], strict=True):
@@ -35,16 +35,16 @@ def save(store: Store, checkpoint: dict[str, Any]) -> dict[str, Any]:
             if is_started and storage.codecs_for(param, bool(group.get("differentiable"))) is not AS_IN_PYTORCH:
                 specialize, has_codecs = specialize or specializer(store.rule, group, index, storage), True
                 slots = all_slots(specialization := specialize(param), param)
-                is_keyless = storage.precision == "auto" and not specialization.codecs.state_bits
-                _complete(state, slots, specialization, owner, store, is_keyless)
-                keyless |= {key} if is_keyless else set()
+                adds_no_key = storage.precision == "auto" and not specialization.codecs.state_bits
+                _complete(state, slots, specialization, owner, store, adds_no_key)
+                without_key |= {key} if adds_no_key else set()
             if is_started:
                 parameters.append((key, owner, slots, state))
 
     _bring_to_host(parameters)
     counters = {}
     for key, owner, slots, state in parameters:
-        if key in keyless and COUNTER in state:
+        if key in without_key and COUNTER in state:
             counters[key] = state.pop(COUNTER)
         if state or key in states:
             states[key] = {}
@@ -61,7 +61,7 @@ def _complete(
     specialization: Specialization,
     owner: Owner,
     store: Store,
-    is_keyless: bool,
+    adds_no_key: bool,
 ) -> None:
     """Adds what the next step would, and the count behind the random bits. So one storage always has the same keys."""
     for key, slot in slots.items():
@@ -70,7 +70,7 @@ def _complete(
             state[key] = slot.make(owner) if counter is None else counter
     count_key = specialization.encoding.count_key
     count = state.get(count_key, owner.group.get(count_key))
-    if specialization.encoding.is_random and not is_keyless and count_key != COUNTER and count is not None:
+    if specialization.encoding.is_random and not adds_no_key and count_key != COUNTER and count is not None:
         state[COUNTER], slots[COUNTER] = COUNTER_SLOT.load(count, owner), COUNTER_SLOT
 
 

@@ -34,6 +34,7 @@ class Hidden:
     asked: set[str] = field(default_factory=set)  # the options that the user chose, which a checkpoint does not change
     counters: Counters = field(default_factory=dict)  # for the random bits of a rule that counts no steps
     storages: list[Storage] = field(default_factory=list)  # of each group's state, while any group has its own
+    gradient_dtypes: int = 0  # as the last plan had them. A change shows that the model may have been cast
 
 
 class Store(NamedTuple):

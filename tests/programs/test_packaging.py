@@ -41,9 +41,9 @@ def test_the_source_distribution_has_the_whole_project(tmp_path):
     assert metadata["Description-Content-Type"] == "text/markdown"
 
 
-def test_the_changelog_begins_with_this_version():
+def test_the_changelogs_newest_release_is_this_version():
     headings = [line for line in (ROOT / "CHANGELOG.md").read_text("utf-8").splitlines() if line.startswith("## ")]
-    assert headings[0] == f"## {fusestep.__version__}"
+    assert headings[headings[0] == "## Unreleased"] == f"## {fusestep.__version__}"
 
 
 def build_error():

@@ -301,7 +301,7 @@ def test_the_trainer_resumes_with_small_state(tmp_path):
     )
     unbroken.train()
     resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-2")
-    assert sum("exp_avg_codes" in state for state in resumed.optimizer.state.values()) == 2
+    assert sum("exp_avg_codes" in state for state in resumed.optimizer.state_dict()["state"].values()) == 2
     assert list(map(bits, resumed.model.parameters())) == list(map(bits, unbroken.model.parameters()))
 
 

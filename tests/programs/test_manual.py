@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 COUNTS = {
     "README.md": {"kernel": 200, "kernel norm": 200},
     "docs/index.md": None,
-    "docs/usage.md": {"kernel": 2},
+    "docs/usage.md": {"kernel": 7},
     "docs/migration.md": {"kernel": 2, "kernel norm": 2},
     "docs/clipping.md": {"kernel": 48, "kernel norm": 48},
     "docs/muon.md": None,
@@ -111,15 +111,17 @@ def test_the_loops_before_and_after_the_change_of_scaler_agree():
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("row", table("docs/usage.md", "Choose a storage"), ids=lambda row: "-".join(row[1:4]))
+@pytest.mark.parametrize("row", table("docs/usage.md", "Choose a storage"), ids=lambda row: "-".join(row[1:3]))
 def test_the_table_of_storages_has_the_right_bytes(row):
-    _, dtype, precision, state_bits, size = row
-    param = torch.ones(4096, dtype=getattr(torch, dtype))
-    param.grad = torch.ones_like(param)
-    optimizer = optim.AdamW([param], precision=eval(precision), state_bits=eval(state_bits))
-    optimizer.step()
-    held = sum(tensor.nbytes for tensor in (param, param.grad, *optimizer.state[param].values()))
-    assert round(held / param.numel(), 1) == int(size)
+    _, dtypes, options, size = row
+    for dtype in dtypes.split(" or "):
+        param = torch.ones(4096, dtype=getattr(torch, dtype))
+        param.grad = torch.ones_like(param)
+        optimizer = optim.AdamW([param], **({} if options == "none" else eval(f"dict({options})")))
+        optimizer.step()
+        stored = optimizer.state_dict()["state"][0].values()
+        held = sum(tensor.nbytes for tensor in (param, param.grad, *stored) if torch.is_tensor(tensor))
+        assert round(held / param.numel(), 1) == int(size)
 
 
 def assert_same_steps(theirs, call, **options):

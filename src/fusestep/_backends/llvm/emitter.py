@@ -143,9 +143,10 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         on_floats = self.fcmp_unordered if op is Op.NE else self.fcmp_ordered
         return (self.icmp_signed if is_integer(x) else on_floats)(_COMPARISONS[op], x, y)
 
-    def consecutive(self, first: Any, lanes: int) -> Any:
-        """Emits the integers from `first` on, one in each lane."""
-        return self.add(self.splat(first, lanes), vector(I32, lanes)(list(range(lanes)))) if lanes > 1 else first
+    def offset_by(self, first: Any, offsets: Sequence[int]) -> Any:
+        """Emits an integer plus each of some offsets, one in each lane. The first offset is 0."""
+        lanes = len(offsets)
+        return self.add(self.splat(first, lanes), vector(I32, lanes)(list(offsets))) if lanes > 1 else first
 
     def largest_lane(self, integers: Any) -> Any:
         if not isinstance(integers.type, ir.VectorType):
@@ -165,10 +166,18 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         return self.fcmp_unordered("!=", value, value)
 
     def lerp(self, start: Any, end: Any, weight: Any, *, multiply: Callable[[Any, Any], Any]) -> Any:
-        # Going from the nearer end makes weights of 0 and 1 exact.
+        mask, share = getattr(weight, "for_lerp", None) or self.lerp_weight(weight)
+        nearer_end = self.select(self.icmp_signed("<", mask, constant(mask, 0)), start, end)
+        return self.fadd(nearer_end, multiply(share, self.fsub(end, start)))
+
+    def lerp_weight(self, weight: Any) -> tuple[Any, Any]:
+        """Emits a mask that is set where a lerp's start is its nearer end, and the weight as seen from that end.
+
+        Going from the nearer end makes weights of 0 and 1 exact.
+        """
         near_start = self.fcmp_ordered("<", self.intrinsic("fabs", weight), constant(weight, 0.5))
         share = self.select(near_start, weight, self.fsub(weight, constant(weight, 1.0)))
-        return self.fadd(self.select(near_start, start, end), multiply(share, self.fsub(end, start)))
+        return self.sext(near_start, like(weight, I32)), share
 
     def either(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
         """Emits a branch, which unlike `select` computes only the side that is chosen."""

@@ -14,7 +14,7 @@ from fusestep._backends.llvm.blocks import Blocks
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter, like
 from fusestep._backends.llvm.jit import Target
 from fusestep._backends.llvm.loops import Loops, Nest, loops_of
-from fusestep._backends.llvm.streams import STORED, Stream, float16_conversions
+from fusestep._backends.llvm.streams import STORED, PairedStream, Stream, float16_conversions
 from fusestep._compiler.ir import GRAD, Domain, DType, Graph, Node, Op
 from fusestep._compiler.ir.properties import can_skip_zeros, fits_bfloat16
 from fusestep._compiler.schedule import schedule
@@ -111,8 +111,11 @@ def _element_stage(
     widest, in_blocks = VECTOR_BYTES // working.itemsize, uses_blocks(graph)
     has_short_runs = on_rows or (loops and loops.depth > 1 and not in_blocks)
     widths = (widest, widest // 4, 1) if has_short_runs else (widest, 1)
+    is_paired = set(per_element.values()) == {torch.bfloat16} and target.instruction_set == "AVX2"
+    is_paired &= not (loops or in_blocks)  # these depend on the order of a vector's lanes
+    kind = PairedStream if is_paired else Stream
     streams: dict[int, Any] = {
-        place: Stream(e, pointers[place], dtype, target, not on_rows) for place, dtype in per_element.items()
+        place: kind(e, pointers[place], dtype, target, not on_rows) for place, dtype in per_element.items()
     }
     nest = Nest(e, loops, pointers, widths, in_blocks) if loops else None
     streams |= nest.streams if nest else {}
@@ -133,7 +136,8 @@ def _element_stage(
         if node.op is Op.LOAD:
             return streams[graph.positions[node.label]].load(at, lanes, STORED[working])
         if node.op is Op.INDEX:
-            return e.consecutive(e.trunc(e.add(first_index, at), I32), lanes)
+            order = PairedStream.ORDER if is_paired and lanes == PairedStream.LANES else range(lanes)
+            return e.offset_by(e.trunc(e.add(first_index, at), I32), order)
         return _apply(e, apply, node, args, STORED[working], target)
 
     def store(place: int, index: int, at: Any, value: Any) -> None:
@@ -154,7 +158,10 @@ def _element_stage(
     )
 
     def body_for(lanes: int) -> Callable[..., None]:
-        return partial(body, lanes, {index: e.splat(value, lanes) for index, value in uniforms.items()})
+        splats = {index: e.splat(value, lanes) for index, value in uniforms.items()}
+        for index in {node.args[2] for _, node in nodes if node.op is Op.LERP} & splats.keys():
+            splats[index].for_lerp = e.lerp_weight(splats[index])  # LLVM would leave this inside the loop
+        return partial(body, lanes, splats)
 
     def run(position: Any, end: Any) -> None:
         # One body serves whole vectors and the tail, so an element's result does not depend on its place.

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from fusestep._backends.llvm.emitter import F32, F64, I8, I16, I32, Emitter, constant, like, vector
+from fusestep._backends.llvm.emitter import F32, F64, I8, I16, I32, Emitter, constant, lanes_of, like, vector
 from fusestep._backends.llvm.jit import Target
 from fusestep._native import Limit
 
 STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
 
 _PREFETCH_DISTANCE = 2048  # bytes; the processor's own prefetcher starts afresh on each page
+_TOP_HALF = -1 << 16
 
 
 class Stream:
@@ -34,14 +35,17 @@ class Stream:
 
     def load(self, index: Any, lanes: int, element: Any) -> Any:
         """Emits a load of floats as `element`, or of integers as 32 bits."""
+        e, raw = self.emitter, self._read(index, lanes)
+        if not self.dtype.is_floating_point:
+            return (e.sext if self.dtype.is_signed else e.zext)(raw, like(raw, I32))
+        return e.convert(self.widen(e, raw) if self.widen else raw, element)
+
+    def _read(self, index: Any, lanes: int) -> Any:
         e = self.emitter
         address = e.at(self.base, self.stored, index)
         for line in range(0, lanes * self.itemsize if lanes > 1 and self.prefetches else 0, Limit.CACHE_LINE):
             e.prefetch(e.at(address, I8, _PREFETCH_DISTANCE + line))
-        raw = e.load(address, typ=vector(self.stored, lanes), align=1)
-        if not self.dtype.is_floating_point:
-            return (e.sext if self.dtype.is_signed else e.zext)(raw, like(raw, I32))
-        return e.convert(self.widen(e, raw) if self.widen else raw, element)
+        return e.load(address, typ=vector(self.stored, lanes), align=1)
 
     def store(self, index: Any, value: Any, is_bfloat16: bool) -> None:
         """Emits a store. A value that is known to be a bfloat16 needs no rounding."""
@@ -52,6 +56,39 @@ class Stream:
         else:
             raw = e.trunc(value, like(value, self.stored))
         e.store(raw, e.at(self.base, self.stored, index), align=1)
+
+
+class PairedStream(Stream):
+    """A bfloat16 tensor whose widest vectors hold the even elements first, and then the odd ones.
+
+    Two neighbours make one 32-bit lane, so widening and narrowing take no shuffles, which are AVX2's bottleneck.
+    All of a kernel's streams have to be paired, or none.
+    """
+
+    LANES = 16
+    ORDER = (*range(0, LANES, 2), *range(1, LANES, 2))
+
+    def load(self, index: Any, lanes: int, element: Any) -> Any:
+        if lanes != self.LANES:
+            return super().load(index, lanes, element)
+        e = self.emitter
+        pairs = e.bitcast(self._read(index, lanes), vector(I32, lanes // 2))
+        even, odd = e.shl(pairs, constant(pairs, 16)), e.and_(pairs, constant(pairs, _TOP_HALF))
+        return e.bitcast(e.shuffle_vector(even, odd, vector(I32, lanes)(list(range(lanes)))), vector(F32, lanes))
+
+    def store(self, index: Any, value: Any, is_bfloat16: bool) -> None:
+        if lanes_of(value) != self.LANES:
+            super().store(index, value, is_bfloat16)
+            return
+        e, bits = self.emitter, self.emitter.bitcast(value, like(value, I32))
+        if not is_bfloat16:
+            bits = e.shl(_bfloat16_bits(e, value), constant(bits, 16))
+        pairs = e.fold(
+            bits,
+            lambda even, odd: e.or_(e.lshr(even, constant(even, 16)), e.and_(odd, constant(odd, _TOP_HALF))),
+            self.LANES // 2,
+        )
+        e.store(pairs, e.at(self.base, self.stored, index), align=1)
 
 
 def float16_conversions(target: Target) -> tuple[Any, Any]:
@@ -71,9 +108,12 @@ def _from_bfloat16(e: Emitter, raw: Any) -> Any:
 
 
 def _to_bfloat16(e: Emitter, value: Any) -> Any:
+    return e.trunc(_bfloat16_bits(e, value), like(value, I16))
+
+
+def _bfloat16_bits(e: Emitter, value: Any) -> Any:
     bits = e.bitcast(value, like(value, I32))
-    rounded = e.select(e.is_nan(value), constant(bits, 0x7FC0), _shift_rounding(e, bits, 16))
-    return e.trunc(rounded, like(value, I16))
+    return e.select(e.is_nan(value), constant(bits, 0x7FC0), _shift_rounding(e, bits, 16))
 
 
 def _from_float16(e: Emitter, raw: Any) -> Any:

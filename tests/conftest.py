@@ -20,6 +20,7 @@ CORE |= {"test_layouts.py", "test_checkpoints.py", "test_explain.py"}
 # for which Triton's interpreter is quicker.
 SIMULATED = {"simulator", "triton", "integrations", "test_contract.py", "test_layouts.py", "test_lazy.py"}
 SIMULATED |= {"test_averaging.py", "test_clipping.py", "test_norms.py", "test_zeroing.py"}
+SIMULATED |= {"test_state_edits.py", "test_storage.py"}
 
 
 def pytest_addoption(parser):

@@ -41,7 +41,7 @@ def notes(tables: dict[str, list[Record]]) -> str:
     text += " as the fastest peer (the 8-bit peers are made for GPUs)."
     text += " Bytes count the weight, its gradient and the state, in float32."
     for row in tables.get("state_memory", []):
-        if (row["weights"], row["precision"]) == ("bfloat16", "stochastic"):
+        if (row["weights"], row["precision"]) == ("bfloat16", "auto"):
             text += f" On bfloat16 weights, 8-bit AdamW needs {row['peak']:.1f}."
     for row in tables["after_backward"]:
         if row["model"] == "recommender" and (peer := fastest_peer(row["seconds"])):

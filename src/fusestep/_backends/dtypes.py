@@ -6,6 +6,7 @@ import torch
 
 from fusestep._native import FLOAT_DTYPES, HAS_FLOAT64
 
+SIXTEEN_BITS = torch.bfloat16, torch.float16
 LARGEST_FLOAT16 = torch.finfo(torch.float16).max
 
 

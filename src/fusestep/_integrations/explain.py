@@ -11,7 +11,7 @@ from fusestep._runtime import device_support, kernel_check, pytorch_step
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.groups import Groups, name_at
 from fusestep._runtime.planning import plan_alone, plan_step, revise
-from fusestep._runtime.program import Arguments
+from fusestep._runtime.program import DEVICE_REASONS, Arguments
 from fusestep._runtime.routing import Route, route_of
 from fusestep._runtime.state.allocation import slots_to_make, with_state
 from fusestep._runtime.validation import entry_error, index_error
@@ -94,7 +94,7 @@ def _path(entry: Entry, groups: Groups, is_fallback: bool, has_neighbours: bool)
         path, reasons = _path(alone.entries()[0], (), bool(alone.fallback_count), False)
         return path, [*reasons, "by itself, as it shares a range of memory with another tensor of the step"]
     reasons = [_FLAGS[entry.path]] if entry.path in _FLAGS else []
-    if entry.reasons and not (reasons and not entry.reasons & ~(Reason.NO_KERNEL | Reason.HOST_SCALAR)):
+    if entry.reasons and not (reasons and not entry.reasons & ~DEVICE_REASONS):
         reasons.append(_reason(entry))
     elif not reasons:
         reasons.append(failure or devices.KERNELS_OFF or "a tracer is recording")

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from fusestep._backends.dtypes import SIXTEEN_BITS
 from fusestep._compiler.frontend.values import Value
 from fusestep._native import CODES, FLOAT_DTYPES, PLAIN_TYPES, Number, Path, Plan, Reason
 from fusestep._ops.foreach import Operation, listed
 from fusestep._ops.modules import named_tensors, tensors_of
-from fusestep._ops.rounding import SIXTEEN_BITS, next_count, rounded_at_random
+from fusestep._ops.rounding import next_count, rounded_at_random
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed.shards import any_sharded
@@ -21,6 +22,7 @@ from fusestep._torch_internals import uncompiled
 
 Model = Module | Iterable[Tensor]
 
+# Unlike `_native.HAS_16_BITS`, this includes complex32.
 _HAS_16_BITS = sum(1 << CODES[dtype] for dtype in FLOAT_DTYPES if dtype.to_real() in SIXTEEN_BITS)
 
 

@@ -8,8 +8,6 @@ from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.passes.codecs import hashed_noise
 from fusestep._compiler.passes.precision import STOCHASTIC
 
-SIXTEEN_BITS = torch.bfloat16, torch.float16
-
 _calls = itertools.count()
 
 

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API."""
 
 from fusestep._torch_internals.checkpoints import flattened_states, metadata_of, with_metadata
+from fusestep._torch_internals.frames import callers
 from fusestep._torch_internals.layout import dtype_code, library, release_storage, tensor_layout
 from fusestep._torch_internals.modes import (
     compiled_as,
@@ -66,6 +67,7 @@ __all__ = [
     "ScalerStepListener",
     "assert_on_device",
     "base_of",
+    "callers",
     "calling_after_step",
     "check_before_clipping",
     "compiled_as",

@@ -1,21 +1,22 @@
 """Where PyTorch keeps parts of a checkpoint that it does not hand to an optimizer."""
 
-import inspect
 from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor
 
+from fusestep._torch_internals.frames import callers
+
 
 def with_metadata(checkpoint: dict[str, Any], metadata: dict[str, Any]) -> dict[str, Any]:
-    """Returns the checkpoint with a note that is none of its keys, as modules make theirs. `torch.save` keeps it."""
+    """Returns the checkpoint with a `_metadata` attribute, as a module's `state_dict` has. `torch.save` keeps it."""
     result = OrderedDict(checkpoint)
     result._metadata = {"fusestep": metadata}  # type: ignore[attr-defined]
     return result
 
 
 def metadata_of(checkpoint: Any) -> dict[str, Any]:
-    """Returns that note, or an empty one."""
+    """Returns what `with_metadata` attached to a checkpoint, or an empty dict."""
     return dict(getattr(checkpoint, "_metadata", {}).get("fusestep", {}))
 
 
@@ -24,9 +25,7 @@ def flattened_states() -> dict[int, dict[str, Any]]:
 
     Under `flatten_optimizer_state_dict` it hands over only the keys that the optimizer's live state has.
     """
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_load_optim_state_dict":
-        frame = frame.f_back
+    frame = next((frame for frame in callers() if frame.f_code.co_name == "_load_optim_state_dict"), None)
     if not frame:
         return {}
     owners = {

@@ -13,8 +13,8 @@ from torch.nn import Module
 from torch.optim import swa_utils
 from torch.optim.swa_utils import PARAM_LIST, SWALR, update_bn
 
+from fusestep._backends.dtypes import SIXTEEN_BITS
 from fusestep._ops.averaging import ema_update_
-from fusestep._ops.rounding import SIXTEEN_BITS
 
 __all__ = [
     "PARAM_LIST",

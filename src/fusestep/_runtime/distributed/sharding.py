@@ -1,8 +1,6 @@
 """What a step must know of other ranks, and the layouts that it needs of sharded tensors."""
 
-import inspect
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -17,7 +15,7 @@ from fusestep._runtime.groups import Groups, name_among, name_of, params_of
 from fusestep._runtime.options import StepOptions
 from fusestep._runtime.planning import revise
 from fusestep._runtime.state.slots import with_operands
-from fusestep._torch_internals import is_flattened_by_fsdp
+from fusestep._torch_internals import callers, is_flattened_by_fsdp
 
 # These step whole parameters: the engine in float32, and its wrapper for 16 bits without ZeRO.
 _WHOLE_UNDER_DEEPSPEED = "deepspeed.runtime.engine", "deepspeed.runtime.fp16.unfused_optimizer"
@@ -68,7 +66,7 @@ def _partition(groups: Groups, refuse: Callable[[str], NoReturn], params: list[T
     """
     if params and is_flattened_by_fsdp(params[0]):
         refuse("FullyShardedDataParallel")
-    for frame in _callers():
+    for frame in callers():
         module = frame.f_globals.get("__name__", "")
         if module == "torch.distributed.optim.zero_redundancy_optimizer":
             outer: Any = frame.f_locals.get("self")
@@ -85,13 +83,7 @@ def _is_making_first_state() -> bool:
 
     It does so only on the ranks that have no state yet, so a collective could wait for ever. The norm is zero anyway.
     """
-    return any(frame.f_code.co_name == "_init_optim_state" for frame in _callers())
-
-
-def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in callers())
 
 
 def _refuse_partial_norm(engine: str) -> NoReturn:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._backends.dtypes import SIXTEEN_BITS
 from fusestep._compiler.passes.codecs import AS_IS
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._native import HAS_16_BITS
@@ -25,7 +26,7 @@ def assign(store: Store, values: Mapping[str, Any]) -> None:
         repeated = [name for name, own in own_options(group, store.options).items() if own == store.options[name]]
         group.update({name: values[name] for name in repeated if name in values})
     options = store.options | dict(values)
-    storage_of({}, options)
+    storage_of({}, options)  # raises for a bad value, before any group can be blamed for it
     storages = checked_storages(groups, options)
     converted = _converted(store, storages)
     with Uninterrupted():
@@ -65,7 +66,7 @@ def follow_cast(store: Store, gradient_dtypes: int) -> bool:
         for param in (param for param in group["params"] if storage.precision and param.itemsize > 2):
             state, rounded = store.states.get(param, {}), specialize(param).encoding.state
             for key in state.keys() & store.rule.slots.keys():
-                is_narrow = isinstance(state[key], Tensor) and state[key].dtype in (torch.bfloat16, torch.float16)
+                is_narrow = isinstance(state[key], Tensor) and state[key].dtype in SIXTEEN_BITS
                 if is_narrow and not rounded.get(key, AS_IS).is_random:
                     widened.append((state, key, state[key].detach().to(param.dtype)))
     for state, key, value in widened:

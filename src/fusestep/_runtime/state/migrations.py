@@ -16,6 +16,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
+from fusestep._backends.dtypes import SIXTEEN_BITS
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.passes.block_codes import keys_of
 from fusestep._compiler.passes.codecs import COUNTER
@@ -73,7 +74,7 @@ def options_in(saved: Iterable[tuple[Tensor, Mapping[str, Any], Specialization]]
             rounded = [key for key, codec in auto.encoding.state.items() if codec.is_random and key in tensors]
             is_auto = auto.encoding.weight.buffers() and all(tensors[key].itemsize < 4 for key in rounded)
             found["precision"] = "auto" if is_auto else "full"
-    narrow = [param.dtype in (torch.bfloat16, torch.float16) for param in large]
+    narrow = [param.dtype in SIXTEEN_BITS for param in large]
     if any(narrow) and (has_large_without_counter or not has_small_without_counter):
         found.setdefault("precision", "stochastic")
     if large and not (all(narrow) and found.get("precision") == "stochastic"):

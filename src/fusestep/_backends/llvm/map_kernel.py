@@ -112,7 +112,7 @@ def _element_stage(
     has_short_runs = on_rows or (loops and loops.depth > 1 and not in_blocks)
     widths = (widest, widest // 4, 1) if has_short_runs else (widest, 1)
     is_paired = set(per_element.values()) == {torch.bfloat16} and target.instruction_set == "AVX2"
-    is_paired &= not (loops or in_blocks)  # these depend on the order of a vector's lanes
+    is_paired &= not (loops or in_blocks)  # reductions and 8-bit blocks need a vector's elements in order
     kind = PairedStream if is_paired else Stream
     streams: dict[int, Any] = {
         place: kind(e, pointers[place], dtype, target, not on_rows) for place, dtype in per_element.items()

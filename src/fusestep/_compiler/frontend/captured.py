@@ -57,7 +57,7 @@ class Captured:
 
 
 def captured_by(function: Callable[..., Any]) -> Captured | None:
-    """Returns None for a function that has nothing to watch, as the built-in rules have not."""
+    """Returns the outside values that a function can read, or None if it reads none, like the built-in rules."""
     captured = Captured(function)
     return captured if captured.readers else None
 

@@ -26,7 +26,7 @@ class Peers(NamedTuple):
         return result
 
     def maximum(self, tensor: Tensor) -> Tensor:
-        """Returns the maximum likewise. It may drop a NaN."""
+        """Returns the maximum over the ranks, on their device. It may overwrite `tensor`, and may drop a NaN."""
         torch.distributed.all_reduce(result := tensor.to(self.device), torch.distributed.ReduceOp.MAX, self.group)
         return result
 

@@ -30,7 +30,7 @@ from fusestep._runtime.storage import Storage, checked_storages, own_options
 from fusestep._torch_internals import flattened_states
 
 _KEYS_OF_BITSANDBYTES = {"__bnb_optimizer_quant_state__", "state1"}
-_METADATA = object()  # a key under which that passes through PyTorch's loader, among the states
+_METADATA = object()  # the key that carries a checkpoint's metadata through PyTorch's loader, among the states
 
 
 @contextmanager

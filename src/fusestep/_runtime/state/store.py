@@ -23,7 +23,7 @@ SAVED_OPTIONS: Final = ("precision", "state_bits")
 
 
 def asked_in(options: Mapping[str, Any]) -> set[str]:
-    """Returns which of those some arguments ask for."""
+    """Returns the names in `SAVED_OPTIONS` that the user has given a value other than "auto"."""
     return {name for name in SAVED_OPTIONS if options.get(name, "auto") != "auto"}
 
 

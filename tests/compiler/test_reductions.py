@@ -172,7 +172,7 @@ def test_what_has_no_meaning_is_refused(function, error, message):
 def test_the_fewest_passes_and_only_the_last_writes(name, passes):
     (case,) = (case for case in PACKAGED_TYPICAL if case.name == name)
     graph = case.graph((4, 5))
-    stages = schedule(graph).stages
+    stages = schedule(graph).sweeps
     assert sum(stage.domain is Domain.ELEMENT for stage in stages) == passes
     writes = [min(stage.graph.written) < len(graph.operands) for stage in stages]
     assert writes == sorted(writes)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from fusestep._compiler.ir import Domain, Op
-from fusestep._compiler.schedule import Program, Stage, Temporary
+from fusestep._compiler.schedule import Schedule, Sweep, Temporary
 
 _CACHE_LINE = 8  # float64 values
 
@@ -42,13 +42,13 @@ class Shape(NamedTuple):
         return float(math.prod(self.whole_sizes[axis] for axis in self.axes_of(int(size.label, 16))))
 
 
-def lay_out(program: Program, shape: Shape, parts_of: Callable[[Stage, Temporary], int]) -> tuple[dict[int, int], int]:
+def lay_out(program: Schedule, shape: Shape, parts_of: Callable[[Sweep, Temporary], int]) -> tuple[dict[int, int], int]:
     """Returns where each temporary begins, by its node, and the length of them all.
 
     A reduction has room for so many partial results. Its final one replaces the first.
     """
     starts, length = {}, 0
-    for stage in program.stages:
+    for stage in program.sweeps:
         for _, temporary, is_written in stage.accesses():
             if is_written and temporary.op is not Op.TOTAL:
                 starts[temporary.node] = length

@@ -1,8 +1,8 @@
-"""Cuts a graph with reductions into stages, each of which is one pass over a domain.
+"""Cuts a graph with reductions into sweeps, each of which is one pass over a domain.
 
-A stage's graph is *flat*: it has only scalars and elements, so any back end can compile it. Values cross from stage to
-stage in temporaries, which are never as large as the parameter: each stage computes anew the elements that it needs.
-Only the last stages write the entry's tensors.
+A sweep's graph is *flat*: it has only scalars and elements, so any back end can compile it. Values cross from sweep to
+sweep in temporaries, which are never as large as the parameter: each sweep computes anew the elements that it needs.
+Only the last sweeps write the entry's tensors.
 """
 
 from collections import defaultdict
@@ -21,8 +21,8 @@ Time = tuple[int, int]  # the number of a pass over the elements, and of a pass 
 class Temporary(NamedTuple):
     """A node's values for one entry, in float64.
 
-    If the operation is a reduction, the back end reduces what a stage writes. It supplies SIZE and TOTAL itself.
-    A stage that writes a TOTAL gives the entry's own term of it.
+    If the operation is a reduction, the back end reduces what a sweep writes. It supplies SIZE and TOTAL itself.
+    A sweep that writes a TOTAL gives the entry's own term of it.
     """
 
     node: int
@@ -31,7 +31,7 @@ class Temporary(NamedTuple):
     label: str
 
 
-class Stage(NamedTuple):
+class Sweep(NamedTuple):
     """A flat graph, whose elements are those of `domain`.
 
     Its operands are the entry's, and then `temporaries`. Where one of those has a smaller domain, the back end repeats
@@ -49,30 +49,30 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
-    """The stages that one entry goes through, in order."""
+class Schedule:
+    """The sweeps that one entry goes through, in order."""
 
-    stages: tuple[Stage, ...]
+    sweeps: tuple[Sweep, ...]
 
 
 @lru_cache(CACHE_SIZE)
-def schedule(graph: Graph) -> Program:
-    """Returns the program that stores a graph's outputs, given its totals."""
+def schedule(graph: Graph) -> Schedule:
+    """Returns the schedule that stores a graph's outputs, given its totals."""
     scheduler = _Scheduler(graph)
     outputs: dict[Domain, dict[Operand, int]] = defaultdict(dict)
     for operand, node in graph.outputs:
         outputs[operand.domain if operand.domain.is_partial else Domain.ELEMENT][operand] = node
-    # Every stage may read scalar state, so that is written last, with the elements.
-    writes = [scheduler.stage(domain, outputs[domain], []) for domain in sorted(outputs)]
-    return Program((*scheduler.stages_before(), *writes))
+    # Every sweep may read scalar state, so that is written last, with the elements.
+    writes = [scheduler.sweep(domain, outputs[domain], []) for domain in sorted(outputs)]
+    return Schedule((*scheduler.sweeps_before(), *writes))
 
 
 @lru_cache(CACHE_SIZE)
-def schedule_terms(graph: Graph) -> Program:
-    """Returns the program that gives an entry's term of each total, and writes nothing else."""
+def schedule_terms(graph: Graph) -> Schedule:
+    """Returns the schedule that gives an entry's term of each total, and writes nothing else."""
     scheduler = _Scheduler(graph)
-    last = scheduler.stage(Domain.ELEMENT, {}, list(graph.totals))
-    return Program((*scheduler.stages_before(), last))
+    last = scheduler.sweep(Domain.ELEMENT, {}, list(graph.totals))
+    return Schedule((*scheduler.sweeps_before(), last))
 
 
 @lru_cache(CACHE_SIZE)
@@ -113,15 +113,15 @@ class _Scheduler:
         self.graph, self.nodes = graph, graph.nodes
         self.times: dict[int, Time] = {}
 
-    def stages_before(self) -> list[Stage]:
-        """Returns the stages that make the temporaries which earlier calls of `stage` have asked for, in order."""
+    def sweeps_before(self) -> list[Sweep]:
+        """Returns the sweeps that make the temporaries which earlier calls of `sweep` have asked for, in order."""
         together: dict[tuple[Time, Domain], list[int]] = defaultdict(list)
         for index, time in sorted(self.times.items()):
             together[time, self._pass_of(index)].append(index)
-        return [self.stage(domain, {}, together[time, domain]) for time, domain in sorted(together)]
+        return [self.sweep(domain, {}, together[time, domain]) for time, domain in sorted(together)]
 
-    def stage(self, domain: Domain, outputs: Mapping[Operand, int], made: list[int]) -> Stage:
-        """Returns the stage that stores some outputs and makes some temporaries."""
+    def sweep(self, domain: Domain, outputs: Mapping[Operand, int], made: list[int]) -> Sweep:
+        """Returns the sweep that stores some outputs and makes some temporaries."""
         results = {self._flat(operand, domain): index for operand, index in outputs.items()}
         results |= {self._operand(index, is_written=True): self._source(index) for index in made}
         computed, read = self._needed(list(results.values()), domain)
@@ -145,7 +145,7 @@ class _Scheduler:
         operands += reads + list(results)[len(outputs) :]
         graph = tracer.graph(operands, self.graph.scalars, {key: values[index] for key, index in results.items()})
         temporaries = (Temporary(i, node.op, node.domain, node.label) for i in read + made for node in [self.nodes[i]])
-        return Stage(domain, graph, tuple(temporaries))
+        return Sweep(domain, graph, tuple(temporaries))
 
     def _needed(self, roots: list[int], domain: Domain) -> tuple[list[int], list[int]]:
         """Returns the nodes that a pass over `domain` computes for some roots, and those that it reads."""
@@ -169,7 +169,7 @@ class _Scheduler:
         return self.times[index]
 
     def _source(self, index: int) -> int:
-        """Returns the node whose values a stage writes for a temporary."""
+        """Returns the node whose values a sweep writes for a temporary."""
         node = self.nodes[index]
         return node.args[0] if node.op in REDUCTIONS or node.op is Op.TOTAL else index
 
@@ -178,7 +178,7 @@ class _Scheduler:
         return self.nodes[self._source(index)].domain
 
     def _operand(self, index: int, is_written: bool) -> Operand:
-        """Returns a temporary as a stage's operand. The stage writes a reduction's argument, element by element."""
+        """Returns a temporary as a sweep's operand. The sweep writes a reduction's argument, element by element."""
         node = self.nodes[index]
         is_scalar = node.domain is Domain.TENSOR and not (is_written and node.op in REDUCTIONS)
         return Operand(Role.TENSOR, f"%{index}", Domain.TENSOR if is_scalar else Domain.ELEMENT)

@@ -15,7 +15,7 @@ from fusestep._backends.aten import stages as on_operations
 from fusestep._backends.llvm import stages as on_host
 from fusestep._backends.triton import stages as on_gpu
 from fusestep._compiler.passes.scaling import Pass
-from fusestep._compiler.schedule import Program, Temporary
+from fusestep._compiler.schedule import Schedule, Temporary
 from fusestep._native import Entry, Number, Plan, devices
 from fusestep._runtime.distributed import reductions
 from fusestep._runtime.distributed.shards import any_sharded, is_distributed, layouts_of
@@ -33,7 +33,7 @@ class Stages(Protocol):
         """The entries' positions in the plan."""
 
     @property
-    def programs(self) -> list[Program]: ...
+    def programs(self) -> list[Schedule]: ...
 
     @property
     def terms(self) -> Any:
@@ -114,12 +114,12 @@ def _run(plan: Plan, parts: list[Stages], totals: Tensor | None) -> None:
         for part in parts
         for index, (position, program) in enumerate(zip(part.positions, part.programs, strict=True))
     }
-    for number in range(max(len(program.stages) for _, _, program in entries.values())):
+    for number in range(max(len(program.sweeps) for _, _, program in entries.values())):
         for part in parts:
             part.run(number, totals)
         reductions.complete(
             reductions.LocalResult(part.values_of(index, temporary), temporary.op, groups)
             for position, (part, index, program) in sorted(entries.items())
-            for stage in program.stages[number : number + 1]
+            for stage in program.sweeps[number : number + 1]
             for temporary, groups in reductions.spanning_ranks(stage, layouts[position], params[position].dim())
         )

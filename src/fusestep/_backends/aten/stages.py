@@ -12,7 +12,7 @@ from fusestep._backends.dtypes import widest_dtype, working_dtype
 from fusestep._backends.shapes import Shape
 from fusestep._compiler.ir import Domain, Op
 from fusestep._compiler.passes.scaling import with_passes
-from fusestep._compiler.schedule import Stage, Temporary, schedule, schedule_terms
+from fusestep._compiler.schedule import Sweep, Temporary, schedule, schedule_terms
 from fusestep._native import Entry, Limit, Number, Path
 
 _REDUCE: dict[Op, Callable[[Tensor, list[int], torch.dtype], Tensor]] = {
@@ -49,7 +49,7 @@ class Stages:
     def run(self, stage: int | None, totals: Tensor | None) -> None:
         for index, (entry, program) in enumerate(zip(self.entries, self.programs, strict=True)):
             with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
-                for own in program.stages if stage is None else program.stages[stage : stage + 1]:
+                for own in program.sweeps if stage is None else program.sweeps[stage : stage + 1]:
                     self._run_stage(index, own, totals)
             if stage is None:
                 self.values[index].clear()
@@ -59,7 +59,7 @@ class Stages:
     def values_of(self, index: int, temporary: Temporary) -> Tensor:
         return self.values[index][temporary.node]
 
-    def _run_stage(self, index: int, stage: Stage, totals: Tensor | None) -> None:
+    def _run_stage(self, index: int, stage: Sweep, totals: Tensor | None) -> None:
         entry, values = self.entries[index], self.values[index]
         first, wide = entry.tensors[0], widest_dtype(entry.tensors[0].device)
         shape = Shape(first.shape[::-1], (), (self.wholes[entry.position] if self.wholes else first.shape)[::-1])

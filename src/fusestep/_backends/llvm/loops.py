@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, Emitter, lanes_of, like, vector
 from fusestep._compiler.ir import REDUCTIONS, Domain, Op
-from fusestep._compiler.schedule import Stage, Temporary
+from fusestep._compiler.schedule import Sweep, Temporary
 
 
 class Indexing(NamedTuple):
@@ -38,12 +38,12 @@ class Loops(NamedTuple):
     temporaries: tuple[Indexing, ...]
 
 
-def accesses_in_loops(stage: Stage) -> list[tuple[int, Temporary, bool]]:
+def accesses_in_loops(stage: Sweep) -> list[tuple[int, Temporary, bool]]:
     """Returns those of a stage's accesses that are made for each element."""
     return [access for access in stage.accesses() if stage.graph.operands[access[0]].domain is Domain.ELEMENT]
 
 
-def loops_of(stage: Stage, dims: list[int], width: int) -> tuple[Loops, bytes]:
+def loops_of(stage: Sweep, dims: list[int], width: int) -> tuple[Loops, bytes]:
     """Returns the loops along some dimensions, and the lengths and strides that their kernel is to be given.
 
     A dimension, a length and a stride are each a bit mask of the axes whose sizes are to be multiplied.

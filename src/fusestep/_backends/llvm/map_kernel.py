@@ -25,7 +25,7 @@ VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the processor's
 def result_count(graph: Graph, on_rows: bool = False) -> int:
     """Returns how many float64 results the scalar stage has: each scalar output, and then each uniform."""
     if on_rows and graph.is_staged:
-        return sum(result_count(stage.graph) for stage in schedule(graph).stages)
+        return sum(result_count(stage.graph) for stage in schedule(graph).sweeps)
     return len(graph.scalar_outputs) + len(graph.uniforms)
 
 
@@ -61,7 +61,7 @@ def _stages_of_a_row(
     """Emits all stages of a graph whose reductions stay within a row. For one row, each temporary is one variable."""
     variables: dict[int, Any] = {}
     first_result = result_count(graph, True)
-    for stage in schedule(graph).stages:
+    for stage in schedule(graph).sweeps:
         first_result -= result_count(stage.graph)  # the last stage has the scalar outputs, which have to come first
         for _, temporary, is_written in stage.accesses():
             if is_written:

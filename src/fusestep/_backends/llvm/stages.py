@@ -17,7 +17,7 @@ from fusestep._backends.llvm.loops import accesses_in_loops, loops_of
 from fusestep._backends.llvm.map_kernel import uses_blocks
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
-from fusestep._compiler.schedule import Program, Stage, Temporary, schedule, schedule_terms, without_unit_axes
+from fusestep._compiler.schedule import Schedule, Sweep, Temporary, schedule, schedule_terms, without_unit_axes
 from fusestep._native import _C, Limit, Number, Plan
 from fusestep._native._C import Access
 
@@ -26,7 +26,7 @@ _ALL_AXES = (1 << Limit.MAX_DIMS) - 1
 
 class _Compiled(NamedTuple):
     encoded: bytearray
-    program: Program
+    program: Schedule
     slots: dict[int, int]  # the number of each temporary in a workspace, by its node
     kernels: list[Any]  # the code at the addresses in `encoded`, which a cache may drop or replace at any time
 
@@ -45,7 +45,7 @@ class Stages:
             self.shards = [(bytearray(), array("q", [len(wholes[at]), *wholes[at]]).tobytes()) for at in self.positions]
 
     @property
-    def programs(self) -> list[Program]:
+    def programs(self) -> list[Schedule]:
         return [compiled.program for compiled in self.compiled]
 
     def run(self, stage: int | None, totals: Tensor | None) -> None:
@@ -74,7 +74,7 @@ def _compile(
     program = (schedule_terms if of_terms else schedule)(graph)
     slots: dict[int, int] = {}
     stages, kernels, is_backward = [], [], True
-    for stage in program.stages:
+    for stage in program.sweeps:
         is_backward ^= stage.domain is Domain.ELEMENT  # each pass begins with what the last one left in the cache
         dims = _merged_axes(stage, order)
         is_unrolled = len(dims) > 1 and dims[0] == 1 << order[0] and not uses_blocks(stage.graph)
@@ -102,7 +102,7 @@ def _access(temporary: Temporary, is_written: bool, slots: dict[int, int]) -> tu
     return kind, slots.setdefault(temporary.node, len(slots)), temporary.domain
 
 
-def _merged_axes(stage: Stage, order: bytes) -> list[int]:
+def _merged_axes(stage: Sweep, order: bytes) -> list[int]:
     """Returns the dimensions of each loop, innermost first. Neighbours share a loop if every temporary allows it."""
     bits = [1 << axis for axis in order if stage.domain >> axis & 1]
     domains = [int(temporary.domain) & sum(bits) for _, temporary, _ in accesses_in_loops(stage)]

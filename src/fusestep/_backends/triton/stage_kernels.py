@@ -12,7 +12,7 @@ from fusestep._backends.triton import map_kernel
 from fusestep._backends.triton.emitter import TILE, TYPES, Emitter, Place
 from fusestep._backends.triton.table import BLOCK
 from fusestep._compiler.ir import REDUCTIONS, Domain, Op
-from fusestep._compiler.schedule import Stage
+from fusestep._compiler.schedule import Sweep
 from fusestep._native import Limit, Word
 
 _SQUARE = 32  # a tile's side, so that reading is coalesced whichever way it reduces
@@ -27,7 +27,7 @@ class Columns(NamedTuple):
     first_blocks: int  # for each domain that it writes: that of its kernel, and that of the join
 
     @staticmethod
-    def of(stage: Stage, ndim: int) -> "Columns":
+    def of(stage: Sweep, ndim: int) -> "Columns":
         sizes = Word.POINTERS + len(stage.graph.operands)
         return Columns(sizes, sizes + ndim, sizes + 2 * ndim, sizes + 6 * ndim)
 
@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
     elements: int
 
     @staticmethod
-    def of(stage: Stage, domain: Domain) -> "Tiling":
+    def of(stage: Sweep, domain: Domain) -> "Tiling":
         if domain is stage.domain:
             return Tiling(TILE // 4, 1)
         return Tiling(1, TILE) if domain is Domain.TENSOR else Tiling(_SQUARE, _SQUARE)
@@ -61,7 +61,7 @@ class Tiling(NamedTuple):
         return BLOCK // self.results
 
 
-def written_domains(stage: Stage) -> dict[Domain, list[int]]:
+def written_domains(stage: Sweep) -> dict[Domain, list[int]]:
     """Returns the positions of a stage's outputs, by the domain in which they end up."""
     domains = {position: temporary.domain for position, temporary, _ in stage.accesses()}
     found: dict[Domain, list[int]] = {}
@@ -70,7 +70,7 @@ def written_domains(stage: Stage) -> dict[Domain, list[int]]:
     return found
 
 
-def update(stage: Stage, dtypes: Sequence[torch.dtype], ndim: int) -> str:
+def update(stage: Sweep, dtypes: Sequence[torch.dtype], ndim: int) -> str:
     """Returns the source of the kernel that writes an entry's elements. It is a map that gathers its temporaries."""
 
     def gather(e: Emitter, position: int, domain: Domain, tile: Place) -> Place:
@@ -85,7 +85,7 @@ def update(stage: Stage, dtypes: Sequence[torch.dtype], ndim: int) -> str:
     )
 
 
-def reduction(stage: Stage, dtypes: Sequence[torch.dtype], ndim: int, domain: Domain) -> str:
+def reduction(stage: Sweep, dtypes: Sequence[torch.dtype], ndim: int, domain: Domain) -> str:
     """Returns the source of the kernel that gives a stage's outputs in one domain, or partial results of them."""
     graph, tiling, positions = stage.graph, Tiling.of(stage, domain), written_domains(stage)[domain]
     e = Emitter("fusestep_reduce", "rows", "entries", "stride", "blocks", "uniforms")
@@ -129,7 +129,7 @@ def reduction(stage: Stage, dtypes: Sequence[torch.dtype], ndim: int, domain: Do
     return str(e)
 
 
-def join(stage: Stage, ndim: int, domain: Domain) -> str:
+def join(stage: Sweep, ndim: int, domain: Domain) -> str:
     """Returns the source of the kernel that reduces that kernel's partial results into the first of them."""
     tiling = Tiling.of(stage, domain)
     e = Emitter("fusestep_join", "rows", "entries", "stride", "blocks", "uniforms")
@@ -155,7 +155,7 @@ def join(stage: Stage, ndim: int, domain: Domain) -> str:
 class _Axes:
     """Emits arithmetic on the sizes and strides of the program's entry."""
 
-    def __init__(self, e: Emitter, stage: Stage, ndim: int) -> None:
+    def __init__(self, e: Emitter, stage: Sweep, ndim: int) -> None:
         columns, self.e = Columns.of(stage, ndim), e
         self.sizes = [e.let(f"tl.load(entry + {columns.sizes + axis})") for axis in range(ndim)]
         self.strides = [e.let(f"tl.load(entry + {columns.strides + axis})") for axis in range(ndim)]
@@ -195,7 +195,7 @@ class _Axes:
         return " + ".join(["0", *(f"{indices[axis]} * {stride}" for axis, stride in zip(axes, strides, strict=True))])
 
 
-def _find_results(e: Emitter, stage: Stage, ndim: int, domain: Domain, kernel: int, width: int) -> _Axes:
+def _find_results(e: Emitter, stage: Sweep, ndim: int, domain: Domain, kernel: int, width: int) -> _Axes:
     """Gives a program its `entry`, its `result`s among `count`, and its `part` of the `length` that each reduces."""
     column = Columns.of(stage, ndim).first_blocks + 2 * list(written_domains(stage)).index(domain) + kernel
     e.write(f"table = rows + {column - Word.FIRST_BLOCK}")

@@ -17,7 +17,7 @@ from fusestep._backends.triton.stage_kernels import Tiling, divisor_words, writt
 from fusestep._backends.triton.table import BLOCK, upload
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
-from fusestep._compiler.schedule import Program, Stage, Temporary, schedule, schedule_terms
+from fusestep._compiler.schedule import Schedule, Sweep, Temporary, schedule, schedule_terms
 from fusestep._native import CODES, Limit, Number, Plan, Word, devices, real_dtypes
 from fusestep._torch_internals import untransformed
 
@@ -58,7 +58,7 @@ class Stages:
     ) -> None:
         self.plan, self.gpu, self.device, self.of_terms = plan, gpu, devices.device_at(gpu), of_terms
         self.positions: list[int] = []
-        self.programs: list[Program] = []
+        self.programs: list[Schedule] = []
         self.places: list[tuple[Tensor, _Layout, int]] = []
         self.launches: dict[int, list[jit.Launch]] = defaultdict(list)  # by stage
         self.kept: list[object] = [locate := scalar_locator(self.device)]
@@ -98,7 +98,7 @@ class Stages:
         return torch.empty(sizes, dtype=torch.float64, device=self.device)
 
     def _add(
-        self, graph: Graph, program: Program, codes: bytes, words: bytes, blocks: int, entries: dict[int, Shape]
+        self, graph: Graph, program: Schedule, codes: bytes, words: bytes, blocks: int, entries: dict[int, Shape]
     ) -> None:
         layout = _layout(program, graph.has_rows, tuple(entries.values()))
         workspace, constants = self._empty(layout.length + 1), upload(layout.constants, self.device)
@@ -111,7 +111,7 @@ class Stages:
 
         own = torch.frombuffer(bytearray(words), dtype=torch.int64).view(len(entries), -1)
         own[:, Word.DTYPE] |= -1 << len(codes)  # temporaries are float64
-        for number, (stage, table) in enumerate(zip(program.stages, layout.tables, strict=True)):
+        for number, (stage, table) in enumerate(zip(program.sweeps, layout.tables, strict=True)):
             padding = [0] * (table.words.size(1) - len(table.buffers))
             bases = torch.tensor([addresses[buffer] for buffer in table.buffers] + padding, device="cpu")
             joined = bytearray(own.nbytes + table.words.nbytes)
@@ -154,12 +154,12 @@ def _described(description: tuple[Graph, bytes, bytes], whole: torch.Size | None
     return (graph, codes), shape
 
 
-def _is_update(stage: Stage) -> bool:
+def _is_update(stage: Sweep) -> bool:
     return list(written_domains(stage)) == [Domain.ELEMENT]
 
 
 @lru_cache(CACHE_SIZE)
-def _kernels(stage: Stage, codes: bytes, ndim: int) -> list[jit.Kernel]:
+def _kernels(stage: Sweep, codes: bytes, ndim: int) -> list[jit.Kernel]:
     """Returns the scalar stage's kernel, and then the others."""
     own = real_dtypes(codes)
     elements = [own[position] for position in stage.graph.operands_in(Domain.ELEMENT) if position < len(own)]
@@ -175,7 +175,7 @@ def _kernels(stage: Stage, codes: bytes, ndim: int) -> list[jit.Kernel]:
 
 
 @lru_cache(CACHE_SIZE // 8)
-def _layout(program: Program, has_axes: bool, given: tuple[Shape, ...]) -> _Layout:
+def _layout(program: Schedule, has_axes: bool, given: tuple[Shape, ...]) -> _Layout:
     # Without rows or columns the order of the elements is free, and one kernel serves any number of dimensions.
     ndim = max(len(shape.sizes) for shape in given) if has_axes else 1
     shapes = [_padded(own, ndim) if has_axes else Shape((own.count_of(Domain.ELEMENT),), (1,), ()) for own in given]
@@ -196,7 +196,7 @@ def _layout(program: Program, has_axes: bool, given: tuple[Shape, ...]) -> _Layo
     axes = [[*shape.sizes, *shape.strides] for shape in shapes]
     axes = [[*own, *chain.from_iterable(map(divisor_words, own))] for own in axes]
     tables = []
-    for stage in program.stages:
+    for stage in program.sweeps:
         rows, blocks = [], [0] * 2 * len(written_domains(stage))
         for entry, shape in enumerate(shapes):
             places = [locate(entry, temporary, is_written) for _, temporary, is_written in stage.accesses()]
@@ -213,15 +213,15 @@ def _padded(shape: Shape, ndim: int) -> Shape:
     return shape._replace(sizes=shape.sizes + ones, strides=shape.strides + ones)
 
 
-def _parts_in(shape: Shape, stage: Stage, domain: Domain) -> int:
+def _parts_in(shape: Shape, stage: Sweep, domain: Domain) -> int:
     return max(-(-shape.count_of(stage.domain.without(domain)) // Tiling.of(stage, domain).span), 1)
 
 
-def _parts_of(shape: Shape, stage: Stage, temporary: Temporary) -> int:
+def _parts_of(shape: Shape, stage: Sweep, temporary: Temporary) -> int:
     return _parts_in(shape, stage, temporary.domain) if temporary.op in REDUCTIONS else 0
 
 
-def _blocks_of(shape: Shape, stage: Stage) -> list[int]:
+def _blocks_of(shape: Shape, stage: Sweep) -> list[int]:
     """Returns an entry's programs in the two kernels of each domain that a stage writes. There is at least one."""
     blocks = []
     for domain in written_domains(stage):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusestep._compiler.frontend.slots import Reduced
 from fusestep._compiler.ir import REDUCTIONS, Op
-from fusestep._compiler.schedule import Stage, Temporary
+from fusestep._compiler.schedule import Sweep, Temporary
 from fusestep._runtime.distributed.collectives import Peers
 from fusestep._runtime.distributed.shards import Layout, layouts_of, wrap_as_dtensor
 from fusestep._torch_internals import sharded_along, sharding_placements
@@ -24,7 +24,7 @@ class LocalResult(NamedTuple):
     groups: list[Peers]  # the process groups over which the reduced dimensions are sharded
 
 
-def spanning_ranks(stage: Stage, layout: Layout, ndim: int) -> Iterator[tuple[Temporary, list[Peers]]]:
+def spanning_ranks(stage: Sweep, layout: Layout, ndim: int) -> Iterator[tuple[Temporary, list[Peers]]]:
     """Gives each of a stage's reductions that runs along a sharded dimension, with its process groups."""
     if layout is None or (mesh := layout[0]).get_coordinate() is None:
         return

@@ -63,7 +63,7 @@ def test_rows_of_one_element_need_no_temporaries(shape, monkeypatch, ran):
     assert ran == {"kernel": 3}
 
     long_axes = sum(1 << axis for axis, size in enumerate(reversed(shape)) if size > 1)
-    every_stage = programs[-1].program.stages
+    every_stage = programs[-1].program.sweeps
     assert not any(int(temporary.domain) & long_axes for stage in every_stage for temporary in stage.temporaries)
     assert sum(stage.domain is Domain.ELEMENT for stage in every_stage) == (2 if len(shape) > 2 else 3)
 

@@ -10,7 +10,7 @@ import torch
 from support import ADAMW, parameters, plan_of, snapshot, with_grad
 
 import fusestep
-from fusestep import _native, _torch_internals
+from fusestep import _native
 from fusestep._native import Reason
 from fusestep._runtime.tensor_list import ZERO
 from fusestep._torch_internals import shortcuts
@@ -19,7 +19,7 @@ from fusestep._torch_internals import shortcuts
 @pytest.fixture
 def stop_shortcuts():
     def stop():
-        with mock.patch.object(_torch_internals, "find_shortcuts", lambda: None):
+        with mock.patch.object(shortcuts, "find_shortcuts", lambda: None):
             _native._connect()
 
     yield stop
@@ -27,7 +27,7 @@ def stop_shortcuts():
 
 
 def reasons_of(tensors):
-    return {entry.position: entry.reasons for entry in plan_of(ZERO, [tensors]).fallback()}
+    return {entry.position: entry.reasons for entry in plan_of(ZERO, [tensors]).flagged()}
 
 
 def freed():
@@ -44,7 +44,7 @@ def guarded():
 
 
 def test_they_are_found():
-    assert _torch_internals.find_shortcuts() is not None
+    assert shortcuts.find_shortcuts() is not None
 
 
 def test_they_are_found_by_an_import_under_a_fake_mode():
@@ -53,14 +53,14 @@ import warnings, torch._subclasses
 with torch._subclasses.FakeTensorMode(), warnings.catch_warnings():
     warnings.simplefilter("error")
     import fusestep
-    assert fusestep._torch_internals.find_shortcuts()
+    assert fusestep._torch_internals.shortcuts.find_shortcuts()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_they_are_left_alone_if_a_field_is_not_found(monkeypatch):
     monkeypatch.setattr(shortcuts, "dtype_code", lambda dtype: 12345)
-    assert _torch_internals.find_shortcuts() is None
+    assert shortcuts.find_shortcuts() is None
 
 
 def test_reading_fields_and_asking_for_them_find_the_same_reasons(stop_shortcuts):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import fusestep
-from fusestep import _native, _torch_internals
+from fusestep import _native
+from fusestep._torch_internals import layout
 
 Task = CFUNCTYPE(None, c_int64, c_int64, c_void_p)
 SMALL, LARGE = 40_000, 1_000_000
@@ -35,11 +36,11 @@ class ParallelLoop:
 
 @pytest.fixture
 def loop(monkeypatch):
-    loop, library = ParallelLoop(), ctypes.CDLL(_torch_internals.library()._name)
+    loop, library = ParallelLoop(), ctypes.CDLL(layout.library()._name)
     library.torch_parallel_for = loop.function
     monkeypatch.setattr(_native, "make_forks_safe", lambda library: True)  # which the import has done
     with monkeypatch.context() as patch:
-        patch.setattr(_torch_internals, "library", lambda: library)
+        patch.setattr(layout, "library", lambda: library)
         _native._connect()
     yield loop
     _native._connect()

@@ -14,9 +14,10 @@ from support import ADAM, ADAMW, CASES, RPROP, SGD, Trio, bits, parameters, snap
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
-from fusestep import _native, _torch_internals
+from fusestep import _native
 from fusestep._native import devices
 from fusestep._runtime import device_support, pytorch_step
+from fusestep._torch_internals import stepping
 
 
 def with_floats(case):
@@ -107,7 +108,7 @@ def test_a_device_whose_memory_cannot_be_seen(case, capturable, monkeypatch, ran
     """The meta device stands in for MPS and XPU, and lets counts be on a device."""
     module = import_module(getattr(torch.optim, case.name).__module__.replace("adamw", "adam"))
     monkeypatch.setattr(module, "_get_capturable_supported_devices", lambda **_: ["meta"])
-    monkeypatch.setattr(pytorch_step, "has_capturable_step", _torch_internals.has_capturable_step.__wrapped__)
+    monkeypatch.setattr(pytorch_step, "has_capturable_step", stepping.has_capturable_step.__wrapped__)
     with torch.device("meta"):
         params = parameters(*[3] * 10)
     ours, theirs = pair(case, params, foreach=True, capturable=capturable)

@@ -10,7 +10,9 @@ import torch
 from support import parameters
 
 import fusestep
-from fusestep import _native, _torch_internals
+from fusestep import _native
+from fusestep._torch_internals import optimizers
+from fusestep._torch_internals.layout import tensor_layout
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,7 @@ def test_the_c_functions_exist():
 
 
 def test_the_fields_that_c_reads_are_found():
-    layout = _torch_internals.tensor_layout()
+    layout = tensor_layout()
     dense = torch.ones(2, 2, dtype=torch.cfloat)
     tensors = dense, dense.conj(), torch._neg_view(dense), dense.to_sparse(), dense.to("meta")
     are_visible = [not torch._C._dispatch_keys(tensor).raw_repr() & ~layout.visible_keys for tensor in tensors]
@@ -57,9 +59,9 @@ def test_a_kernel_bumps_the_version_of_what_it_writes_and_of_its_views():
 
 def test_hooks_are_kept_where_we_look():
     optimizer = torch.optim.SGD(parameters(1))
-    assert not _torch_internals.has_step_hooks(optimizer)
+    assert not optimizers.has_step_hooks(optimizer)
     optimizer.register_step_post_hook(print)
-    assert _torch_internals.has_step_hooks(optimizer)
+    assert optimizers.has_step_hooks(optimizer)
     assert torch.optim.SGD.step.hooked is True
 
 
@@ -67,13 +69,13 @@ def test_a_scheduler_wraps_step_as_we_expect():
     optimizer = torch.optim.SGD(parameters(1))
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     assert "step" in vars(optimizer)
-    assert _torch_internals.unwrapped_step(optimizer) is torch.optim.SGD.step
+    assert optimizers.unwrapped_step(optimizer) is torch.optim.SGD.step
 
 
 def test_the_scaler_keeps_its_records_where_we_look():
     optimizer, scaler = torch.optim.SGD(parameters(1), fused=True), torch.amp.GradScaler("cpu", 4.0)
     scaler.scale(torch.ones(()))
     scaler.unscale_(optimizer)
-    assert _torch_internals.loss_scale(scaler) == 4
-    assert _torch_internals.scaler_record(scaler, optimizer)["found_inf_per_device"] == {torch.device("cpu"): 0}
-    assert _torch_internals.is_called_on_overflow(optimizer)
+    assert optimizers.loss_scale(scaler) == 4
+    assert optimizers.scaler_record(scaler, optimizer)["found_inf_per_device"] == {torch.device("cpu"): 0}
+    assert optimizers.is_called_on_overflow(optimizer)

@@ -22,7 +22,7 @@ from fusestep._runtime.state import conversion
 from fusestep._runtime.state.migrations import HIDDEN_KEY, OPTIONS_KEY
 from fusestep._runtime.state.store import Hidden, Store
 from fusestep._runtime.storage import IGNORES_GROUPS, Storage
-from fusestep._torch_internals import has_own_step, renew_step_wrapper, unwrapped_step
+from fusestep._torch_internals.optimizers import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep.optim._base import Base
 from fusestep.optim._transformers_adafactor import TransformersAdafactor
 

@@ -41,11 +41,11 @@ def _explain(optimizer: Any) -> str:
     groups = optimizer.param_groups
     names = [name_at(at, groups, index) for index, group in enumerate(groups) for at in range(len(group["params"]))]
     plan, known = _foreseen_plan(optimizer)
-    fallback = {entry.position for entry in plan.fallback()}
+    fallback = {entry.position for entry in plan.flagged()}
     lines = []
     for name, entry in zip(names, plan.entries(), strict=True):
         path, reasons = known.get(entry.position) or _path(entry, groups, entry.position in fallback, len(fallback) > 1)
-        waits = entry.tensors[1] is ... and entry.position not in known
+        waits = entry.grad is ... and entry.position not in known
         method = optimizer._method_of(groups[entry.group])
         notes = "; ".join(filter(None, [method, *["once it has a gradient"] * waits, *reasons]))
         lines.append((name.removeprefix("parameter ").strip("'"), _describe(entry.param), path, notes))
@@ -62,15 +62,15 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
     """
     groups, states, counters = optimizer.param_groups, optimizer.state, optimizer._hidden.counters
     plan = plan_step(optimizer._rule, groups, states, optimizer._step_options, includes_all=True, counters=counters)
-    revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in plan.fallback()])
+    revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in plan.flagged()])
     known = {}
     changes: list[tuple[int, list[Any], Any]] = []
-    for entry in plan.fallback():
-        has_gradient = entry.tensors[1] is not None
+    for entry in plan.flagged():
+        has_gradient = entry.grad is not None
         if not (has_gradient or entry.param.requires_grad):
             known[entry.position] = "none", ["it is frozen"]
         elif (
-            error := (entry_error(entry, groups[entry.group]) or index_error(entry.tensors[1]))
+            error := (entry_error(entry, groups[entry.group]) or index_error(entry.grad))
             if has_gradient
             else entry.error
         ):
@@ -91,7 +91,7 @@ def _path(entry: Entry, groups: Groups, is_fallback: bool, has_neighbours: bool)
     route = route_of(entry, Arguments(groups=groups), has_neighbours)
     if route is Route.ALONE:
         alone = plan_alone(entry, entry.tensors)
-        path, reasons = _path(alone.entries()[0], (), bool(alone.fallback_count), False)
+        path, reasons = _path(alone.entries()[0], (), bool(alone.flagged_count), False)
         return path, [*reasons, "by itself, as it shares a range of memory with another tensor of the step"]
     reasons = [_FLAGS[entry.path]] if entry.path in _FLAGS else []
     if entry.reasons and not (reasons and not entry.reasons & ~DEVICE_REASONS):

@@ -13,7 +13,7 @@ from fusestep._integrations.foreign import class_name, in_lightning, is_instance
 from fusestep._integrations.modes import Modes, has_modes
 from fusestep._integrations.watchers import can_take_clipping
 from fusestep._ops.clipping import clip_grad_norm_
-from fusestep._torch_internals import is_called_on_overflow
+from fusestep._torch_internals.optimizers import is_called_on_overflow
 from fusestep.optim._base import Base
 
 _PACKAGES = in_lightning("")

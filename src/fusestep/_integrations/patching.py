@@ -20,7 +20,8 @@ from fusestep._integrations.degrading import warn_left_alone
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._ops import clipping, zeroing
-from fusestep._torch_internals import AFTER_STEP, calling_after_step, is_replica
+from fusestep._torch_internals.modules import is_replica
+from fusestep._torch_internals.optimizers import AFTER_STEP, calling_after_step
 from fusestep.optim._base import Base
 
 _FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")

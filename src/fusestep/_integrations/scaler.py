@@ -19,7 +19,8 @@ from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import NO_RESULT, OVERFLOWED, StepResult
 from fusestep._runtime.options import FIND_INF
 from fusestep._runtime.tensor_list import SCALE
-from fusestep._torch_internals import is_called_on_overflow, loss_scale, scaler_record, uncompiled
+from fusestep._torch_internals.modes import uncompiled
+from fusestep._torch_internals.optimizers import is_called_on_overflow, loss_scale, scaler_record
 from fusestep.optim._base import Base
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusestep._torch_internals import has_step_hooks, unwrapped_step
+from fusestep._torch_internals.optimizers import has_step_hooks, unwrapped_step
 from fusestep.optim._base import Base
 
 

@@ -123,6 +123,9 @@ class Entry:
     error: str | None
     param: Tensor  # or the first list's tensor. It stays as it was collected, whatever `revise` does to `tensors`
     tensors: list[Any]  # one for each of the graph's operands; None where one is missing
+    local: Any  # the first of them: the parameter, or this rank's part of it
+    grad: Any  # the one that norms measure: a step's gradient, or else the first
+    state: list[Any]  # in a step, those after the gradient
     scalars: tuple[Any, ...]
     group: int  # its group's index. In a plan of gradients, the parameter's position
     path: Path
@@ -134,7 +137,7 @@ class Plan:
 
     size: int
     host_count: int  # the entries that the host's flat kernels take
-    fallback_count: int  # those that no kernel takes
+    flagged_count: int  # those that no kernel takes as they are: they may be bad, lack state, or need another route
     matrix_count: int  # those with a call on matrices, which take other plans' kernels if they take any
     devices: int  # a bit for each device on which kernels take some
     mapped_devices: int  # the same for flat graphs alone,
@@ -146,7 +149,7 @@ class Plan:
     has_written: bool
 
     def entries(self) -> list[Entry]: ...
-    def fallback(self) -> list[Entry]: ...
+    def flagged(self) -> list[Entry]: ...
     def unmeasured(self) -> list[Entry]: ...
     def params_and_gradients(self) -> tuple[list[Tensor], list[Tensor]]: ...
     def revise(self, changes: list[tuple[int, list[Any], Signature | None]], allowed_devices: int, /) -> None:
@@ -156,7 +159,7 @@ class Plan:
         """
 
     def refuse(self, device: int, positions: list[int], /) -> None:
-        """Sends those of some entries that are on a GPU to the fallback, for good. A norm still reads them."""
+        """Sends those of some entries that are on a GPU off the kernels, for good. A norm still reads them."""
 
     def mark_written(self, device: int, is_staged: bool = False, /) -> None:
         """Bumps autograd's versions of what kernels write on a device."""

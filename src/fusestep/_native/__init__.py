@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from fusestep import _torch_internals
 from fusestep._native import _C, devices
 from fusestep._native._C import Entry, GroupReader, Limit, Path, Plan, Reason, Signature, Word, free_gradients
 from fusestep._native.forks import make_forks_safe
+from fusestep._torch_internals import layout, shortcuts
 
 __all__ = [
     "CODES",
@@ -53,16 +53,16 @@ def real_dtypes(codes: bytes) -> tuple[torch.dtype, ...]:
 
 
 def _connect() -> None:
-    library, layout = _torch_internals.library(), _torch_internals.tensor_layout()
+    library, offsets = layout.library(), layout.tensor_layout()
     _C.connect(
         address_of=lambda name: ctypes.cast(getattr(library, name), ctypes.c_void_p).value,
-        number_of_dtype=lambda name: _torch_internals.dtype_code(getattr(torch, name)),
-        layout=layout,
-        shortcuts=_torch_internals.find_shortcuts(),
+        number_of_dtype=lambda name: layout.dtype_code(getattr(torch, name)),
+        layout=offsets,
+        shortcuts=shortcuts.find_shortcuts(),
         plain_types=PLAIN_TYPES,
-        grad_getter=_torch_internals.GRAD_GETTER,
-        has_function_mode=_torch_internals.has_function_mode,
-        release_storage=partial(_torch_internals.release_storage, layout),
+        grad_getter=shortcuts.GRAD_GETTER,
+        has_function_mode=shortcuts.has_function_mode,
+        release_storage=partial(layout.release_storage, offsets),
         is_forked=not make_forks_safe(library),
         emulates_gpu=devices.EMULATED,
     )

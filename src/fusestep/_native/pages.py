@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusestep._native import PLAIN_TYPES
-from fusestep._torch_internals import is_transformed
+from fusestep._torch_internals.tensors import is_transformed
 
 _LARGE = 32 << 20  # bytes. glibc maps so many by themselves, so the advice ends when they are freed
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)

@@ -18,7 +18,7 @@ from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import kind_of
 from fusestep._runtime.tensor_checks import element_error, write_error
-from fusestep._torch_internals import uncompiled
+from fusestep._torch_internals.modes import uncompiled
 
 Model = Module | Iterable[Tensor]
 
@@ -40,7 +40,7 @@ _TOWARD = Operation(_toward)
 def _plan(averages: list[Tensor], sources: list[Tensor], share: Number) -> Plan:
     """Plans without `count` first. With it each tensor's dtype is read in Python, which only 16-bit ones need."""
     plan = _TOWARD.plan(averages, sources, share)
-    others = [entry.tensors[0] for entry in plan.fallback()]
+    others = [entry.local for entry in plan.flagged()]
     if plan.gradient_dtypes & _HAS_16_BITS or any(kind_of(tensor).dtype in SIXTEEN_BITS for tensor in others):
         return _TOWARD.plan(averages, sources, share, next_count())
     return plan
@@ -67,7 +67,7 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
         raise ValueError(f"average has {len(averages)} tensors, but model has {len(sources)}")
     plan = _plan(averages, sources, share)
     others: dict[object, tuple[Tensor, Tensor]] = {}
-    for entry in plan.fallback():
+    for entry in plan.flagged():
         position, reasons = entry.position, entry.reasons
         pair = averages[position], sources[position]
         if error := _pair_error(*pair, reasons):
@@ -75,7 +75,7 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
             raise RuntimeError(f"cannot average {name}: {error}")
         others.setdefault(_memory_of(pair[0]) if reasons & Reason.OVERLAP else position, pair)
     with Uninterrupted():
-        execution.run(plan, left_out={entry.position for entry in plan.fallback()})
+        execution.run(plan, left_out={entry.position for entry in plan.flagged()})
         if others:
             _update_others(others.values(), share)
 

@@ -20,7 +20,7 @@ from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
 from fusestep._runtime.early import require_not_freed
 from fusestep._runtime.norms import Norm, gradient_norm
 from fusestep._runtime.tensor_list import CLAMP, SCALE, TensorList, trace_rewrite
-from fusestep._torch_internals import compiled_as
+from fusestep._torch_internals.modes import compiled_as
 
 
 @compiled_as(compiled_clipping.clip_grad_norm_)

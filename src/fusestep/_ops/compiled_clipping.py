@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep._compiler.passes.scaling import clip_factor
 from fusestep._ops.gradients import Parameters, Tensors, as_list, as_parameters
 from fusestep._runtime.early import has_unconfirmed_steps
-from fusestep._torch_internals import assert_on_device, foreach_operation
+from fusestep._torch_internals.tensors import assert_on_device, foreach_operation
 
 Usual = Callable[..., Any]
 _norms, _mul_, _clamp_min_, _clamp_max_ = map(foreach_operation, ("norm", "mul_", "clamp_min_", "clamp_max_"))

@@ -20,7 +20,8 @@ from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed import shards
 from fusestep._runtime.planning import kind_of, plan_lists, revise, signature_of
 from fusestep._runtime.tensor_checks import element_error, write_error
-from fusestep._torch_internals import increment_versions, uncompiled
+from fusestep._torch_internals.modes import uncompiled
+from fusestep._torch_internals.tensors import increment_versions
 
 _MAX_LISTS = 16
 _COMPILES_OFTEN = (
@@ -91,7 +92,7 @@ class Operation:
             kinds = list(map(kind_of, lists[0]))
             signatures = list(map({kind: self._signature(pattern, kind) for kind in set(kinds)}.get, kinds))
         plan = plan_lists(signatures, lists, tuple(scalars))
-        if plan.fallback_count and shards.is_distributed():
+        if plan.flagged_count and shards.is_distributed():
             _localize(plan)
         return plan
 
@@ -158,7 +159,7 @@ class Operation:
 def _localize(plan: Plan) -> None:
     """Puts in the local parts of DTensors that are laid out alike. Others are left to their own operations."""
     changes: list[tuple[int, list[Any], Signature | None]] = []
-    for entry in plan.fallback():
+    for entry in plan.flagged():
         first, *others = shards.layouts_of(entry.tensors)
         if first and others.count(first) == len(others) and not shards.placement_error(first, may_be_partial=False):
             # Autograd watches a DTensor's own version, not its local tensor's.
@@ -181,9 +182,9 @@ def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _validate(plan: Plan) -> None:
     # Kernels take complex tensors, but then all of an entry's are complex, the first included.
-    for entry in plan.entries() if plan.gradient_dtypes & HAS_COMPLEX else plan.fallback():
+    for entry in plan.entries() if plan.gradient_dtypes & HAS_COMPLEX else plan.flagged():
         for position, (operand, tensor) in enumerate(zip(entry.graph.operands, entry.tensors, strict=True)):
-            if error := _error(tensor, entry.tensors[0], entry.reasons, position in entry.graph.written):
+            if error := _error(tensor, entry.local, entry.reasons, position in entry.graph.written):
                 raise RuntimeError(f"{operand.key}[{entry.position}] {error}")
 
 

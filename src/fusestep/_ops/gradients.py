@@ -44,10 +44,10 @@ def gradients_of(params: list[Tensor], graph: Graph, path: Path) -> TensorList:
     ranks = Ranks(params) if shards.is_distributed() and shards.any_sharded(params) else None
     if ranks:
         _localize_gradients(plan, ranks, aligns=graph is not ZERO)
-    if plan.fallback_count:
+    if plan.flagged_count:
         if found := _first_error(plan, graph):
             raise RuntimeError(f"the gradient of parameter {found[0].group} {found[1]}")
-        if any(entry.reasons & Reason.OVERLAP for entry in plan.fallback()):
+        if any(entry.reasons & Reason.OVERLAP for entry in plan.flagged()):
             unique = list({id(param): param for param in params}.values())
             if len(unique) < len(params):
                 return gradients_of(unique, graph, path)
@@ -101,8 +101,8 @@ def _check_placements(ranks: Ranks, noun: str, may_be_partial: bool) -> None:
 
 
 def _first_error(plan: Plan, graph: Graph) -> tuple[Entry, str] | None:
-    for entry in plan.fallback():
+    for entry in plan.flagged():
         zeroes_itself = graph is ZERO and entry.reasons & Reason.OPAQUE
-        if entry.reasons and not zeroes_itself and (error := tensor_error(entry.tensors[0], entry.reasons)):
+        if entry.reasons and not zeroes_itself and (error := tensor_error(entry.local, entry.reasons)):
             return entry, error
     return None

@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from fusestep._native._C import dicts_hold, module_tensors
-from fusestep._torch_internals import BUFFERS, CHILDREN, PARAMETERS, overrides_listing
+from fusestep._torch_internals.modules import BUFFERS, CHILDREN, PARAMETERS, overrides_listing
 
 
 def parameters_of(module: Module) -> list[Tensor]:

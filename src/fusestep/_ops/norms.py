@@ -17,7 +17,7 @@ from fusestep._runtime.distributed import shards
 from fusestep._runtime.norms import magnitudes_of
 from fusestep._runtime.planning import plan_lists, revise, signature_of
 from fusestep._runtime.tensor_checks import tensor_error
-from fusestep._torch_internals import uncompiled
+from fusestep._torch_internals.modes import uncompiled
 
 
 @uncompiled
@@ -40,7 +40,7 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
     plan = plan_lists(_signature(order, is_scaled=order not in (1, 2, math.inf)), [tensors])
     dtypes = [torch.float64] if plan.gradient_dtypes & HAS_FLOAT64 else []
     changes: list[tuple[int, list[Tensor], Signature | None]] = []
-    for entry in plan.fallback():
+    for entry in plan.flagged():
         if error := tensor_error(entry.param, entry.reasons):
             raise RuntimeError(f"tensor {entry.position} {error}")
         (layout,) = shards.layouts_of([entry.param])
@@ -57,7 +57,7 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
     if changes:
         revise(plan, changes)
     kernel_check.admit_staged(plan, 0)
-    return staged.terms_of(plan, plan.fallback())[:, 0].to(tensors[0].device, dtype, copy=True)
+    return staged.terms_of(plan, plan.flagged())[:, 0].to(tensors[0].device, dtype, copy=True)
 
 
 @cache

@@ -10,7 +10,8 @@ from fusestep._native import Path, free_gradients
 from fusestep._ops.gradients import Parameters, Tensors, as_list, gradients_of, require_tensors
 from fusestep._ops.modules import parameters_of
 from fusestep._runtime.tensor_list import ZERO
-from fusestep._torch_internals import base_of, compiled_as
+from fusestep._torch_internals.modes import compiled_as
+from fusestep._torch_internals.tensors import base_of
 
 _requires_grad = attrgetter("requires_grad")
 

@@ -11,7 +11,8 @@ from fusestep._backends import triton
 from fusestep._backends.triton import jit
 from fusestep._native import PLAIN_TYPES, devices
 from fusestep._runtime.distributed.shards import any_sharded
-from fusestep._torch_internals import in_default_modes, is_transformed
+from fusestep._torch_internals.modes import in_default_modes
+from fusestep._torch_internals.tensors import is_transformed
 
 allowed = 0 if devices.KERNELS_OFF else devices.ALL  # a bit for each device that is not known to lack kernels
 _reasons: dict[int, str | None] = {}  # for each GPU that has been probed: why it has no kernels, or None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep._runtime.groups import Groups, params_of
 from fusestep._runtime.options import StepOptions
-from fusestep._torch_internals import version_of
+from fusestep._torch_internals.tensors import version_of
 
 
 def writes_to(tensor: Tensor) -> int:

@@ -11,7 +11,7 @@ from fusestep._compiler.frontend.hyperparameters import ANY, Hyperparameter, Ran
 from fusestep._native import Number, Path
 from fusestep._native._C import Reading
 from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
-from fusestep._torch_internals import has_no_values
+from fusestep._torch_internals.tensors import has_no_values
 
 Groups = Sequence[Mapping[str, Any]]
 

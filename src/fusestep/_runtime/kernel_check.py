@@ -31,12 +31,12 @@ _norm_failures: dict[tuple[int, float, int], str | None] = {}
 
 
 def prepare(plan: Plan, gpu: int, passes: int, shared: tuple[Number, ...]) -> Callable[[], None]:
-    """Returns the function that launches one GPU's kernels. The entries of one that fails join `plan.fallback()`."""
+    """Returns the function that launches one GPU's kernels. The entries of one that fails join `plan.flagged()`."""
     return triton.prepare(plan, gpu, passes, shared, partial(_admit, plan, gpu, passes))
 
 
 def admit_staged(plan: Plan, passes: int) -> None:
-    """Checks the programs of a plan's staged entries on GPUs. The entries of one that fails join `plan.fallback()`."""
+    """Checks the programs of a plan's staged entries on GPUs. The entries of one that fails join `plan.flagged()`."""
     for gpu in devices.gpus_in(plan.staged_devices):
         for (graph, codes), ndim in triton_stages.programs_of(plan, gpu).items():
             schedule(with_passes(graph, passes))  # an error here is the rule's, and no failure of a kernel
@@ -67,7 +67,7 @@ def _admit(plan: Plan, gpu: int, passes: int, graph: Graph, codes: bytes, ndim: 
     """Returns whether a kernel may run. If not, it has taken that kernel's entries off the plan's kernels."""
     if (gpu, codes, passes, ndim) in _passed.get(graph, ()):
         return True
-    others = {entry.position for entry in plan.fallback()}
+    others = {entry.position for entry in plan.flagged()}
     entries = [e for e in plan.entries() if e.position not in others and e.graph is graph and _has_dtypes(e, codes)]
     if (gpu, codes) not in _failed.get(graph, ()):
         if device_support.is_capturing(gpu):

@@ -219,7 +219,7 @@ def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_S
     totals = None
     if graph.is_staged:
         plan = plan_lists(signature_of(graph), [scratch.tensors() for scratch in operands], scalars, Path.LOOP)
-        write, totals = staged.prepare(plan, plan.fallback(), 0, ())
+        write, totals = staged.prepare(plan, plan.flagged(), 0, ())
         write()
     else:
         for tensors in zip(*(scratch.tensors() for scratch in operands), strict=True):

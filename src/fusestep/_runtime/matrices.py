@@ -68,7 +68,7 @@ def _buckets(entries: list[Entry]) -> dict[_BucketKey, list[_Bucket]]:
     layouts = layouts_of([entry.param for entry in entries]) if is_distributed() else [None] * len(entries)
     seen: set[int] = set()
     for entry, layout in zip(entries, layouts, strict=True):
-        graph, local = entry.graph, entry.tensors[0]
+        graph, local = entry.graph, entry.local
         if (call := arguments.get((graph, id(entry.scalars)))) is None:
             call = arguments[graph, id(entry.scalars)] = graph.bound_call(entry.scalars)
         if layout is None or not over_ranks.is_sharded(layout):
@@ -119,7 +119,7 @@ def _stacked(bucket: _Bucket, workspace: Tensor) -> tuple[list[Tensor], list[Cal
 def _sharded(bucket: _Bucket, workspace: Tensor, layout: Any) -> tuple[list[Tensor], list[Callable[[], None]]]:
     """Returns the same for shards, whose calls bring the whole matrices together."""
     stacks = [
-        over_ranks.Stack(partial(_replace, stack_key), stack_key.shape, entries[0].tensors[0].shape, len(entries))
+        over_ranks.Stack(partial(_replace, stack_key), stack_key.shape, entries[0].local.shape, len(entries))
         for stack_key, entries in bucket
     ]
     return over_ranks.prepare(stacks, workspace, layout)
@@ -143,7 +143,7 @@ def _plans(entries: list[Entry], views: list[Tensor]) -> Iterator[list[Plan]]:
         own = [entries[index] for index in indices]
         lists = [*map(list, zip(*[entry.tensors for entry in own], strict=True)), [views[index] for index in indices]]
         # Reductions learn of other ranks from the DTensor with which an entry was collected.
-        is_local = any(entry.param is not entry.tensors[0] for entry in own)
+        is_local = any(entry.param is not entry.local for entry in own)
         collected = [[entry.param for entry in own], *lists[1:]] if is_local else lists
         scalars = [entry.scalars for entry in own]
         halves = zip(*[_signatures(entry.graph) for entry in own], strict=True)

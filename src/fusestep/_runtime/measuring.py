@@ -13,7 +13,7 @@ from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.norms import Norm, gradient_norm, make, norm_of, probe_of
 from fusestep._runtime.options import StepOptions
-from fusestep._torch_internals import has_no_values
+from fusestep._torch_internals.tensors import has_no_values
 
 
 class StepResult(NamedTuple):
@@ -85,7 +85,7 @@ def _on_one_device(*values: Number) -> list[Number]:
 
 def _culprit(plan: Plan, options: StepOptions, groups: Groups) -> str:
     for entry in plan.entries():
-        largest = float(norm_of([entry.tensors[1]], math.inf, entry.path).value)
+        largest = float(norm_of([entry.grad], math.inf, entry.path).value)
         if not math.isfinite(largest):
             found = "a NaN" if math.isnan(largest) else "an infinity"
             return f"the gradient of {name_of(entry.param, groups, entry.group)} is non-finite: it holds {found}"

@@ -17,7 +17,7 @@ from fusestep._native import HAS_COMPLEX, Entry, Number, Path, Plan, devices
 from fusestep._runtime import kernel_check
 from fusestep._runtime.device_support import is_on_host, suits_foreach
 from fusestep._runtime.planning import plan_lists, signature_of
-from fusestep._torch_internals import stored_values
+from fusestep._torch_internals.tensors import stored_values
 
 _CPU = torch.device("cpu")
 
@@ -62,7 +62,7 @@ def gradient_norm(plan: Plan, order: float) -> Norm:
     if norm and plan.measured_count == plan.size:
         return norm
     entries = plan.unmeasured() if norm else plan.entries()
-    grads = [gradient_of(entry) for entry in each_once(entries)]
+    grads = [entry.grad for entry in each_once(entries)]
     rest = norm_of(grads, order, shared_path(entries))
     if not (norm and plan.measured_count):
         return rest
@@ -76,7 +76,7 @@ def norm_of(tensors: list[Tensor], order: float, path: Path) -> Norm:
         return Norm(0.0)
     rest = [magnitudes_of(tensor, order) for tensor in tensors]
     plan = plan_lists(signature_of(READ), [rest], (), path)
-    awkward = [entry.position for entry in plan.fallback() if entry.reasons and is_on_host(entry.param)]
+    awkward = [entry.position for entry in plan.flagged() if entry.reasons and is_on_host(entry.param)]
     if awkward and path is Path.KERNEL:
         for position in awkward:  # a dense copy's norm has a kernel's bits, whatever the thread count
             rest[position] = rest[position].resolve_neg().contiguous()
@@ -108,12 +108,6 @@ def probe_of(norm: Norm, order: float, measure: Callable[[float], Norm]) -> Numb
 def shared_path(entries: Iterable[Entry]) -> Path:
     """Returns the path for work on several entries' gradients at once: the fastest of theirs, hidden from autograd."""
     return min([Path.LOOP, *(entry.path for entry in entries)])
-
-
-def gradient_of(entry: Entry) -> Tensor:
-    """Returns the tensor that norms measure: a step's gradient, or else the first."""
-    gradient: Tensor = entry.tensors[1 if entry.specialization else 0]
-    return gradient
 
 
 def each_once(entries: list[Entry]) -> Iterable[Entry]:

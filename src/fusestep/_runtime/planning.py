@@ -34,7 +34,7 @@ from fusestep._native._C import Extent, Structure
 from fusestep._runtime import device_support
 from fusestep._runtime.groups import PATH_KEYS, Groups, path_of, read_scalars
 from fusestep._runtime.storage import CHOICES, IGNORES_GROUPS, Storage, checked_storages, storage_of
-from fusestep._torch_internals import is_recording
+from fusestep._torch_internals.modes import is_recording
 
 Settings = tuple[tuple[Number, ...], Path, Callable[[Any], Signature]]
 """A group's scalar arguments, its path, and the function that gives each of its parameters a signature."""

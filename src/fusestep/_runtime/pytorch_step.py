@@ -18,14 +18,8 @@ from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, clip_facto
 from fusestep._native import Entry, Number, Path, Reason
 from fusestep._runtime.device_support import suits_foreach
 from fusestep._runtime.program import DEVICE_REASONS, Batch, Stage, likeness_of
-from fusestep._torch_internals import (
-    foreach_operation,
-    has_capturable_step,
-    has_fused_step,
-    has_no_values,
-    increment_versions,
-    step_as,
-)
+from fusestep._torch_internals.stepping import has_capturable_step, has_fused_step, step_as
+from fusestep._torch_internals.tensors import foreach_operation, has_no_values, increment_versions
 
 Form = Literal["fused", "capturable", "plain"]
 
@@ -85,7 +79,7 @@ def may_fuse(entry: Entry, group: Mapping[str, Any]) -> bool:
 def takes(entry: Entry, group: Mapping[str, Any], passes: int) -> bool:
     """Returns whether PyTorch's step takes a fallback entry, with these passes around it."""
     form = form_of(entry, group) if entry.reasons & (Reason.NO_KERNEL | Reason.OPAQUE) else None
-    return form is not None and (not passes & Pass.SKIP or _obeys_scalers(form, entry.tensors[0]))
+    return form is not None and (not passes & Pass.SKIP or _obeys_scalers(form, entry.local))
 
 
 def build(batch: Batch) -> Iterator[Stage]:
@@ -95,7 +89,7 @@ def build(batch: Batch) -> Iterator[Stage]:
     known: dict[Any, list[Entry]] = {}
     for entry in batch.entries:
         if (kind := likeness_of(entry)) not in known:
-            param = entry.tensors[0]
+            param = entry.local
             key = form_of(entry, groups[entry.group]), entry.group, param.device, param.dtype
             known[kind] = calls.setdefault(key, [])
         known[kind].append(entry)
@@ -111,7 +105,7 @@ def _obeys_scalers(form: Form, param: Tensor) -> bool:
 def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number, ...], entries: list[Entry]) -> None:
     """Steps entries of one group, device and dtype."""
     first, statistics = entries[0], Statistics(*shared)
-    rule, keys, sample = first.specialization.rule, first.specialization.slots, first.tensors[0]
+    rule, keys, sample = first.specialization.rule, first.specialization.slots, first.local
     foreach = {Path.FOREACH: True, Path.LOOP: False}.get(
         first.path, None if group.get("fused") else group.get("foreach")
     )
@@ -124,12 +118,12 @@ def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number
     factors = [_as_factor_of(factor, sample) for factor in _factors(passes, statistics)]
 
     for batch in _bounded(entries) if factors else [entries]:
-        grads = [entry.tensors[1] for entry in batch]
+        grads = [entry.grad for entry in batch]
         with torch.no_grad():
             for factor in factors:  # into copies, since clipping leaves `p.grad` as it is
                 grads = foreach_operation("mul")(grads, factor)
-        params = [_with_gradient(entry.tensors[0], grad) for entry, grad in zip(batch, grads, strict=True)]
-        states = [dict(zip(keys, entry.tensors[2:], strict=True)) for entry in batch]
+        params = [_with_gradient(entry.local, grad) for entry, grad in zip(batch, grads, strict=True)]
+        states = [dict(zip(keys, entry.state, strict=True)) for entry in batch]
         step_as(rule.pytorch_class(group), own | {"params": params}, states, scaling)
         if form == "fused":  # which does not
             increment_versions(params)
@@ -191,7 +185,7 @@ def _bounded(entries: list[Entry]) -> list[list[Entry]]:
     batches: list[list[Entry]] = []
     room = -1
     for entry in entries:
-        if (size := entry.tensors[0].numel()) > room:
+        if (size := entry.local.numel()) > room:
             batches.append([])
             room = _COPIED_ELEMENTS
         batches[-1].append(entry)

@@ -22,4 +22,4 @@ def report(plan: Plan, optimizer: Any = None, is_new_call: bool = True) -> None:
     """Tells all listeners of a plan. A step that was skipped has updated nothing."""
     if optimizer is None or plan.has_written:
         for listener in listeners:
-            listener(Record(optimizer, plan.size, plan.size - plan.fallback_count, is_new_call))
+            listener(Record(optimizer, plan.size, plan.size - plan.flagged_count, is_new_call))

@@ -58,7 +58,7 @@ def route_of(entry: Entry, arguments: Arguments, has_neighbours: bool = True) ->
 
 def route(plan: Plan, arguments: Arguments) -> dict[Route, list[Entry]]:
     """Returns the entries on each route, in the plan's order. It leaves out those that C holds for its kernels."""
-    entries = plan.fallback()
+    entries = plan.flagged()
     if plan.matrix_count:
         others = {entry.position for entry in entries}
         entries = [entry for entry in plan.entries() if entry.graph.matrix_call or entry.position in others]
@@ -66,6 +66,6 @@ def route(plan: Plan, arguments: Arguments) -> dict[Route, list[Entry]]:
     known: dict[Any, list[Entry]] = {}  # where each kind of entry goes
     for entry in entries:
         if (kind := likeness_of(entry)) not in known:
-            known[kind] = routes.setdefault(route_of(entry, arguments, plan.fallback_count > 1), [])
+            known[kind] = routes.setdefault(route_of(entry, arguments, plan.flagged_count > 1), [])
         known[kind].append(entry)
     return routes

@@ -22,7 +22,7 @@ from fusestep._runtime import sparse_blocks
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.planning import plan_alone, plan_on_rows, revise
 from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Stage, Work
-from fusestep._torch_internals import stored_indices, stored_values
+from fusestep._torch_internals.tensors import stored_indices, stored_values
 
 # By the position of each sparse operand: its values, and which of them belongs to each common index (None: the k-th).
 Stored = dict[int, tuple[Tensor, Tensor | None]]
@@ -41,7 +41,7 @@ def _work_for(entry: Entry, arguments: Arguments) -> Work:
     if not (_can_gather(graph, entry, sparse) and _stays_in_rows(entry, sparse)):
         copied = partial(_made_dense, graph, entry, arguments)
     elif graph.has_blocks:
-        return sparse_blocks.work_for(entry, arguments, partial(_element_indices, entry.tensors[0]))
+        return sparse_blocks.work_for(entry, arguments, partial(_element_indices, entry.local))
     else:
         with torch.no_grad():
             parts = _grown(sparse, graph.written)
@@ -56,7 +56,7 @@ def coalesce_once(plan: Plan) -> None:
 
     An entry that lacks state is left out, since its state may take the gradient's dtype.
     """
-    if not any(entry.reasons & Reason.OPAQUE for entry in plan.fallback()):
+    if not any(entry.reasons & Reason.OPAQUE for entry in plan.flagged()):
         return
     changes: list[tuple[int, list[Any], Signature | None]] = [
         (entry.position, [param, coalesced(grad.detach()), *state], None)
@@ -75,7 +75,7 @@ def _can_gather(graph: Graph, entry: Entry, sparse: dict[int, Tensor]) -> bool:
         return False
     if graph.has_blocks:  # copies of whole blocks have no rows to sum over
         return sparse.keys() == {graph.positions[GRAD.name]} and not graph.is_staged
-    return not graph.is_staged or depth < entry.tensors[0].dim()  # sums need whole rows
+    return not graph.is_staged or depth < entry.local.dim()  # sums need whole rows
 
 
 def _stays_in_rows(entry: Entry, sparse: dict[int, Tensor]) -> bool:
@@ -89,7 +89,7 @@ def _stays_in_rows(entry: Entry, sparse: dict[int, Tensor]) -> bool:
 def _plan_in_place(entry: Entry, parts: dict[int, Tensor], written: frozenset[int]) -> Plan | None:
     """Returns a plan that the host's kernels may take, with no copy of the dense tensors' rows."""
     read = parts.keys() - written
-    if entry.path is not Path.KERNEL or len(read) != 1 or 0 in parts or not is_on_host(entry.tensors[0]):
+    if entry.path is not Path.KERNEL or len(read) != 1 or 0 in parts or not is_on_host(entry.local):
         return None
     return plan_on_rows(entry, list(map(parts.get, range(len(entry.tensors)), entry.tensors)), *read)
 

@@ -23,7 +23,7 @@ _SIZE = Limit.CODE_BLOCK
 def work_for(entry: Entry, arguments: Arguments, positions_of: Callable[[Tensor], Tensor]) -> OnCopies:
     """Returns the update of an entry. `positions_of(indices)` gives the elements' places in memory."""
     signature = signature_of(masked_graph(entry.specialization.rule, entry.specialization, entry.graph), 1)
-    grad = coalesced(entry.tensors[1].detach())
+    grad = coalesced(entry.grad.detach())
 
     def step_of(tensors: list[Tensor]) -> Nested:
         return Nested(plan_lists(signature, [[x] for x in tensors], entry.scalars, entry.path), arguments)
@@ -43,7 +43,7 @@ def work_for(entry: Entry, arguments: Arguments, positions_of: Callable[[Tensor]
 @torch.no_grad()
 def _gathered(entry: Entry, values: Tensor, positions: Tensor) -> tuple[list[Tensor], dict[Domain, Tensor]]:
     """Returns the touched blocks of each operand and then a mask, and where in their tensors those copies belong."""
-    param = entry.tensors[0]
+    param = entry.local
     unique = torch.unique_consecutive if param.is_contiguous() else torch.unique
     blocks, ranks = unique(positions // _SIZE, return_inverse=True)
     elements = (blocks[:, None] * _SIZE + torch.arange(_SIZE, device=blocks.device)).flatten()
@@ -66,5 +66,5 @@ def _in_memory_order(entry: Entry, position: int) -> Tensor:
     tensor: Tensor = entry.tensors[position]
     if entry.graph.operands[position].domain is Domain.BLOCK:
         return tensor
-    strides = outline(entry.tensors[0]).stride()
+    strides = outline(entry.local).stride()
     return tensor.permute(sorted(range(len(strides)), key=lambda dim: -strides[dim]))

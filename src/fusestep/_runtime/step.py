@@ -28,7 +28,7 @@ def step(
 ) -> StepResult:
     """Validates, measures and updates the entries of a plan. New state goes into `states` and `counters`."""
     ranks = sharding.localize(plan, options, groups, rule) if is_distributed() else None
-    if plan.fallback_count:  # C vouches for all other entries
+    if plan.flagged_count:  # C vouches for all other entries
         unpack_foreign_loads(plan, groups, states, counters)
         validate(plan, groups)
         if options.measures and not options.passes & Pass.STORE_UNSCALED:  # unscaling needs them uncoalesced
@@ -51,13 +51,13 @@ def step(
             passes |= Pass.SPLIT_FACTOR
 
     shared = result.statistics if passes else ()
-    if plan.fallback_count:
+    if plan.flagged_count:
         with ensure_state(plan, groups, states, counters) as first_steps:
             _load_second_step(first_steps, plan, passes, shared)
             totals = execution.run(plan, passes, shared, groups)
     else:
         totals = execution.run(plan, passes, shared, groups)
-    if passes & Pass.STORE_UNSCALED and (plan.fallback_count or plan.matrix_count):
+    if passes & Pass.STORE_UNSCALED and (plan.flagged_count or plan.matrix_count):
         _unscale_fallback_gradients(plan, groups, result.statistics, passes)
     if ranks:
         ranks.bump_versions(plan)
@@ -72,7 +72,7 @@ def _device_can_skip(plan: Plan, groups: Groups, statistics: Statistics) -> bool
     """
     if not (isinstance(statistics.probe, Tensor) or isinstance(statistics.found_inf, Tensor)):
         return False
-    alike = {likeness_of(entry): entry for entry in plan.fallback()}.values()
+    alike = {likeness_of(entry): entry for entry in plan.flagged()}.values()
     others = (entry for entry in alike if not pytorch_step.takes(entry, groups[entry.group], Pass.SKIP))
     return not plan.devices & devices.HOST and all(
         is_captured(param) or (entry.path is Path.KERNEL and has_gpu_kernels(param) and not grad.is_sparse)
@@ -82,7 +82,7 @@ def _device_can_skip(plan: Plan, groups: Groups, statistics: Statistics) -> bool
 
 
 def _makes_state(plan: Plan) -> bool:
-    return any(entry.reasons & Reason.MISSING for entry in plan.fallback())
+    return any(entry.reasons & Reason.MISSING for entry in plan.flagged())
 
 
 def _factor_may_be_tiny(statistics: Statistics) -> bool:
@@ -111,4 +111,4 @@ def _unscale_fallback_gradients(plan: Plan, groups: Groups, statistics: Statisti
         factor = reciprocal(statistics.scale)
         if passes & Pass.SKIP:
             factor = torch.where(statistics.skips(), 1.0, factor)
-        TensorList.of([entry.tensors[1] for entry in entries], SCALE, shared_path(entries)).rewrite(factor)
+        TensorList.of([entry.grad for entry in entries], SCALE, shared_path(entries)).rewrite(factor)

@@ -19,7 +19,8 @@ from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
 from fusestep._native import PLAIN_TYPES, Limit
 from fusestep._runtime.distributed.shards import any_sharded, locals_of
 from fusestep._runtime.groups import Groups, name_at
-from fusestep._torch_internals import has_own_operations, is_flattened_by_fsdp
+from fusestep._torch_internals.subclasses import has_own_operations
+from fusestep._torch_internals.tensors import is_flattened_by_fsdp
 
 IGNORES_GROUPS: Final = "ignores_groups"
 """Among an optimizer's options: to the code that made it, these names mean something else in a group."""

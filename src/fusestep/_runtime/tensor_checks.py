@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Path, Reason
 from fusestep._runtime.distributed.shards import any_sharded
-from fusestep._torch_internals import base_of
+from fusestep._torch_internals.tensors import base_of
 
 
 def tensor_error(tensor: Any, reasons: int) -> str | None:

@@ -15,7 +15,7 @@ from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.norms import Norm, gradient_norm
 from fusestep._runtime.planning import plan_lists, signature_of
-from fusestep._torch_internals import is_immutable_zero, stored_values
+from fusestep._torch_internals.tensors import is_immutable_zero, stored_values
 
 
 def trace_rewrite(function: Callable[..., Value | float], *scalars: str) -> Graph:
@@ -50,11 +50,11 @@ class TensorList:
     @property
     def has_complex(self) -> bool:
         others = self.plan.unmeasured()
-        return bool(self.plan.gradient_dtypes & HAS_COMPLEX) or any(entry.tensors[0].is_complex() for entry in others)
+        return bool(self.plan.gradient_dtypes & HAS_COMPLEX) or any(entry.local.is_complex() for entry in others)
 
     @property
     def is_on_host(self) -> bool:
-        return self.plan.devices <= devices.HOST and all(is_on_host(entry.tensors[0]) for entry in self.plan.fallback())
+        return self.plan.devices <= devices.HOST and all(is_on_host(entry.local) for entry in self.plan.flagged())
 
     def total_norm(self, order: float) -> Norm:
         """Returns the norm of the tensors, together with their parts on other ranks."""
@@ -69,16 +69,14 @@ class TensorList:
 
     def rewrite(self, *scalars: Number) -> None:
         """Applies the graph once to each stored element, however many tensors or indices lead to it."""
-        if not self.plan.fallback_count or not any(entry.reasons for entry in self.plan.fallback()):
+        if not self.plan.flagged_count or not any(entry.reasons for entry in self.plan.flagged()):
             execution.run(self.plan, 0, scalars)
             return
         with torch.no_grad():
             unique = {id(tensor): tensor for tensor in self.tensors if not is_immutable_zero(tensor)}.values()
             stored = [self._stored(tensor) for tensor in unique]
             plan = TensorList.of(stored, self.graph, self.path).plan
-            copies = {
-                entry.position: entry.param.clone() for entry in plan.fallback() if entry.reasons & Reason.OVERLAP
-            }
+            copies = {entry.position: entry.param.clone() for entry in plan.flagged() if entry.reasons & Reason.OVERLAP}
             if copies:
                 plan = TensorList.of(list(map(copies.get, range(len(stored)), stored)), self.graph, self.path).plan
             execution.run(plan, 0, scalars)
@@ -87,7 +85,7 @@ class TensorList:
 
     def zero(self) -> None:
         """Zeroes the tensors. One whose memory is out of sight zeroes itself: a sparse one drops its entries, say."""
-        opaque = {entry.position: entry.tensors[0] for entry in self.plan.fallback() if entry.reasons & Reason.OPAQUE}
+        opaque = {entry.position: entry.local for entry in self.plan.flagged() if entry.reasons & Reason.OPAQUE}
         if not opaque:
             self.rewrite()
             return

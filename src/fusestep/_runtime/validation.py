@@ -14,12 +14,12 @@ from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.state.slots import with_operands
 from fusestep._runtime.tensor_checks import element_error, write_error
-from fusestep._torch_internals import has_no_values, stored_indices
+from fusestep._torch_internals.tensors import has_no_values, stored_indices
 
 
 def validate(plan: Plan, groups: Groups) -> None:
     """Raises for the first parameter that cannot be stepped, with its name and the cause."""
-    entries = plan.fallback()
+    entries = plan.flagged()
     # A capture is the one case in which scalars must not be on the host.
     first = next((entry.param for entry in entries if entry.reasons & Reason.HOST_SCALAR), None)
     harmless = Reason.NO_KERNEL | (0 if first is not None and is_captured(first) else Reason.HOST_SCALAR)
@@ -27,7 +27,7 @@ def validate(plan: Plan, groups: Groups) -> None:
         is_suspect = entry.reasons & ~harmless or entry.path is Path.DIFFERENTIABLE
         if is_suspect and (error := entry_error(entry, groups[entry.group])):
             raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
-        if entry.reasons & Reason.OPAQUE and (error := index_error(entry.tensors[1])):
+        if entry.reasons & Reason.OPAQUE and (error := index_error(entry.grad)):
             raise IndexError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
 
 
@@ -73,7 +73,7 @@ def _state_error(entry: Entry) -> str | None:
         missing, others = min(is_there, key=is_there.__getitem__), ", ".join(filter(is_there.get, is_there))
         return f"its state {missing!r} is missing: put a tensor there, or to start again, delete {others} too"
     for slot, operand in slots:
-        error = None if operand is None else slot.step_error(operand, entry.tensors[0], entry.reasons)
+        error = None if operand is None else slot.step_error(operand, entry.local, entry.reasons)
         if error or (isinstance(operand, Tensor) and (error := write_error(operand, entry.path))):
             return f"its state {slot.key!r} {error}"
     return None

@@ -19,6 +19,7 @@ from fusestep.optim._ademamix import AdEMAMix
 from fusestep.optim._adopt import Adopt
 from fusestep.optim._asgd import ASGD
 from fusestep.optim._base import Base
+from fusestep.optim._constructor import spell_out_options
 from fusestep.optim._docstrings import add_shared_arguments
 from fusestep.optim._lamb import Lamb
 from fusestep.optim._lars import Lars
@@ -77,4 +78,5 @@ if not TYPE_CHECKING:  # whatever else this version of PyTorch has
 
 for _public in map(globals().get, __all__):
     if isinstance(_public, type) and issubclass(_public, Base) and _public is not Base:
+        spell_out_options(_public.__init__)
         add_shared_arguments(_public)

@@ -4,14 +4,11 @@ from typing import Annotated, Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.frontend.hyperparameters import Range
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._steps import at_least
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerColumn, PerElement, PerRow, Scalar, State, Value, rms
 
 NotPositive = Annotated[Any, Range("finite and not positive", high=0.0)]
@@ -93,11 +90,6 @@ class Adafactor(Base, torch.optim.Adafactor):
         *,
         foreach: bool | None = None,
         maximize: bool = False,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         self._construct(locals())

@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep._runtime.state.allocation import make_all
 from fusestep.optim._base import Base
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 
 
@@ -72,12 +69,7 @@ class Adagrad(Base, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         self._construct(locals(), self._construct_without_state)
         make_all(self._store())

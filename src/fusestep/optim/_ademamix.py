@@ -5,10 +5,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from fusestep.optim._base import Base
+from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Positive, Scalar, State, Value
-
-if TYPE_CHECKING:
-    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 
 
 class AdEMAMix(Base):

@@ -4,10 +4,8 @@ from typing import TYPE_CHECKING
 
 from fusestep.optim._base import Base
 from fusestep.optim._steps import nan_unless_finite
+from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, Scalar, State, Value, cautious
-
-if TYPE_CHECKING:
-    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 
 
 class Adopt(Base):

@@ -37,14 +37,9 @@ from fusestep._runtime.state import conversion, loading, migrations, saving
 from fusestep._runtime.state.store import Hidden, Store, asked_in
 from fusestep._runtime.step import step as run_step
 from fusestep._runtime.storage import IGNORES_GROUPS, Storage, checked_storages
-from fusestep._torch_internals import (
-    ScalerStepListener,
-    hooked_on_demand,
-    is_profiling,
-    leave_overflows_to,
-    metadata_of,
-    uncompiled,
-)
+from fusestep._torch_internals.checkpoints import metadata_of
+from fusestep._torch_internals.modes import uncompiled
+from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, is_profiling, leave_overflows_to
 from fusestep.optim import _constructor
 from fusestep.optim._attributes import Computed, Option, StorageOption
 from fusestep.optim._scaler_skips import AwaitedStep, await_step
@@ -130,7 +125,7 @@ class Base(Optimizer):
             if theirs := _constructor.counterpart_of(cls):
                 rule.pytorch_class = lambda group: None if cls._differs_from_pytorch(group) else theirs
             cls._rule = rule
-            if cls.__init__ is Base.__init__ or hasattr(cls.__init__, "__signature__"):
+            if cls.__init__ is Base.__init__ or _constructor.is_generated(cls.__init__):
                 cls.__init__ = _constructor.with_signature(cls._signature(), Base.__init__)  # type: ignore[method-assign]
 
     @classmethod
@@ -151,22 +146,21 @@ class Base(Optimizer):
             is_copy = slot.first == FROM_PARAM and isinstance(slot, PerElement)
             if isinstance(slot.first, str) and slot.first not in arguments and not is_copy:
                 raise ValueError(f"the state {key!r} is to start at {slot.first!r}, which is not a hyperparameter")
-        check_options({name: arguments[name] for name in DEFAULT_OPTIONS})
+        check_options(options := {name: arguments.pop(name) for name in DEFAULT_OPTIONS})
         settings_of(self._rule, arguments | group_state.first_values(self._rule, arguments))
-        self._construct(arguments, lambda params, **defaults: Optimizer.__init__(self, params, defaults))
+        self._construct(arguments | {"options": options}, lambda params, **rest: Optimizer.__init__(self, params, rest))
         checked_settings(self._rule, self.param_groups, self._step_options)
         if arguments["fused"]:
             leave_overflows_to(self)
 
     def _construct(self, arguments: dict[str, Any], constructor: Callable[..., None] | None = None) -> None:
         """Takes a constructor's `locals()`: keeps the step options, and hands the rest to PyTorch's constructor."""
-        options = {name: arguments[name] for name in DEFAULT_OPTIONS}
-        check_options(options)
+        check_options(options := _constructor.with_defaults(type(self), arguments["options"]))
         hidden = Hidden(asked_in(options))
         options = AS_ADOPTED | without_auto_bits(options)
         vars(self).update(_step_options=options, _step_result=NO_RESULT, _hidden=hidden)
         self._claimed = set()
-        others = {name: value for name, value in arguments.items() if name != "self" and name not in DEFAULT_OPTIONS}
+        others = {name: value for name, value in arguments.items() if name not in ("self", "options")}
         (constructor or super().__init__)(**others)
         del self._claimed
         conversion.remember(self._store(), checked_storages(self.param_groups, self._step_options))

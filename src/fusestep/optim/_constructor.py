@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
+from inspect import signature as inspected
 from typing import Any
 
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.passes.precision import RESERVED_KEYS
 from fusestep._native import Limit
 from fusestep._runtime.options import DEFAULT_OPTIONS
+from fusestep.optim._typing import StepOptions
 
 _MAX_SLOTS, _MAX_SCALARS = 10, Limit.MAX_SCALARS - 8  # codecs and passes add some of their own
 
@@ -16,15 +18,14 @@ PATH_OPTIONS = {"foreach": None, "fused": None, "capturable": False, "differenti
 
 def check_declaration(rule: Rule) -> None:
     """Raises for a rule that uses a reserved name, or more state or hyperparameters than a kernel takes."""
+    names = {hyperparameter.name for hyperparameter in rule.hyperparameters}
     if taken := RESERVED_KEYS & rule.slots.keys():
         raise ValueError(f"a state slot cannot be called {min(taken)}: `precision` uses that key")
-    if reserved := {"self", "params", "defaults", *PATH_OPTIONS, *DEFAULT_OPTIONS} & {
-        own.name for own in rule.hyperparameters
-    }:
+    if reserved := {"self", "params", "defaults", *PATH_OPTIONS, *DEFAULT_OPTIONS} & names:
         raise ValueError(
             f"a hyperparameter cannot be called {min(reserved)}: every optimizer has an argument of that name"
         )
-    if both := rule.group_slots.keys() & {"params", *PATH_OPTIONS, *(own.name for own in rule.hyperparameters)}:
+    if both := rule.group_slots.keys() & {"params", *PATH_OPTIONS, *names}:
         raise ValueError(f"state in the group cannot be called {min(both)}: the group has that key already")
     if len(rule.slots) > _MAX_SLOTS or len(rule.scalars) > _MAX_SCALARS:
         raise ValueError(f"a rule can have at most {_MAX_SLOTS} state slots and {_MAX_SCALARS} hyperparameters")
@@ -67,6 +68,27 @@ def with_signature(signature: Signature, constructor: Callable[..., None]) -> Ca
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     return __init__
+
+
+def is_generated(constructor: Callable[..., None]) -> bool:
+    """Returns whether `with_signature` made it."""
+    return constructor.__module__ == __name__
+
+
+def spell_out_options(constructor: Any) -> None:
+    """Lists each step option in the signature of a constructor that takes them as `**options`."""
+    *parameters, last = inspected(constructor).parameters.values()
+    if last.kind is Parameter.VAR_KEYWORD:
+        for name, kind in StepOptions.__annotations__.items():
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=DEFAULT_OPTIONS[name], annotation=kind))
+        constructor.__signature__ = Signature(parameters, return_annotation=None)
+
+
+def with_defaults(cls: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns all step options, given those that a constructor of `cls` got as `**options`."""
+    if unknown := options.keys() - DEFAULT_OPTIONS.keys():
+        raise TypeError(f"{cls.__name__}.__init__() got an unexpected keyword argument {min(unknown)!r}")
+    return {**DEFAULT_OPTIONS, **options}
 
 
 def counterpart_of(cls: Any) -> type | None:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from fusestep.optim._base import Base
+from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import (
     Finite,
     Fraction,
@@ -14,9 +15,6 @@ from fusestep.optim.rules import (
     cautious,
     trust_ratio,
 )
-
-if TYPE_CHECKING:
-    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 
 
 class Lamb(Base):

@@ -3,10 +3,8 @@
 from typing import TYPE_CHECKING
 
 from fusestep.optim._base import Base
+from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
-
-if TYPE_CHECKING:
-    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 
 
 class Lars(Base):

@@ -5,14 +5,11 @@ from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.frontend.hyperparameters import Range
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, orthogonalize
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 
 Steps = Annotated[Any, Range("at least 0 and less than 100", 0.0, 99.0)]
@@ -98,12 +95,6 @@ class Muon(Base, torch.optim.Muon):
         eps: float = EPS,
         ns_steps: int = STEPS,
         adjust_lr_fn: str | None = None,
-        *,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         self._construct(locals())

@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim.optimizer import ParamsT
 
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep._runtime.planning import settings_of
+from fusestep.optim import _constructor
 from fusestep.optim._adam import AdamW
 from fusestep.optim._base import Base
 from fusestep.optim._muon import Adjustment, Muon, Steps, muon_rule
 from fusestep.optim._muon_groups import groups_of, shape_error
 from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, State, Value
 
 _IN_BOTH = "lr", "weight_decay", "eps"  # each has a second default, for Muon's groups
@@ -105,15 +103,10 @@ class MuonAdamW(Base):
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
-        defaults["use_muon"] = False
+        defaults |= _constructor.with_defaults(type(self), defaults.pop("options")) | {"use_muon": False}
         if muon_lr < 0:
             raise ValueError(f"muon_lr must not be negative, but is {muon_lr}")
         try:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusestep.optim._base import Base
 from fusestep.optim._steps import at_least
+from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import (
     Finite,
     Fraction,
@@ -20,9 +21,6 @@ from fusestep.optim.rules import (
     Value,
     sum_over_tensors,
 )
-
-if TYPE_CHECKING:
-    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 
 
 class Prodigy(Base):

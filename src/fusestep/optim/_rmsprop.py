@@ -2,12 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Scalar, State, Value
 
 
@@ -81,12 +78,6 @@ class RMSprop(Base, torch.optim.RMSprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         self._construct(locals())

@@ -2,13 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._steps import nan_unless_finite
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, Real, Scalar, State, Value
 
 
@@ -65,11 +62,6 @@ class Rprop(Base, torch.optim.Rprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         self._construct(locals())

@@ -5,12 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
 
 
@@ -75,11 +72,6 @@ class SGD(Base, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         self._construct(locals())

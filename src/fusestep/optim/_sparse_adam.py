@@ -2,14 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from fusestep._compiler.frontend.slots import Count
-from fusestep._compiler.passes.precision import Precision
-from fusestep._compiler.passes.state_bits import StateBitsArgument
-from fusestep._runtime.options import Nonfinite
 from fusestep.optim._base import Base
 from fusestep.optim._steps import advance_moments
+from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, State, Value
 
 
@@ -59,12 +56,6 @@ class SparseAdam(Base, torch.optim.SparseAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
-        *,
-        max_grad_norm: float | None = None,
-        norm_type: float = 2.0,
-        nonfinite: Nonfinite = "propagate",
-        precision: Precision = "auto",
-        state_bits: StateBitsArgument = "auto",
-        lazy: bool = False,
+        **options: Unpack[StepOptions],
     ) -> None:
         self._construct(locals())

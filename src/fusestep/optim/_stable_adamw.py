@@ -6,10 +6,8 @@ from torch import Tensor
 
 from fusestep.optim._base import Base
 from fusestep.optim._steps import at_least
+from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, PerGroup, State, Value
-
-if TYPE_CHECKING:
-    from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 
 
 class StableAdamW(Base):

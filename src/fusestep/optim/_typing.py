@@ -1,4 +1,4 @@
-"""Types for the constructors that are made from a rule at run time, which a type checker cannot follow."""
+"""The types of the arguments that all constructors share."""
 
 from typing import TypedDict
 

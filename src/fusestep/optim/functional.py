@@ -15,7 +15,7 @@ from fusestep._runtime.options import read_options
 from fusestep._runtime.planning import plan_lists, settings_of
 from fusestep._runtime.state.store import States
 from fusestep._runtime.step import step
-from fusestep._torch_internals import uncompiled
+from fusestep._torch_internals.modes import uncompiled
 from fusestep.optim._adagrad import Adagrad
 from fusestep.optim._adam import Adam
 from fusestep.optim._sgd import SGD

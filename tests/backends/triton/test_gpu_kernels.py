@@ -9,13 +9,14 @@ import torch
 from support import ADAMW, FLOATS, Trio, bits, every_case, every_float, parameters, snapshot, with_grad
 
 import fusestep
-from fusestep import _native, _torch_internals
+from fusestep import _native
 from fusestep._backends.triton import jit
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
 from fusestep._compiler.ir import Op
 from fusestep._native import devices
 from fusestep._runtime import device_support, kernel_check
+from fusestep._torch_internals import layout
 
 SPECIAL = [0.0, -0.0, 1e-42, 1e-22, 6e-8, 65504.0, 1e19]
 
@@ -182,7 +183,7 @@ def three_devices(monkeypatch):
         places = ["cuda:0", "cpu", f"cuda:{torch.cuda.device_count() - 1}"]
         yield [with_grad(torch.randn(20, device=place)) for place in places]
         return
-    library = _torch_internals.library()
+    library = layout.library()
 
     @ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int32))
     def device_index(handle, index):
@@ -193,7 +194,7 @@ def three_devices(monkeypatch):
 
     library.aoti_torch_get_device_index = device_index
     with monkeypatch.context() as patch:
-        patch.setattr(_torch_internals, "library", lambda: library)
+        patch.setattr(layout, "library", lambda: library)
         patch.setattr(devices, "device_at", lambda number: torch.device("cpu"))
         patch.setattr(device_support, "_probe", lambda number: None)
         _native._connect()

@@ -11,7 +11,7 @@ from support import ADAMW, bits, snapshot
 import fusestep
 from examples.gpt import GPT
 from fusestep._native import devices
-from fusestep._torch_internals import has_function_mode
+from fusestep._torch_internals.shortcuts import has_function_mode
 
 DEVICE = devices.device_at(1)
 STEPS, WIDTH = (3, 4) if devices.EMULATED else (40, 128)

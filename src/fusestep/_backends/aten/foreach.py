@@ -16,7 +16,7 @@ from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import LARGEST_FLOAT16, working_dtype
 from fusestep._compiler.ir import Domain, Graph, Node, Op
 from fusestep._native import Number
-from fusestep._torch_internals import foreach_operation
+from fusestep._torch_internals.tensors import foreach_operation
 
 
 def run(graph: Graph, scalars: Sequence[Number], lists: Lists, *, multi_tensor: bool, widen: bool) -> None:

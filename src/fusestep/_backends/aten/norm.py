@@ -9,7 +9,7 @@ from torch import Tensor
 from fusestep._backends.aten.tensors import alike, buckets
 from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import widest_dtype
-from fusestep._torch_internals import foreach_operation
+from fusestep._torch_internals.tensors import foreach_operation
 
 
 def norm(tensors: Sequence[Tensor], order: float, device: torch.device, *, multi_tensor: bool) -> Tensor:

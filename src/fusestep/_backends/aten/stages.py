@@ -41,7 +41,7 @@ class Stages:
 
     @property
     def terms(self) -> Tensor:
-        device = self.entries[0].tensors[0].device
+        device = self.entries[0].local.device
         zero = torch.zeros((), dtype=widest_dtype(device), device=device)
         terms = [own.get(number, zero).to(zero) for own in self.own_terms for number in range(Limit.MAX_TOTALS)]
         return torch.stack(terms).view(len(self.entries), -1)
@@ -61,7 +61,7 @@ class Stages:
 
     def _run_stage(self, index: int, stage: Sweep, totals: Tensor | None) -> None:
         entry, values = self.entries[index], self.values[index]
-        first, wide = entry.tensors[0], widest_dtype(entry.tensors[0].device)
+        first, wide = entry.local, widest_dtype(entry.local.device)
         shape = Shape(first.shape[::-1], (), (self.wholes[entry.position] if self.wholes else first.shape)[::-1])
         sizes = _sizes_in(stage.domain, first.shape)
         pairs = zip(entry.graph.operands, entry.tensors, strict=True)

@@ -14,7 +14,7 @@ from fusestep._backends.triton.table import BLOCK, KINDS, upload
 from fusestep._compiler.ir import CACHE_SIZE, Graph
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._native import DTYPES, Number, Plan, devices, real_dtypes
-from fusestep._torch_internals import untransformed
+from fusestep._torch_internals.modes import untransformed
 
 
 class Measurement(NamedTuple):

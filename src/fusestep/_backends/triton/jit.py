@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusestep._compiler.ir import CACHE_SIZE
-from fusestep._torch_internals import current_stream
+from fusestep._torch_internals.modes import current_stream
 
 _THREADS = 128
 _MOST_REGISTERS = 255  # of a thread, on NVIDIA's chips

@@ -19,7 +19,7 @@ from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import Schedule, Sweep, Temporary, schedule, schedule_terms
 from fusestep._native import CODES, Limit, Number, Plan, Word, devices, real_dtypes
-from fusestep._torch_internals import untransformed
+from fusestep._torch_internals.modes import untransformed
 
 _WORKSPACE, _CONSTANTS, _TOTALS, _TERMS = range(4)  # the buffers that a temporary can be in
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.triton import jit
-from fusestep._torch_internals import current_stream
+from fusestep._torch_internals.modes import current_stream
 
 BLOCK = 16384  # elements for one program
 

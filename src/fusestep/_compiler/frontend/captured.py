@@ -20,7 +20,7 @@ from typing import Any
 from torch import Tensor
 
 from fusestep._compiler.ir import Graph, Op
-from fusestep._torch_internals import version_of
+from fusestep._torch_internals.tensors import version_of
 
 _LIBRARIES = sys.stdlib_module_names | {"fusestep", "torch", "numpy"}  # whose code reads no setting of the user's
 _CALLED_UNNAMED = "__call__", "__getitem__", "__getattr__", "__float__", "__bool__", "forward"

@@ -14,13 +14,9 @@ from fusestep._runtime.arguments import read_number
 from fusestep._runtime.early import EarlyStep, require_not_freed
 from fusestep._runtime.failed_steps import UnfinishedStep
 from fusestep._runtime.options import StepOptions
-from fusestep._torch_internals import (
-    check_before_clipping,
-    note_step_for_schedulers,
-    remove_accumulation_hooks,
-    remove_function_mode,
-    uncompiled,
-)
+from fusestep._torch_internals.modes import remove_function_mode, uncompiled
+from fusestep._torch_internals.optimizers import check_before_clipping, note_step_for_schedulers
+from fusestep._torch_internals.tensors import remove_accumulation_hooks
 from fusestep.optim._base import Base
 
 

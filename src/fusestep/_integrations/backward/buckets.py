@@ -18,7 +18,8 @@ from fusestep._runtime.measuring import NO_RESULT
 from fusestep._runtime.options import PLAIN
 from fusestep._runtime.planning import plan_step
 from fusestep._runtime.step import step
-from fusestep._torch_internals import shares_storage, uncompiled
+from fusestep._torch_internals.modes import uncompiled
+from fusestep._torch_internals.tensors import shares_storage
 from fusestep.optim._base import Base
 
 # On a CPU a bucket's gradients should still be in cache. Elsewhere it should make a launch worthwhile.

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep._native import Path
 from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.planning import checked_settings
-from fusestep._torch_internals import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
+from fusestep._torch_internals.optimizers import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
 from fusestep.optim._base import Base
 
 _claimed: dict[object, set[int]] = {}  # the parameters of each open block

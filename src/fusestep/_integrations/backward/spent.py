@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusestep._torch_internals import flattened, without_subclass_handlers
+from fusestep._torch_internals.modes import flattened, without_subclass_handlers
 
 _HARMLESS = {
     *("size", "dim", "stride", "numel", "element_size", "get_device", "data_ptr", "__len__", "__hash__"),

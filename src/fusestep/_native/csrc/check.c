@@ -79,7 +79,7 @@ static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
     int reasons = signature->error == Py_None ? 0 : UNSUPPORTED, first_reasons = 0;
     View views[2], *first = NULL;
     entry->device = HOST;
-    entry->is_taken = false;
+    entry->is_taken = entry->is_measured = false;
     entry->gradient_reasons = MISSING;
     for (int i = 0; i < signature->count; i++) {
         Py_ssize_t at = entry->first + i;
@@ -133,8 +133,8 @@ static bool select_entries(Plan *plan, bool on_host) {
                 plan->devices |= 1ull << entry->device;
             else if (entry->is_taken)
                 add_to(entry->signature->is_staged && !entry->rows ? &plan->staged : &plan->mapped, entry);
-            plan->fallback_count -= entry->is_taken;
-            if (entry->gradient_reasons) continue;
+            plan->flagged_count -= entry->is_taken;
+            if (!(entry->is_measured = !entry->gradient_reasons)) continue;
             add_to(&plan->measured, entry);
             plan->gradient_dtypes |= 1 << plan->dtypes[entry->first + entry->signature->gradient];
         } else if (!on_host) {
@@ -174,7 +174,7 @@ int check_plan(Plan *plan) {
     }
     int failed = mark_overlaps(spans, spans_end - spans, plan->entries);
     free(spans);
-    plan->fallback_count = plan->size;
+    plan->flagged_count = plan->size;
     if (select_entries(plan, true)) select_entries(plan, false);
     plan->devices |= plan->mapped.devices | plan->staged.devices;
     return failed;
@@ -188,6 +188,6 @@ void forget_checks(Plan *plan) {
     plan->data = NULL;
     plan->mapped = plan->staged = plan->measured = (Selection){0};
     plan->gradient_dtypes = 0;
-    plan->devices = plan->fallback_count = plan->matrix_count = 0;
-    Py_CLEAR(plan->fallback);
+    plan->devices = plan->flagged_count = plan->matrix_count = 0;
+    Py_CLEAR(plan->flagged);
 }

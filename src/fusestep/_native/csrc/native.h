@@ -70,7 +70,8 @@ typedef struct {
     Py_ssize_t group;
     int64_t count;     // real numbers in each operand that has a value for each element
     short path, reasons, device;
-    bool is_taken;           // by kernels
+    bool is_taken;           // by kernels; or else it is flagged
+    bool is_measured;        // by a norm's kernel
     bool is_refused;         // whether its GPU kernel has failed its check
     short gradient_reasons;  // why a norm's kernel cannot read the gradient
     Rows *rows;              // NULL unless the gradient is sparse; rows.c then sets `count` for each job
@@ -95,8 +96,8 @@ typedef struct {
     Selection mapped, staged, measured;  // for one kernel, for a program of several, and for a norm
     unsigned long long devices;          // of the first two
     int64_t (*shapes)[1 + 2 * MAX_DIMS];  // for each staged entry: its number of dimensions, sizes and strides
-    Py_ssize_t fallback_count, matrix_count;
-    PyObject *fallback;  // the list, once it has been asked for
+    Py_ssize_t flagged_count, matrix_count;
+    PyObject *flagged;   // the list, once it has been asked for
     Rows *rows;          // a list, of the entries that have any
     unsigned long long allowed_devices;
     int gradient_dtypes;  // a bit for each code among the measured entries

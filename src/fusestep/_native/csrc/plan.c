@@ -68,7 +68,8 @@ void mark_written(Plan *plan, const Selection *selection, int device) {
 
 static PyStructSequence_Field entry_fields[] = {
     {"position", NULL}, {"graph", NULL}, {"specialization", NULL}, {"error", NULL}, {"param", NULL}, {"tensors", NULL},
-    {"scalars", NULL}, {"group", NULL}, {"path", NULL}, {"reasons", NULL}, {"signature", NULL}, {NULL, NULL},
+    {"scalars", NULL}, {"group", NULL}, {"path", NULL}, {"reasons", NULL}, {"signature", NULL},
+    {"local", NULL}, {"grad", NULL}, {"state", NULL}, {NULL, NULL},
 };
 enum { ENTRY_FIELDS = sizeof entry_fields / sizeof *entry_fields - 1 };
 PyStructSequence_Desc entry_description = {"fusestep._native._C.Entry", NULL, entry_fields, ENTRY_FIELDS};
@@ -91,47 +92,35 @@ static PyObject *describe(const Plan *plan, const Entry *entry) {
         PyLong_FromSsize_t(entry - plan->entries), Py_NewRef(signature->graph), Py_NewRef(signature->specialization),
         Py_NewRef(signature->error), Py_NewRef(entry->param), tensors, Py_NewRef(entry->scalars),
         PyLong_FromSsize_t(entry->group), Py_NewRef(paths[entry->path]), PyLong_FromLong(entry->reasons),
-        Py_NewRef((PyObject *)signature),
+        Py_NewRef((PyObject *)signature), PySequence_GetItem(tensors, 0), PySequence_GetItem(tensors, signature->gradient),
+        PyList_GetSlice(tensors, 2, signature->count),
     };
     for (int i = 0; i < ENTRY_FIELDS; i++) PyStructSequence_SetItem(result, i, fields[i]);
     if (PyErr_Occurred()) Py_CLEAR(result);
     return result;
 }
 
-static const Selection NOTHING;
-
-// Returns a list of the entries that are not selected, in their order. With NULL, those that no kernel takes.
-static PyObject *entries_outside(const Plan *plan, const Selection *selection) {
+static PyObject *entries_where(PyObject *self, bool (*is_wanted)(const Entry *)) {
+    const Plan *plan = (Plan *)self;
     PyObject *list = PyList_New(0);
-    bool is_fallback = !selection;
-    if (is_fallback) selection = &NOTHING;
-    Py_ssize_t host = 0, gpu = selection->host_count;
     for (Entry *entry = plan->entries; list && entry < plan->entries + plan->size; entry++) {
-        if (host < selection->host_count && selection->entries[host] == entry) {
-            host++;
-        } else if (gpu < selection->count && selection->entries[gpu] == entry) {
-            gpu++;
-        } else if (!(is_fallback && entry->is_taken)) {
-            PyObject *described = describe(plan, entry);
-            if (!described || PyList_Append(list, described)) Py_CLEAR(list);
-            Py_XDECREF(described);
-        }
+        if (is_wanted && !is_wanted(entry)) continue;
+        PyObject *described = describe(plan, entry);
+        if (!described || PyList_Append(list, described)) Py_CLEAR(list);
+        Py_XDECREF(described);
     }
     return list;
 }
 
-static PyObject *plan_entries(PyObject *self, PyObject *Py_UNUSED(nothing)) {
-    return entries_outside((Plan *)self, &NOTHING);
-}
+static bool is_flagged(const Entry *entry) { return !entry->is_taken; }
+static bool is_unmeasured(const Entry *entry) { return !entry->is_measured; }
+static PyObject *plan_entries(PyObject *self, PyObject *Py_UNUSED(nothing)) { return entries_where(self, NULL); }
+static PyObject *plan_unmeasured(PyObject *self, PyObject *Py_UNUSED(nothing)) { return entries_where(self, is_unmeasured); }
 
-static PyObject *plan_fallback(PyObject *self, PyObject *Py_UNUSED(nothing)) {
+static PyObject *plan_flagged(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     Plan *plan = (Plan *)self;
-    if (!plan->fallback) plan->fallback = entries_outside(plan, NULL);
-    return Py_XNewRef(plan->fallback);
-}
-
-static PyObject *plan_unmeasured(PyObject *self, PyObject *Py_UNUSED(nothing)) {
-    return entries_outside((Plan *)self, &((Plan *)self)->measured);
+    if (!plan->flagged) plan->flagged = entries_where(self, is_flagged);
+    return Py_XNewRef(plan->flagged);
 }
 
 static PyObject *plan_params_and_gradients(PyObject *self, PyObject *Py_UNUSED(nothing)) {
@@ -200,7 +189,7 @@ static PyObject *plan_mark_written(PyObject *self, PyObject *args) {
 static PyMemberDef members[] = {
     {"size", T_PYSSIZET, offsetof(Plan, size), READONLY, NULL},
     {"host_count", T_PYSSIZET, offsetof(Plan, mapped.host_count), READONLY, NULL},
-    {"fallback_count", T_PYSSIZET, offsetof(Plan, fallback_count), READONLY, NULL},
+    {"flagged_count", T_PYSSIZET, offsetof(Plan, flagged_count), READONLY, NULL},
     {"matrix_count", T_PYSSIZET, offsetof(Plan, matrix_count), READONLY, NULL},
     {"devices", T_ULONGLONG, offsetof(Plan, devices), READONLY, NULL},
     {"mapped_devices", T_ULONGLONG, offsetof(Plan, mapped.devices), READONLY, NULL},
@@ -215,7 +204,7 @@ static PyMemberDef members[] = {
 
 static PyMethodDef methods[] = {
     {"entries", plan_entries, METH_NOARGS, NULL},
-    {"fallback", plan_fallback, METH_NOARGS, NULL},
+    {"flagged", plan_flagged, METH_NOARGS, NULL},
     {"unmeasured", plan_unmeasured, METH_NOARGS, NULL},
     {"params_and_gradients", plan_params_and_gradients, METH_NOARGS, NULL},
     {"revise", plan_revise, METH_VARARGS, NULL},

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusestep._runtime.distributed.shards import Layout
-from fusestep._torch_internals import assert_on_device, has_no_values, sharding_placements
+from fusestep._torch_internals.tensors import assert_on_device, has_no_values, sharding_placements
 
 
 class Peers(NamedTuple):

@@ -21,12 +21,11 @@ from fusestep._runtime.norms import (
     as_widest,
     each_once,
     gradient_norm,
-    gradient_of,
     norm_of,
     probe_of,
     shared_path,
 )
-from fusestep._torch_internals import increment_versions, sharding_placements
+from fusestep._torch_internals.tensors import increment_versions, sharding_placements
 
 Measure = Callable[[float], Norm]  # takes an order
 
@@ -67,7 +66,7 @@ class Ranks:
             parts: dict[Layout, list[Tensor]] = {kind: [] for kind in self.kinds}
             entries = list(each_once(plan.entries()))
             for layout, entry in zip(layouts_of([entry.param for entry in entries]), entries, strict=True):
-                parts[layout].append(gradient_of(entry))
+                parts[layout].append(entry.grad)
             measures = [partial(norm_of, part, path=shared_path(entries)) for part in parts.values()]
         norms = [measure(order) for measure in measures]
         probes = [probe_of(norm, order, measure) for norm, measure in zip(norms, measures, strict=True)]

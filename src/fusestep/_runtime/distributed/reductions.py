@@ -13,7 +13,7 @@ from fusestep._compiler.ir import REDUCTIONS, Op
 from fusestep._compiler.schedule import Sweep, Temporary
 from fusestep._runtime.distributed.collectives import Peers
 from fusestep._runtime.distributed.shards import Layout, layouts_of, wrap_as_dtensor
-from fusestep._torch_internals import sharded_along, sharding_placements
+from fusestep._torch_internals.tensors import sharded_along, sharding_placements
 
 
 class LocalResult(NamedTuple):

@@ -15,7 +15,8 @@ from fusestep._runtime.groups import Groups, name_among, name_of, params_of
 from fusestep._runtime.options import StepOptions
 from fusestep._runtime.planning import revise
 from fusestep._runtime.state.slots import with_operands
-from fusestep._torch_internals import callers, is_flattened_by_fsdp
+from fusestep._torch_internals.frames import callers
+from fusestep._torch_internals.tensors import is_flattened_by_fsdp
 
 # These step whole parameters: the engine in float32, and its wrapper for 16 bits without ZeRO.
 _WHOLE_UNDER_DEEPSPEED = "deepspeed.runtime.engine", "deepspeed.runtime.fp16.unfused_optimizer"
@@ -31,7 +32,7 @@ def localize(plan: Plan, options: StepOptions, groups: Groups, rule: Rule | None
     Returns None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's.
     """
     params, measures = params_of(groups), options.measures and not options.given_norm
-    graphs = plan.staged_graphs() | {entry.graph for entry in plan.fallback() if entry.graph.is_staged}
+    graphs = plan.staged_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.is_staged}
     partition = None
     if (needs_shapes := graphs or plan.matrix_count) or measures:
         partition = _partition(groups, _refuse_reductions if needs_shapes else _refuse_partial_norm, params)
@@ -107,11 +108,11 @@ def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
     """
     entries, pending = plan.entries(), []
     for entry in entries:
-        wanted, found = shards.layouts_of(entry.tensors[:2])
+        wanted, found = shards.layouts_of([entry.param, entry.grad])
         error = None
         if wanted and entry.path is Path.DIFFERENTIABLE:
             error = "it is a DTensor, whose step autograd cannot follow for differentiable=True"
-        elif found != wanted and entry.tensors[1] is not None:
+        elif found != wanted and entry.grad is not None:
             error = (error := shards.gradient_error(found, wanted)) and f"its gradient {error}"
             pending.append(entry)
         for slot, (operand, *_) in with_operands(entry):
@@ -120,7 +121,7 @@ def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
         if error:
             raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
     for entry in pending:
-        entry.tensors[1] = shards.redistributed(entry.tensors[1], entry.param.placements)  # type: ignore[attr-defined]
+        grad = entry.tensors[1] = shards.redistributed(entry.grad, entry.param.placements)  # type: ignore[attr-defined]
         if keeps_gradients:
-            entry.param.grad = entry.tensors[1]
+            entry.param.grad = grad
     revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in entries])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._torch_internals import default_process_group, layout_of, local_of, sharding_placements
+from fusestep._torch_internals.tensors import default_process_group, layout_of, local_of, sharding_placements
 
 Layout = tuple[Any, tuple[Any, ...]] | None  # a mesh, and a placement for each of its dimensions; None if plain
 

@@ -26,7 +26,7 @@ _COUNTS_ON_HOST = Reason.NO_KERNEL | Reason.HOST_SCALAR  # where PyTorch keeps i
 def unpack_foreign_loads(plan: Plan, groups: Groups, states: States, counters: Counters) -> None:
     """Unpacks state that other code has copied from a checkpoint, as `ZeroRedundancyOptimizer` does, with no loss."""
     changes: list[_Change] = []
-    for entry in plan.fallback():
+    for entry in plan.flagged():
         if not (entry.reasons & Reason.MISSING and (state := states.get(entry.param))):
             continue
         try:
@@ -52,13 +52,13 @@ def ensure_state(plan: Plan, groups: Groups, states: States, counters: Counters)
     made: dict[Tensor, dict[str, Tensor]] = {}
     changes: list[_Change] = []
     first_steps, positions = [], positions_in(groups)
-    for entry in plan.fallback():
+    for entry in plan.flagged():
         group, specialization = groups[entry.group], entry.specialization
         if not (wanted := slots_to_make(entry, group, states, counters)):
             continue
         if entry.param not in made:  # one that is listed twice has one state
             is_fused = pytorch_step.may_fuse(entry, group)
-            owner = Owner(entry.param, group, positions, entry.tensors[1], specialization.is_lazy, is_fused)
+            owner = Owner(entry.param, group, positions, entry.grad, specialization.is_lazy, is_fused)
             made[entry.param] = _made(wanted, owner)
         tensors, is_first = with_state(entry, made[entry.param]), _is_first_step(entry)
         first = step_signature(specialization.rule, specialization, specialization.first_graph) if is_first else None

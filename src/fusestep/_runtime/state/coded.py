@@ -17,7 +17,7 @@ from fusestep._compiler.passes.block_codes import BLOCK_CODES, BlockCode
 from fusestep._runtime import execution
 from fusestep._runtime.distributed.shards import locals_of
 from fusestep._runtime.planning import plan_lists, signature_of
-from fusestep._torch_internals import tree_map_only, wrapper_like, written_by
+from fusestep._torch_internals.subclasses import tree_map_only, wrapper_like, written_by
 
 
 class Decoding(Tensor):

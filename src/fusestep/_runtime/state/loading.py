@@ -27,7 +27,7 @@ from fusestep._runtime.state.coded import CodedTensor
 from fusestep._runtime.state.slots import Owner, positions_in, slots_of
 from fusestep._runtime.state.store import SAVED_OPTIONS, Store, all_slots, naming_errors, specializer
 from fusestep._runtime.storage import Storage, checked_storages, own_options
-from fusestep._torch_internals import flattened_states
+from fusestep._torch_internals.checkpoints import flattened_states
 
 _KEYS_OF_BITSANDBYTES = {"__bnb_optimizer_quant_state__", "state1"}
 _METADATA = object()  # the key that carries a checkpoint's metadata through PyTorch's loader, among the states

@@ -25,7 +25,7 @@ from fusestep._runtime.groups import Groups, params_of, read_in_range, stays_on_
 from fusestep._runtime.state import packing
 from fusestep._runtime.state.coded import CodedTensor, Decoding, encode, follows_layout
 from fusestep._runtime.tensor_checks import element_error, freed_error, shape_error, tensor_error
-from fusestep._torch_internals import base_of, has_no_values, is_flattened_by_fsdp
+from fusestep._torch_internals.tensors import base_of, has_no_values, is_flattened_by_fsdp
 
 Positions = Callable[[], Mapping[int, int]]  # gives each parameter's position in its optimizer, by its identity
 
@@ -149,7 +149,7 @@ class ElementSlot(Slot):
         return element_error(operand, param, reasons)
 
     def is_stale(self, value: Any, entry: Entry, group: Mapping[str, Any]) -> bool:
-        param, grad, is_lazy = entry.param, entry.tensors[1], entry.specialization.is_lazy
+        param, grad, is_lazy = entry.param, entry.grad, entry.specialization.is_lazy
         if isinstance(value, Decoding) or self.chosen_dtype not in (None, value.dtype) or (is_lazy and value.is_sparse):
             return True
         if not _may_gain_from_a_copy(entry) or type(value) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES:

@@ -196,6 +196,71 @@ def test_a_lazy_step_moves_only_its_rows(state_bits, path, is_transposed):
         assert not found[expected == 0].any()
 
 
+@pytest.mark.gpu
+@every_path
+@pytest.mark.parametrize(("shape", "block"), [((70, 64), 64), ((90, 3, 16), 16), ((70, 512), 256)], ids=str)
+def test_idle_rows_keep_their_codes_and_grids(shape, block, path, ran):
+    start = torch.randn(shape)
+    ours, wide = (ADAMW.ours(twins([start]), lazy=True, state_bits=bits, **PATHS[path]) for bits in (8, None))
+    for scale, rows in ((1, list(range(shape[0]))), (1e3, [1, 65, 1]), (1, [])):
+        before = saved(ours)["state"].get(0, {})
+        indices, values = torch.tensor([rows], dtype=torch.int64), scale * torch.randn(len(rows), *shape[1:])
+        for optimizer in (wide, ours):
+            ran.clear()
+            weights(optimizer)[0].grad = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+            optimizer.step()
+        assert ("kernel" in ran) == (path == "kernel")
+        after = saved(ours)["state"][0]
+        for key in (key for key in before if key.startswith("exp_avg")):
+            has_changed = (after[key] != before[key]).view(shape[0], -1).any(1)
+            assert has_changed.nonzero().flatten().tolist() == sorted(set(rows))
+    assert len(after["exp_avg_grids"]) == start.numel() // block
+    train(ours, [0]), train(wide, [0])  # a dense gradient takes the same blocks
+    assert error(weights(ours)[0] - start, weights(wide)[0] - start) < 2**-4
+    assert all(error(*pair) < 2**-4 for pair in zip(moments(ours), moments(wide), strict=True))
+
+
+def test_tables_of_one_group_each_get_their_own_blocks_and_stay_in_the_plan(monkeypatch):
+    monkeypatch.delattr("fusestep._runtime.sparse._work_for")
+    tables = parameters((256, 96), (256, 64), (256, 100))
+    optimizer = optim.SparseAdam(tables, state_bits=8)
+    for table in tables:
+        table.grad = lookups(table, [3, 200, 3])
+    optimizer.step()
+    first, second, third = saved(optimizer)["state"].values()
+    assert (len(first["exp_avg_grids"]), len(second["exp_avg_grids"])) == (3 * 256, 256)
+    assert third["exp_avg"].dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("width", [64, 67])
+@pytest.mark.parametrize("how", ["checkpoint", "live state"])
+def test_blocks_that_cross_rows_are_split_with_no_loss(width, how):
+    """Lazy optimizers had such blocks in 0.2."""
+    optimizer = train(ADAMW.ours(parameters((66, width)), state_bits=8), range(3))
+    (table,), before = weights(optimizer), moments(optimizer)
+    lazy = ADAMW.ours([table], lazy=True, state_bits=8)
+    if how == "checkpoint":
+        lazy.load_state_dict(saved(optimizer))
+    else:  # as a pickle brings it
+        lazy.state[table] = optimizer.state[table]
+    table.grad = lookups(table, [65])
+    lazy.step()
+    assert torch.equal(moments(lazy)[:, :65], before[:, :65])
+    assert not torch.equal(moments(lazy)[:, 65], before[:, 65])
+
+
+@pytest.mark.gpu
+def test_a_lazy_step_of_single_elements_moves_only_those():
+    start = torch.randn(70, 64)
+    ours, wide = (train(ADAMW.ours(twins([start]), lazy=True, state_bits=bits), [0]) for bits in (8, None))
+    grad, before = (torch.randn(70, 64) * (torch.rand(70, 64) < 0.1)).to_sparse(), weights(ours)[0].clone()
+    for optimizer in (ours, wide):
+        weights(optimizer)[0].grad = grad
+        optimizer.step()
+    assert torch.equal(weights(ours)[0] != before, grad.to_dense() != 0)
+    assert all(error(*pair) < 2**-4 for pair in zip(moments(ours), moments(wide), strict=True))
+
+
 @every_width
 @pytest.mark.parametrize(("kind", "options"), [(optim.SGD, {"momentum": 0.9}), (optim.Adagrad, {}), (optim.Lion, {})])
 def test_sparse_gradients(kind, options, state_bits):

@@ -17,6 +17,7 @@ from fusestep._compiler.passes.block_codes import BlockCode, keys_of
 from fusestep._compiler.passes.codecs import AS_IS, COUNTER, Encoding, stored_slots, with_codecs
 from fusestep._compiler.passes.precision import Codecs, codecs_for_rule
 from fusestep._compiler.passes.state_bits import small_codecs
+from fusestep._native import Limit
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,9 +76,10 @@ def specialize(
     graphs, is_lazy = (later, first), lazy or rule.is_lazy
     weight, state = codecs_for_rule(codecs, declared, graphs)
     if codecs.state_bits:
-        # Blocks cross from row to row, so sums over the rows of a sparse gradient could not run on those rows alone.
-        sums_rows = is_lazy and later.is_staged and keeps_rows_apart(later)
-        state |= small_codecs(rule, declared, graphs, 16 if sums_rows else codecs.state_bits)
+        block_size: int | None = Limit.CODE_BLOCK
+        if is_lazy and keeps_rows_apart(later):  # kernels run on single rows, and there take either sums or blocks
+            block_size = None if later.is_staged else codecs.row_block
+        state |= small_codecs(rule, declared, graphs, block_size if codecs.state_bits == 8 else None)
     counts = [key for key in usage.counting_steps(later) if key in usage.counting_steps(first)]
     encoding = Encoding(weight, state, [*counts, *usage.counting_steps(in_group), COUNTER][0])
     graph, first_graph = (with_codecs(graph, declared, encoding) for graph in graphs)

@@ -71,6 +71,7 @@ class Limit:
     MAX_OPERANDS: int
     MAX_SCALARS: int
     CODE_BLOCK: int
+    LEAST_BLOCK: int
     LARGE_TENSOR: int
 
 class Signature:
@@ -84,7 +85,8 @@ class Signature:
         graph: Graph,
         specialization: Any,
         error: str | None,
-        # Its source; its `Extent`; whether it is written; its dtype or -1; and a bit for each dimension that it lacks.
+        # Its source; its `Extent`; whether it is written; its dtype or -1; and a bit for each dimension that it lacks,
+        # or the size of its blocks.
         # A source is a state key, a key and an attribute, `...` for the parameter's counter, or None.
         operands: tuple[tuple[Any, int, bool, int, int], ...],
         gradient: int,  # the operand that norms measure
@@ -97,7 +99,7 @@ class GroupReader:
     """Reads one rule's hyperparameters from groups.
 
     `read(group, index)` returns the group's scalars, its path, a function from a parameter to its signature, and
-    whether that depends on the parameter's dtype, number of dimensions or being large. It is
+    whether that depends on the parameter's dtype, number of dimensions, rows or being large. It is
     called only for a group whose values are not plain numbers in range, and once for each pattern of signs
     and choices.
     """

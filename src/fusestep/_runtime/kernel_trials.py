@@ -75,7 +75,7 @@ def _layouts(ndim: int = 1) -> list[tuple[Shape, int]]:
 def _shape_of(operand: Operand, shape: Shape) -> Shape:
     """Returns an operand's shape in an entry of some shape."""
     if operand.domain is Domain.BLOCK:
-        return (block_count(math.prod(shape)),)
+        return (block_count(math.prod(shape), operand.block_size),)
     if operand.domain.is_partial:
         return tuple(size if operand.domain >> len(shape) - 1 - dim & 1 else 1 for dim, size in enumerate(shape))
     return () if operand.domain is Domain.TENSOR else shape
@@ -238,8 +238,8 @@ def _interpret_together(
         return [_run_interpreter(graph, scalars, operands) for operands in cases]
     columns = [[scratch.tensors()[0] for scratch in column] for column in zip(*cases, strict=True)]
     # The last element is repeated up to the end of its block, which leaves the block's maxima as they are.
-    size = len(columns[0][0])
-    indices = torch.arange(block_count(size) * Limit.CODE_BLOCK, device=_HOST).clamp(max=size - 1)
+    size, block = len(columns[0][0]), graph.block_size or 1
+    indices = torch.arange(block_count(size, block) * block, device=_HOST).clamp(max=size - 1)
     joined = [
         column[0].clone()
         if operand.domain is Domain.TENSOR

@@ -111,7 +111,7 @@ def step_signature(rule: Rule, specialization: Specialization, graph: Graph, err
     """Returns the same for one of a specialization's graphs. Norms measure its gradient."""
     gradient = graph.positions[GRAD.name]
     stays_in_rows = specialization.is_lazy or specialization.ignores_zeros(graph, {GRAD.name})
-    return _signature(graph, specialization, error, gradient, (stays_in_rows and not graph.has_blocks) << gradient)
+    return _signature(graph, specialization, error, gradient, stays_in_rows << gradient)
 
 
 def plan_on_rows(entry: Entry, tensors: list[Tensor], gradient: int) -> Plan:
@@ -130,7 +130,7 @@ def _signature(
             {Domain.TENSOR: Extent.PER_TENSOR, Domain.BLOCK: Extent.PER_BLOCK}.get(operand.domain, Extent.PER_ELEMENT),
             position in graph.written,
             CODES.get(_dtype_of(operand, specialization), -1),
-            Domain.ELEMENT.without(operand.domain) if operand.domain.is_partial else 0,
+            Domain.ELEMENT.without(operand.domain) if operand.domain.is_partial else operand.block_size,
         )
         for position, operand in enumerate(graph.operands)
     )
@@ -193,6 +193,7 @@ def _read(rule: Rule, options: Mapping[str, Any], group: Mapping[str, Any], inde
         if index < 0:
             raise
         raise type(error)(f"in parameter group {index}, {error}") from None
+    storage = storage._replace(lazy=storage.lazy or rule.is_lazy)
     is_by_class = is_by_kind or storage.precision is not None or storage.state_bits is not None
     return (
         scalars,

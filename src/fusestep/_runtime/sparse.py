@@ -1,10 +1,11 @@
 """Runs a dense graph for the sparse entries that a plan's kernels did not take, if possible only where they store.
 
-Those are the entries on a GPU or off the kernel path, with several sparse dimensions, or with sparse or 8-bit state.
+Those are the entries on a GPU or off the kernel path, with several sparse dimensions, or with sparse state.
 """
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,13 @@ from torch import Tensor
 from fusestep._backends.aten import interpreter
 from fusestep._backends.aten.lowering import lower
 from fusestep._backends.aten.tensors import coalesced, dense_of, outline
-from fusestep._compiler.ir import GRAD, Domain, Graph
+from fusestep._compiler.ir import Domain, Graph
 from fusestep._compiler.ir.properties import ignores_zeros, keeps_rows_apart
 from fusestep._compiler.passes.scaling import Pass, with_passes
+from fusestep._compiler.specialization import masked_graph
 from fusestep._native import Entry, Path, Plan, Reason, Signature
-from fusestep._runtime import sparse_blocks
 from fusestep._runtime.device_support import is_on_host
-from fusestep._runtime.planning import plan_alone, plan_on_rows, revise
+from fusestep._runtime.planning import plan_alone, plan_lists, plan_on_rows, revise, signature_of
 from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Stage, Work
 from fusestep._torch_internals.tensors import stored_indices, stored_values
 
@@ -38,17 +39,33 @@ def build(batch: Batch) -> Iterator[Work]:
 def _work_for(entry: Entry, arguments: Arguments) -> Work:
     graph = with_passes(entry.graph, arguments.passes)
     sparse = {position: tensor for position, tensor in enumerate(entry.tensors) if tensor.is_sparse}
-    if not (_can_gather(graph, entry, sparse) and _stays_in_rows(entry, sparse)):
-        copied = partial(_made_dense, graph, entry, arguments)
-    elif graph.has_blocks:
-        return sparse_blocks.work_for(entry, arguments, partial(_element_indices, entry.local))
-    else:
+    if _can_gather(graph, entry, sparse) and _stays_in_rows(entry, sparse):
         with torch.no_grad():
             parts = _grown(sparse, graph.written)
             if (plan := _plan_in_place(entry, parts, graph.written)) and plan.host_count:
                 return Nested(plan, arguments)
             copied = partial(_gathered, graph, entry, arguments, *_on_common_indices(parts, graph.written))
+    elif graph.has_blocks and entry.specialization.is_lazy:
+        return _masked(entry, arguments)
+    else:
+        copied = partial(_made_dense, graph, entry, arguments)
     return OnCopies(Nested(plan_alone(entry, _stand_ins(graph, entry.tensors)), arguments), copied)
+
+
+def _masked(entry: Entry, arguments: Arguments) -> OnCopies:
+    """Returns a lazy step of single elements of 8-bit state. They share blocks, so it goes over the whole tensor."""
+    signature = signature_of(masked_graph(entry.specialization.rule, entry.specialization, entry.graph), 1)
+
+    def step_of(tensors: list[Tensor], indices: Tensor) -> Nested:
+        mask = torch.zeros_like(tensors[0], dtype=torch.uint8)
+        mask[tuple(indices)] = 1
+        return Nested(plan_lists(signature, [[x] for x in (*tensors, mask)], entry.scalars, entry.path), arguments)
+
+    def copied() -> AbstractContextManager[Nested]:
+        param, grad, *state = entry.tensors
+        return nullcontext(step_of([param, dense_of(grad.detach()), *state], stored_indices(grad)))
+
+    return OnCopies(step_of(_stand_ins(entry.graph, entry.tensors), stored_indices(entry.grad)[:1, :0]), copied)
 
 
 def coalesce_once(plan: Plan) -> None:
@@ -73,9 +90,11 @@ def _can_gather(graph: Graph, entry: Entry, sparse: dict[int, Tensor]) -> bool:
     depth, *other_depths = {tensor.sparse_dim() for tensor in sparse.values()}
     if other_depths or not depth or entry.path is Path.DIFFERENTIABLE:
         return False
-    if graph.has_blocks:  # copies of whole blocks have no rows to sum over
-        return sparse.keys() == {graph.positions[GRAD.name]} and not graph.is_staged
-    return not graph.is_staged or depth < entry.local.dim()  # sums need whole rows
+    param = entry.local
+    if graph.has_blocks:  # they must not cross rows
+        is_apart = param.is_contiguous() and math.prod(param.shape[1:]) % graph.block_size == 0
+        return is_apart and depth == 1 and not graph.is_staged
+    return not graph.is_staged or depth < param.dim()  # sums need whole rows
 
 
 def _stays_in_rows(entry: Entry, sparse: dict[int, Tensor]) -> bool:
@@ -113,18 +132,20 @@ def _gathered(
     graph: Graph, entry: Entry, arguments: Arguments, indices: Tensor, stored: Stored
 ) -> Iterator[Stage | Nested]:
     """Copies the dense tensors' values at `indices`, gives the step of the copies, and puts them back."""
-    where, tensors, dense = tuple(indices), entry.tensors, list(entry.tensors)
+    where, tensors, dense = tuple(indices), list(entry.tensors), list(entry.tensors)
     gathered = [position for position, operand in enumerate(graph.operands) if operand.domain is not Domain.TENSOR]
     with torch.no_grad():
+        for position in (grids := graph.operands_in(Domain.BLOCK)):
+            tensors[position] = tensors[position].view(len(tensors[0]), tensors[0].stride(0) // graph.block_size)
         for position in gathered:
-            values, own = stored.get(position, (tensors[position], where))
-            dense[position] = values if own is None else values[own]
-        # Random bits go by an element's place in the whole tensor. Reductions cannot be told that, so theirs differ.
-        if not graph.is_staged and lower(graph).indices is not None:
+            values, chosen = stored.get(position, (tensors[position], where))
+            dense[position] = values if chosen is None else values[chosen]
+        # Random bits go by an element's place in the whole tensor, which only the interpreter can be told.
+        if not (graph.is_staged or graph.has_blocks) and lower(graph).indices is not None:
             places = _element_indices(tensors[0], indices).int()
             yield Stage(partial(interpreter.run, graph, arguments.shared + entry.scalars, dense, places))
         else:
-            yield Nested(plan_alone(entry, dense), arguments)
+            yield Nested(plan_alone(entry, [x.view(-1) if at in grids else x for at, x in enumerate(dense)]), arguments)
         for position in gathered:
             if position in graph.written and position not in stored:
                 tensors[position].index_put_(where, dense[position])
@@ -172,12 +193,12 @@ def _on_common_indices(parts: dict[int, Tensor], written: frozenset[int]) -> tup
     indices = stored_indices(common)
     stored: Stored = {}
     for place, part in parts.items():
-        values, own = stored_values(part), stored_indices(part)
-        if own.shape == indices.shape:
+        values, present = stored_values(part), stored_indices(part)
+        if present.shape == indices.shape:
             stored[place] = values, None
         else:  # what it does not store is read from an extra entry of zeros
             chosen = indices.new_full(indices.shape[1:], len(values))
-            found = torch.searchsorted(_flat(indices, part.shape), _flat(own, part.shape))
+            found = torch.searchsorted(_flat(indices, part.shape), _flat(present, part.shape))
             chosen[found] = torch.arange(len(values), device=chosen.device)
             stored[place] = torch.cat([values, values.new_zeros(1, *values.shape[1:])]), chosen
     return indices, stored

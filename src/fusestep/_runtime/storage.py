@@ -6,6 +6,7 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch import Tensor
 
+from fusestep._compiler.passes.block_codes import BLOCK_SIZES
 from fusestep._compiler.passes.precision import (
     AS_IN_PYTORCH,
     PRECISIONS,
@@ -46,7 +47,7 @@ class Storage(NamedTuple):
         if not (self.state_bits and _takes_state_bits(param)):
             return codecs
         if param.numel() >= Limit.LARGE_TENSOR:  # a DTensor goes by its whole size
-            return codecs._replace(state_bits=self.state_bits)
+            return codecs._replace(state_bits=self.state_bits, row_block=_row_block(param) if self.lazy else None)
         # A tensor that users have pruned brings bfloat16 state, which would stall if it were rounded to nearest.
         return WITH_FLOAT32_STATE if param.dtype is torch.float32 and not is_differentiable else codecs
 
@@ -91,6 +92,12 @@ def checked_storages(groups: Groups, options: Mapping[str, Any], first: int = 0)
             if cause and param.requires_grad:
                 raise ValueError(f"cannot step {name_at(position, groups, index)}: {cause}")
     return storages
+
+
+def _row_block(param: Tensor) -> int | None:
+    """Returns the largest size of block that crosses from no row into another, if there is one."""
+    width = param.numel() // len(param)
+    return next((size for size in BLOCK_SIZES if width % size == 0 and param.stride(0) == width), None)
 
 
 def _has_bits(param: Tensor) -> bool:

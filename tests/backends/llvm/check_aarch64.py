@@ -48,7 +48,7 @@ def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
 
     @CFUNCTYPE(None, POINTER(c_void_p), c_void_p, c_int64, c_int64, c_int64)
     def element_stage(data, results, begin, end, first_index):
-        blocks = begin // Limit.CODE_BLOCK, math.ceil(end / Limit.CODE_BLOCK)
+        blocks = begin // (graph.block_size or 1), math.ceil(end / (graph.block_size or 1))
         ranges = {Domain.ELEMENT: (begin, end), Domain.BLOCK: blocks}
         spans = [
             (data[at], *ranges.get(own.domain, (0, int(on_rows and own.domain.is_partial))), item_sizes[at])

@@ -7,24 +7,21 @@ from torch import Tensor
 
 from fusestep._backends.aten.tensors import bucket_limit, element_indices, outline
 from fusestep._compiler.ir import Domain, Graph
-from fusestep._native import Limit
-
-_SIZE = Limit.CODE_BLOCK
 
 
-def block_count(elements: int) -> int:
+def block_count(elements: int, block_size: int) -> int:
     """Returns the number of blocks, of which the last may be short."""
-    return -(-elements // _SIZE)
+    return -(-elements // block_size)
 
 
-def for_each_element(values: Tensor, like: Tensor) -> Tensor:
+def for_each_element(values: Tensor, like: Tensor, block_size: int) -> Tensor:
     """Returns each element's value from its block's, for a tensor in the layout of `like`."""
-    return values[:, None].expand(-1, _SIZE).contiguous().as_strided(like.shape, outline(like).stride())
+    return values[:, None].expand(-1, block_size).contiguous().as_strided(like.shape, outline(like).stride())
 
 
-def block_maxima(integers: Tensor, like: Tensor) -> Tensor:
+def block_maxima(integers: Tensor, like: Tensor, block_size: int) -> Tensor:
     """Returns the largest of each block, for a tensor in the layout of `like`."""
-    padded = integers.new_empty(block_count(like.numel()), _SIZE)
+    padded = integers.new_empty(block_count(like.numel(), block_size), block_size)
     padded[-1:] = torch.iinfo(padded.dtype).min
     padded.as_strided(like.shape, outline(like).stride()).copy_(integers)
     return padded.amax(1)
@@ -47,7 +44,7 @@ def pieces(graph: Graph, tensors: Sequence[Tensor]) -> Iterator[tuple[list[Tenso
             if operand.domain is Domain.ELEMENT:
                 piece.append(tensor.as_strided((size,), (1,))[begin:end])
             elif operand.domain is Domain.BLOCK:
-                piece.append(tensor[begin // _SIZE : block_count(end)])
+                piece.append(tensor[begin // graph.block_size : block_count(end, graph.block_size)])
             else:
                 piece.append(tensor if end == size else tensor.clone())
         yield piece, element_indices(outline(first).as_strided((size,), (1,))[begin:end], first.device)

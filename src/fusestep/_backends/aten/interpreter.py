@@ -46,12 +46,12 @@ def evaluate_into(
         elif node.op is Op.INDEX:
             values[index] = element_indices(outline(tensors[0]), device) if indices is None else indices
         elif node.op is Op.BLOCK_MAXIMUM:
-            values[index] = blocks.block_maxima(values[node.args[0]], tensors[0])
+            values[index] = blocks.block_maxima(values[node.args[0]], tensors[0], graph.block_size)
         else:
             args = [values[arg] for arg in node.args]
             for place, arg in enumerate(node.args):
                 if graph.nodes[arg].domain is Domain.BLOCK is not node.domain:
-                    args[place] = blocks.for_each_element(args[place], tensors[0])
+                    args[place] = blocks.for_each_element(args[place], tensors[0], graph.block_size)
             values[index] = evaluate(node, args, working)
             values.update((arg, None) for arg in node.args if last_use[arg] == index)
     for operand, index in graph.outputs:

@@ -12,12 +12,9 @@ from llvmlite import ir
 
 from fusestep._backends.llvm.emitter import I32, I64, POINTER, Emitter, vector
 from fusestep._compiler.ir import Domain, DType, Graph, Op
-from fusestep._native import Limit
 
 Evaluate = Callable[[int, list[Any], Any, int], Any]  # a node, its arguments, an index into its domain, and lanes
 Store = Callable[[int, int, Any, Any], None]  # an operand's position, a node, an index, and the node's value
-
-_SIZE = Limit.CODE_BLOCK
 
 
 class Blocks:
@@ -33,19 +30,19 @@ class Blocks:
         self.buffers: dict[int, tuple[Any, Any]] = {}  # for a node, its buffer and that buffer's element type
         for index in sorted(saved):
             element = I32 if graph.nodes[index].dtype is DType.INT else working
-            buffer = e.alloca(element, _SIZE)
+            buffer = e.alloca(element, graph.block_size)
             buffer.type, buffer.align = POINTER, 64  # opaque, so that vectors can be stored there
             self.buffers[index] = buffer, element
 
     def loop(self, begin: Any, end: Any, lanes: int) -> None:
         """Emits the loop. `begin` is where a block begins, and only the last one may be short."""
-        e = self.e
-        last, _ = e.loop(begin, end, _SIZE, lambda at, _: self._block(at, I64(_SIZE), [lanes]))
+        e, size = self.e, self.graph.block_size
+        last, _ = e.loop(begin, end, size, lambda at, _: self._block(at, I64(size), [lanes]))
         with e.if_then(e.icmp_signed("<", last, end)):  # one body serves whole vectors and the tail
             self._block(last, e.sub(end, last), [lanes, 1])
 
     def _block(self, begin: Any, size: Any, widths: list[int]) -> None:
-        graph, shared, number = self.graph, dict(self.uniforms), self.e.udiv(begin, I64(_SIZE))
+        graph, shared, number = self.graph, dict(self.uniforms), self.e.udiv(begin, I64(self.graph.block_size))
         for sweep in range(len(self.sweeps)):
             for index, node in graph.nodes_in(Domain.BLOCK):
                 if _is_last_index(graph, index):

@@ -1,26 +1,23 @@
-"""Values for each block of 256 elements. A tile holds whole blocks, but for the last of a tensor."""
+"""Values for each block of elements. A tile holds whole blocks, but for the last of a tensor."""
 
 import torch
 
 from fusestep._backends.triton.emitter import TYPES, Emitter, Place
-from fusestep._native import Limit
-
-_SIZE = Limit.CODE_BLOCK
 
 
 class Blocks:
     """The blocks of the tile that begins at `at`. Their values are a short vector."""
 
-    def __init__(self, e: Emitter, tile: Place) -> None:
-        self.e, self.mask = e, tile.mask
+    def __init__(self, e: Emitter, tile: Place, size: int) -> None:
+        self.e, self.mask, self.size = e, tile.mask, size
         self.width = f"{tile.lanes}.shape[0]"
-        self.shape = f"[{self.width} // {_SIZE}, {_SIZE}]"
-        self.lanes = e.let(f"tl.arange(0, {self.width} // {_SIZE})")
+        self.shape = f"[{self.width} // {self.size}, {self.size}]"
+        self.lanes = e.let(f"tl.arange(0, {self.width} // {self.size})")
 
     def place(self, address: str, dtype: torch.dtype) -> Place:
         """Returns where the tile's values lie in the vector at an address."""
-        first = f"({address} + at // {_SIZE} * {dtype.itemsize}).to(tl.pointer_type({TYPES[dtype]}))"
-        mask = self.mask and self.e.let(f"{self.lanes} * {_SIZE} < (end - at).to(tl.int32)")
+        first = f"({address} + at // {self.size} * {dtype.itemsize}).to(tl.pointer_type({TYPES[dtype]}))"
+        mask = self.mask and self.e.let(f"{self.lanes} * {self.size} < (end - at).to(tl.int32)")
         return Place(self.e.let(f"{first} + {self.lanes}"), dtype, mask)
 
     def for_each_element(self, values: str) -> str:

@@ -73,7 +73,7 @@ def element_stage(
     def body(tiles: list[Place]) -> None:
         places = dict(zip(positions, tiles, strict=True))
         places |= {position: gather(e, tile=tiles[0]) for position, gather in gathered.items()}
-        blocks = Blocks(e, tiles[0]) if graph.has_blocks else None
+        blocks = Blocks(e, tiles[0], graph.block_size) if graph.has_blocks else None
         if blocks:
             places |= {position: blocks.place(address, dtypes[position]) for position, address in per_block.items()}
         indices = f"at.to(tl.int32) + {tiles[0].lanes}"

@@ -107,6 +107,7 @@ class Typed(PerElement):
 class PerBlock(Typed):
     """A codec's vector, with a value for each block of the elements that this rank holds."""
 
+    block_size: int = field(kw_only=True)
     _domain: ClassVar = Domain.BLOCK
 
 
@@ -123,4 +124,5 @@ def slot_for(slot: Slot, ndim: int) -> Slot:
 def operand_of(key: str, slot: Slot) -> Operand:
     """Returns the operand that holds a slot."""
     holds_integers = isinstance(slot, Typed) and not slot.dtype.is_floating_point
-    return Operand(Role.STATE, key, slot._domain, slot.dtype if holds_integers else None)  # type: ignore[union-attr]
+    block_size = slot.block_size if isinstance(slot, PerBlock) else 0
+    return Operand(Role.STATE, key, slot._domain, slot.dtype if holds_integers else None, block_size)  # type: ignore[union-attr]

@@ -25,7 +25,7 @@ class Domain(IntFlag):
     """
 
     TENSOR = 0
-    BLOCK = 1 << 23  # 256 elements that follow each other in memory
+    BLOCK = 1 << 23  # some elements that follow each other in memory: see `Operand.block_size`
     ELEMENT = 0xFFFFFF
 
     def without(self, axes: int) -> "Domain":
@@ -62,6 +62,7 @@ class Operand(NamedTuple):
     key: str = ""  # in the optimizer's state, or the name of an operation's list
     domain: Domain = Domain.ELEMENT
     dtype: torch.dtype | None = None  # an integer dtype, or None for any floating-point one
+    block_size: int = 0  # if it has a value for each block: a power of two, and the same throughout a graph
 
     @property
     def name(self) -> str:
@@ -125,9 +126,14 @@ class Graph:
         return frozenset(self.positions[operand.name] for operand, _ in self.outputs)
 
     @cached_property
+    def block_size(self) -> int:
+        """The elements of a block, or 0 if no operand has a value for each block."""
+        return max(operand.block_size for operand in self.operands)
+
+    @property
     def has_blocks(self) -> bool:
         """Whether an operand has a value for each block."""
-        return bool(self.operands_in(Domain.BLOCK))
+        return bool(self.block_size)
 
     @cached_property
     def totals(self) -> tuple[int, ...]:

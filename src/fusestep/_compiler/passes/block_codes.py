@@ -1,7 +1,7 @@
 """The 8-bit codes of `state_bits=8`. docs/state-bits.md gives their format, which checkpoints share.
 
 A code counts equal steps along float32's bit patterns, so it is nearly logarithmic, and decoding is a shift and an
-addition. Each block of 256 elements has a grid: one word that says where the steps start, and how long they are.
+addition. Each block of up to 256 elements has a grid: one word that says where the steps start, and how long they are.
 Every value that a code stands for is a bfloat16.
 """
 
@@ -15,9 +15,11 @@ from fusestep._compiler.frontend.integers import Integer, bits_of
 from fusestep._compiler.frontend.slots import PerBlock, PerElement, Slot, Typed
 from fusestep._compiler.frontend.tracer import Traced
 from fusestep._compiler.frontend.values import Value
-from fusestep._compiler.passes.codecs import GOLDEN_SECTION, Codec, spread_noise
+from fusestep._compiler.passes.codecs import Codec, spread_noise
+from fusestep._native import Limit
 
 VERSION: Final = 1  # of the format; it is a grid's second byte
+BLOCK_SIZES: Final = tuple(Limit.CODE_BLOCK >> k for k in range((Limit.CODE_BLOCK // Limit.LEAST_BLOCK).bit_length()))
 
 _SIGN, _MAGNITUDE, _OCTAVE, _INFINITY = 0x80000000, 0x7FFFFFFF, 1 << 23, 0x7F800000
 _START, _SHIFT = 0xFFFF0000, 0x1F  # a grid's fields
@@ -43,13 +45,17 @@ class BlockCode(Codec):
     lowest: int  # the least start, which keeps denormal numbers out
     huge: int  # from this size on a value counts as infinite: it does not stretch its grid, and takes the top code
 
+    def __init__(self, block_size: int) -> None:
+        self.block_size = block_size
+
     @property
     def first_grid(self) -> int:
         """The grid of a block of zeros."""
         return self.lowest | VERSION << 8 | _COARSE
 
     def slots(self, key: str, slot: PerElement) -> dict[str, Slot]:
-        return dict(zip(keys_of(key), (Typed(0, self.dtype), PerBlock(0, torch.int32)), strict=True))
+        codes, grids = keys_of(key)
+        return {codes: Typed(0, self.dtype), grids: PerBlock(0, torch.int32, block_size=self.block_size)}
 
     def noise(self, count: Value, stream: int) -> Integer:
         """Every eighth element of a block gets the same bits, so that a vector unit makes them once a block."""
@@ -72,13 +78,13 @@ class BlockCode(Codec):
     ) -> tuple[Integer, Integer]:
         """Returns the code and the grid. If it can, the grid tells a value of the size `scale` from zero.
 
-        One outlier must not lift the grid away from the other values. So the block is dealt into two scattered halves,
+        One outlier must not lift the grid away from the other values. So the block is dealt into two interleaved halves,
         and the grid reaches below the largest value of each. With `has_outlier`, it reaches as far as it can.
         """
         bits = bits_of(value)
         size = self._size(bits)
         bias = _SIGN - self.huge  # takes what is huge, infinite or NaN below zero
-        is_in_first = value.tracer.index() * GOLDEN_SECTION < 0
+        is_in_first = value.tracer.index() & 4  # the same lanes of each vector, so the halves cost no instruction
         first, second = (
             half.block_maximum().maximum(bias) - bias
             for half in ((size + bias).where(is_in_first, 0), value.tracer.integer(0).where(is_in_first, size + bias))
@@ -122,6 +128,7 @@ class UnsignedCode(BlockCode):
     A second moment that rounded to zero under a first moment that did not would make the step explode.
     """
 
+    dtype = torch.uint8
     finest, margin, lowest, huge = 16, 12 * _OCTAVE, 2 * _OCTAVE, _ONE + 126 * _OCTAVE
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
@@ -155,6 +162,7 @@ class SignedCode(BlockCode):
     so the first moment above it must not stay large.
     """
 
+    dtype = torch.int8
     finest, margin, lowest, huge = 18, 6 * _OCTAVE, 9 * _OCTAVE, _ONE + 60 * _OCTAVE
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
@@ -200,5 +208,5 @@ def _rounded_up(bits: Integer, power_of_two: Integer | int) -> Integer:
     return bits + power_of_two - 1 & 0 - power_of_two
 
 
-BLOCK_CODES: Final = {torch.uint8: UnsignedCode(torch.uint8), torch.int8: SignedCode(torch.int8)}
-"""Each code, by the dtype of its tensors."""
+BLOCK_CODES: Final = {(kind.dtype, size): kind(size) for kind in (UnsignedCode, SignedCode) for size in BLOCK_SIZES}
+"""Each code, by the dtype of its tensors and the size of its blocks."""

@@ -90,6 +90,7 @@ class Codecs(NamedTuple):
     exact_weight: Codec | None = None  # if there is one, the rule may ask for it, and for wider state
     state_bits: int | None = None  # puts smaller codecs in the state's place, for the slots that can bear them
     has_wide_gradient: bool = False  # then state that starts from the gradient is as wide, as in PyTorch
+    row_block: int | None = None  # for lazy steps in 8 bits: the largest size of block that divides the rows
 
 
 AS_IN_PYTORCH = Codecs(AS_IS, AS_IS)

@@ -28,7 +28,6 @@ class InBfloat16(StochasticRounding):
 
 
 _IN_BFLOAT16 = InBfloat16(torch.bfloat16)
-_SIGNED, _UNSIGNED = BLOCK_CODES[torch.int8], BLOCK_CODES[torch.uint8]
 
 
 def check_state_bits(state_bits: Any) -> None:
@@ -38,9 +37,12 @@ def check_state_bits(state_bits: Any) -> None:
 
 
 def small_codecs(
-    rule: Rule, declared: Mapping[str, Slot], graphs: Sequence[Graph], state_bits: int
+    rule: Rule, declared: Mapping[str, Slot], graphs: Sequence[Graph], block_size: int | None
 ) -> dict[str, Codec]:
-    """Returns the codec of each slot that can be made small. `graphs` are the rule's own, for all steps."""
+    """Returns the codec of each slot that can be made small. `graphs` are the rule's own, for all steps.
+
+    8-bit codes come in blocks of `block_size` elements. Without one, no slot gets fewer than 16 bits.
+    """
     keys = {operand_of(key, slot).name: key for key, slot in declared.items()}
     slots = {name: slot for name, key in keys.items() if isinstance(slot := declared[key], PerElement)}
     nonnegative, stay_wide = _nonnegative(rule, slots, graphs), usage.needing_all_bits(declared, graphs)
@@ -52,12 +54,12 @@ def small_codecs(
         if keys[name] in stay_wide:
             continue
         starts_at_zero = slot.first in (None, 0)  # as codes do
-        if max(state_bits, slot.min_bits) == 16 or name in need_16_bits or not starts_at_zero:
+        if not block_size or slot.min_bits == 16 or name in need_16_bits or not starts_at_zero:
             codecs[name] = _IN_BFLOAT16
         else:
-            codecs[name] = _UNSIGNED if name in nonnegative else _SIGNED
+            codecs[name] = BLOCK_CODES[torch.uint8 if name in nonnegative else torch.int8, block_size]
 
-    signed, unsigned = ({name for name in codecs if codecs[name] is code} for code in (_SIGNED, _UNSIGNED))
+    signed, unsigned = ({name for name in codecs if codecs[name].dtype is dtype} for dtype in (torch.int8, torch.uint8))
     magnified = usage.found_in(graphs, usage.in_matrices, lambda graph: usage.magnified(graph, signed, unsigned))
     return {keys[name]: _IN_BFLOAT16 if name in magnified else codec for name, codec in codecs.items()}
 
@@ -65,7 +67,7 @@ def small_codecs(
 def _nonnegative(rule: Rule, slots: Mapping[str, PerElement], graphs: Sequence[Graph]) -> set[str]:
     """Returns the slots that are declared so, or that start so and stay so for all hyperparameters in range."""
     ranges: dict[str, Interval] = {
-        name: (limits.low, limits.high) for own in rule.inputs for name, _, _, limits in own.arguments
+        name: (limits.low, limits.high) for given in rule.inputs for name, _, _, limits in given.arguments
     }
 
     def starts_so(first: float | str | None) -> bool:

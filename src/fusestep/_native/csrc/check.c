@@ -25,8 +25,8 @@ int compare(const View *view, const View *first) {
 }
 
 // Returns the reasons not to take a tensor for a vector with a value for each block of another.
-static int compare_blocks(const View *view, const View *first) {
-    if (view->dim != 1 || view->count != (first->count + CODE_BLOCK - 1) / CODE_BLOCK) return MISMATCH;
+static int compare_blocks(const View *view, const View *first, int64_t block_size) {
+    if (view->dim != 1 || view->count != (first->count + block_size - 1) / block_size) return MISMATCH;
     return is_dense(view) ? 0 : LAYOUT;
 }
 
@@ -59,7 +59,8 @@ static int check_operand(Plan *plan, Entry *entry, int i, View *view, const View
     bool is_per_element = entry->signature->per_element >> i & 1;
     int reasons = 0;
     if (!is_per_element) reasons |= view->count == 1 && view->dtype <= CODE_float64 ? 0 : MISMATCH;
-    else if (entry->signature->per_block >> i & 1) reasons |= first ? compare_blocks(view, first) : 0;
+    else if (entry->signature->per_block >> i & 1)
+        reasons |= first ? compare_blocks(view, first, entry->signature->block_size) : 0;
     else if (entry->signature->reduced[i])
         reasons |= first ? compare_reduced(view, first, entry->signature->reduced[i]) : 0;
     else if (i) reasons |= first ? compare(view, first) : 0;

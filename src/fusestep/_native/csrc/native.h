@@ -56,7 +56,8 @@ typedef struct {
     signed char dtypes[MAX_OPERANDS];  // the code that an operand must have, or -1 for any floating-point one
     uint32_t per_element, written;     // a bit for each operand
     uint32_t sparse;                   // and for each that may be sparse: the graph then runs on the stored rows
-    uint32_t per_block;                // those of `per_element` whose values each serve a block of elements
+    uint32_t per_block;                // those of `per_element` whose values each serve a block of elements,
+    uint32_t block_size;               // which are so many
     uint32_t reduced[MAX_OPERANDS];    // for state of rows or columns, a bit for each dimension that it lacks
     bool is_staged, calls_on_matrices;  // with the latter, it is checked here but run by other plans
     int count, gradient;               // `gradient` is the operand that norms measure
@@ -144,7 +145,7 @@ Handle handle_now(PyObject *tensor, PyObject *param);
 void bump_versions(Handle *handles, int count);
 void release_storages(char **storages, Py_ssize_t count);
 void hold_storage(char *storage);
-enum { TENSOR_CLASSES = 256 };
+enum { DIM_CLASSES = 8, TENSOR_CLASSES = 8 * DIM_CLASSES * FIRST_INTEGER };
 
 // threads.c
 typedef void (*Task)(int64_t begin, int64_t end, void *context);

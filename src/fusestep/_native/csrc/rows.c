@@ -224,7 +224,7 @@ void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const d
     int64_t bytes[MAX_OPERANDS];  // to fetch of each row
     for (int i = 0; i < operands; i++) {
         bool is_scattered = i != gradient && rows->strides[i] && !(rows->packed >> i & 1);
-        int64_t width = entry->signature->reduced[i] ? 1 : rows->width;
+        int64_t width = entry->signature->reduced[i] || entry->signature->per_block >> i & 1 ? 1 : rows->width;
         bytes[i] = is_scattered ? width * item_size(plan->dtypes[entry->first + i] & ~COMPLEX) : 0;
     }
     for (int64_t group = first - ROWS_AHEAD; group < last && rows->width; group++) {
@@ -294,11 +294,11 @@ static Span *hold_values(Plan *plan, const Entry *entry, int i, const View *valu
 static bool suits_rows(Plan *plan, Rows *rows, int i, const Sparse *gradient, Sparse *state) {
     const Signature *signature = rows->entry->signature;
     Py_ssize_t at = rows->entry->first + i;
-    Sparse own;
-    View *view = &own.values;
-    if (i && signature->sparse >> i & 1 && inspect_sparse(plan->objects[at], NULL, &own)) {
-        if (rows->packed && !are_equal(&own.indices, &state[0].indices)) return false;
-        state[0] = state[i] = own;
+    Sparse operand;
+    View *view = &operand.values;
+    if (i && signature->sparse >> i & 1 && inspect_sparse(plan->objects[at], NULL, &operand)) {
+        if (rows->packed && !are_equal(&operand.indices, &state[0].indices)) return false;
+        state[0] = state[i] = operand;
         rows->packed |= 1u << i;
         plan->data[at] = view->data;
         plan->dtypes[at] = (unsigned char)view->dtype;
@@ -306,10 +306,15 @@ static bool suits_rows(Plan *plan, Rows *rows, int i, const Sparse *gradient, Sp
         return false;
     } else if (!(signature->per_element >> i & 1)) {
         return true;
+    } else if (signature->per_block >> i & 1) {  // blocks follow the table's memory, and must not cross rows
+        int64_t blocks = rows->width / signature->block_size;
+        rows->strides[i] = blocks * item_size(view->dtype);
+        return rows->width % signature->block_size == 0 && view->count == blocks * gradient->table_rows && is_dense(view) &&
+               rows->strides[0] == rows->width * item_size(plan->dtypes[rows->entry->first]);
     } else {
-        own.table_rows = view->dim ? view->sizes[0] : -1;
+        operand.table_rows = view->dim ? view->sizes[0] : -1;
     }
-    if (own.table_rows != gradient->table_rows) return false;
+    if (operand.table_rows != gradient->table_rows) return false;
     bool is_single = view->sizes[0] <= 1;
     rows->strides[i] = narrow_to_row(view);
     bool is_alike = signature->reduced[i] ? view->count == 1 : !compare(view, &gradient->values);
@@ -327,36 +332,36 @@ Span *check_rows(Plan *plan, Entry *entry, Span *spans, Span *end) {
         !inspect_sparse(plan->objects[entry->first + gradient], entry->param, &stored))
         return end;
     View values = stored.values;
-    Rows own = {.next = plan->rows, .entry = entry, .values = values.data, .value_dtype = values.dtype & ~COMPLEX,
+    Rows found = {.next = plan->rows, .entry = entry, .values = values.data, .value_dtype = values.dtype & ~COMPLEX,
                 .value_stride = narrow_to_row(&stored.values), .value_count = stored.indices.count, .count = -1};
-    own.width = stored.values.count * (values.dtype & COMPLEX ? 2 : 1);
-    own.sum_size = own.value_dtype == CODE_float64 ? sizeof(double) : sizeof(float);
+    found.width = stored.values.count * (values.dtype & COMPLEX ? 2 : 1);
+    found.sum_size = found.value_dtype == CODE_float64 ? sizeof(double) : sizeof(float);
     if (!is_dense(&stored.values)) return end;
 
     bool is_mapped = signature->sparse && !plan->writes_gradients && !(entry->reasons & ~(OPAQUE | LAYOUT));
     if (signature->is_staged && values.dim != 2) is_mapped = false;  // a rule's rows are those of a matrix
     for (int i = 0; is_mapped && i < signature->count; i++)
         if (i != gradient && plan->objects[entry->first + i] != Py_Ellipsis)
-            is_mapped = suits_rows(plan, &own, i, &stored, state);
-    if (!is_mapped) own.packed = 0;
-    if (own.packed) own.state_count = state[0].indices.count;
+            is_mapped = suits_rows(plan, &found, i, &stored, state);
+    if (!is_mapped) found.packed = 0;
+    if (found.packed) found.state_count = state[0].indices.count;
 
-    int64_t total = own.state_count + own.value_count;
-    Rows *rows = total < INT32_MAX ? malloc(sizeof own + total * sizeof *own.indices) : NULL;
+    int64_t total = found.state_count + found.value_count;
+    Rows *rows = total < INT32_MAX ? malloc(sizeof found + total * sizeof *found.indices) : NULL;
     if (!rows) return end;
-    *(plan->rows = rows) = own;
+    *(plan->rows = rows) = found;
     rows->indices = (int64_t *)(rows + 1);
-    bool is_good = copy_indices(&stored.indices, stored.table_rows, rows->indices + own.state_count);
-    if (is_good && own.packed) is_good = has_groups_of(rows, &state[0]);
-    if (!is_good) return plan->rows = own.next, free_rows(rows), end;
+    bool is_good = copy_indices(&stored.indices, stored.table_rows, rows->indices + found.state_count);
+    if (is_good && found.packed) is_good = has_groups_of(rows, &state[0]);
+    if (!is_good) return plan->rows = found.next, free_rows(rows), end;
 
     entry->rows = rows;
     entry->gradient_reasons = 0;
     if (is_mapped) entry->reasons = 0;
-    int sum_dtype = own.value_dtype == CODE_float64 ? CODE_float64 : CODE_float32;
+    int sum_dtype = found.value_dtype == CODE_float64 ? CODE_float64 : CODE_float32;
     plan->dtypes[entry->first + gradient] = (unsigned char)(sum_dtype | (values.dtype & COMPLEX));
     for (int i = 0; i < signature->count; i++)
-        if (i == gradient || own.packed >> i & 1)
+        if (i == gradient || found.packed >> i & 1)
             end = hold_values(plan, entry, i, i == gradient ? &values : &state[i].values, spans, end);
     return end;
 }

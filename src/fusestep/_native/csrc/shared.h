@@ -63,7 +63,8 @@
     X(MAX_TOTALS, 4)        /* sums over all of a step's entries, in one graph */ \
     X(MAX_TEMPORARIES, 24)  /* in one stage */ \
     X(MAX_DIMS, 8)          /* of a tensor that a kernel reduces */ \
-    X(CODE_BLOCK, 256)     /* the elements that share a value of an operand that has one for each block */ \
+    X(CODE_BLOCK, 256)      /* the most elements that share a value of an operand that has one for each block, */ \
+    X(LEAST_BLOCK, 16)      /* and the fewest */ \
     X(LARGE_TENSOR, 4096)  /* from so many elements on, `state_bits` applies */
 
 #define AS_ENUMERATOR(name, value) name = value,

@@ -6,8 +6,10 @@
 static int read_operand(Signature *signature, int position, PyObject *operand) {
     PyObject *key;
     int extent, is_written, dtype;
-    if (!PyArg_ParseTuple(operand, "OipiI", &key, &extent, &is_written, &dtype, signature->reduced + position))
-        return -1;
+    unsigned detail;
+    if (!PyArg_ParseTuple(operand, "OipiI", &key, &extent, &is_written, &dtype, &detail)) return -1;
+    if (extent == PER_BLOCK) signature->block_size = detail;
+    else signature->reduced[position] = detail;
     signature->sources[position] = key == Py_None ? NULL : Py_NewRef(key);
     signature->per_element |= (uint32_t)(extent != PER_TENSOR) << position;
     signature->per_block |= (uint32_t)(extent == PER_BLOCK) << position;

@@ -236,18 +236,18 @@ static void join_parts(const Access *access, double *values, int64_t count, int6
 static void run_chunk(const Pass *pass, int64_t chunk) {
     const Stage *stage = pass->stage;
     const Entry *entry = pass->work->entry;
-    int own = entry->signature->count;
+    int operands = entry->signature->count;
     char *data[MAX_OPERANDS + MAX_TEMPORARIES + 1];
-    memcpy(data, pass->job->plan->data + entry->first, own * sizeof *data);
+    memcpy(data, pass->job->plan->data + entry->first, operands * sizeof *data);
     for (int i = 0; i < stage->access_count; i++) {
         const Access *access = stage->accesses + i;
         if (access->kind < READ) continue;
         Slot slot = slot_of(pass, access);
         double *values = pass->workspace + slot.start;
         if (chunk && has_parts(stage, access)) start_reduction(access, values += chunk * slot.count, slot.count);
-        data[own + i] = (char *)values;
+        data[operands + i] = (char *)values;
     }
-    data[own + stage->access_count] = (char *)pass->extents;
+    data[operands + stage->access_count] = (char *)pass->extents;
     int64_t begin = chunk * pass->chunk, end = pass->count - begin > pass->chunk ? begin + pass->chunk : pass->count;
     stage->element_stage(data, results_of(pass), begin, end, 0);
 }
@@ -281,24 +281,24 @@ static int run_stage(Pass *pass) {
     const Plan *plan = pass->job->plan;
     const Stage *stage = pass->stage;
     const Entry *entry = pass->work->entry;
-    int own = entry->signature->count;
+    int operands = entry->signature->count;
     double state[MAX_OPERANDS + MAX_TEMPORARIES], *results = results_of(pass);
-    for (int i = 0; i < own; i++)
+    for (int i = 0; i < operands; i++)
         if (!(entry->signature->per_element >> i & 1)) state[i] = load_scalar(plan, entry->first + i);
     for (int i = 0; i < stage->access_count; i++) {
         const Access *access = stage->accesses + i;
         Slot slot = access->kind >= SCALAR ? slot_of(pass, access) : (Slot){0};
-        if (access->kind == CONSTANT) state[own + i] = (double)count_of(pass->work->whole, access->axes);
-        if (access->kind == TOTAL) state[own + i] = pass->job->totals[access->slot];
-        if (access->kind == SCALAR) state[own + i] = pass->workspace[slot.start];
+        if (access->kind == CONSTANT) state[operands + i] = (double)count_of(pass->work->whole, access->axes);
+        if (access->kind == TOTAL) state[operands + i] = pass->job->totals[access->slot];
+        if (access->kind == SCALAR) state[operands + i] = pass->workspace[slot.start];
         if (access->kind >= SUM) start_reduction(access, pass->workspace + slot.start, slot.count);
     }
     stage->scalar_stage(pass->work->scalars, state, results);
     if (stage->has_elements && run_elements(pass)) return -1;
     for (int i = 0; stage->scalar_outputs >> i; i++) {
         if (!(stage->scalar_outputs >> i & 1)) continue;
-        if (i < own) store_scalar(plan, entry->first + i, *results++);
-        else pass->work->terms[stage->accesses[i - own].slot] = *results++;
+        if (i < operands) store_scalar(plan, entry->first + i, *results++);
+        else pass->work->terms[stage->accesses[i - operands].slot] = *results++;
     }
     return 0;
 }

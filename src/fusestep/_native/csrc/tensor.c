@@ -255,18 +255,21 @@ static int visible_dtype(Handle handle) {
 }
 
 // Returns a number that tells apart all that a specialization may depend on: the dtype, the number of dimensions,
-// and whether the tensor is large. It is -1 for a tensor that only Python can describe.
-// It leaves the storage alone, which has not been prefetched yet.
+// whether the tensor is large, and then the blocks that divide its rows. It is -1 for a tensor that only Python can
+// describe. It leaves the storage alone, which has not been prefetched yet.
 int class_of(PyObject *param) {
     Handle handle = has_shortcuts ? handle_of(param) : NULL;
     int dtype = handle ? visible_dtype(handle) : -1;
     uint64_t dim = dtype < 0 ? 0 : FIELD(uint64_t, *handle, shortcut.dim), count = 1;
-    if (dtype < 0 || dtype >= FIRST_INTEGER || dim > shortcut.inline_dims || dim >= TENSOR_CLASSES / 2 / FIRST_INTEGER)
-        return -1;
+    if (dtype < 0 || dtype >= FIRST_INTEGER || dim > shortcut.inline_dims || dim >= DIM_CLASSES) return -1;
     // Some state is as wide as the gradient, so a 16-bit parameter's class holds only beside a gradient of its dtype.
     if (item_size(dtype) == 2 && (!gradient_within(handle) || visible_dtype(gradient_within(handle)) != dtype)) return -1;
     for (uint64_t d = 0; d < dim; d++) count *= (&FIELD(int64_t, *handle, shortcut.sizes))[d];
-    return (count >= LARGE_TENSOR) * TENSOR_CLASSES / 2 + (int)dim * FIRST_INTEGER + dtype;
+    int size_class = count >= LARGE_TENSOR;
+    uint64_t stride = FIELD(uint64_t, *handle, shortcut.strides);
+    if (size_class && stride * FIELD(uint64_t, *handle, shortcut.sizes) == count)
+        for (int block = LEAST_BLOCK; block <= CODE_BLOCK && !(stride & (block - 1)); block *= 2) size_class++;
+    return (size_class * DIM_CLASSES + (int)dim) * FIRST_INTEGER + dtype;
 }
 
 // Returns a tensor's handle, or for NULL that of the parameter's gradient, which is NULL if that is gone.

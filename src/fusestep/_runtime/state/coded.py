@@ -13,7 +13,7 @@ from fusestep._backends.aten.tensors import dense_of, outline
 from fusestep._compiler.frontend.slots import PerElement, operand_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import PARAM, Graph
-from fusestep._compiler.passes.block_codes import BLOCK_CODES, BlockCode
+from fusestep._compiler.passes.block_codes import BLOCK_CODES, BLOCK_SIZES, BlockCode
 from fusestep._runtime import execution
 from fusestep._runtime.distributed.shards import locals_of
 from fusestep._runtime.planning import plan_lists, signature_of
@@ -34,7 +34,7 @@ class Decoding(Tensor):
 
     def decoded(self) -> Tensor:
         """Returns its values in an ordinary tensor."""
-        return self.within(decode(self.whole.codes, self.whole.grids, self.whole.dtype))
+        return self.within(decode(self.whole, self.whole.dtype))
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -56,7 +56,7 @@ class Decoding(Tensor):
         result = operation(*tree_map_only(Decoding, plain, args), **tree_map_only(Decoding, plain, kwargs))
         written = written_by(operation, args, kwargs)
         for whole in {id(x.whole): x.whole for x in written if isinstance(x, Decoding)}.values():
-            new = encode(copies[id(whole)], BLOCK_CODES[whole.codes.dtype], whole.codes)
+            new = encode(copies[id(whole)], whole.code, whole.codes)
             for old, value in zip(locals_of([whole.codes, whole.grids]), locals_of(new), strict=True):
                 old.copy_(value)
         return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
@@ -101,6 +101,11 @@ class CodedTensor(Decoding):
         return self
 
     @property
+    def code(self) -> BlockCode:
+        """The code that its tensors are in."""
+        return BLOCK_CODES[self.codes.dtype, block_size_of(self.codes, self.grids)]
+
+    @property
     def nbytes(self) -> int:  # type: ignore[override]
         return self.codes.nbytes + self.grids.nbytes
 
@@ -110,7 +115,7 @@ class CodedTensor(Decoding):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        new = CodedTensor(*encode(values, BLOCK_CODES[self.codes.dtype], values), self.dtype)
+        new = CodedTensor(*encode(values, self.code, values), self.dtype)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.codes, self.grids = new.codes, new.grids
 
@@ -157,10 +162,10 @@ def _views(operation: Any, args: Any, kwargs: Any) -> Any:
 
 
 @torch.no_grad()
-def decode(codes: Tensor, grids: Tensor, dtype: torch.dtype) -> Tensor:
+def decode(state: CodedTensor, dtype: torch.dtype) -> Tensor:
     """Returns the values that codes stand for. bfloat16 holds them exactly."""
-    values = torch.empty_like(codes, dtype=dtype)
-    _run(_graphs(BLOCK_CODES[codes.dtype])[0], values, codes, grids)
+    values = torch.empty_like(state.codes, dtype=dtype)
+    _run(_graphs(state.code)[0], values, state.codes, state.grids)
     return values
 
 
@@ -173,16 +178,22 @@ def encode(values: Tensor, code: BlockCode, like: Tensor) -> tuple[Tensor, Tenso
     local, values = locals_of([codes, values])
     if (values.stride(), values.device) != (local.stride(), local.device) or not values.is_floating_point():
         values = torch.empty_like(local, dtype=torch.float32).copy_(values)
-    grids = local.new_empty(block_count(local.numel()), dtype=torch.int32)
+    grids = local.new_empty(block_count(local.numel(), code.block_size), dtype=torch.int32)
     _run(_graphs(code)[1], values, local, grids)
     return codes, grids
+
+
+def block_size_of(codes: Tensor, grids: Tensor) -> int:
+    """Returns the size of block for which there are so many grids, or 0 if there is none."""
+    count = locals_of([codes])[0].numel()
+    return next((size for size in BLOCK_SIZES if grids.shape == (block_count(count, size),)), 0)
 
 
 def follows_layout(codes: Tensor, param: Tensor) -> bool:
     """Returns whether codes lie in memory in their parameter's order, which blocks follow."""
     codes, param = locals_of([codes, param])
     pairs = zip(codes.shape, codes.stride(), outline(param).stride(), strict=True)
-    return all(size == 1 or own == wanted for size, own, wanted in pairs)
+    return all(size == 1 or stride == wanted for size, stride, wanted in pairs)
 
 
 def _run(graph: Graph, *tensors: Tensor) -> None:

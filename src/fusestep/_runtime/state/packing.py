@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten.blocks import block_count, block_maxima
-from fusestep._compiler.passes.block_codes import BLOCK_CODES, VERSION, BlockCode, keys_of
+from fusestep._compiler.passes.block_codes import BLOCK_SIZES, VERSION, keys_of
 from fusestep._runtime.distributed.shards import layouts_of, locals_of
-from fusestep._runtime.state.coded import CodedTensor, decode
+from fusestep._runtime.state.coded import CodedTensor, block_size_of, decode
 
 _NO_GRIDS = VERSION << 8  # the one word that is saved in place of the grids, beside decoded values
 _WAS_CAST = "an optimizer of PyTorch's casts it when loading"
@@ -21,12 +21,6 @@ class BadState(ValueError):
     def __init__(self, key: str, cause: str) -> None:
         super().__init__(cause)
         self.key = key
-
-
-def first_grids(code: BlockCode, codes: Tensor) -> Tensor:
-    """Returns the grids of new state."""
-    (local,) = locals_of([codes])
-    return torch.full((block_count(local.numel()),), code.first_grid, dtype=torch.int32, device=local.device)
 
 
 def packed(key: str, state: CodedTensor) -> dict[str, Tensor]:
@@ -42,7 +36,7 @@ def portable(key: str, state: CodedTensor) -> dict[str, Tensor]:
     codes, grids = state.codes, state.grids
     if not layouts_of([codes])[0] and codes.is_contiguous():
         return packed(key, state)
-    return dict(zip(keys_of(key), (decode(codes, grids, torch.bfloat16), grids.new_full((1,), _NO_GRIDS)), strict=True))
+    return dict(zip(keys_of(key), (decode(state, torch.bfloat16), grids.new_full((1,), _NO_GRIDS)), strict=True))
 
 
 def is_packed(state: Mapping[str, Any], key: str) -> bool:
@@ -61,14 +55,15 @@ def unpacked(state: Mapping[str, Any], key: str, dtype: torch.dtype) -> Tensor:
         raise BadState(grids_key, f"has version {versions[0]} of the format; this release reads {VERSION}")
     if codes.is_floating_point() and grids.shape == (1,) and (grids.is_meta or grids.item() == _NO_GRIDS):
         return codes
-    if codes.dtype not in BLOCK_CODES:
+    if codes.dtype not in (torch.int8, torch.uint8):
         raise BadState(codes_key, f"must be int8 or uint8, but is {codes.dtype}: {_WAS_CAST}")
-    (local,) = locals_of([codes])
-    if grids.shape != (wanted := (block_count(local.numel()),)):
-        raise BadState(grids_key, f"has shape {tuple(grids.shape)}, but needs {wanted}: one word for each block")
-    if not (grids.is_meta or _are_intact(local, grids)):
+    if not block_size_of(codes, grids):
+        wanted = (block_count(locals_of([codes])[0].numel(), BLOCK_SIZES[0]),)
+        raise BadState(grids_key, f"has shape {tuple(grids.shape)}, but needs a word for each block, such as {wanted}")
+    coded = CodedTensor(codes, grids.to(codes.device), dtype)
+    if not (coded.grids.is_meta or _is_intact(coded)):
         raise BadState(grids_key, f"is damaged: not all of its words are grids for {codes.dtype} codes")
-    return CodedTensor(codes, grids.to(codes.device), dtype)
+    return coded
 
 
 def _tensor_at(state: Mapping[str, Any], key: str) -> Tensor:
@@ -80,10 +75,11 @@ def _tensor_at(state: Mapping[str, Any], key: str) -> Tensor:
     return tensor
 
 
-def _are_intact(codes: Tensor, grids: Tensor) -> bool:
+def _is_intact(state: CodedTensor) -> bool:
     """Returns whether each block has a valid grid, or was reset by zeroing its codes and its grid in place."""
-    are_valid = BLOCK_CODES[codes.dtype].are_valid(grids)
+    are_valid = state.code.are_valid(state.grids)
     if are_valid.all():
         return True
-    are_zero = (grids == 0) & (block_maxima(codes.view(torch.uint8), codes).to(grids.device) == 0)
+    (codes,) = locals_of([state.codes])
+    are_zero = (state.grids == 0) & (block_maxima(codes.view(torch.uint8), codes, state.code.block_size) == 0)
     return bool((are_valid | are_zero).all())

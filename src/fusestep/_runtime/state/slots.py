@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from fusestep._backends.aten.blocks import block_count
 from fusestep._backends.aten.tensors import as_real, dense_of, outline
 from fusestep._backends.dtypes import working_dtype
 from fusestep._compiler.frontend import slots as declared
@@ -212,7 +213,8 @@ class CodedSlot(Slot):
 
     def make(self, owner: Owner) -> Tensor:
         codes = pages.empty_like(owner.param, self.code.dtype).zero_()
-        return CodedTensor(codes, packing.first_grids(self.code, codes), owner.param.dtype)
+        grids = torch.full((self._grid_count(codes),), self.code.first_grid, dtype=torch.int32, device=codes.device)
+        return CodedTensor(codes, grids, owner.param.dtype)
 
     def operands(self, value: Any) -> list[Any]:
         return [value.codes, value.grids] if isinstance(value, CodedTensor) else [value, value]
@@ -225,10 +227,17 @@ class CodedSlot(Slot):
         return shape_error(operand, param) or freed_error(operand, reasons)
 
     def is_stale(self, value: Any, entry: Entry, group: Mapping[str, Any]) -> bool:
-        return not self._is_usable(value, entry.param)
+        return not self._keeps_codes(value, entry.param) or len(value.grids) != self._grid_count(entry.param)
 
     def convert(self, value: Any, owner: Owner) -> Tensor:
-        return CodedTensor(*encode(value, self.code, owner.param), owner.param.dtype)
+        param = owner.param
+        if not self._keeps_codes(value, param):
+            return CodedTensor(*encode(value, self.code, param), param.dtype)
+        codes = pages.empty_like(param, self.code.dtype)
+        locals_of([codes])[0].copy_(locals_of([value.codes])[0])
+        # Where blocks are split, each part keeps the whole's grid, and so no value changes.
+        grids = value.grids.to(param.device).repeat_interleave(value.code.block_size // self.code.block_size)
+        return CodedTensor(codes, grids[: self._grid_count(param)], param.dtype)
 
     def load_error(self, value: Tensor, param: Tensor) -> str | None:
         return shape_error(value, param) or self.sharding_error(self.operands(value)[0], param)
@@ -238,16 +247,16 @@ class CodedSlot(Slot):
             value = self.convert(value, owner)
         return packing.portable(self.key, value) if isinstance(value, CodedTensor) else super().save(value, owner)
 
-    def _copy(self, value: Any, owner: Owner) -> Tensor:
-        if not self._is_usable(value, owner.param):
-            return self.convert(value, owner)
-        codes = pages.empty_like(owner.param, self.code.dtype)
-        locals_of([codes])[0].copy_(locals_of([value.codes])[0])
-        return CodedTensor(codes, value.grids.to(owner.param.device, copy=True).contiguous(), owner.param.dtype)
+    _copy = convert
 
-    def _is_usable(self, value: Any, param: Tensor) -> bool:
-        is_alike = isinstance(value, CodedTensor) and value.codes.dtype is self.code.dtype
-        return is_alike and value.shape == param.shape and follows_layout(value.codes, param)
+    def _keeps_codes(self, value: Any, param: Tensor) -> bool:
+        """Returns whether a value's codes can stay as they are."""
+        if not (isinstance(value, CodedTensor) and value.shape == param.shape and follows_layout(value.codes, param)):
+            return False
+        return value.code.dtype is self.code.dtype and value.code.block_size >= self.code.block_size
+
+    def _grid_count(self, like: Tensor) -> int:
+        return block_count(locals_of([like])[0].numel(), self.code.block_size)
 
 
 class ReducedSlot(Slot):

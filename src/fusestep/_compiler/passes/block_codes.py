@@ -78,17 +78,16 @@ class BlockCode(Codec):
     ) -> tuple[Integer, Integer]:
         """Returns the code and the grid. If it can, the grid tells a value of the size `scale` from zero.
 
-        One outlier must not lift the grid away from the other values. So the block is dealt into two interleaved halves,
-        and the grid reaches below the largest value of each. With `has_outlier`, it reaches as far as it can.
+        One outlier must not lift the grid away from the other values. So the block is split into two interleaved
+        halves, and the grid reaches below the largest value of each. With `has_outlier`, it reaches as far as it can.
         """
         bits = bits_of(value)
         size = self._size(bits)
         bias = _SIGN - self.huge  # takes what is huge, infinite or NaN below zero
         is_in_first = value.tracer.index() & 4  # the same lanes of each vector, so the halves cost no instruction
-        first, second = (
-            half.block_maximum().maximum(bias) - bias
-            for half in ((size + bias).where(is_in_first, 0), value.tracer.integer(0).where(is_in_first, size + bias))
-        )
+        biased, nothing = size + bias, value.tracer.integer(_SIGN)
+        halves = biased.where(is_in_first, nothing), nothing.where(is_in_first, biased)
+        first, second = (half.block_maximum().maximum(bias) - bias for half in halves)
         floor = first.minimum(second) - self.margin
         if has_outlier is not None:
             floor = value.tracer.integer(0).where(has_outlier, floor)

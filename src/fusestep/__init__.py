@@ -9,10 +9,12 @@ check_requirements()
 launch_if_asked()  # before torch is imported
 
 from fusestep import optim
-from fusestep._integrations import convert, patch, take_over
 from fusestep._integrations.backward import step_in_backward
+from fusestep._integrations.converting import convert
 from fusestep._integrations.explain import explain
+from fusestep._integrations.patching import patch
 from fusestep._integrations.scaler import GradScaler
+from fusestep._integrations.trainers import take_over
 from fusestep._ops.averaging import ema_update_
 from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from fusestep._ops.foreach import foreach

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
 from fusestep._runtime import device_support, kernel_check, pytorch_step
-from fusestep._runtime.distributed import shards
+from fusestep._runtime.distributed.sharding import keep_this_ranks_parts
 from fusestep._runtime.groups import Groups, name_at
 from fusestep._runtime.planning import plan_alone, plan_step, revise
 from fusestep._runtime.program import DEVICE_REASONS, Arguments
@@ -62,7 +62,7 @@ def _foreseen_plan(optimizer: Base) -> tuple[Plan, dict[int, tuple[str, list[str
     """
     groups, states, counters = optimizer.param_groups, optimizer.state, optimizer._hidden.counters
     plan = plan_step(optimizer._rule, groups, states, optimizer._step_options, includes_all=True, counters=counters)
-    revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in plan.flagged()])
+    keep_this_ranks_parts(plan, plan.flagged())
     known = {}
     changes: list[tuple[int, list[Any], Any]] = []
     for entry in plan.flagged():

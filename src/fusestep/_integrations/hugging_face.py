@@ -20,7 +20,7 @@ from fusestep._ops import zeroing
 from fusestep._ops.clipping import clip_grad_norm_, clip_grad_value_, get_total_norm
 from fusestep._ops.gradients import as_list
 from fusestep._ops.modules import ParameterSnapshot
-from fusestep._runtime.distributed.shards import any_sharded
+from fusestep._runtime.distributed.shards import as_plain_tensor
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import OVERFLOWED
 from fusestep.optim._base import Base
@@ -38,10 +38,8 @@ def take_over_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
     for optimizer in accelerator._optimizers:
         convert_if_supported(optimizer, options, keep_type=bool(engine))
     _take_over_clipping(accelerator)
-    if engine:  # which may never call `prepare_optimizer`
-        wrap(accelerator, "prepare", _prepare_for_engine)
-    else:
-        wrap(accelerator, "prepare_optimizer", _prepare, options)
+    # An engine may never call `prepare_optimizer`.
+    wrap(accelerator, "prepare" if engine else "prepare_optimizer", _prepare, options, bool(engine))
 
 
 def _engine_of(accelerator: Any) -> str | None:
@@ -50,15 +48,10 @@ def _engine_of(accelerator: Any) -> str | None:
     return None if kind == "NO" or kind.startswith("MULTI_") or accelerator.is_fsdp2 else kind
 
 
-def _prepare(prepare: Callable[..., Any], options: dict[str, Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    convert_if_supported(optimizer, options)
-    return prepare(optimizer, *args, **kwargs)
-
-
-def _prepare_for_engine(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    for value in args:
+def _prepare(prepare: Callable[..., Any], options: dict[str, Any], keep_type: bool, *args: Any, **kwargs: Any) -> Any:
+    for value in (*args, *kwargs.values()):
         if isinstance(value, torch.optim.Optimizer):
-            convert_if_supported(value, {}, keep_type=True)
+            convert_if_supported(value, options, keep_type)
     return prepare(*args, **kwargs)
 
 
@@ -74,10 +67,8 @@ def _take_over_clipping(accelerator: Any) -> None:
 def _clip_norm(accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
     accelerator.unscale_gradients()
     if max_norm == math.inf:  # clipping to that would turn all gradients into NaN if one were infinite
-        norm: Any = get_total_norm([p.grad for p in as_list(parameters) if p.grad is not None], norm_type)
-    else:
-        norm = clip_grad_norm_(parameters, max_norm, norm_type)
-    return norm.full_tensor() if any_sharded([norm]) else norm
+        return as_plain_tensor(get_total_norm([p.grad for p in as_list(parameters) if p.grad is not None], norm_type))
+    return as_plain_tensor(clip_grad_norm_(parameters, max_norm, norm_type))
 
 
 def _clip_value(accelerator: Any, parameters: Any, clip_value: float) -> None:
@@ -94,8 +85,8 @@ def take_over_trainer(trainer: Any, options: dict[str, Any]) -> None:
     _convert_optimizer(trainer, options)
     wrap(trainer, "create_optimizer", _create_optimizer, trainer, options)
     callbacks = trainer.callback_handler.callbacks
-    callbacks[:] = [known for known in callbacks if not isinstance(known, _AfterBackward | _Modes)]
-    callbacks.insert(0, modes := type("FusestepModes", (_Modes, TrainerCallback), {})(trainer))
+    callbacks[:] = [known for known in callbacks if not isinstance(known, _AfterBackward | Modes)]
+    callbacks.insert(0, modes := type("FusestepModes", (Modes, TrainerCallback), {})(trainer))
     for name in filter(partial(hasattr, trainer), _ON_THE_AVERAGE):
         wrap(trainer, name, Modes.on_the_average, modes)
     if engine:
@@ -119,23 +110,6 @@ def _create_optimizer(create: Callable[..., Any], trainer: Any, options: dict[st
 def _convert_optimizer(trainer: Any, options: dict[str, Any]) -> None:
     if trainer.optimizer is not None:
         convert_if_supported(trainer.optimizer, options, keep_type=bool(_engine_of(trainer.accelerator)))
-
-
-class _Modes(Modes):
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
-
-    def optimizers(self) -> list[Any]:
-        return [self.trainer.optimizer]
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.begin_step()
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.end_step()
-
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.use_average()
 
 
 class _AfterBackward:

@@ -51,8 +51,8 @@ def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any],
 
 def _switch_modes_in(trainer: Any, module: Any) -> None:
     for package in (name.rstrip(".") for name in _PACKAGES):
-        if is_instance(trainer, f"{package}.Trainer") and not any(isinstance(x, _Modes) for x in trainer.callbacks):
-            modes = type("FusestepModes", (_Modes, sys.modules[package].Callback), {})(trainer)
+        if is_instance(trainer, f"{package}.Trainer") and not any(isinstance(x, Modes) for x in trainer.callbacks):
+            modes = type("FusestepModes", (Modes, sys.modules[package].Callback), {})(trainer)
             trainer.callbacks.insert(0, modes)
             wrap(trainer, "save_checkpoint", Modes.on_the_average, modes)
             wrap(module, "on_train_batch_start", _start_batch, module)
@@ -60,27 +60,8 @@ def _switch_modes_in(trainer: Any, module: Any) -> None:
 
 def _start_batch(on_train_batch_start: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     """Switches to training where the callbacks are set aside, as in a search for the learning rate."""
-    _Modes(module.trainer).begin_step()
+    Modes(module.trainer).begin_step()
     return on_train_batch_start(*args, **kwargs)
-
-
-class _Modes(Modes):
-    def __init__(self, trainer: Any) -> None:
-        self.trainer = trainer
-
-    def optimizers(self) -> Any:
-        return self.trainer.optimizers
-
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self.begin_step()
-
-    def on_train_batch_end(self, *_: Any, **__: Any) -> None:
-        self.end_step()
-
-    def on_validation_start(self, *_: Any) -> None:
-        self.use_average()
-
-    on_train_end = on_exception = on_validation_start
 
 
 def _clip_in_the_step(

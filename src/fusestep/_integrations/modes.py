@@ -1,6 +1,6 @@
 """Switches the modes of a schedule-free optimizer for a trainer, so that it evaluates and saves the average."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 
@@ -14,19 +14,24 @@ class Modes:
 
     is_in_step = False  # whether more of a training step may follow, with no hook to switch back before it
 
-    def optimizers(self) -> Iterable[Any]:
-        raise NotImplementedError
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
 
-    def begin_step(self) -> None:
+    def begin_step(self, *_: Any, **__: Any) -> None:
         self.is_in_step = True
         self._switch("train")
 
-    def end_step(self) -> None:
+    def end_step(self, *_: Any, **__: Any) -> None:
         self.is_in_step = False
 
-    def use_average(self) -> None:
+    def use_average(self, *_: Any, **__: Any) -> None:
         self.is_in_step = False
         self._switch("eval")
+
+    # The events of transformers' Trainer, and then Lightning's.
+    on_step_begin = on_train_batch_start = begin_step
+    on_step_end = on_train_batch_end = end_step
+    on_train_end = on_validation_start = on_exception = use_average
 
     @staticmethod
     def on_the_average(method: Callable[..., Any], modes: "Modes", *args: Any, **kwargs: Any) -> Any:
@@ -40,5 +45,6 @@ class Modes:
                 modes.begin_step()
 
     def _switch(self, mode: str) -> None:
-        for optimizer in filter(has_modes, self.optimizers()):
+        optimizers = [self.trainer.optimizer] if hasattr(self.trainer, "optimizer") else self.trainer.optimizers
+        for optimizer in filter(has_modes, optimizers):
             getattr(optimizer, mode)()

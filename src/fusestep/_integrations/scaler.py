@@ -14,7 +14,7 @@ from fusestep._native import Path
 from fusestep._ops.gradients import gradients_of
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
-from fusestep._runtime.distributed import shards
+from fusestep._runtime.distributed.shards import is_split_over_ranks
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import NO_RESULT, OVERFLOWED, StepResult
 from fusestep._runtime.options import FIND_INF
@@ -34,29 +34,24 @@ class GradScaler(torch.amp.GradScaler):
     @uncompiled
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale. For sharded ones, all ranks learn whether any has an overflow."""
-        params = self._scaled_shards(optimizer)
-        if not params or (scale := loss_scale(self)) is None:
+        if not self._must_ask_ranks(optimizer) or (scale := loss_scale(self)) is None:
             super().unscale_(optimizer)
             return
-        grads = gradients_of(params, SCALE, Path.KERNEL)
+        grads = gradients_of(params_of(optimizer.param_groups), SCALE, Path.KERNEL)
         overflowed = StepResult(Statistics(probe=grads.total_norm(math.inf).probe)).skipped()
         grads.rewrite(read_scalar("the scale", scale.double().reciprocal()))
         _record(self, optimizer, OptState.UNSCALED, overflowed, scale)
 
-    def _scaled_shards(self, optimizer: Optimizer) -> list[Tensor]:
-        """The parameters, if some are sharded and their gradients have yet to be unscaled."""
-        if not (self.is_enabled() and shards.is_distributed()):
-            return []
-        params = params_of(optimizer.param_groups)
-        return (
-            params if shards.any_sharded(params) and scaler_record(self, optimizer)["stage"] is OptState.READY else []
-        )
+    def _must_ask_ranks(self, optimizer: Optimizer) -> bool:
+        """Whether the gradients have yet to be unscaled, and an overflow may be on another rank alone."""
+        is_scaled = self.is_enabled() and scaler_record(self, optimizer)["stage"] is OptState.READY
+        return is_scaled and is_split_over_ranks(params_of(optimizer.param_groups))
 
     @uncompiled
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Steps the optimizer on unscaled gradients, or changes nothing if one of them is NaN or infinite."""
         if not (self.is_enabled() and isinstance(optimizer, Base)):
-            if self._scaled_shards(optimizer):  # for a fused optimizer, PyTorch would look for overflows by itself
+            if self._must_ask_ranks(optimizer):  # for a fused optimizer, PyTorch would look for overflows by itself
                 self.unscale_(optimizer)
             return super().step(optimizer, *args, **kwargs)
         scale, record = loss_scale(self), scaler_record(self, optimizer)

@@ -18,7 +18,9 @@ _are_transforms_active = torch._C._are_functorch_transforms_active
 _mode_count = torch._C._len_torch_dispatch_stack  # which is much cheaper to ask
 frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 without_subclass_handlers: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
-flattened: Callable[[Any], list[Any]] = import_module("torch.utils._pytree").tree_leaves
+_pytree = import_module("torch.utils._pytree")
+flattened: Callable[[Any], list[Any]] = _pytree.tree_leaves
+mapped_over_tensors: Callable[..., Any] = functools.partial(_pytree.tree_map_only, torch.Tensor)
 
 
 def is_recording() -> bool:

@@ -20,10 +20,8 @@ class Adadelta(Base, torch.optim.Adadelta):
         param = param - lr * delta
 
     Args:
-        lr: the learning rate.
         rho: the decay rate of both running means.
         eps: is added under both roots.
-        weight_decay: adds this multiple of the weights to the gradient.
     """
 
     state_slots = {"step": Scalar(), "square_avg": PerElement(), "acc_delta": PerElement()}

@@ -22,11 +22,8 @@ class Adagrad(Base, torch.optim.Adagrad):
         param = param - lr / (1 + (step - 1) * lr_decay) * grad / (sqrt(sum) + eps)
 
     Args:
-        lr: the learning rate.
         lr_decay: how fast the learning rate falls with the number of steps.
-        weight_decay: adds this multiple of the weights to the gradient.
         initial_accumulator_value: where `sum` starts.
-        eps: is added to the denominator.
     """
 
     state_slots = {"step": Scalar(), "sum": PerElement("initial_accumulator_value")}

@@ -21,10 +21,6 @@ class Adam(Base, torch.optim.Adam):
         param = param - lr * exp_avg / (1 - beta1**step) / denom
 
     Args:
-        lr: the learning rate.
-        betas: the decay rates of the gradient's running mean and of its square's.
-        eps: is added to the denominator.
-        weight_decay: adds this multiple of the weights to the gradient.
         amsgrad: divides by the largest `exp_avg_sq` so far, in place of the latest.
         decoupled_weight_decay: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
     """
@@ -95,9 +91,6 @@ class AdamW(Adam, torch.optim.AdamW):
         param = param - lr * exp_avg / (1 - beta1**step) / denom
 
     Args:
-        lr: the learning rate.
-        betas: the decay rates of the gradient's running mean and of its square's.
-        eps: is added to the denominator.
         weight_decay: shrinks the weights by `lr * weight_decay`.
         amsgrad: divides by the largest `exp_avg_sq` so far, in place of the latest.
     """

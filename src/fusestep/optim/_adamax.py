@@ -19,10 +19,8 @@ class Adamax(Base, torch.optim.Adamax):
         param = param - lr * exp_avg / (1 - beta1**step) / exp_inf
 
     Args:
-        lr: the learning rate.
         betas: the decay rates of the gradient's running mean and of the maximum.
         eps: keeps the maximum above zero.
-        weight_decay: adds this multiple of the weights to the gradient.
     """
 
     state_slots = {"step": Scalar(), "exp_avg": PerElement(), "exp_inf": PerElement()}

@@ -1,6 +1,6 @@
 """AdEMAMix (Pagliardini et al., 2025), with the arguments of bitsandbytes'."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -21,12 +21,10 @@ class AdEMAMix(Base):
         param = param - lr * (m1 / (1 - beta1**step) + alpha * m2) / (sqrt(nu / (1 - beta2**step)) + eps)
 
     Args:
-        lr: the learning rate.
         betas: the decay rates of the fast mean, of the mean square, and of the slow mean.
         alpha: the slow mean's weight.
         t_alpha: the steps over which that weight rises from zero.
         t_beta3: the steps over which the slow mean's half-life rises from the fast one's.
-        eps: is added to the denominator.
         weight_decay: shrinks the weights by `lr * weight_decay`.
     """
 
@@ -75,17 +73,15 @@ class AdEMAMix(Base):
                 state["nu"] = state.pop(square)
         return state
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            betas: tuple[Number, Number, Number] = ...,
-            alpha: float = ...,
-            t_alpha: int | None = ...,
-            t_beta3: int | None = ...,
-            eps: float = ...,
-            weight_decay: float = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        betas: tuple[Number, Number, Number] = ...,
+        alpha: float = ...,
+        t_alpha: int | None = ...,
+        t_beta3: int | None = ...,
+        eps: float = ...,
+        weight_decay: float = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

@@ -1,7 +1,5 @@
 """ADOPT (Taniguchi et al., 2024), with the arguments and state of timm's."""
 
-from typing import TYPE_CHECKING
-
 from fusestep.optim._base import Base
 from fusestep.optim._steps import nan_unless_finite
 from fusestep.optim._typing import Number, Options, ParamsT, Unpack
@@ -24,11 +22,9 @@ class Adopt(Base):
             param = param - lr * exp_avg
 
     Args:
-        lr: the learning rate.
         betas: the decay rates of the normalised gradient's mean, and of the squared gradient's.
         eps: the smallest denominator.
         clip_exp: how fast the limit on normalised gradients grows. None does not clamp.
-        weight_decay: adds this multiple of the weights to the gradient.
         decoupled: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
         corrected_weight_decay: multiplies the decoupled weight decay by `lr / max_lr_snapshot`.
         max_lr_snapshot: the peak of the learning rate; by default, `lr`.
@@ -75,21 +71,19 @@ class Adopt(Base):
             param = param * (1 - (lr * lr / max_lr_snapshot if corrected_weight_decay else lr) * weight_decay)
         return param - lr * (cautious(update, grad) if caution else update)
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            betas: tuple[Number, Number] = ...,
-            eps: float = ...,
-            clip_exp: float | None = ...,
-            weight_decay: float = ...,
-            *,
-            decoupled: bool = ...,
-            corrected_weight_decay: bool = ...,
-            max_lr_snapshot: float | None = ...,
-            caution: bool = ...,
-            maximize: bool = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        betas: tuple[Number, Number] = ...,
+        eps: float = ...,
+        clip_exp: float | None = ...,
+        weight_decay: float = ...,
+        *,
+        decoupled: bool = ...,
+        corrected_weight_decay: bool = ...,
+        max_lr_snapshot: float | None = ...,
+        caution: bool = ...,
+        maximize: bool = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

@@ -23,7 +23,6 @@ class ASGD(Base, torch.optim.ASGD):
         lambd: how fast the rate falls. It also shrinks the weights.
         alpha: the power with which the rate falls.
         t0: the step at which averaging begins.
-        weight_decay: adds this multiple of the weights to the gradient.
     """
 
     state_slots = {"step": Scalar(), "eta": Scalar("lr"), "mu": Scalar(1.0), "ax": PerElement()}

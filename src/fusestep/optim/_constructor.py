@@ -71,8 +71,9 @@ def with_signature(signature: Signature, constructor: Callable[..., None]) -> Ca
 
 
 def is_generated(constructor: Callable[..., None]) -> bool:
-    """Returns whether `with_signature` made it."""
-    return constructor.__module__ == __name__
+    """Returns whether `with_signature` made it, or it is a built-in optimizer's stub, whose defaults are `...`."""
+    is_stub = constructor.__module__.startswith("fusestep.") and ... in (constructor.__defaults__ or ())
+    return is_stub or constructor.__module__ == __name__
 
 
 def spell_out_options(constructor: Any) -> None:

@@ -1,20 +1,9 @@
 """LAMB (You et al., 2020), with the arguments and state of timm's."""
 
-from typing import TYPE_CHECKING
-
 from fusestep.optim._base import Base
+from fusestep.optim._steps import cautious, trust_ratio
 from fusestep.optim._typing import Number, Options, ParamsT, Unpack
-from fusestep.optim.rules import (
-    Finite,
-    Fraction,
-    NonNegative,
-    PerElement,
-    PerGroup,
-    State,
-    Value,
-    cautious,
-    trust_ratio,
-)
+from fusestep.optim.rules import Finite, Fraction, NonNegative, PerElement, PerGroup, State, Value
 
 
 class Lamb(Base):
@@ -30,10 +19,7 @@ class Lamb(Base):
         param = param - lr * norm(param) / norm(update) * update
 
     Args:
-        lr: the learning rate.
         bias_correction: corrects the running means for their start at zero.
-        betas: the decay rates of the gradient's running mean and of its square's.
-        eps: is added to the denominator.
         weight_decay: adds this multiple of the weights to the update. A group with 0 steps as Adam does.
         grad_averaging: False adds whole gradients to the mean, in place of `1 - betas[0]` of each.
         trust_clip: never makes a step longer than Adam's.
@@ -86,23 +72,21 @@ class Lamb(Base):
             lr = lr * (ratio.clamp(max=1) if trust_clip else ratio)
         return param - lr * update
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            *,
-            bias_correction: bool = ...,
-            betas: tuple[Number, Number] = ...,
-            eps: float = ...,
-            weight_decay: float = ...,
-            grad_averaging: bool = ...,
-            trust_clip: bool = ...,
-            always_adapt: bool = ...,
-            caution: bool = ...,
-            decoupled_decay: bool = ...,
-            corrected_weight_decay: bool = ...,
-            max_lr_snapshot: float | None = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        *,
+        bias_correction: bool = ...,
+        betas: tuple[Number, Number] = ...,
+        eps: float = ...,
+        weight_decay: float = ...,
+        grad_averaging: bool = ...,
+        trust_clip: bool = ...,
+        always_adapt: bool = ...,
+        caution: bool = ...,
+        decoupled_decay: bool = ...,
+        corrected_weight_decay: bool = ...,
+        max_lr_snapshot: float | None = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

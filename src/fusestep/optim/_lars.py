@@ -1,7 +1,5 @@
 """LARS (You et al., 2017), with the arguments and state of timm's."""
 
-from typing import TYPE_CHECKING
-
 from fusestep.optim._base import Base
 from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
@@ -18,13 +16,11 @@ class Lars(Base):
         param = param - lr * momentum_buffer
 
     Args:
-        lr: the learning rate.
         momentum: the decay rate of the running sum of scaled gradients.
         dampening: the share of each gradient that is left out of the momentum.
         weight_decay: adds this multiple of the weights to the gradient. A group with 0 steps as SGD does.
         nesterov: uses Nesterov's momentum, which looks one step ahead.
         trust_coeff: the scaled gradient's norm, as a share of the tensor's.
-        eps: is added to the denominator.
         trust_clip: never makes a step longer than SGD's (LARC).
         always_adapt: applies the ratio of norms also where `weight_decay` is 0.
     """
@@ -62,20 +58,18 @@ class Lars(Base):
             grad = grad + momentum * buffer if nesterov else buffer
         return param - lr * grad
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            momentum: float = ...,
-            dampening: float = ...,
-            weight_decay: float = ...,
-            *,
-            nesterov: bool = ...,
-            trust_coeff: float = ...,
-            eps: float = ...,
-            trust_clip: bool = ...,
-            always_adapt: bool = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        momentum: float = ...,
+        dampening: float = ...,
+        weight_decay: float = ...,
+        *,
+        nesterov: bool = ...,
+        trust_coeff: float = ...,
+        eps: float = ...,
+        trust_clip: bool = ...,
+        always_adapt: bool = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

@@ -1,7 +1,5 @@
 """Lion (Chen et al., 2023)."""
 
-from typing import TYPE_CHECKING
-
 from fusestep.optim._base import Base
 from fusestep.optim._steps import nan_unless_finite
 from fusestep.optim._typing import Number, Options, ParamsT, Unpack
@@ -19,7 +17,6 @@ class Lion(Base):
         exp_avg = beta2 * exp_avg + (1 - beta2) * grad
 
     Args:
-        lr: the learning rate.
         betas: the momentum's share of the blend, and its decay rate.
         weight_decay: shrinks the weights by `lr * weight_decay`.
     """
@@ -47,15 +44,13 @@ class Lion(Base):
         state["exp_avg"] = beta2 * state["exp_avg"] + (1 - beta2) * grad
         return param - lr * direction
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            betas: tuple[Number, Number] = ...,
-            weight_decay: float = ...,
-            *,
-            maximize: bool = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        betas: tuple[Number, Number] = ...,
+        weight_decay: float = ...,
+        *,
+        maximize: bool = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

@@ -24,10 +24,6 @@ class NAdam(Base, torch.optim.NAdam):
         param = param - lr * ahead / (sqrt(exp_avg_sq / (1 - beta2**step)) + eps)
 
     Args:
-        lr: the learning rate.
-        betas: the decay rates of the gradient's running mean and of its square's.
-        eps: is added to the denominator.
-        weight_decay: adds this multiple of the weights to the gradient.
         momentum_decay: how fast the momentum warms up.
         decoupled_weight_decay: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
     """

@@ -1,7 +1,7 @@
 """Prodigy (Mishchenko and Defazio, 2024), with the arguments and state of prodigyopt's."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -41,7 +41,6 @@ class Prodigy(Base):
 
     Args:
         lr: multiplies the estimate. A group with 0 is left alone.
-        betas: the decay rates of the gradient's running mean and of its square's.
         beta3: the decay rate of the sums behind the estimate; by default, the root of `betas[1]`.
         eps: is added to the denominator, times `d`.
         weight_decay: shrinks the weights by `d * lr * weight_decay`.
@@ -121,22 +120,20 @@ class Prodigy(Base):
                 state[key] = state[key].expand(param.numel()).reshape(param.shape)
         return state
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            betas: tuple[Number, Number] = ...,
-            beta3: float | None = ...,
-            eps: float = ...,
-            weight_decay: float = ...,
-            *,
-            decouple: bool = ...,
-            use_bias_correction: bool = ...,
-            safeguard_warmup: bool = ...,
-            d0: float = ...,
-            d_coef: float = ...,
-            growth_rate: float = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        betas: tuple[Number, Number] = ...,
+        beta3: float | None = ...,
+        eps: float = ...,
+        weight_decay: float = ...,
+        *,
+        decouple: bool = ...,
+        use_bias_correction: bool = ...,
+        safeguard_warmup: bool = ...,
+        d0: float = ...,
+        d_coef: float = ...,
+        growth_rate: float = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

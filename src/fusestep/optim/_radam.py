@@ -26,10 +26,6 @@ class RAdam(Base, torch.optim.RAdam):
         param = param - lr * update
 
     Args:
-        lr: the learning rate.
-        betas: the decay rates of the gradient's running mean and of its square's.
-        eps: is added to the denominator.
-        weight_decay: adds this multiple of the weights to the gradient.
         decoupled_weight_decay: shrinks the weights by `lr * weight_decay` instead, as AdamW does.
     """
 

@@ -19,10 +19,7 @@ class RMSprop(Base, torch.optim.RMSprop):
         param = param - lr * momentum_buffer
 
     Args:
-        lr: the learning rate.
         alpha: the decay rate of the running means.
-        eps: is added to the denominator.
-        weight_decay: adds this multiple of the weights to the gradient.
         momentum: the decay rate of the running sum of updates.
         centered: divides by the gradient's running standard deviation instead.
     """

@@ -1,7 +1,5 @@
 """Adagrad with one sum for each row, with the arguments and state of TorchRec's."""
 
-from typing import TYPE_CHECKING
-
 from fusestep.optim._base import Base
 from fusestep.optim._typing import Number, Options, ParamsT, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerRow, Scalar, State, Value
@@ -18,11 +16,9 @@ class RowWiseAdagrad(Base):
         param = param - lr / (1 + (step - 1) * lr_decay) * grad / (sqrt(sum) + eps)
 
     Args:
-        lr: the learning rate.
         lr_decay: how fast the learning rate falls with the number of steps.
         weight_decay: adds this multiple of the weights to the gradient. It moves every row, unless `lazy` is set.
         initial_accumulator_value: where `sum` starts.
-        eps: is added to the denominator.
     """
 
     state_slots = {"step": Scalar(), "sum": PerRow("initial_accumulator_value")}
@@ -49,17 +45,15 @@ class RowWiseAdagrad(Base):
         state["sum"] += (grad * grad).mean(dim=-1, keepdim=True)
         return param - grad * (rate / (state["sum"].sqrt() + eps))
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            lr_decay: float = ...,
-            weight_decay: float = ...,
-            initial_accumulator_value: float = ...,
-            eps: float = ...,
-            *,
-            maximize: bool = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        lr_decay: float = ...,
+        weight_decay: float = ...,
+        initial_accumulator_value: float = ...,
+        eps: float = ...,
+        *,
+        maximize: bool = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

@@ -1,6 +1,6 @@
 """Schedule-free AdamW (Defazio et al., 2024), with the arguments and state of schedulefree's."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -27,9 +27,7 @@ class AdamWScheduleFree(Base):
         param = beta1 * average + (1 - beta1) * z
 
     Args:
-        lr: the learning rate.
         betas: how near to the average gradients are taken, and the decay rate of their mean square.
-        eps: is added to the denominator.
         weight_decay: adds this multiple of the weights to the update.
         warmup_steps: the steps over which the learning rate rises from zero.
         r: a step's weight in the average is multiplied by `step**r`.
@@ -103,7 +101,7 @@ class AdamWScheduleFree(Base):
                 moves.setdefault((weight, precision), []).append(alias)
         with Uninterrupted():
             if moves:
-                mover = _TowardGradient([{"params": own, "weight": w, "precision": p} for (w, p), own in moves.items()])
+                mover = _TowardGradient([{"params": moves[w, p], "weight": w, "precision": p} for w, p in moves])
                 mover.state.update(states)
                 mover.step()
             for group in groups:
@@ -119,20 +117,18 @@ class AdamWScheduleFree(Base):
         if not (is_only_starting or all(group["train_mode"] for group in self.param_groups)):
             raise RuntimeError("the optimizer is in eval mode: call optimizer.train() before training")
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number = ...,
-            betas: tuple[Number, Number] = ...,
-            eps: float = ...,
-            weight_decay: float = ...,
-            warmup_steps: int = ...,
-            r: float = ...,
-            weight_lr_power: float = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number = ...,
+        betas: tuple[Number, Number] = ...,
+        eps: float = ...,
+        weight_decay: float = ...,
+        warmup_steps: int = ...,
+        r: float = ...,
+        weight_lr_power: float = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule
 
 
 class _TowardGradient(Base):

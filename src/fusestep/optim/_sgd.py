@@ -21,10 +21,8 @@ class SGD(Base, torch.optim.SGD):
         param = param - lr * (grad + momentum * momentum_buffer if nesterov else momentum_buffer)
 
     Args:
-        lr: the learning rate.
         momentum: the decay rate of the running sum of gradients. With 0, no state is kept.
         dampening: the share of each gradient that is left out of the momentum.
-        weight_decay: adds this multiple of the weights to the gradient.
         nesterov: uses Nesterov's momentum, which looks one step ahead.
     """
 

@@ -22,8 +22,6 @@ class SparseAdam(Base, torch.optim.SparseAdam):
         param = param - lr * sqrt(1 - beta2**step) / (1 - beta1**step) * exp_avg / (sqrt(exp_avg_sq) + eps)
 
     Args:
-        lr: the learning rate.
-        betas: the decay rates of the gradient's running mean and of its square's.
         eps: is added to the denominator, before bias correction.
     """
 

@@ -1,6 +1,6 @@
 """StableAdamW (Wortsman et al., 2023), with the arguments and state of optimi's."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -23,10 +23,7 @@ class StableAdamW(Base):
         param = param * (1 - rate * weight_decay) - rate * exp_avg / (sqrt(exp_avg_sq) + eps)
 
     Args:
-        lr: the learning rate.
-        betas: the decay rates of the gradient's running mean and of its square's.
         weight_decay: shrinks the weights by `lr * weight_decay`.
-        eps: is added to the denominator.
         decouple_lr: shrinks the weights by `lr / max_lr * weight_decay` instead.
         max_lr: the peak of the learning rate; by default, `lr`.
     """
@@ -68,17 +65,15 @@ class StableAdamW(Base):
         """Drops what only optimi reads. Its Kahan sum is as large as the parameter."""
         return {key: value for key, value in state.items() if key not in ("eps_sq", "kahan_comp")}
 
-    if TYPE_CHECKING:
-
-        def __init__(
-            self,
-            params: ParamsT,
-            lr: Number,
-            betas: tuple[Number, Number] = ...,
-            weight_decay: float = ...,
-            eps: float = ...,
-            *,
-            decouple_lr: bool = ...,
-            max_lr: float | None = ...,
-            **options: Unpack[Options],
-        ) -> None: ...
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Number,
+        betas: tuple[Number, Number] = ...,
+        weight_decay: float = ...,
+        eps: float = ...,
+        *,
+        decouple_lr: bool = ...,
+        max_lr: float | None = ...,
+        **options: Unpack[Options],
+    ) -> None: ...  # for editors: `Base` generates it from the rule

@@ -1,14 +1,20 @@
-"""One step on lists of tensors, with the signatures of PyTorch's functional optimizers.
+"""One step on lists of tensors, with the arguments of PyTorch's `torch.optim.sgd.sgd` and its like.
 
 `has_sparse_grad` and `has_complex` are accepted and ignored: both are found for each tensor. With `grad_scale`,
 gradients are divided by it and left so. If `found_inf` is not zero, nothing changes.
 """
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.optim.adagrad import adagrad as pytorch_adagrad
+from torch.optim.adam import adam as pytorch_adam
+from torch.optim.adamw import adamw as pytorch_adamw
+from torch.optim.sgd import sgd as pytorch_sgd
 
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._runtime.options import read_options
@@ -22,125 +28,68 @@ from fusestep.optim._sgd import SGD
 
 __all__ = ["adagrad", "adam", "adamw", "sgd"]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Arguments = dict[str, Any]
+
 if not TYPE_CHECKING and hasattr(torch.optim, "functional"):  # newer versions have it, with more optimizers
     _others = [name for name in torch.optim.functional.__all__ if name not in __all__]
     globals().update({name: getattr(torch.optim.functional, name) for name in _others})
     __all__ += _others
 
 
-def sgd(
-    params: list[Tensor],
-    d_p_list: list[Tensor],
-    momentum_buffer_list: list[Tensor | None],
-    has_sparse_grad: bool = False,
-    foreach: bool | None = None,
-    fused: bool | None = None,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-    *,
-    weight_decay: float,
-    momentum: float,
-    lr: float | Tensor,
-    dampening: float,
-    nesterov: bool,
-    maximize: bool,
-) -> None:
+def _with_signature_of(theirs: _Function) -> Callable[[Callable[[_Arguments], None]], _Function]:
+    """Returns a decorator for a function that takes all arguments of PyTorch's function as one dict."""
+    signature = inspect.signature(theirs)
+    parameters = signature.parameters
+    positional = [name for name, parameter in parameters.items() if parameter.kind is not parameter.KEYWORD_ONLY]
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+    def decorate(function: Callable[[_Arguments], None]) -> _Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> None:
+            given = dict(zip(positional, args, strict=False), **kwargs)
+            if len(given) != len(args) + len(kwargs) or (arguments := defaults | given).keys() != parameters.keys():
+                signature.bind(*args, **kwargs)  # for its error; it is too slow for every step
+            function(arguments)
+
+        call.__signature__ = signature  # type: ignore[attr-defined]
+        return cast(_Function, call)
+
+    return decorate
+
+
+@_with_signature_of(pytorch_sgd)
+def sgd(arguments: _Arguments) -> None:
     """A step of `SGD`. A None in `momentum_buffer_list` is replaced by that parameter's new buffer."""
-    arguments = dict(locals())
     # There is no flag for it here: PyTorch's form is differentiable wherever autograd would record it.
-    numbers = lr, weight_decay, momentum, dampening
-    arguments["differentiable"] = not fused and _is_recorded(params, [*d_p_list, *momentum_buffer_list, *numbers])
+    numbers = [arguments[name] for name in ("lr", "weight_decay", "momentum", "dampening")]
+    inputs = [*arguments["d_p_list"], *arguments["momentum_buffer_list"], *numbers]
+    arguments["differentiable"] = not arguments["fused"] and _is_recorded(arguments["params"], inputs)
     _step(SGD._rule, arguments, "d_p_list", momentum_buffer="momentum_buffer_list")
 
 
-def adagrad(
-    params: list[Tensor],
-    grads: list[Tensor],
-    state_sums: list[Tensor],
-    state_steps: list[Tensor],
-    fused: bool | None = None,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-    has_sparse_grad: bool = False,
-    foreach: bool | None = None,
-    differentiable: bool = False,
-    has_complex: bool = False,
-    *,
-    lr: float | Tensor,
-    weight_decay: float,
-    lr_decay: float,
-    eps: float,
-    maximize: bool,
-) -> None:
+@_with_signature_of(pytorch_adagrad)
+def adagrad(arguments: _Arguments) -> None:
     """A step of `Adagrad`."""
-    _step(Adagrad._rule, dict(locals()), "grads", sum="state_sums", step="state_steps")
+    _step(Adagrad._rule, arguments, "grads", sum="state_sums", step="state_steps")
 
 
-def adam(
-    params: list[Tensor],
-    grads: list[Tensor],
-    exp_avgs: list[Tensor],
-    exp_avg_sqs: list[Tensor],
-    max_exp_avg_sqs: list[Tensor],
-    state_steps: list[Tensor],
-    foreach: bool | None = None,
-    capturable: bool = False,
-    differentiable: bool = False,
-    fused: bool | None = None,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-    has_complex: bool = False,
-    decoupled_weight_decay: bool = False,
-    *,
-    amsgrad: bool,
-    beta1: float | Tensor,
-    beta2: float | Tensor,
-    lr: float | Tensor,
-    weight_decay: float,
-    eps: float,
-    maximize: bool,
-) -> None:
+@_with_signature_of(pytorch_adam)
+def adam(arguments: _Arguments) -> None:
     """A step of `Adam`. `max_exp_avg_sqs` is read only with `amsgrad`."""
-    _step(
-        Adam._rule,
-        dict(locals(), betas=(beta1, beta2)),
-        "grads",
-        exp_avg="exp_avgs",
-        exp_avg_sq="exp_avg_sqs",
-        max_exp_avg_sq="max_exp_avg_sqs",
-        step="state_steps",
-    )
+    lists = {key: f"{key}s" for key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")}
+    arguments["betas"] = arguments["beta1"], arguments["beta2"]
+    _step(Adam._rule, arguments, "grads", **lists, step="state_steps")
 
 
-def adamw(
-    params: list[Tensor],
-    grads: list[Tensor],
-    exp_avgs: list[Tensor],
-    exp_avg_sqs: list[Tensor],
-    max_exp_avg_sqs: list[Tensor],
-    state_steps: list[Tensor],
-    foreach: bool | None = None,
-    capturable: bool = False,
-    differentiable: bool = False,
-    fused: bool | None = None,
-    grad_scale: Tensor | None = None,
-    found_inf: Tensor | None = None,
-    has_complex: bool = False,
-    *,
-    amsgrad: bool,
-    beta1: float | Tensor,
-    beta2: float | Tensor,
-    lr: float | Tensor,
-    weight_decay: float,
-    eps: float,
-    maximize: bool,
-) -> None:
+@_with_signature_of(pytorch_adamw)
+def adamw(arguments: _Arguments) -> None:
     """A step of `AdamW`."""
-    adam(**locals(), decoupled_weight_decay=True)
+    adam(**arguments, decoupled_weight_decay=True)
 
 
 @uncompiled
-def _step(rule: Rule, group: dict[str, Any], grads: str, **state: str) -> None:
+def _step(rule: Rule, group: _Arguments, grads: str, **state: str) -> None:
     """Takes a step, with the caller's arguments as the group. `grads` and `state` name the lists."""
     scalars, path, signature_for = settings_of(rule, group)
     options = read_options(grad_scale=group["grad_scale"], found_inf=group["found_inf"])

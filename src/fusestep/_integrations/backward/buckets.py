@@ -18,7 +18,7 @@ from fusestep._runtime.measuring import NO_RESULT
 from fusestep._runtime.options import PLAIN
 from fusestep._runtime.planning import plan_step
 from fusestep._runtime.step import step
-from fusestep._torch_internals.modes import uncompiled
+from fusestep._torch_internals.modes import mapped_over_tensors, uncompiled
 from fusestep._torch_internals.tensors import shares_storage
 from fusestep.optim._base import Base
 
@@ -172,10 +172,7 @@ def _clip(param: Tensor, max_norm: float) -> None:
     clip_grad_norm_(param, max_norm)
 
 
-def _copied(value: Any) -> Any:
+def _copied(group: dict[str, Any]) -> dict[str, Any]:
     """Copies a group's hyperparameters, those in tensors too, which schedulers change in place."""
-    if isinstance(value, dict):
-        return {key: item if key == "params" else _copied(item) for key, item in value.items()}
-    if isinstance(value, Tensor):
-        return value.detach().clone() if value.numel() == 1 else value
-    return type(value)(map(_copied, value)) if type(value) in (tuple, list) else value
+    settings = mapped_over_tensors(lambda x: x.detach().clone() if x.numel() == 1 else x, group | {"params": None})
+    return {**settings, "params": group["params"]}

@@ -16,7 +16,7 @@ from fusestep._torch_internals.optimizers import has_step_pre_hooks, loss_scale,
 from fusestep.optim._base import Base
 
 _claimed: dict[object, set[int]] = {}  # the parameters of each open block
-_own_factors: weakref.WeakKeyDictionary[Base, set[float]] = weakref.WeakKeyDictionary()  # known to be no scale
+_harmless_factors: weakref.WeakKeyDictionary[Base, set[float]] = weakref.WeakKeyDictionary()  # known to be no scale
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -54,7 +54,7 @@ def check_optimizer(optimizer: Base) -> None:
         for group, (_, _, signature_for) in zip(optimizer.param_groups, settings, strict=True)
         for param in group["params"]
     }
-    if any(own.graph.totals or own.first_graph.totals for own in specializations):
+    if any(each.graph.totals or each.first_graph.totals for each in specializations):
         _refuse("the rule takes a sum over all tensors, so it needs all gradients before the first update")
     optimizer._check_groups()
 
@@ -65,7 +65,7 @@ def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> 
         _refuse("create_graph=True keeps gradients that depend on the old weights")
     for loss in losses if isinstance(losses, tuple | list) else [losses]:
         for factor in scalar_factors(loss) if isinstance(loss, Tensor) else ():
-            if _is_loss_scale(factor.item(), _own_factors.setdefault(optimizer, set())):
+            if _is_loss_scale(factor.item(), _harmless_factors.setdefault(optimizer, set())):
                 _refuse("the loss was scaled by a GradScaler, which needs to see all gradients before the first update")
 
 

@@ -6,6 +6,7 @@ a class that refuses to give its values.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -30,7 +31,7 @@ class Marks:
         for param in params:
             _, kind = self._marked.setdefault(id(param), (param, type(param)))
             _names[id(param)] = self._name_of
-            param.__class__ = _spent_classes.get(kind) or _spent_classes.setdefault(kind, _spent_class(kind))
+            param.__class__ = _spent_class(kind)
 
     def clear(self) -> None:
         for key, (param, kind) in self._marked.items():
@@ -40,9 +41,9 @@ class Marks:
 
 
 _names: dict[int, Callable[[Tensor], str]] = {}
-_spent_classes: dict[type, type] = {}
 
 
+@cache
 def _spent_class(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(_refuse_reading)})
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.passes.scaling import Pass
-from fusestep._native import Path, Plan
+from fusestep._native import Entry, Path, Plan
 from fusestep._runtime.distributed import lockstep, shards
 from fusestep._runtime.distributed.collectives import Peers
 from fusestep._runtime.distributed.ranks import Ranks
@@ -124,4 +124,9 @@ def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
         grad = entry.tensors[1] = shards.redistributed(entry.grad, entry.param.placements)  # type: ignore[attr-defined]
         if keeps_gradients:
             entry.param.grad = grad
+    keep_this_ranks_parts(plan, entries)
+
+
+def keep_this_ranks_parts(plan: Plan, entries: list[Entry]) -> None:
+    """Replaces these entries' tensors in the plan with the parts that this rank holds."""
     revise(plan, [(entry.position, shards.locals_of(entry.tensors), None) for entry in entries])

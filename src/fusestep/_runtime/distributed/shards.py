@@ -23,6 +23,16 @@ def any_sharded(tensors: Iterable[Any]) -> bool:
     return bool(sharded) and any(issubclass(kind, sharded) for kind in set(map(type, tensors)))
 
 
+def is_split_over_ranks(tensors: Iterable[Any]) -> bool:
+    """Returns whether other ranks may hold values of these tensors that this one cannot see."""
+    return is_distributed() and any_sharded(tensors)
+
+
+def as_plain_tensor(tensor: Any) -> Any:
+    """Returns all of a tensor's values, on every rank."""
+    return tensor.full_tensor() if any_sharded([tensor]) else tensor
+
+
 def _dtensor_type() -> Any:
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())  # there are none before it is imported
 

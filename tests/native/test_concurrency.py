@@ -83,7 +83,7 @@ def test_a_norm_holds_its_kernel_while_it_runs():
         libraries.append(weakref.ref(library))
         return address, library
 
-    assert plan_of(READ, [[torch.ones(4), torch.ones(5, dtype=torch.float64)]]).reduce(kernel_for, 2.0) == 9
+    assert plan_of(READ, [[torch.ones(4), torch.ones(5, dtype=torch.float64)]]).norm(kernel_for, 2.0) == 3
     assert loaded == [[], [True]]
     assert [library() for library in libraries] == [None, None]
 
@@ -96,7 +96,7 @@ def test_long_kernels_release_the_gil(count, size, holds_the_gil, threads):
     e = Emitter(module, "ask", F64, [])
     e.ret(e.sitofp(e.call(ir.Function(module, ir.FunctionType(I32, []), "PyGILState_Check"), []), F64))
     library = jit.load(module, "ask")
-    assert bool(plan_of(READ, [[torch.empty(size)]]).reduce(lambda _: (library["ask"],), 2.0)) == holds_the_gil
+    assert bool(plan_of(READ, [[torch.empty(size)]]).norm(lambda _: (library["ask"],), 2.0)) == holds_the_gil
 
 
 WORKERS = """

@@ -66,6 +66,7 @@ class Access:
 class Limit:
     CACHE_LINE: int
     MAX_TOTALS: int
+    NORM_PLACE: int
     MAX_TEMPORARIES: int
     MAX_DIMS: int
     MAX_OPERANDS: int
@@ -91,6 +92,7 @@ class Signature:
         operands: tuple[tuple[Any, int, bool, int, int], ...],
         gradient: int,  # the operand that norms measure
         structure: int,
+        total_count: int,  # of sums over all entries
         sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
         /,
     ) -> None: ...
@@ -148,6 +150,8 @@ class Plan:
     measured_host_count: int
     measured_devices: int
     gradient_dtypes: int  # a bit for each dtype code among those gradients
+    is_on_host: bool  # whether the host's kernels take every entry
+    totals: Tensor | None  # the sums over all entries, once a stage in Python has taken them
     has_written: bool
 
     def entries(self) -> list[Entry]: ...
@@ -167,9 +171,9 @@ class Plan:
         """Bumps autograd's versions of what kernels write on a device."""
 
     def map(
-        self, kernel_for: Callable[[Graph, int, bytes, bool], Any], passes: int, shared: tuple[Any, ...] | None, /
+        self, kernel_for: Callable[[Graph, int, bytes, bool], Any], passes: int, shared: tuple[Any, ...] = ..., /
     ) -> None:
-        """Runs the host's kernels, on `shared` followed by each entry's scalars. With None, only finds them.
+        """Runs the host's flat kernels, on `shared` followed by each entry's scalars. Without that, only finds them.
 
         `kernel_for(graph, passes, dtype codes, on_rows)` returns a tuple that keeps the code alive, and that begins
         with the addresses of the scalar stage and the element stage, and the scalar stage's number of results.
@@ -196,8 +200,24 @@ class Plan:
         stage: int,  # or -1 for all
         /,
     ) -> None: ...
-    def reduce(self, kernel_for: Callable[[int], Any], order: float, /) -> float:
-        """Adds a kernel's results over the host's gradients, or takes the largest if `order` is infinite."""
+    def norm(self, kernel_for: Callable[[int], Any], order: float, /) -> float | None:
+        """Returns the norm of the host's gradients. None if it has no kernel, or its sum leaves float64's range."""
+
+    def run(
+        self,
+        compilers: tuple[Any, ...],  # as `map` takes, as `host_programs` for terms and for updates, and as `norm`
+        passes: int,
+        shared: tuple[Any, ...],
+        order: float | None,  # of a norm to take first, and to put into `shared`
+        largest_norm: float,
+        # From the sums over all entries, it makes pairs of a group and the values to store there at the end.
+        group_state_after: Callable[[tuple[float, ...]], list[Any]] | None,
+        /,
+    ) -> float | None:
+        """Runs all stages of a plan that `is_on_host`, and returns the norm.
+
+        It writes nothing unless the norm is at most `largest_norm`, and the graphs agree in their number of totals.
+        """
 
     def pack(
         self,

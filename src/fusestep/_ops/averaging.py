@@ -1,6 +1,7 @@
 """A moving average of a model's weights."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from fusestep._ops.rounding import next_count, rounded_at_random
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
 from fusestep._runtime.distributed.shards import any_sharded
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import kind_of
+from fusestep._runtime.program import Stage
 from fusestep._runtime.tensor_checks import element_error, write_error
 from fusestep._torch_internals.modes import uncompiled
 
@@ -74,10 +75,8 @@ def ema_update_(average: Model, model: Model, weight: float | Tensor) -> None:
             name = repr(list(named_tensors(average))[position]) if isinstance(average, Module) else f"tensor {position}"
             raise RuntimeError(f"cannot average {name}: {error}")
         others.setdefault(_memory_of(pair[0]) if reasons & Reason.OVERLAP else position, pair)
-    with Uninterrupted():
-        execution.run(plan, left_out={entry.position for entry in plan.flagged()})
-        if others:
-            _update_others(others.values(), share)
+    then = [Stage(partial(_update_others, others.values(), share))] if others else []
+    execution.run(plan, left_out={entry.position for entry in plan.flagged()}, then=then)
 
 
 @torch.no_grad()

@@ -57,7 +57,7 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
     if changes:
         revise(plan, changes)
     kernel_check.admit_staged(plan, 0)
-    return staged.terms_of(plan, plan.flagged())[:, 0].to(tensors[0].device, dtype, copy=True)
+    return staged.terms_of(plan)[:, 0].to(tensors[0].device, dtype, copy=True)
 
 
 @cache

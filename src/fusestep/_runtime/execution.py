@@ -1,17 +1,18 @@
 """Compiles a plan into a program, and runs that. `_BUILDERS` has what each route makes of its entries."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fusestep._backends import llvm
 from fusestep._backends.aten import foreach, interpreter
+from fusestep._backends.llvm import program as on_host
 from fusestep._compiler.passes.scaling import Pass, with_passes
 from fusestep._native import Entry, Number, Path, Plan, devices
 from fusestep._runtime import kernel_check, matrices, pytorch_step, sparse, staged
+from fusestep._runtime.distributed.reductions import spans_ranks
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import plan_alone
@@ -20,21 +21,26 @@ from fusestep._runtime.routing import Route, route
 
 
 def run(
-    plan: Plan, passes: int = 0, shared: tuple[Number, ...] = (), groups: Groups = (), left_out: Collection[int] = ()
-) -> Tensor | None:
-    """Applies each entry's graph, as `Arguments` describes. Returns the graphs' sums over all entries, if any.
+    plan: Plan,
+    passes: int = 0,
+    shared: tuple[Number, ...] = (),
+    groups: Groups = (),
+    left_out: Collection[int] = (),
+    then: Sequence[Stage] = (),
+) -> None:
+    """Applies each entry's graph, as `Arguments` describes, and `then` runs some more stages.
 
-    `left_out` has the positions of fallback entries that the caller handles.
+    `left_out` has the positions of flagged entries that the caller handles.
     """
-    if plan.host_count == plan.size:  # the program is one stage, which compiles before it writes
-        llvm.run(plan, passes, shared)
-        return None
+    if plan.is_on_host and not then and not (plan.staged_devices and spans_ranks(plan)):
+        on_host.run(plan, passes, shared)
+        if plan.has_written:
+            return
     program = compile_plan(plan, Arguments(passes, shared, groups), left_out)
     with Uninterrupted():
-        for stage in program:
+        for stage in (*program, *then):
             plan.has_written |= stage.writes
             stage.run()
-    return next((stage.totals for stage in program if stage.totals is not None), None)
 
 
 def compile_plan(plan: Plan, arguments: Arguments, left_out: Collection[int] = ()) -> list[Stage]:
@@ -45,9 +51,10 @@ def compile_plan(plan: Plan, arguments: Arguments, left_out: Collection[int] = (
         routes.setdefault(Route.REDUCTIONS, [])
     work: dict[Route, Iterable[Work]] = {Route.KERNEL: on_kernels}
     for way, entries in routes.items():
-        own = [entry for entry in entries if entry.position not in left_out] if left_out else entries
-        work[way] = _BUILDERS[way](Batch(plan, arguments, own))
-    return [stage for way in sorted(work) for item in work[way] for stage in _stages_of(item)]
+        taken = [entry for entry in entries if entry.position not in left_out] if left_out else entries
+        work[way] = _BUILDERS[way](Batch(plan, arguments, taken))
+    stages = [stage for way in sorted(work) for item in work[way] for stage in _stages_of(item)]
+    return sorted(stages, key=lambda stage: not stage.is_early)
 
 
 def _stages_of(work: Work) -> list[Stage]:
@@ -75,11 +82,6 @@ def _on_kernels(plan: Plan, arguments: Arguments) -> Iterator[Stage]:
         yield Stage(kernel_check.prepare(plan, gpu, passes, shared))
     if plan.staged_devices > devices.HOST:
         kernel_check.admit_staged(plan, passes)
-
-
-def _with_reductions(batch: Batch) -> Iterator[Stage]:
-    write, totals = staged.prepare(batch.plan, batch.entries, *batch.arguments[:2])
-    yield Stage(write, totals=totals)
 
 
 def _alone(batch: Batch) -> Iterator[Nested]:
@@ -110,7 +112,7 @@ def _run_operations(way: Route, entries: list[Entry], arguments: Arguments) -> N
 # Only kernels, and PyTorch's fused step, write an unscaled gradient back: elsewhere one may serve several entries.
 _BUILDERS: dict[Route, Callable[[Batch], Iterable[Work]]] = {
     Route.MATRICES: matrices.build,
-    Route.REDUCTIONS: _with_reductions,
+    Route.REDUCTIONS: staged.build,
     Route.PYTORCH: pytorch_step.build,
     Route.ALONE: _alone,
     Route.SPARSE: sparse.build,

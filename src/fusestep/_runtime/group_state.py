@@ -13,12 +13,10 @@ from fusestep._compiler.frontend.rule import Rule, group_update
 from fusestep._compiler.frontend.slots import PerOptimizer
 from fusestep._compiler.frontend.values import sign_of
 from fusestep._compiler.ir import CACHE_SIZE, Graph, Node, Op
-from fusestep._native import Limit, Number
+from fusestep._native import Limit, Number, Plan
 from fusestep._runtime.device_support import is_captured, is_on_host
-from fusestep._runtime.measuring import StepResult
+from fusestep._runtime.groups import Groups
 from fusestep._runtime.planning import settings_of
-
-Groups = Sequence[dict[str, Any]]
 
 
 def first_values(rule: Rule, group: Mapping[str, Any], earlier: Groups = ()) -> dict[str, Any]:
@@ -48,27 +46,28 @@ def prepare(rule: Rule, groups: Groups) -> None:
                 group[key] = torch.full((), float(group[key]), dtype=widest_dtype(first.device), device=first.device)
 
 
-def advance(rule: Rule, groups: Groups, result: StepResult) -> None:
-    """Stores the state that follows a step. Where only a device knows the result, the state stays there."""
-    skips = result.statistics.skips()
-    if skips is True:
-        return
-    totals: Any = [] if result.totals is None else result.totals
-    if isinstance(totals, Tensor) and is_on_host(totals) and not totals.requires_grad:
-        totals = totals.tolist()
+def after_step(rule: Rule, groups: Groups, totals: Sequence[Number]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Returns each group with the state that follows a step, given the step's sums over all tensors."""
     new = [_new_values(rule, group, index, totals) for index, group in enumerate(groups)]
     shared = [key for key, slot in rule.group_slots.items() if isinstance(slot, PerOptimizer)]
-    common: dict[str, Any] = {key: new[0].get(key, groups[0][key]) for key in shared}
-    for group, values in zip(groups, new, strict=True):
-        for key, value in (values | common).items():
+    common = {key: new[0].get(key, groups[0][key]) for key in shared}
+    return [(group, values | common) for group, values in zip(groups, new, strict=True)]
+
+
+def advance(rule: Rule, groups: Groups, plan: Plan | None = None, skips: Tensor | bool = False) -> None:
+    """Stores the state that follows a plan's step. Where only a device knows the result, the state stays there."""
+    totals: Any = [0.0] * Limit.MAX_TOTALS if plan is None or plan.totals is None else plan.totals
+    if isinstance(totals, Tensor) and is_on_host(totals) and not totals.requires_grad:
+        totals = totals.tolist()
+    for group, values in () if skips is True else after_step(rule, groups, totals):
+        for key, value in values.items():
             old = group[key]
             if isinstance(skips, Tensor):
                 value = torch.where(skips, _on_device_of(skips, old), _on_device_of(skips, value))
             if isinstance(old, Tensor) and is_captured(old):
                 old.copy_(value)
             else:
-                is_count = isinstance(rule.group_slots[key].first, int) and isinstance(value, float)
-                group[key] = int(value) if is_count and value.is_integer() else value
+                group[key] = value
 
 
 def _on_device_of(flag: Tensor, value: Number) -> Tensor:
@@ -80,11 +79,16 @@ def _on_device_of(flag: Tensor, value: Number) -> Tensor:
 def _new_values(rule: Rule, group: Mapping[str, Any], index: int, totals: Sequence[Number]) -> dict[str, Any]:
     scalars = settings_of(rule, group, index=index)[0]
     graph = group_update(rule, tuple(map(sign_of, scalars)))
-    inputs = [*scalars, *(totals if len(totals) else [0.0] * Limit.MAX_TOTALS)]
+    inputs = [*scalars, *totals]
     if set(map(type, inputs)) == {float}:
-        return _evaluated(graph, inputs, on_numbers)
-    with torch.set_grad_enabled(bool(group.get("differentiable"))):
-        return _evaluated(graph, inputs, _on_numbers_or_tensors)
+        values = _evaluated(graph, inputs, on_numbers)
+    else:
+        with torch.set_grad_enabled(bool(group.get("differentiable"))):
+            values = _evaluated(graph, inputs, _on_numbers_or_tensors)
+    for key, value in values.items():
+        if isinstance(rule.group_slots[key].first, int) and isinstance(value, float) and value.is_integer():
+            values[key] = int(value)  # a count
+    return values
 
 
 def _evaluated(graph: Graph, inputs: list[Any], apply: Callable[[Node, list[Any]], Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from fusestep._native._C import Reading
 from fusestep._runtime.device_support import has_gpu_kernels, is_on_host
 from fusestep._torch_internals.tensors import has_no_values
 
-Groups = Sequence[Mapping[str, Any]]
+Groups = Sequence[dict[str, Any]]
 
 PATH_KEYS = ("fused", "foreach", "differentiable")
 

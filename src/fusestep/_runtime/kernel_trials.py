@@ -28,6 +28,7 @@ from fusestep._compiler.passes.scaling import Pass, Statistics, with_passes
 from fusestep._native import DTYPES, Entry, Limit, Path, devices, real_dtypes
 from fusestep._runtime import staged
 from fusestep._runtime.planning import plan_lists, signature_of
+from fusestep._runtime.program import Arguments, Batch
 
 Shape = tuple[int, ...]
 _Trial = tuple[dict[str, Tensor], dict[str, Tensor]]  # the kernel's results and the interpreter's, by name
@@ -219,12 +220,17 @@ def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_S
     totals = None
     if graph.is_staged:
         plan = plan_lists(signature_of(graph), [scratch.tensors() for scratch in operands], scalars, Path.LOOP)
-        write, totals = staged.prepare(plan, plan.flagged(), 0, ())
-        write()
+        totals = _run_staged(Batch(plan, Arguments(), plan.flagged()))
     else:
         for tensors in zip(*(scratch.tensors() for scratch in operands), strict=True):
             interpreter.run(graph, scalars, tensors)
     return _results(graph, operands, totals)
+
+
+def _run_staged(batch: Batch) -> Tensor | None:
+    for stage in staged.build(batch):
+        stage.run()
+    return batch.plan.totals
 
 
 def _interpret_together(
@@ -263,8 +269,7 @@ def _run_kernel(
     given = tuple(torch.tensor(x, dtype=torch.float64, device=device) if at % 2 else x for at, x in enumerate(scalars))
     plan = plan_lists(sample.signature, [scratch.tensors() for scratch in copies], passes=passes)
     if plan.staged_devices:
-        write, totals = staged.prepare(plan, [], passes, given)
-        write()
+        totals = _run_staged(Batch(plan, Arguments(passes, given), []))
     for number in devices.gpus_in(plan.mapped_devices):
         triton.prepare(plan, number, passes, given, lambda graph, codes: True)()
     return _results(sample.graph, copies, totals)

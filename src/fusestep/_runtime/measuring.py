@@ -11,7 +11,7 @@ from fusestep._compiler.passes.scaling import Statistics
 from fusestep._native import Number, Plan, devices
 from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.groups import Groups, name_of
-from fusestep._runtime.norms import Norm, gradient_norm, make, norm_of, probe_of
+from fusestep._runtime.norms import Norm, gradient_norm, norm_of, probe_of
 from fusestep._runtime.options import StepOptions
 from fusestep._torch_internals.tensors import has_no_values
 
@@ -21,7 +21,6 @@ class StepResult(NamedTuple):
 
     statistics: Statistics = Statistics()
     norm: Norm | None = None  # as it was measured or given
-    totals: Tensor | None = None  # the rule's sums over all tensors
 
     def grad_norm(self) -> Tensor | None:
         """Returns the norm of the unscaled gradients, if it was measured."""
@@ -42,7 +41,7 @@ OVERFLOWED = StepResult(Statistics(found_inf=1.0), Norm(math.inf))
 
 def measure(plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | None) -> StepResult:
     """Takes the norm that the options ask for, and raises for `nonfinite="raise"`. It writes nothing."""
-    max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, _, _ = options
+    max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, *_ = options
     norm_of_plan = ranks.gradient_norm if ranks else gradient_norm
     probe: Number = 0.0  # finite exactly if all gradients are
     norm_scale: Number = 1.0
@@ -65,7 +64,7 @@ def measure(plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | Non
     if Tensor in map(type, values):
         on_host = plan.devices & devices.HOST  # the host's kernels need the values themselves
         return StepResult(Statistics(*(map(_waited_for, values) if on_host else _on_one_device(*values))), norm)
-    return make(StepResult, (make(Statistics, values), norm, None))
+    return StepResult(Statistics(*values), norm)
 
 
 def is_set(flag: Number) -> bool:

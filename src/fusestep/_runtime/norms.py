@@ -19,7 +19,7 @@ from fusestep._runtime.device_support import is_on_host, suits_foreach
 from fusestep._runtime.planning import plan_lists, signature_of
 from fusestep._torch_internals.tensors import stored_values
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 _Tuple = TypeVar("_Tuple")
 
@@ -40,7 +40,7 @@ class Norm(NamedTuple):
 
     value: Number
     dtype: torch.dtype = torch.float32  # for the user: float32, unless a tensor is wider
-    device: torch.device = _CPU  # the first tensor's
+    device: torch.device = CPU  # the first tensor's
     probe: Number | None = None  # finite exactly if all elements are, where the same kernels could tell
     rounded: Tensor | None = None  # the value in `dtype`, likewise
 
@@ -124,7 +124,7 @@ def _kernel_norm(plan: Plan, order: float) -> Norm | None:
         if (value := llvm.norm(plan, order)) is None:
             return None
         if plan.measured_devices <= devices.HOST:
-            return make(Norm, (value, dtype, _CPU, None, None))
+            return make(Norm, (value, dtype, CPU, None, None))
         parts.append(Norm(value, dtype))
     for number in devices.gpus_in(plan.measured_devices):
         if not kernel_check.can_measure(plan, number, order):

@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
-from fusestep._compiler.passes.scaling import Pass
+from fusestep._compiler.passes.scaling import Pass, Statistics, largest_norm_for_one_factor
 from fusestep._native import Number
 from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
 from fusestep._runtime.device_support import is_on_host
@@ -49,6 +49,9 @@ class StepOptions(NamedTuple):
     finds_inf: bool = False
     may_skip: bool = False
     passes: int = 0  # those that do not depend on what is measured
+    # Where the host knows all but the norm, which is usual: those statistics, and the norm up to which they suffice.
+    statistics: Statistics | None = Statistics()
+    largest_norm: float = math.inf
 
 
 PLAIN = StepOptions()
@@ -112,7 +115,12 @@ def _read(
     may_skip = nonfinite == "skip" or isinstance(found, Tensor) or found != 0
     if not (measures or given_norm or passes or may_skip):
         return PLAIN
-    return StepOptions(max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, may_skip, passes)
+    statistics, largest_norm = None, 0.0
+    if isinstance(max_norm, float) and isinstance(scale, float) and isinstance(found, float):
+        statistics = None if found or given_norm else Statistics(scale, max_norm=max_norm, norm_scale=scale)
+        largest_norm = largest_norm_for_one_factor(max_norm, scale)
+    asked = max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, may_skip, passes
+    return StepOptions(*asked, statistics, largest_norm)
 
 
 _remembered = lru_cache(_read)

@@ -136,7 +136,7 @@ def _signature(
     )
     sparse = sparse if keeps_rows_apart(graph) else 0
     structure = Structure.MATRIX_CALL if graph.matrix_call else Structure.STAGED if graph.is_staged else Structure.FLAT
-    return Signature(graph, specialization, error, operands, measured, structure, sparse)
+    return Signature(graph, specialization, error, operands, measured, structure, len(graph.totals), sparse)
 
 
 def _source_of(operand: Operand, specialization: Specialization | None) -> Any:

@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from fusestep._native import Entry, Number, Plan, Reason
 from fusestep._runtime.groups import Groups
 
@@ -40,7 +38,7 @@ class Stage(NamedTuple):
 
     run: Callable[[], None]
     writes: bool = True  # to the user's tensors, and not just to a workspace
-    totals: Tensor | None = None  # the sums over all entries that it reads, which were taken when it was compiled
+    is_early: bool = False  # it reads entries as they were, so it runs before all others
 
 
 class Nested(NamedTuple):

@@ -1,21 +1,26 @@
 """One step, from its plan to the last write. Whatever can be refused, skipped or fail to compile comes first."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from fusestep._backends.dtypes import NORM_DTYPES
+from fusestep._backends.llvm import program as on_host
 from fusestep._compiler.frontend.rule import Rule
-from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, reciprocal
+from fusestep._compiler.passes.scaling import Pass, Statistics, largest_norm_for_one_factor, reciprocal
 from fusestep._native import Entry, Number, Path, Plan, Reason, devices
-from fusestep._runtime import execution, pytorch_step, sparse
+from fusestep._runtime import execution, group_state, pytorch_step, sparse
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, measure
-from fusestep._runtime.norms import shared_path
+from fusestep._runtime.norms import CPU, Norm, make, shared_path
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import plan_alone
-from fusestep._runtime.program import Arguments, likeness_of
+from fusestep._runtime.program import Arguments, Stage, likeness_of
 from fusestep._runtime.routing import Route, route
 from fusestep._runtime.state.allocation import ensure_state, unpack_foreign_loads
 from fusestep._runtime.state.store import Counters, States
@@ -26,8 +31,24 @@ from fusestep._runtime.validation import validate
 def step(
     plan: Plan, options: StepOptions, groups: Groups, states: States, counters: Counters, rule: Rule | None = None
 ) -> StepResult:
-    """Validates, measures and updates the entries of a plan. New state goes into `states` and `counters`."""
+    """Validates, measures and updates the entries of a plan. New state goes into `states` and `counters`.
+
+    With the `rule`, the plan is the whole of a step, and the state in the groups advances too.
+    """
     ranks = sharding.localize(plan, options, groups, rule) if is_distributed() else None
+    group_rule = rule if rule and rule.group_slots else None
+    if plan.is_on_host and options.statistics and not ranks:
+        # With nothing to decide between the stages, C runs them in one call. An unusual norm stops it before it writes.
+        order = options.order if options.measures else None
+        after = partial(group_state.after_step, group_rule, groups) if group_rule else None
+        known = options.statistics
+        norm = on_host.run(plan, options.passes, known if options.passes else (), order, options.largest_norm, after)
+        if plan.has_written:
+            measured = None if norm is None else make(Norm, (norm, NORM_DTYPES[plan.gradient_dtypes], CPU, None, None))
+            return make(StepResult, (known, measured))
+
+    if group_rule:
+        group_state.prepare(group_rule, groups)
     if plan.flagged_count:  # C vouches for all other entries
         unpack_foreign_loads(plan, groups, states, counters)
         validate(plan, groups)
@@ -46,22 +67,22 @@ def step(
                     return result
                 # Ranks that do not wait go on to the collectives. So does this one, and it keeps nothing.
                 passes = passes & ~Pass.STORE_UNSCALED | Pass.SKIP
-                states, counters = {param: dict(own) for param, own in states.items()}, dict(counters)
+                states, counters = {param: dict(state) for param, state in states.items()}, dict(counters)
         if passes & Pass.CLIP and _factor_may_be_tiny(result.statistics):
             passes |= Pass.SPLIT_FACTOR
 
     shared = result.statistics if passes else ()
-    if plan.flagged_count:
-        with ensure_state(plan, groups, states, counters) as first_steps:
-            _load_second_step(first_steps, plan, passes, shared)
-            totals = execution.run(plan, passes, shared, groups)
-    else:
-        totals = execution.run(plan, passes, shared, groups)
-    if passes & Pass.STORE_UNSCALED and (plan.flagged_count or plan.matrix_count):
-        _unscale_fallback_gradients(plan, groups, result.statistics, passes)
-    if ranks:
-        ranks.bump_versions(plan)
-    return result if totals is None else result._replace(totals=totals)
+    with ensure_state(plan, groups, states, counters) as first_steps:
+        _load_second_step(first_steps, plan, passes, shared)
+        last: list[Callable[[], None]] = []
+        if passes & Pass.STORE_UNSCALED and (plan.flagged_count or plan.matrix_count):
+            last.append(partial(_unscale_other_gradients, plan, groups, result.statistics, passes))
+        if group_rule:
+            last.append(partial(group_state.advance, group_rule, groups, plan, result.statistics.skips()))
+        if ranks:
+            last.append(partial(ranks.bump_versions, plan))
+        execution.run(plan, passes, shared, groups, then=list(map(Stage, last)))
+    return result
 
 
 def _device_can_skip(plan: Plan, groups: Groups, statistics: Statistics) -> bool:
@@ -89,7 +110,7 @@ def _factor_may_be_tiny(statistics: Statistics) -> bool:
     """Errs towards True, which costs one more multiplication and changes no result."""
     norm, scale = statistics.norm, statistics.norm_scale
     if isinstance(norm, float) and isinstance(scale, float):
-        return bool(statistics.max_norm * scale < 2 * TINY * (norm + scale))
+        return norm > largest_norm_for_one_factor(statistics.max_norm, scale)
     return has_gpu_kernels(norm if isinstance(norm, Tensor) else scale)
 
 
@@ -102,11 +123,11 @@ def _load_second_step(first_steps: list[Entry], plan: Plan, passes: int, shared:
             execution.compile_plan(plan_alone(entry, entries[entry.position].tensors), Arguments(passes, shared))
 
 
-def _unscale_fallback_gradients(plan: Plan, groups: Groups, statistics: Statistics, passes: int) -> None:
+def _unscale_other_gradients(plan: Plan, groups: Groups, statistics: Statistics, passes: int) -> None:
     """Divides them by the loss scale, each element once: off the kernels they may be shared, expanded or sparse."""
     # PyTorch's fused step has unscaled those that it would also skip, unless it was given clipped copies.
     routes = route(plan, Arguments(passes | Pass.SKIP, statistics, () if passes & Pass.CLIP else groups))
-    entries = [entry for way, own in routes.items() if way is not Route.PYTORCH for entry in own]
+    entries = [entry for way, taken in routes.items() if way is not Route.PYTORCH for entry in taken]
     if entries:
         factor = reciprocal(statistics.scale)
         if passes & Pass.SKIP:

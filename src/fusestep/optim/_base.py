@@ -14,7 +14,6 @@ from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, PerGroup, Slot
 from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
-from fusestep._native import Plan
 from fusestep._ops import zeroing
 from fusestep._runtime import group_state, records
 from fusestep._runtime.distributed.sharding import Flattened
@@ -27,7 +26,6 @@ from fusestep._runtime.options import (
     AS_ADOPTED,
     DEFAULT_OPTIONS,
     Nonfinite,
-    StepOptions,
     check_options,
     read_options,
     without_auto_bits,
@@ -194,12 +192,12 @@ class Base(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_result, own = NO_RESULT, self._step_options
+        self._step_result, chosen = NO_RESULT, self._step_options
         # A scaler sets the last two for the length of the step.
         options = read_options(
-            own["max_grad_norm"],
-            own["norm_type"],
-            own["nonfinite"],
+            chosen["max_grad_norm"],
+            chosen["norm_type"],
+            chosen["nonfinite"],
             grad_norm,
             getattr(self, "grad_scale", None),
             getattr(self, "found_inf", None),
@@ -208,16 +206,16 @@ class Base(Optimizer):
             self._early_step.confirm(options)
         groups, hidden = self.param_groups, self._hidden
         self._follow_groups()
-        plan = plan_step(self._rule, groups, self.state, own, options.passes, None, False, hidden.counters)
-        if plan.gradient_dtypes != hidden.gradient_dtypes and conversion.follow_cast(
-            self._store(), plan.gradient_dtypes
-        ):
-            plan = plan_step(self._rule, groups, self.state, own, options.passes, None, False, hidden.counters)
+        while True:  # a second time if the model has been cast
+            plan = plan_step(self._rule, groups, self.state, chosen, options.passes, None, False, hidden.counters)
+            dtypes = plan.gradient_dtypes
+            if dtypes == hidden.gradient_dtypes or not conversion.follow_cast(self._store(), dtypes):
+                break
+        rule = None if self._early_step and not plan.size else self._rule  # or `backward()` has taken this step
+        if rule and rule.group_slots:
+            self._check_groups()
         try:
-            if self._rule.group_slots and (plan.size or not self._early_step):
-                self._step_with_groups(plan, options)
-            else:
-                self._step_result = run_step(plan, options, groups, self.state, hidden.counters, self._rule)
+            self._step_result = run_step(plan, options, groups, self.state, hidden.counters, rule)
         except Flattened as error:
             self._step_flattened(error)
         except Exception:
@@ -227,15 +225,6 @@ class Base(Optimizer):
         if records.listeners:
             records.report(plan, self)
         return loss
-
-    def _step_with_groups(self, plan: Plan, options: StepOptions) -> None:
-        """Steps a rule that keeps state in the groups too."""
-        groups = self.param_groups
-        self._check_groups()
-        group_state.prepare(self._rule, groups)
-        with Uninterrupted():
-            self._step_result = run_step(plan, options, groups, self.state, self._hidden.counters, self._rule)
-            group_state.advance(self._rule, groups, self._step_result)
 
     def _step_flattened(self, refusal: Flattened) -> None:
         """Steps parameters that an engine has flattened, though the rule needs their shapes."""

@@ -50,8 +50,8 @@ def test_a_norm_leaves_float32s_range_on_the_way(shape, size, ran):
 
 @pytest.mark.parametrize("shape", [(48, 40, 1, 1), (900, 1), (1, 900)], ids=str)
 def test_rows_of_one_element_need_no_temporaries(shape, monkeypatch, ran):
-    programs, compile_ = [], stages._compile
-    monkeypatch.setattr(stages, "_compile", lambda *args: programs.append(compile_(*args)) or programs[-1])
+    programs, compile_ = [], stages.compile_for
+    monkeypatch.setattr(stages, "compile_for", lambda *args: programs.append(compile_(*args)) or programs[-1])
     (ours,) = parameters(shape)
     theirs = wide(ours).clone().requires_grad_()
     optimizers = optim.Adafactor([ours], eps=(1e-7, 1e-3)), torch.optim.Adafactor([theirs], eps=(1e-7, 1e-3))
@@ -72,10 +72,10 @@ def test_rows_of_one_element_need_no_temporaries(shape, monkeypatch, ran):
 def test_new_sizes_compile_nothing_and_fill_no_cache(kind, ran):
     forget_kernels()
     kind(parameters((20, 30))).step()
-    before = cpu.map_kernel_for.cache_info().misses, stages._compile.cache_info().misses
+    before = cpu.map_kernel_for.cache_info().misses, stages.compile_for.cache_info().misses
     shapes = [(300, 400), *itertools.product(range(2, 22), range(17, 37))]
     kind(parameters(*shapes)).step()
-    assert (cpu.map_kernel_for.cache_info().misses, stages._compile.cache_info().misses) == before
+    assert (cpu.map_kernel_for.cache_info().misses, stages.compile_for.cache_info().misses) == before
     assert ran["kernel"] == 1 + len(shapes)
 
 

@@ -4,6 +4,7 @@ LLVM is imported with fusestep. Were it imported by the first step, a fork or a 
 """
 
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -12,15 +13,12 @@ from fusestep._backends.llvm import jit, map_kernel, norm_kernel
 from fusestep._backends.llvm.loops import Loops
 from fusestep._compiler.ir import CACHE_SIZE, Graph
 from fusestep._compiler.passes.scaling import with_passes
-from fusestep._native import DTYPES, HAS_FLOAT64, Number, Plan, real_dtypes
-
-# A sum of powers below this may have lost its terms to underflow.
-_SMALLEST_SAFE_SUM = 1e-280
+from fusestep._native import DTYPES, Number, Plan, real_dtypes
 
 
 def prepare(plan: Plan, passes: int) -> None:
     """Compiles the kernels that `run` will need."""
-    plan.map(map_kernel_for, passes, None)
+    plan.map(map_kernel_for, passes)
 
 
 def run(plan: Plan, passes: int, shared: tuple[Number, ...]) -> None:
@@ -31,15 +29,9 @@ def run(plan: Plan, passes: int, shared: tuple[Number, ...]) -> None:
 
 def norm(plan: Plan, order: float) -> float | None:
     """Returns the norm of the host's gradients, or None if its sum of powers leaves float64's range."""
-    total = plan.reduce(_NORM_KERNELS.get(order) or _NORM_KERNELS[None], order)
-    may_leave_range = 2 < order < math.inf or (order != math.inf and plan.gradient_dtypes & HAS_FLOAT64)
-    if may_leave_range and (total < _SMALLEST_SAFE_SUM or total == math.inf):
-        return None
-    counts["cpu kernel norm"] += plan.measured_host_count
-    try:
-        return math.sqrt(total) if order == 2 else total if order == math.inf else math.pow(total, 1 / order)
-    except OverflowError:
-        return math.inf
+    if (value := plan.norm(norm_kernels(order), order)) is not None:
+        counts["cpu kernel norm"] += plan.measured_host_count
+    return value
 
 
 @lru_cache(CACHE_SIZE)
@@ -59,4 +51,7 @@ def _norm_kernel(order: float | None, code: int) -> tuple[Any, ...]:
     return library["reduce"], library
 
 
-_NORM_KERNELS = {order: partial(_norm_kernel, order) for order in (1.0, 2.0, math.inf, None)}
+@lru_cache
+def norm_kernels(order: float | None) -> Callable[[int], Any]:
+    """Returns the function from a dtype's code to its kernel. The rarer orders share one, and are read as it runs."""
+    return partial(_norm_kernel, order if order in (1, 2, math.inf) else None)

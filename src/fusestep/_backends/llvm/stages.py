@@ -38,7 +38,7 @@ class Stages:
         self, plan: Plan, passes: int, shared: tuple[Number, ...], of_terms: bool, wholes: list[torch.Size] | None
     ) -> None:
         self.plan, self.shared = plan, shared
-        self.positions, self.compiled = plan.host_programs(partial(_compile, passes, of_terms, wholes is not None))
+        self.positions, self.compiled = plan.host_programs(partial(compile_for, passes, of_terms, wholes is not None))
         self.terms = torch.zeros(len(self.compiled), Limit.MAX_TOTALS, dtype=float, device="cpu") if of_terms else None  # type: ignore[call-overload]
         self.shards: list[tuple[bytearray, bytes]] | None = None
         if wholes is not None:  # the stages run one at a time, so each entry needs a workspace that lasts
@@ -63,7 +63,7 @@ class Stages:
 
 
 @lru_cache(8 * CACHE_SIZE)
-def _compile(
+def compile_for(
     passes: int, of_terms: bool, is_sharded: bool, graph: Graph, codes: bytes, order: bytes, width: int
 ) -> _Compiled:
     """Returns the program for the entries that `Plan.host_programs` describes alike."""

@@ -1,6 +1,7 @@
 """The passes that unscale and clip the gradient, and that skip a step."""
 
 import math
+import sys
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
@@ -32,7 +33,7 @@ class Statistics(NamedTuple):
     found_inf: Any = 0.0  # the step is skipped if this is not zero,
     probe: Any = 0.0  # or if this is not finite
     max_norm: Any = math.inf
-    norm: Any = 0.0
+    norm: Any = 0.0  # C fills it in, at `Limit.NORM_PLACE`
     norm_scale: Any = 1.0  # what the norm has yet to be divided by
 
     def unscaled_norm(self) -> Any:
@@ -56,6 +57,11 @@ def clip_factor(max_norm: Any, norm: Any) -> Any:
     if isinstance(factor, float):
         return 1.0 if factor > 1 else factor
     return factor.clamp(max=1.0)
+
+
+def largest_norm_for_one_factor(max_norm: float, scale: float) -> float:
+    """Returns the scaled norm up to which the clipping factor is surely not tiny. It is always finite."""
+    return min(max_norm * scale / (2 * TINY) - scale, sys.float_info.max)
 
 
 def multiply_in_two_parts(element: Value, factor: Value) -> Value:

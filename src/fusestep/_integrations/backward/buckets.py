@@ -14,7 +14,6 @@ from fusestep._runtime import group_state, records
 from fusestep._runtime.early import Freed
 from fusestep._runtime.failed_steps import writes_to
 from fusestep._runtime.groups import Groups, name_of, params_of
-from fusestep._runtime.measuring import NO_RESULT
 from fusestep._runtime.options import PLAIN
 from fusestep._runtime.planning import plan_step
 from fusestep._runtime.step import step
@@ -119,7 +118,7 @@ class Buckets:
         self.step(rest, groups)
         if self.freed and self.optimizer._rule.group_slots and not self._has_advanced:
             self._has_advanced = True
-            group_state.advance(self.optimizer._rule, self.optimizer.param_groups, NO_RESULT)
+            group_state.advance(self.optimizer._rule, self.optimizer.param_groups)
         self._is_complete = bool(self.freed)
 
     def is_partly_done(self) -> bool:

@@ -178,6 +178,7 @@ int check_plan(Plan *plan) {
     plan->flagged_count = plan->size;
     if (select_entries(plan, true)) select_entries(plan, false);
     plan->devices |= plan->mapped.devices | plan->staged.devices;
+    plan->is_on_host = plan->mapped.host_count + plan->staged.host_count == plan->size;
     return failed;
 }
 
@@ -188,7 +189,7 @@ void forget_checks(Plan *plan) {
     forget_rows(plan);
     plan->data = NULL;
     plan->mapped = plan->staged = plan->measured = (Selection){0};
-    plan->gradient_dtypes = 0;
+    plan->gradient_dtypes = plan->is_on_host = 0;
     plan->devices = plan->flagged_count = plan->matrix_count = 0;
     Py_CLEAR(plan->flagged);
 }

@@ -184,25 +184,29 @@ static int launch_map(Job *job) {
 }
 
 // Whatever can fail comes before the first write.
-PyObject *plan_map(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    enum { KERNEL_FOR, PASSES, SHARED, ARGUMENTS };
-    if (count != ARGUMENTS || (args[SHARED] != Py_None && !PyTuple_Check(args[SHARED])))
-        return PyErr_BadArgument(), NULL;
-    Plan *plan = (Plan *)self;
+int run_map(Plan *plan, PyObject *kernel_for, PyObject *passes, PyObject *shared) {
     Job job = {plan, plan->mapped.entries, .count = plan->mapped.host_count, .unit = MAP_UNIT, .run = map_entry};
-    if (!(job.work = allocate(job.count, sizeof(Work) + sizeof(Kernel)))) return NULL;
+    if (!(job.work = allocate(job.count, sizeof(Work) + sizeof(Kernel)))) return -1;
     Kernel *kernels = (Kernel *)(job.work + job.count), *kernels_end = kernels;
-    Py_ssize_t results = find_kernels(&job, args[KERNEL_FOR], args[PASSES], &kernels_end);
-    if (results >= 0 && args[SHARED] != Py_None && (job.results = allocate(results, sizeof(double))) &&
-        !run_scalar_stages(&job, args[SHARED]) && !launch_map(&job))
+    Py_ssize_t results = find_kernels(&job, kernel_for, passes, &kernels_end);
+    if (results >= 0 && shared != Py_None && (job.results = allocate(results, sizeof(double))) &&
+        !run_scalar_stages(&job, shared) && !launch_map(&job))
         store_scalars(&job);
     for (Kernel *kernel = kernels; kernel < kernels_end; kernel++) Py_DECREF(kernel->owner);
     free(job.work);
     free(job.results);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return PyErr_Occurred() ? -1 : 0;
 }
 
-// Reduce
+PyObject *plan_map(PyObject *self, PyObject *args) {
+    PyObject *kernel_for, *passes, *shared = Py_None;
+    if (!PyArg_ParseTuple(args, "OO|O!", &kernel_for, &passes, &PyTuple_Type, &shared)) return NULL;
+    return run_map((Plan *)self, kernel_for, passes, shared) ? NULL : Py_NewRef(Py_None);
+}
+
+// Norm
+
+static const double SMALLEST_SAFE_SUM = 1e-280;  // a smaller sum of powers may have lost its terms to underflow
 
 static void reduce_entry(const Job *job, const Entry *entry, const Work *work, int64_t begin, int64_t end) {
     Py_ssize_t gradient = entry->first + entry->signature->gradient;
@@ -238,19 +242,28 @@ static PyObject *launch_reduce(Job *job) {
         if (!isinf(job->order)) total += job->results[b];
         else if (job->results[b] > total || isnan(job->results[b])) total = job->results[b];
     }
-    return PyFloat_FromDouble(total);
+    double order = job->order;
+    bool has_float64 = job->plan->gradient_dtypes & (1 << CODE_float64 | 1 << CODE_complex128);
+    if (isinf(order)) return PyFloat_FromDouble(total);
+    if ((order > 2 || has_float64) && (total < SMALLEST_SAFE_SUM || isinf(total))) Py_RETURN_NONE;
+    return PyFloat_FromDouble(order == 2 ? sqrt(total) : pow(total, 1 / order));
 }
 
-PyObject *plan_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    enum { KERNEL_FOR, ORDER, ARGUMENTS };
-    if (count != ARGUMENTS) return PyErr_BadArgument(), NULL;
-    Plan *plan = (Plan *)self;
+PyObject *host_norm(Plan *plan, PyObject *kernel_for, double order) {
+    bool has_complex = plan->gradient_dtypes >> COMPLEX;
+    if (!(order == 2 || (order > 0 && !has_complex))) Py_RETURN_NONE;
     Job job = {plan, plan->measured.entries, .count = plan->measured.host_count, .unit = NORM_BLOCK,
-               .run = reduce_entry, .order = PyFloat_AsDouble(args[ORDER])};
+               .run = reduce_entry, .order = order};
     PyObject *owners[FIRST_INTEGER] = {NULL};
-    PyObject *result = PyErr_Occurred() || find_reductions(&job, args[KERNEL_FOR], owners) ? NULL : launch_reduce(&job);
+    PyObject *result = find_reductions(&job, kernel_for, owners) ? NULL : launch_reduce(&job);
     for (int dtype = 0; dtype < FIRST_INTEGER; dtype++) Py_XDECREF(owners[dtype]);
     free(job.work);
     free(job.results);
     return result;
+}
+
+PyObject *plan_norm(PyObject *self, PyObject *args) {
+    PyObject *kernel_for;
+    double order;
+    return PyArg_ParseTuple(args, "Od", &kernel_for, &order) ? host_norm((Plan *)self, kernel_for, order) : NULL;
 }

@@ -61,6 +61,7 @@ typedef struct {
     uint32_t reduced[MAX_OPERANDS];    // for state of rows or columns, a bit for each dimension that it lacks
     bool is_staged, calls_on_matrices;  // with the latter, it is checked here but run by other plans
     int count, gradient;               // `gradient` is the operand that norms measure
+    int total_count;                   // of sums over all entries
 } Signature;
 
 // One parameter with its gradient and state, or one tensor from each list of an operation.
@@ -99,10 +100,11 @@ typedef struct {
     int64_t (*shapes)[1 + 2 * MAX_DIMS];  // for each staged entry: its number of dimensions, sizes and strides
     Py_ssize_t flagged_count, matrix_count;
     PyObject *flagged;   // the list, once it has been asked for
+    PyObject *totals;    // for Python's stages to hand on
     Rows *rows;          // a list, of the entries that have any
     unsigned long long allowed_devices;
     int gradient_dtypes;  // a bit for each code among the measured entries
-    char writes_gradients, has_written;
+    char writes_gradients, is_on_host, has_written;
 } Plan;
 
 // The memory of one tensor.
@@ -206,14 +208,22 @@ PyObject *plan_staged(PyObject *self, PyObject *device);
 PyObject *plan_host_programs(PyObject *self, PyObject *program_for);
 PyObject *plan_staged_graphs(PyObject *self, PyObject *nothing);
 PyObject *plan_run_stages(PyObject *self, PyObject *args);
+PyObject *host_programs(Plan *plan, PyObject *program_for);
+int run_programs(Plan *plan, PyObject *programs, PyObject *shared, const double *totals, double *terms, PyObject *shards,
+                 int64_t only_stage);
 
 // launch.c
 typedef void (*ScalarStage)(const double *scalars, const double *state, double *results);
 int read_scalars(PyObject *tuple, double *scalars, Py_ssize_t room);
 double load_scalar(const Plan *plan, Py_ssize_t operand);
 void store_scalar(const Plan *plan, Py_ssize_t operand, double wide);
-PyObject *plan_map(PyObject *self, PyObject *const *args, Py_ssize_t count);
-PyObject *plan_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count);
+int run_map(Plan *plan, PyObject *kernel_for, PyObject *passes, PyObject *shared);
+PyObject *host_norm(Plan *plan, PyObject *kernel_for, double order);
+PyObject *plan_map(PyObject *self, PyObject *args);
+PyObject *plan_norm(PyObject *self, PyObject *args);
+
+// program.c
+PyObject *plan_run(PyObject *self, PyObject *const *args, Py_ssize_t count);
 
 // pack.c
 PyObject *plan_pack(PyObject *self, PyObject *args);

@@ -41,6 +41,7 @@ static void plan_dealloc(PyObject *self) {
         Py_DECREF(entry->param);
         Py_DECREF(entry->scalars);
     }
+    Py_XDECREF(plan->totals);
     free(plan->entries);
     free(plan->objects);
     free(plan->shapes);
@@ -198,6 +199,8 @@ static PyMemberDef members[] = {
     {"measured_host_count", T_PYSSIZET, offsetof(Plan, measured.host_count), READONLY, NULL},
     {"measured_devices", T_ULONGLONG, offsetof(Plan, measured.devices), READONLY, NULL},
     {"gradient_dtypes", T_INT, offsetof(Plan, gradient_dtypes), READONLY, NULL},
+    {"is_on_host", T_BOOL, offsetof(Plan, is_on_host), READONLY, NULL},
+    {"totals", T_OBJECT, offsetof(Plan, totals), 0, NULL},
     {"has_written", T_BOOL, offsetof(Plan, has_written), 0, NULL},
     {NULL, 0, 0, 0, NULL},
 };
@@ -214,8 +217,9 @@ static PyMethodDef methods[] = {
     {"host_programs", plan_host_programs, METH_O, NULL},
     {"staged_graphs", plan_staged_graphs, METH_NOARGS, NULL},
     {"run_stages", plan_run_stages, METH_VARARGS, NULL},
-    {"map", (PyCFunction)(void (*)(void))plan_map, METH_FASTCALL, NULL},
-    {"reduce", (PyCFunction)(void (*)(void))plan_reduce, METH_FASTCALL, NULL},
+    {"map", plan_map, METH_VARARGS, NULL},
+    {"norm", plan_norm, METH_VARARGS, NULL},
+    {"run", (PyCFunction)(void (*)(void))plan_run, METH_FASTCALL, NULL},
     {"pack", plan_pack, METH_VARARGS, NULL},
     {"pack_gradients", plan_pack_gradients, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

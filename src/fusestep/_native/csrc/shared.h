@@ -61,6 +61,7 @@
     X(MAX_OPERANDS, 32) X(MAX_SCALARS, 64) \
     X(CACHE_LINE, 64)       /* bytes */ \
     X(MAX_TOTALS, 4)        /* sums over all of a step's entries, in one graph */ \
+    X(NORM_PLACE, 4)        /* among a step's statistics */ \
     X(MAX_TEMPORARIES, 24)  /* in one stage */ \
     X(MAX_DIMS, 8)          /* of a tensor that a kernel reduces */ \
     X(CODE_BLOCK, 256)      /* the most elements that share a value of an operand that has one for each block, */ \

@@ -20,10 +20,10 @@ static int read_operand(Signature *signature, int position, PyObject *operand) {
 
 static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *graph, *specialization, *error, *operands;
-    int gradient, structure;
+    int gradient, structure, total_count;
     unsigned sparse = 0;
-    if (!PyArg_ParseTuple(args, "OOOO!ii|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
-                          &structure, &sparse))
+    if (!PyArg_ParseTuple(args, "OOOO!iii|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
+                          &structure, &total_count, &sparse))
         return NULL;
     Py_ssize_t count = PyTuple_Size(operands);
     if (count > MAX_OPERANDS || gradient < 0 || gradient >= count)
@@ -35,6 +35,7 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     signature->error = Py_NewRef(error);
     signature->count = (int)count;
     signature->gradient = gradient;
+    signature->total_count = total_count;
     signature->sparse = sparse;
     signature->is_staged = structure != FLAT;
     signature->calls_on_matrices = structure == MATRIX_CALL;

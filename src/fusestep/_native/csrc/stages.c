@@ -142,6 +142,11 @@ static PyObject *describe_all(const Plan *plan, long number, PyObject *program_f
 PyObject *plan_staged(PyObject *self, PyObject *device) { return describe_all((Plan *)self, PyLong_AsLong(device), NULL); }
 PyObject *plan_host_programs(PyObject *self, PyObject *program_for) { return describe_all((Plan *)self, HOST, program_for); }
 
+PyObject *host_programs(Plan *plan, PyObject *program_for) {
+    PyObject *both = describe_all(plan, HOST, program_for), *programs = both ? Py_NewRef(PyTuple_GetItem(both, 1)) : NULL;
+    return Py_XDECREF(both), programs;
+}
+
 PyObject *plan_staged_graphs(PyObject *self, PyObject *Py_UNUSED(nothing)) {
     const Selection *staged = &((Plan *)self)->staged;
     PyObject *graphs = PySet_New(NULL);
@@ -168,7 +173,7 @@ typedef struct {
     Work *work;
     Py_ssize_t count;
     int64_t only_stage;  // or -1 for all
-    double totals[MAX_TOTALS];
+    const double *totals;
 } Job;
 
 // One stage of one entry.
@@ -376,18 +381,25 @@ static int find_work(Job *job, PyObject *programs, PyObject *shared, PyObject *s
     return PyErr_Occurred() ? -1 : 0;
 }
 
-PyObject *plan_run_stages(PyObject *self, PyObject *args) {
-    Job job = {(Plan *)self, .count = ((Plan *)self)->staged.host_count};
-    PyObject *programs, *shared, *totals, *shards;
-    unsigned long long terms;
-    if (!PyArg_ParseTuple(args, "O!O!O!KOL", &PyList_Type, &programs, &PyTuple_Type, &shared, &PyTuple_Type, &totals,
-                          &terms, &shards, &job.only_stage) || read_scalars(totals, job.totals, MAX_TOTALS))
-        return NULL;
+int run_programs(Plan *plan, PyObject *programs, PyObject *shared, const double *totals, double *terms, PyObject *shards,
+                 int64_t only_stage) {
+    Job job = {plan, .count = plan->staged.host_count, .only_stage = only_stage, .totals = totals};
     if (Py_SIZE(programs) != job.count || (shards != Py_None && PyList_Size(shards) != job.count))
-        return PyErr_BadArgument(), NULL;
-    if (!(job.work = allocate(job.count, sizeof(Work) + MAX_SCALARS * sizeof(double)))) return NULL;
-    double *scalars = (double *)(job.work + job.count);
-    int failed = find_work(&job, programs, shared, shards, scalars, (double *)(uintptr_t)terms) || run_job(&job, !terms);
+        return PyErr_BadArgument() - 1;
+    if (!(job.work = allocate(job.count, sizeof(Work) + MAX_SCALARS * sizeof(double)))) return -1;
+    int failed = find_work(&job, programs, shared, shards, (double *)(job.work + job.count), terms) || run_job(&job, !terms);
     free(job.work);
-    return failed ? NULL : Py_NewRef(Py_None);
+    return failed;
+}
+
+PyObject *plan_run_stages(PyObject *self, PyObject *args) {
+    PyObject *programs, *shared, *numbers, *shards;
+    unsigned long long terms;
+    long long stage;
+    double totals[MAX_TOTALS] = {0};
+    if (!PyArg_ParseTuple(args, "O!O!O!KOL", &PyList_Type, &programs, &PyTuple_Type, &shared, &PyTuple_Type, &numbers,
+                          &terms, &shards, &stage) || read_scalars(numbers, totals, MAX_TOTALS) ||
+        run_programs((Plan *)self, programs, shared, totals, (double *)(uintptr_t)terms, shards, stage))
+        return NULL;
+    Py_RETURN_NONE;
 }

@@ -11,8 +11,9 @@ from torch import Tensor
 from fusestep._compiler.frontend.slots import Reduced
 from fusestep._compiler.ir import REDUCTIONS, Op
 from fusestep._compiler.schedule import Sweep, Temporary
+from fusestep._native import Plan
 from fusestep._runtime.distributed.collectives import Peers
-from fusestep._runtime.distributed.shards import Layout, layouts_of, wrap_as_dtensor
+from fusestep._runtime.distributed.shards import Layout, any_sharded, is_distributed, layouts_of, wrap_as_dtensor
 from fusestep._torch_internals.tensors import sharded_along, sharding_placements
 
 
@@ -24,12 +25,18 @@ class LocalResult(NamedTuple):
     groups: list[Peers]  # the process groups over which the reduced dimensions are sharded
 
 
-def spanning_ranks(stage: Sweep, layout: Layout, ndim: int) -> Iterator[tuple[Temporary, list[Peers]]]:
-    """Gives each of a stage's reductions that runs along a sharded dimension, with its process groups."""
+def spans_ranks(plan: Plan) -> bool:
+    """Returns whether other ranks hold parts of a plan's parameters."""
+    return is_distributed() and any_sharded(plan.params_and_gradients()[0])
+
+
+def spanning_ranks(sweep: Sweep, param: Tensor) -> Iterator[tuple[Temporary, list[Peers]]]:
+    """Gives each of a sweep's reductions that runs along a sharded dimension, with its process groups."""
+    (layout,), ndim = layouts_of([param]), param.dim()
     if layout is None or (mesh := layout[0]).get_coordinate() is None:
         return
-    for _, temporary, is_written in stage.accesses():
-        reduced = stage.domain.without(temporary.domain) if is_written and temporary.op in REDUCTIONS else 0
+    for _, temporary, is_written in sweep.accesses():
+        reduced = sweep.domain.without(temporary.domain) if is_written and temporary.op in REDUCTIONS else 0
         groups = [
             Peers.along(mesh, mesh_dim)
             for mesh_dim, placement in enumerate(layout[1])

@@ -51,7 +51,7 @@ def ensure_state(plan: Plan, groups: Groups, states: States, counters: Counters)
     """
     made: dict[Tensor, dict[str, Tensor]] = {}
     changes: list[_Change] = []
-    first_steps, positions = [], positions_in(groups)
+    first_steps, positions = [], positions_in(groups if plan.flagged_count else ())
     for entry in plan.flagged():
         group, specialization = groups[entry.group], entry.specialization
         if not (wanted := slots_to_make(entry, group, states, counters)):

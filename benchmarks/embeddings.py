@@ -17,6 +17,7 @@ from benchmarks.races import OURS, Contender, Rows, changes, checked, fill_with_
 from examples.train_recommender import Tables, with_fusestep, with_pytorch
 from fusestep import optim
 from fusestep._backends import llvm
+from fusestep._backends.llvm import program
 
 ROWS, WIDTH = 10**6, 64
 LOOKUPS = 256, 4096, 65536
@@ -103,16 +104,20 @@ def _without_skipping(make: Callable[[], Contender]) -> Contender:
     @cache
     def kernel_for(*key: Any) -> Any:
         with mock.patch.object(llvm.map_kernel, "can_skip_zeros", lambda graph: False):
-            return usual.__wrapped__(*key)
+            return llvm.map_kernel_for.__wrapped__(*key)
+
+    @cache
+    def compilers(*key: Any) -> tuple[Any, ...]:
+        return kernel_for, *usual(*key)[1:]
 
     def step() -> None:
-        llvm.map_kernel_for = kernel_for
+        program._compilers = compilers
         try:
             contender.step()
         finally:
-            llvm.map_kernel_for = usual
+            program._compilers = usual
 
-    usual, contender = llvm.map_kernel_for, make()
+    usual, contender = program._compilers, make()
     return contender._replace(step=step)
 
 

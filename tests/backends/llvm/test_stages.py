@@ -9,7 +9,7 @@ from support import forget_kernels, parameters, randomise_grads, wide
 import fusestep
 from fusestep import optim
 from fusestep._backends import llvm as cpu
-from fusestep._backends.llvm import stages
+from fusestep._backends.llvm import program, stages
 from fusestep._compiler.ir import Domain
 from fusestep.optim import rules
 
@@ -51,7 +51,8 @@ def test_a_norm_leaves_float32s_range_on_the_way(shape, size, ran):
 @pytest.mark.parametrize("shape", [(48, 40, 1, 1), (900, 1), (1, 900)], ids=str)
 def test_rows_of_one_element_need_no_temporaries(shape, monkeypatch, ran):
     programs, compile_ = [], stages.compile_for
-    monkeypatch.setattr(stages, "compile_for", lambda *args: programs.append(compile_(*args)) or programs[-1])
+    monkeypatch.setattr(program, "compile_for", lambda *args: programs.append(compile_(*args)) or programs[-1])
+    monkeypatch.setattr(program, "_compilers", program._compilers.__wrapped__)
     (ours,) = parameters(shape)
     theirs = wide(ours).clone().requires_grad_()
     optimizers = optim.Adafactor([ours], eps=(1e-7, 1e-3)), torch.optim.Adafactor([theirs], eps=(1e-7, 1e-3))

@@ -11,7 +11,7 @@ import fusestep
 from fusestep import optim
 from fusestep._backends import llvm
 from fusestep._runtime import matrices
-from fusestep.optim.rules import PerElement, map_matrices
+from fusestep.optim.rules import Constant, PerColumn, PerElement, PerRow, map_matrices
 
 
 def optimizer_of(function, params, **options):
@@ -50,6 +50,89 @@ def test_each_matrix_gets_its_own_result(name, ran):
     assert ran == {"kernel": 2 * len(params) + 1}
 
 
+def sums_and_products(left, right, power):
+    """Its first result is a view of the buffer that the second overwrites."""
+    return right, (left @ left.mT) @ right**power, left.cumsum_(1)
+
+
+def several_calls(param, grad, **view):
+    rows = param.sum(-1, keepdim=True)
+    same, product, sums = map_matrices(sums_and_products, (grad, rows), 2, outputs=3, **view)
+    rolled = map_matrices(lambda a, b: (a - b).roll(1, 2), (product, sums * 2), **view)
+    return rolled + same * map_matrices(torch.tril, grad)
+
+
+@pytest.mark.parametrize(
+    ("view", "as_matrices", "as_parameter"),
+    [
+        pytest.param({}, lambda x: x.reshape(1, 2, 24), lambda x: x, marks=pytest.mark.gpu, id="one"),
+        pytest.param({"flatten": False, "splits": 2}, lambda x: x.reshape(4, 2, 6), lambda x: x, id="split stack"),
+        pytest.param(
+            {"flatten": False, "splits": 3, "transposed": True},
+            lambda x: x.mT.reshape(6, 2, 4),
+            lambda x: x.reshape(2, 6, 4).mT,
+            id="transposed",
+        ),
+    ],
+)
+def test_a_rule_makes_several_calls_with_several_inputs_and_results(view, as_matrices, as_parameter, ran, monkeypatch):
+    class Several(optim.Base):
+        update_rule = staticmethod(lambda param, grad, state: several_calls(param, grad, **view))
+
+    monkeypatch.setattr(matrices, "HOST_BUCKET", 30)
+    params, expected = [*parameters((2, 4, 6), (2, 4, 6)), torch.randn(6, 4, 2).permute(2, 1, 0)], []
+    for param in randomise_grads(params):
+        weight, grad = wide(param), wide(param.grad)
+        rows = weight.sum(-1, keepdim=True).expand_as(weight)
+        same, product, sums = sums_and_products(as_matrices(grad).clone(), as_matrices(rows), 2)
+        rolled, same = (as_parameter(x).reshape(param.shape) for x in ((product - 2 * sums).roll(1, 2), same))
+        expected.append(rolled + same * grad.flatten(1).tril().view(param.shape))
+        torch.testing.assert_close(several_calls(weight, grad, **view), expected[-1])
+    Several(params).step()
+    torch.testing.assert_close(list(map(wide, params)), expected, rtol=1e-5, atol=1e-3)
+    assert ran == {"kernel": 4 * len(params)}
+
+
+def test_a_rule_may_ask_whether_a_matrix_is_tall(ran):
+    class Oblong(optim.Base):
+        state_slots = {"rows": PerRow(), "columns": PerColumn()}
+
+        @staticmethod
+        def update_rule(param, grad, state):
+            rows, columns = param.shape[-2:]
+            key, dim = ("rows", -1) if rows >= columns else ("columns", -2)
+            state[key] += grad.sum(dim, keepdim=True)
+            return torch.full_like(param, 1 if rows > columns else 0 if rows == columns else -1)
+
+    params = parameters((5, 3), (3, 3), (3, 5), (2, 5, 3), (9, 3, 5), (1,) * 5 + (3, 5))
+    optimizer = Oblong(params)
+    optimizer.step()
+    assert [param.mean().item() for param in params] == [1, 0, -1, 1, -1, -1]
+    assert [list(optimizer.state[param]) for param in params[:3]] == [["rows"], ["rows"], ["columns"]]
+    assert ran == {"kernel": len(params)}
+
+
+def test_a_constant_reaches_the_rule_as_a_python_value():
+    class Summing(optim.Base):
+        @staticmethod
+        def update_rule(param, grad, state, *, terms: Constant = (1, 2)):
+            return map_matrices(torch.full_like, grad, len(terms) if isinstance(terms, str) else sum(terms))
+
+    (param,) = parameters((1, 1))
+    optimizer = Summing([param])
+    group = optimizer.param_groups[0]
+    for terms, expected in [((1, 2), 3), ("four", 4), ([5, 6], 11), ((1, 2), 3), *(((0, n), n) for n in range(15))] * 2:
+        group["terms"] = terms
+        optimizer.step()
+        assert param.item() == expected
+    del group["terms"]
+    optimizer.step()
+    assert param.item() == 3
+    group["terms"] = {}
+    with pytest.raises(TypeError, match="group 0, terms must be a number, a string, None or a tuple of those, but"):
+        optimizer.step()
+
+
 def recorded(calls):
     return lambda stack, *arguments: calls.append((stack.shape, stack.dtype, *arguments)) or stack
 
@@ -82,6 +165,7 @@ def test_buckets_are_bounded_and_share_one_workspace(monkeypatch):
     [
         (lambda stack, *_: stack[0], r"must return its stack's shape \(1, 3, 5\), but gave shape \(3, 5\)"),
         (lambda stack, *_: None, "but gave NoneType"),
+        (lambda stack, *_: (stack, stack), "has outputs=1, but gave 2"),
         (lambda stack, *_: int("its own error"), "its own error"),
     ],
 )
@@ -119,9 +203,11 @@ def test_a_step_between_forward_and_backward_is_noticed():
 @pytest.mark.parametrize(
     ("update", "message"),
     [
-        (lambda g, lr: map_matrices(abs, map_matrices(abs, g)), "can call map_matrices once"),
+        (lambda g, lr: map_matrices(abs, g, splits=lr), "splits must be a Python int of at least 1"),
+        (lambda g, lr: map_matrices(abs, (g, 1.0)), "one of the rule's values or a tuple of them"),
+        (lambda g, lr: map_matrices(abs, g, outputs=31)[0], "need 31 temporaries, but there is room for 30"),
         (lambda g, lr: map_matrices(abs, g, lr * 2), "must be a hyperparameter as the rule got it"),
-        (lambda g, lr: map_matrices(abs, g.sum(1, keepdim=True)), "varies with each of the parameter's elements"),
+        (lambda g, lr: map_matrices(abs, g.sum(1)), "do not line up"),
         (lambda g, lr: map_matrices(lambda stack: stack * lr, g), "cannot capture the rule's values"),
         (lambda g, lr: map_matrices(partial(torch.mul, other=lr), g), "cannot capture the rule's values"),
         (lambda g, lr: map_matrices(g, abs), "takes a function, and then one of the rule's values"),

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from fusestep import optim
 from fusestep._runtime import matrices
 from fusestep.optim import _newton_schulz
-from fusestep.optim.rules import PerRow, orthogonalize
+from fusestep.optim.rules import PerRow, map_matrices, orthogonalize
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_each_matrix_is_orthogonalized_whole_by_one_rank(on, shape):
 
 
 class ByRows(optim.Base):
-    """Has sums after its matrix stage, along rows and over the whole tensor."""
+    """Has sums between its matrix calls, along rows and over the whole tensor."""
 
     state_slots = {"squares": PerRow()}
 
@@ -77,7 +77,8 @@ class ByRows(optim.Base):
         update = orthogonalize(grad)
         state["squares"] += update.square().mean(-1, keepdim=True)
         update = update / state["squares"].sqrt()
-        return param - update / update.norm() * param.size(0)
+        update, rolled = map_matrices(lambda x: (x, x.roll(1, 1)), update / update.norm(), outputs=2)
+        return param - map_matrices(lambda x, y: x @ x.mT @ y, (update, rolled)) * param.size(0)
 
 
 def follows(shape, placements, bucket):

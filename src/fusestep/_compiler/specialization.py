@@ -1,13 +1,14 @@
 """A rule's graphs for one outcome of its `if`s and one choice of codecs."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
-from fusestep._compiler.frontend.shapes import KindNeeded, TensorKind
+from fusestep._compiler.frontend.shapes import AspectNeeded, KindNeeded, TensorKind
 from fusestep._compiler.frontend.slots import Slot, operand_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
@@ -62,6 +63,9 @@ def specialize(
     rule: Rule, signs: tuple[int, ...], codecs: Codecs, lazy: bool = False, kind: TensorKind | None = None
 ) -> Specialization:
     """Returns the specialization for hyperparameters with these signs. Their sizes are read at run time."""
+    if kind and kind.aspect is not None:
+        with suppress(AspectNeeded):  # few rules ask for it, and the others share one trace
+            return specialize(rule, signs, codecs, lazy, kind._replace(aspect=None))
     try:
         (later, slots, in_group), (first, _, _) = rule.trace(signs, False, kind), rule.trace(signs, True, kind)
     except (IndexError, ValueError) as error:

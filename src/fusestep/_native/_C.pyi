@@ -35,6 +35,7 @@ class Reading:
     NUMBER_OR_NONE: int
     IS_NOT_NONE: int
     IS_CHOSEN: int
+    AS_IS: int
 
 class Extent:
     PER_TENSOR: int
@@ -101,15 +102,15 @@ class GroupReader:
     """Reads one rule's hyperparameters from groups.
 
     `read(group, index)` returns the group's scalars, its path, a function from a parameter to its signature, and
-    whether that depends on the parameter's dtype, number of dimensions, rows or being large. It is
-    called only for a group whose values are not plain numbers in range, and once for each pattern of signs
-    and choices.
+    whether that depends on the parameter's dtype, number of dimensions, rows or being large: None if it may differ
+    even among such. It is called only for a group whose values are not plain numbers in range, and once for each
+    pattern of signs and choices.
     """
 
     def __init__(
         self,
-        # Its key, how it is read, tuple length, index, range, and the strings that it may be.
-        scalars: tuple[tuple[str, int, int, int, float, float, tuple[str | None, ...]], ...],
+        # Its key, how it is read, tuple length, index, range, and its strings or the constants met so far.
+        scalars: tuple[tuple[str, int, int, int, float, float, Sequence[Any]], ...],
         choices: tuple[Any, ...],  # by turns, the key of an option and a tuple of its usual values
         read: Callable[[Mapping[str, Any], int], tuple[tuple[Any, ...], Path, Callable[[Tensor], Signature], bool]],
         /,

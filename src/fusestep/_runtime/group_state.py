@@ -11,7 +11,6 @@ from fusestep._backends.aten.operations import evaluate, on_numbers
 from fusestep._backends.dtypes import widest_dtype
 from fusestep._compiler.frontend.rule import Rule, group_update
 from fusestep._compiler.frontend.slots import PerOptimizer
-from fusestep._compiler.frontend.values import sign_of
 from fusestep._compiler.ir import CACHE_SIZE, Graph, Node, Op
 from fusestep._native import Limit, Number, Plan
 from fusestep._runtime.device_support import is_captured, is_on_host
@@ -78,7 +77,7 @@ def _on_device_of(flag: Tensor, value: Number) -> Tensor:
 
 def _new_values(rule: Rule, group: Mapping[str, Any], index: int, totals: Sequence[Number]) -> dict[str, Any]:
     scalars = settings_of(rule, group, index=index)[0]
-    graph = group_update(rule, tuple(map(sign_of, scalars)))
+    graph = group_update(rule, rule.signs_of(scalars))
     inputs = [*scalars, *totals]
     if set(map(type, inputs)) == {float}:
         values = _evaluated(graph, inputs, on_numbers)

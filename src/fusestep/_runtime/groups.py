@@ -74,6 +74,9 @@ def read_scalars(hyperparameters: Sequence[Hyperparameter], group: Mapping[str, 
         value = group.get(own.name, own.default)
         if value is Parameter.empty:
             raise ValueError(f"{own.name} is missing")
+        if own.as_is:
+            scalars.append(0.0 if own.varies_in(group) else float(own.number_of(value)))
+            continue
         if own.choices:
             if value not in own.choices:
                 raise ValueError(f"{own.name} must be one of {', '.join(map(repr, own.choices))}, but is {value!r}")

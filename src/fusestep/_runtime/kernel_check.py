@@ -14,7 +14,7 @@ from fusestep._backends import triton
 from fusestep._backends.counters import counts
 from fusestep._backends.triton import stages as triton_stages
 from fusestep._compiler.ir import Domain, Graph
-from fusestep._compiler.passes.matrix_calls import split_at_call
+from fusestep._compiler.passes.matrix_calls import split_at_calls
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import schedule
 from fusestep._native import Entry, Number, Plan, devices, real_dtypes
@@ -56,7 +56,7 @@ def can_measure(plan: Plan, gpu: int, order: float) -> bool:
 
 def failure_of(entry: Entry) -> str | None:
     """Returns why the kernel that would take an entry is not used, if it has failed."""
-    for graph in split_at_call(entry.graph) if entry.graph.matrix_call else [entry.graph]:
+    for graph in split_at_calls(entry.graph).graphs if entry.graph.matrix_calls else [entry.graph]:
         for (gpu, codes), reason in _failed.get(graph, {}).items():
             if _has_dtypes(entry, codes) and devices.number_of(entry.param) == gpu:
                 return reason

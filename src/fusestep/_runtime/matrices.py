@@ -1,12 +1,12 @@
-"""Runs the entries whose graphs call a function on matrices, a bucket at a time.
+"""Runs the entries whose graphs call functions on matrices, a bucket at a time.
 
-For each bucket, one plan writes the matrices into a workspace, where those of one shape form a stack. The function
-replaces each stack, and a second plan reads the results and updates the entries. Both are plans like any other.
+For each call, one plan writes a bucket's matrices into a workspace, where those of one shape form a stack, and the
+function replaces each stack. A last plan reads the results and updates the entries. All are plans like any other.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -16,15 +16,17 @@ from torch import Tensor
 from fusestep._backends.dtypes import working_dtype
 from fusestep._compiler.ir import CACHE_SIZE, Graph
 from fusestep._compiler.ir.graph import MatrixCall
-from fusestep._compiler.passes.matrix_calls import split_at_call
+from fusestep._compiler.ir.stacks import call_in_place, split_error
+from fusestep._compiler.passes.matrix_calls import Buffers, split_at_calls
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._native import Entry, Path, Plan, Reason, Signature
 from fusestep._runtime.distributed import matrices as over_ranks
 from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of
+from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.planning import plan_lists, revise, signature_of
 from fusestep._runtime.program import Batch, Nested, Stage, Work
 
-# The most elements in a bucket, unless one matrix has more. A CPU's stay in cache. Launches and collectives need more.
+# The most elements in a bucket, unless one tensor has more. A CPU's stay in cache. Launches and collectives need more.
 HOST_BUCKET, LARGE_BUCKET = 1 << 20, 1 << 25
 
 
@@ -33,56 +35,66 @@ class _BucketKey(NamedTuple):
 
     device: torch.device
     dtype: torch.dtype  # of the parameters
-    layout: Layout  # None unless they are sharded
+    layout: Layout  # None unless ranks have to exchange them
+    buffers: tuple[Buffers, ...]  # of each call
 
 
 class _StackKey(NamedTuple):
-    """What the matrices of a stack share."""
+    """What the tensors of a stack share."""
 
-    call: MatrixCall
-    shape: torch.Size  # of the whole parameter
+    calls: tuple[MatrixCall, ...]
+    shape: torch.Size  # of what the function sees of each
     strides: tuple[int, ...]
 
 
 _Bucket = list[tuple[_StackKey, list[Entry]]]
+_Views = list[list[Tensor]]  # for each buffer, each entry's place in it
 
 
 def build(batch: Batch) -> Iterator[Work]:
-    """Yields for each bucket the plans that fill the workspace, the calls, and the plans that update the entries."""
+    """Yields for each bucket the calls, each after the plans that write its inputs, and then the plans that update."""
     storing, filling = (batch.arguments.without(Pass.STORE_UNSCALED | passes) for passes in (0, Pass.SKIP))
-    for (device, dtype, layout), buckets in _buckets(batch.entries).items():
-        counts = [sum(len(own) * own[0].tensors[0].numel() for _, own in bucket) for bucket in buckets]
-        workspace = torch.empty(max(counts), dtype=working_dtype([dtype]), device=device)
+    for key, buckets in _buckets(batch.entries, batch.arguments.groups).items():
+        size = max(sum(len(entries) * entries[0].local.numel() for _, entries in bucket) for bucket in buckets)
+        workspace = torch.empty(key.buffers[-1].end, size, dtype=working_dtype([key.dtype]), device=key.device)
         for bucket in buckets:
-            views, calls = _sharded(bucket, workspace, layout) if layout else _stacked(bucket, workspace)
-            plans = list(_plans([entry for _, own in bucket for entry in own], views))
-            yield from (Nested(before, filling, writes=False) for before, _ in plans)
-            yield from (Stage(call, writes=False) for call in calls)
-            yield from (Nested(after, storing) for _, after in plans)
+            views, calls = (_sharded if key.layout else _stacked)(bucket, key, workspace)
+            plans = list(_plans([entry for _, entries in bucket for entry in entries], views))
+            for number, call in enumerate(calls):
+                yield from (Nested(pieces[number], filling, writes=False) for pieces in plans)
+                yield Stage(call, writes=False)
+            yield from (Nested(pieces[-1], storing) for pieces in plans)
 
 
-def _buckets(entries: list[Entry]) -> dict[_BucketKey, list[_Bucket]]:
+def _buckets(entries: list[Entry], groups: Groups) -> dict[_BucketKey, list[_Bucket]]:
     """Sorts entries into buckets. For sharded ones, all ranks come to the same result."""
     stacks: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
-    arguments: dict[tuple[Graph, int], MatrixCall] = {}
+    bound: dict[tuple[Graph, int], int] = {}  # the number of each entry's calls among the distinct ones
+    numbers: dict[tuple[tuple[MatrixCall, ...], tuple[Buffers, ...]], int] = {}
     layouts = layouts_of([entry.param for entry in entries]) if is_distributed() else [None] * len(entries)
     seen: set[int] = set()
     for entry, layout in zip(entries, layouts, strict=True):
         graph, local = entry.graph, entry.local
-        if (call := arguments.get((graph, id(entry.scalars)))) is None:
-            call = arguments[graph, id(entry.scalars)] = graph.bound_call(entry.scalars)
-        if layout is None or not over_ranks.is_sharded(layout):
+        if (number := bound.get((graph, id(entry.scalars)))) is None:
+            work = graph.bound_calls(entry.scalars), split_at_calls(graph).buffers
+            number = bound[graph, id(entry.scalars)] = numbers.setdefault(work, len(numbers))
+        if layout is None or not over_ranks.cuts_matrices(layout, graph, local.dim()):
             layout, shape, strides, shares_memory = None, local.shape, local.stride(), entry.reasons & Reason.OVERLAP
         else:  # only what all ranks see alike may count
             shape, strides, shares_memory = entry.param.shape, (), id(entry.param) in seen
             seen.add(id(entry.param))
-        own_stack = shares_memory and entry.position + 1
-        stacks[local.device, local.dtype, layout, call, shape, strides, own_stack].append(entry)
+        alone = shares_memory and entry.position + 1
+        stacks[local.device, local.dtype, layout, number, shape, strides, alone].append(entry)
 
     buckets: dict[_BucketKey, list[_Bucket]] = defaultdict(list)
-    for (device, dtype, layout, call, shape, strides, shares_memory), own in stacks.items():
-        bucket_key = _BucketKey(device, dtype, layout)
-        _add(buckets[bucket_key], bucket_key, _StackKey(call, shape, strides), own, shares_memory)
+    works = list(numbers)
+    for (device, dtype, layout, number, shape, strides, shares_memory), stack in stacks.items():
+        (calls, buffers), first = works[number], stack[0]
+        for error in filter(None, (split_error(call.view, shape) for call in calls)):
+            name = name_of(first.param, groups, first.group) if groups else "a parameter"
+            raise RuntimeError(f"cannot step {name}: {error}")
+        bucket_key = _BucketKey(device, dtype, layout, buffers)
+        _add(buckets[bucket_key], bucket_key, _StackKey(calls, shape, strides), stack, shares_memory)
     return buckets
 
 
@@ -95,34 +107,45 @@ def _add(
     most = ranks * max(limit // max(size := stack_key.shape.numel(), 1), 1)
     length = ranks * math.ceil(len(entries) / math.ceil(len(entries) / most) / ranks)
     for start in range(0, len(entries), length):
-        own = entries[start : start + length]
+        stack = entries[start : start + length]
         held = sum(len(others) * theirs.shape.numel() for theirs, others in buckets[-1]) if buckets else math.inf
-        if shares_memory or held + len(own) * size > ranks * limit:
+        if shares_memory or held + len(stack) * size > ranks * limit:
             buckets.append([])
-        buckets[-1].append((stack_key, own))
+        buckets[-1].append((stack_key, stack))
 
 
-def _stacked(bucket: _Bucket, workspace: Tensor) -> tuple[list[Tensor], list[Callable[[], None]]]:
-    """Returns each entry's place in the workspace, and the calls that replace what is there."""
-    views: list[Tensor] = []
-    calls: list[Callable[[], None]] = []
+def _stacked(bucket: _Bucket, key: _BucketKey, workspace: Tensor) -> tuple[_Views, list[Callable[[], None]]]:
+    """Returns the entries' places in the workspace, and for each call the function that makes it for all stacks."""
+    views: _Views = [[] for _ in range(len(workspace))]
+    stacks: list[tuple[_StackKey, Sequence[Tensor]]] = []
     start = 0
     for stack_key, entries in bucket:
         shape, size = stack_key.shape, stack_key.shape.numel()
-        stack = workspace.as_strided((len(entries), *shape), (size, *_dense(shape, stack_key.strides)), start)
-        views += stack.unbind()
-        calls.append(partial(_replace, stack_key, stack))
+        strides = workspace.stride(0), size, *_dense(shape, stack_key.strides)
+        buffers = workspace.as_strided((len(workspace), len(entries), *shape), strides, start).unbind()
+        for places, stack in zip(views, buffers, strict=True):
+            places += stack.unbind()
+        stacks.append((stack_key, buffers))
         start += len(entries) * size
-    return views, calls
+
+    def call(number: int, place: Buffers) -> None:
+        for stack_key, buffers in stacks:
+            _replace(stack_key.calls[number], place.inputs, buffers[place.first : place.end])
+
+    return views, [partial(call, *numbered) for numbered in enumerate(key.buffers)]
 
 
-def _sharded(bucket: _Bucket, workspace: Tensor, layout: Any) -> tuple[list[Tensor], list[Callable[[], None]]]:
+def _sharded(bucket: _Bucket, key: _BucketKey, workspace: Tensor) -> tuple[_Views, list[Callable[[], None]]]:
     """Returns the same for shards, whose calls bring the whole matrices together."""
-    stacks = [
-        over_ranks.Stack(partial(_replace, stack_key), stack_key.shape, entries[0].local.shape, len(entries))
-        for stack_key, entries in bucket
-    ]
-    return over_ranks.prepare(stacks, workspace, layout)
+    stacks = [over_ranks.Stack(stack_key.shape, entries[0].local.shape, len(entries)) for stack_key, entries in bucket]
+    exchange = over_ranks.Exchange(stacks, key.layout)
+
+    def call(number: int, place: Buffers) -> None:
+        functions = [partial(_replace, stack_key.calls[number], place.inputs) for stack_key, _ in bucket]
+        exchange.run(functions, workspace[place.first : place.end], place)
+
+    views = [exchange.places_in(buffer) for buffer in workspace]
+    return views, [partial(call, *numbered) for numbered in enumerate(key.buffers)]
 
 
 @lru_cache(CACHE_SIZE)
@@ -134,20 +157,21 @@ def _dense(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(dense)
 
 
-def _plans(entries: list[Entry], views: list[Tensor]) -> Iterator[list[Plan]]:
-    """Gives the plans before and after the call, for each number of operands and each path among some entries."""
+def _plans(entries: list[Entry], views: _Views) -> Iterator[list[Plan]]:
+    """Gives the plans around the calls, for each number of operands and each path among some entries."""
     alike: dict[tuple[int, Path], list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
         alike[len(entry.tensors), entry.path].append(index)
     for (_, path), indices in alike.items():
-        own = [entries[index] for index in indices]
-        lists = [*map(list, zip(*[entry.tensors for entry in own], strict=True)), [views[index] for index in indices]]
+        chosen = [entries[index] for index in indices]
+        lists = list(map(list, zip(*[entry.tensors for entry in chosen], strict=True)))
+        lists += [[places[index] for index in indices] for places in views]
         # Reductions learn of other ranks from the DTensor with which an entry was collected.
-        is_local = any(entry.param is not entry.local for entry in own)
-        collected = [[entry.param for entry in own], *lists[1:]] if is_local else lists
-        scalars = [entry.scalars for entry in own]
-        halves = zip(*[_signatures(entry.graph) for entry in own], strict=True)
-        plans = [plan_lists(list(signatures), collected, scalars, path) for signatures in halves]
+        is_local = any(entry.param is not entry.local for entry in chosen)
+        collected = [[entry.param for entry in chosen], *lists[1:]] if is_local else lists
+        scalars = [entry.scalars for entry in chosen]
+        pieces = zip(*[_signatures(entry.graph) for entry in chosen], strict=True)
+        plans = [plan_lists(list(signatures), collected, scalars, path) for signatures in pieces]
         for plan in plans if is_local else ():
             revise(plan, [(at, list(tensors), None) for at, tensors in enumerate(zip(*lists, strict=True))])
         yield plans
@@ -155,22 +179,14 @@ def _plans(entries: list[Entry], views: list[Tensor]) -> Iterator[list[Plan]]:
 
 @lru_cache(CACHE_SIZE)
 def _signatures(graph: Graph) -> list[Signature]:
-    return list(map(signature_of, split_at_call(graph)))
+    return list(map(signature_of, split_at_calls(graph).graphs))
 
 
 @torch.no_grad()
-def _replace(stack_key: _StackKey, stack: Tensor) -> None:
-    """Puts the function's result in place of a stack of parameter-shaped tensors."""
-    if not stack.numel():
-        return
-    matrices, kind = stack.flatten(2), stack.device.type
+def _replace(call: MatrixCall, inputs: int, stacks: Sequence[Tensor]) -> None:
+    """Puts a call's results in place of some stacks of parameter-shaped tensors, the first of which are its inputs."""
+    kind = stacks[0].device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
-            return _replace(stack_key, stack)
-    shape, result = matrices.shape, stack_key.call.function(matrices, *stack_key.call.arguments)
-    if not (isinstance(result, Tensor) and result.shape == shape):
-        found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
-        raise ValueError(f"the function of map_matrices must return its stack's shape {tuple(shape)}, but gave {found}")
-    if result is not stack:
-        is_view = result.untyped_storage() is stack.untyped_storage()
-        stack.copy_((result.clone() if is_view else result).reshape(stack.shape))
+            return _replace(call, inputs, stacks)
+    call_in_place(call, stacks, inputs, HOST_BUCKET if kind == "cpu" else LARGE_BUCKET)

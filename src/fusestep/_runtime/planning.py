@@ -11,7 +11,6 @@ from torch import Tensor
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
 from fusestep._compiler.frontend.shapes import TensorKind
 from fusestep._compiler.frontend.slots import Typed
-from fusestep._compiler.frontend.values import sign_of
 from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Operand, Role
 from fusestep._compiler.ir.properties import keeps_rows_apart
 from fusestep._compiler.passes.codecs import COUNTER
@@ -135,7 +134,7 @@ def _signature(
         for position, operand in enumerate(graph.operands)
     )
     sparse = sparse if keeps_rows_apart(graph) else 0
-    structure = Structure.MATRIX_CALL if graph.matrix_call else Structure.STAGED if graph.is_staged else Structure.FLAT
+    structure = Structure.MATRIX_CALL if graph.matrix_calls else Structure.STAGED if graph.is_staged else Structure.FLAT
     return Signature(graph, specialization, error, operands, measured, structure, len(graph.totals), sparse)
 
 
@@ -155,7 +154,10 @@ def _dtype_of(operand: Operand, specialization: Specialization | None) -> Any:
 def kind_of(tensor: Any) -> TensorKind:
     """Returns what a trace may know of a tensor. Anything that is to be refused counts as a float32 matrix."""
     is_usable = isinstance(tensor, Tensor) and tensor.dtype in FLOAT_DTYPES and not torch.nn.parameter.is_lazy(tensor)
-    return TensorKind(tensor.dim(), tensor.dtype.to_real()) if is_usable else TensorKind(2, torch.float32)
+    if not is_usable:
+        return TensorKind(2, torch.float32, 0)
+    rows, columns = tensor.shape[-2:] if tensor.dim() > 1 and not tensor.is_nested else (0, 0)
+    return TensorKind(tensor.dim(), tensor.dtype.to_real(), (rows > columns) - (rows < columns))
 
 
 def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
@@ -187,20 +189,33 @@ def _read(rule: Rule, options: Mapping[str, Any], group: Mapping[str, Any], inde
     """Reads a group that C could not read, or whose signs it had not met. `GroupReader` describes the result."""
     try:
         scalars, path, storage = read_scalars(rule.inputs, group), path_of(group), storage_of(group, options)
-        signs = tuple(map(sign_of, scalars))
-        is_by_kind = needs_kind(rule, signs)
+        storage, signs = storage._replace(lazy=storage.lazy or rule.is_lazy), rule.signs_of(scalars)
+        varying = _signs_of_each(rule, group, signs)
+        selectors = {
+            each: partial(_select, rule, each, storage, path is Path.DIFFERENTIABLE, needs_kind(rule, each), {})
+            for each in {signs, *varying.values()}
+        }
     except (TypeError, ValueError, RuntimeError) as error:
         if index < 0:
             raise
         raise type(error)(f"in parameter group {index}, {error}") from None
-    storage = storage._replace(lazy=storage.lazy or rule.is_lazy)
-    is_by_class = is_by_kind or storage.precision is not None or storage.state_bits is not None
-    return (
-        scalars,
-        path,
-        partial(_select, rule, signs, storage, path is Path.DIFFERENTIABLE, is_by_kind, {}),
-        is_by_class,
-    )
+    if varying:
+        return scalars, path, lambda param: selectors[varying[id(param)]](param), None
+    is_by_class = needs_kind(rule, signs) or storage.precision is not None or storage.state_bits is not None
+    return scalars, path, selectors[signs], is_by_class
+
+
+def _signs_of_each(rule: Rule, group: Mapping[str, Any], signs: tuple[int, ...]) -> dict[int, tuple[int, ...]]:
+    """Returns each parameter's signs by its identity, if the group has a list of values for some constant."""
+    if not (varying := {at: option for at, option in rule.constants.items() if option.varies_in(group)}):
+        return {}
+    each = [list(signs) for _ in group["params"]]
+    for at, option in varying.items():
+        if len(values := group[option.name]) != len(each):
+            raise ValueError(f"{option.name} has {len(values)} values, but there are {len(each)} parameters")
+        for row, value in zip(each, values, strict=True):
+            row[at] = option.number_of(value)
+    return dict(zip(map(id, group["params"]), map(tuple, each), strict=True))
 
 
 def _select(

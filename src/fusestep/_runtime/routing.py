@@ -33,7 +33,7 @@ def route_of(entry: Entry, arguments: Arguments, has_neighbours: bool = True) ->
     reasons, graph = entry.reasons, entry.graph
     if arguments.groups and pytorch_step.takes(entry, arguments.groups[entry.group], arguments.passes):
         return Route.PYTORCH
-    if graph.matrix_call:
+    if graph.matrix_calls:
         return Route.MATRICES
     tensors = [x for x in entry.tensors if x is not ...] if reasons else []
     is_sparse = bool(reasons & Reason.OPAQUE) and any(isinstance(x, Tensor) and x.is_sparse for x in tensors)
@@ -61,7 +61,7 @@ def route(plan: Plan, arguments: Arguments) -> dict[Route, list[Entry]]:
     entries = plan.flagged()
     if plan.matrix_count:
         others = {entry.position for entry in entries}
-        entries = [entry for entry in plan.entries() if entry.graph.matrix_call or entry.position in others]
+        entries = [entry for entry in plan.entries() if entry.graph.matrix_calls or entry.position in others]
     routes: dict[Route, list[Entry]] = {}
     known: dict[Any, list[Entry]] = {}  # where each kind of entry goes
     for entry in entries:

@@ -51,7 +51,7 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
         return f"it {error}"
     if error := element_error(grad, param, reasons):
         return f"its gradient {error}"
-    if entry.graph.matrix_call and (error := _matrix_error(entry, group)):
+    if entry.graph.matrix_calls and (error := _matrix_error(entry, group)):
         return error
     if grad.is_sparse and (error := _sparse_error(entry, group)):
         return error

@@ -7,14 +7,20 @@ does not. Only `Any` accepts all of that. Tracing names any operation that a rul
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torch import Tensor
-
 __all__ = ["Value", "map_matrices", "sum_over_tensors"]
 
 if TYPE_CHECKING:
     Value: TypeAlias = Any
 
-    def map_matrices(function: Callable[..., Tensor], value: Value, *arguments: Any) -> Value: ...
+    def map_matrices(
+        function: Callable[..., Any],
+        value: Value,
+        *arguments: Any,
+        outputs: int = 1,
+        flatten: bool = True,
+        splits: int = 1,
+        transposed: bool = False,
+    ) -> Value: ...
 
     def sum_over_tensors(value: Value) -> Value: ...
 

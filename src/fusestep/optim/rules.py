@@ -1,6 +1,6 @@
 """What it takes to declare an optimizer: kinds of state, annotations, and steps that many rules share."""
 
-from fusestep._compiler.frontend.hyperparameters import Finite, Fraction, NonNegative, Positive, Real, Weight
+from fusestep._compiler.frontend.hyperparameters import Constant, Finite, Fraction, NonNegative, Positive, Real, Weight
 from fusestep._compiler.frontend.rule import State
 from fusestep._compiler.frontend.slots import PerColumn, PerElement, PerGroup, PerOptimizer, PerRow, Scalar
 from fusestep.optim._newton_schulz import newton_schulz, orthogonalize
@@ -8,6 +8,7 @@ from fusestep.optim._steps import advance_moments, cautious, decayed, rms, trust
 from fusestep.optim._value import Value, map_matrices, sum_over_tensors
 
 __all__ = [
+    "Constant",
     "Finite",
     "Fraction",
     "NonNegative",

@@ -3,7 +3,8 @@
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
@@ -33,6 +34,27 @@ Fraction = Annotated[Any, Range("at least 0 and less than 1", 0.0, math.nextafte
 Weight = Annotated[Any, Range("from 0 to 1", 0.0, 1.0)]
 
 
+def _frozen(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value))
+    if not isinstance(value, int | float | str | None):
+        raise TypeError("must be a number, a string, None or a tuple of those")
+    return value
+
+
+@dataclass(frozen=True)
+class AsIs:
+    """Marks a hyperparameter that a rule gets as a Python value, and so is traced again for each of its values."""
+
+    read: Callable[[Any], Any] = _frozen  # returns it in a hashable form, or raises with what it "must be"
+    may_vary: bool = False  # within a group, which then has a list with a value for each parameter
+
+
+Constant = Annotated[Any, AsIs()]
+
+_numbering = threading.Lock()
+
+
 class Argument(NamedTuple):
     """One scalar argument of a graph, and where in a hyperparameter it comes from."""
 
@@ -43,16 +65,25 @@ class Argument(NamedTuple):
 
 
 class Hyperparameter:
-    """A keyword parameter of a rule: a flag, a number, a tuple of numbers or a choice of strings, as annotated."""
+    """A keyword parameter of a rule: a flag, a number, a tuple of numbers, a choice of strings or a constant."""
 
     def __init__(self, name: str, annotation: Any, default: Any) -> None:
         self.name, self.default = name, default
+        self.as_is = next((mark for mark in get_args(annotation) if isinstance(mark, AsIs)), None)
+        self.choices: Sequence[Any]
+        if self.as_is:
+            if default is Parameter.empty:
+                raise TypeError(f"the hyperparameter {name} is a constant, and so needs a default")
+            self.is_flag, self.length, self.arguments = False, 0, [Argument(name, 0, Reading.AS_IS)]
+            self.choices = self._met = list[Any]()
+            self.number_of(default)
+            return
         self.is_flag = annotation is bool or (annotation is Parameter.empty and isinstance(default, bool))
         members = get_args(annotation) if get_origin(annotation) is tuple else ()
         if (isinstance(default, tuple | list) and len(members) != len(default)) or ... in members:
             members = (members[0] if members else None,) * (len(default) if isinstance(default, tuple | list) else 0)
         self.length = len(members)  # 0 unless it is a tuple
-        self.arguments: list[Argument] = []
+        self.arguments = []
         self.choices = _choices_in(annotation)
         if self.choices:
             self.arguments = [
@@ -77,8 +108,26 @@ class Hyperparameter:
                 f"{default!r}. Annotate it `Real | None` to allow None, or `Literal[...]` with the strings to allow"
             )
 
+    def number_of(self, value: Any) -> int:
+        """Returns the place of a constant's value among those that it has had, or raises for a bad value."""
+        assert self.as_is
+        try:
+            value = self.as_is.read(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self.name} {error}, but is {value!r}") from None
+        with _numbering:
+            if value not in self._met:
+                self._met.append(value)
+            return self._met.index(value)
+
+    def varies_in(self, group: Mapping[str, Any]) -> bool:
+        """Returns whether a group has a value of it for each parameter."""
+        return bool(self.as_is and self.as_is.may_vary and "params" in group and type(group.get(self.name)) is list)
+
     def value_from(self, scalars: Mapping[str, Any]) -> Any:
         """Returns what the rule is given, from the scalar arguments."""
+        if self.as_is:
+            return self.choices[scalars[self.name]._sign]
         if self.choices:
             return next(self.choices[member] for name, member, *_ in self.arguments if scalars[name])
         members: dict[int, Any] = {}

@@ -13,7 +13,7 @@ from fusestep._compiler.frontend.hyperparameters import ANY, Hyperparameter, hyp
 from fusestep._compiler.frontend.shapes import FULL, SCALAR, Shape, TensorKind
 from fusestep._compiler.frontend.slots import PerGroup, Reduced, Scalar, Slot, operand_of, slot_for
 from fusestep._compiler.frontend.tracer import Traced, Tracer
-from fusestep._compiler.frontend.values import Value
+from fusestep._compiler.frontend.values import Value, sign_of
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -85,11 +85,19 @@ class Rule:
         in_group = [Hyperparameter(key, Annotated[Any, ANY], Parameter.empty) for key in self.group_slots]
         self.inputs = self.hyperparameters + in_group
         self.scalars = [argument.name for own in self.inputs for argument in own.arguments]
+        self.constants = {self.scalars.index(option.name): option for option in self.hyperparameters if option.as_is}
 
     def forget_stale_traces(self) -> None:
         """Empties the cache if a global or captured value has changed. Call it before the cache is used for a step."""
         if self.captured and self.captured.have_changed():
             self.cache, self.captured = {}, captured_by(self.function)
+
+    def signs_of(self, scalars: Sequence[Any]) -> tuple[int, ...]:
+        """Returns what a trace may know of the scalar arguments: each one's sign, or the number of a constant."""
+        signs = list(map(sign_of, scalars))
+        for position in self.constants:
+            signs[position] = int(scalars[position])
+        return tuple(signs)
 
     def slots_for(self, ndim: int) -> dict[str, Slot]:
         """Returns the slots of a parameter with so many dimensions."""
@@ -145,7 +153,7 @@ class Rule:
         group_outputs = {operand: value for operand, value in outputs.items() if operand.role is Role.GROUP}
         graph = tracer.graph([PARAM, GRAD, *operands.values()], self.scalars, outputs)
         group_graph = _without_tensors(tracer.graph([*graph.operands, *in_group.values()], self.scalars, group_outputs))
-        if graph.totals and graph.matrix_call:
+        if graph.totals and graph.matrix_calls:
             raise TypeError("a rule cannot use both map_matrices and sum_over_tensors")
         return Trace(graph, slots, group_graph)
 
@@ -202,5 +210,5 @@ def group_update(rule: Rule, signs: tuple[int, ...]) -> Graph:
     """Returns the graph of a group's new state. It is the same for any parameter that the rule accepts."""
     for ndim in (0, 1, 3, 4, 5):  # a rule may refuse some, with any error
         with suppress(Exception):
-            return rule.trace_alone(signs, False, TensorKind(ndim, torch.float32)).group_graph
-    return rule.trace_alone(signs, False, TensorKind(2, torch.float32)).group_graph
+            return rule.trace_alone(signs, False, TensorKind(ndim, torch.float32, 0)).group_graph
+    return rule.trace_alone(signs, False, TensorKind(2, torch.float32, 0)).group_graph

@@ -15,10 +15,15 @@ class TensorKind(NamedTuple):
 
     ndim: int
     dtype: torch.dtype
+    aspect: int | None = None  # 1 if it is taller than wide in its last two dimensions, 0 if square, -1 if wider
 
 
 class KindNeeded(Exception):
     """Ends a trace without a `TensorKind`, when the rule asks for one."""
+
+
+class AspectNeeded(Exception):
+    """Ends a trace whose `TensorKind` has no aspect, when the rule asks for that."""
 
 
 class Shape(NamedTuple):

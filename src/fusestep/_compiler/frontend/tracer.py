@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from numbers import Real
-from operator import and_, or_
+from operator import and_, eq, le, lt, ne, or_
 from typing import Any
 from weakref import WeakValueDictionary
 
 from fusestep._compiler.frontend.integers import Integer
-from fusestep._compiler.frontend.shapes import SCALAR, KindNeeded, Shape, TensorKind
+from fusestep._compiler.frontend.shapes import SCALAR, AspectNeeded, KindNeeded, Shape, TensorKind
 from fusestep._compiler.frontend.values import Value, sign_of
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, DType, Graph, Node, Op, Operand
 from fusestep._compiler.ir.verifier import infer, load_of, verify
@@ -16,6 +16,9 @@ from fusestep._native import Limit
 
 Traced = Any  # a Value, or an Integer where the node's dtype is INT
 Outputs = Mapping[Operand, Traced]
+
+_COMPARISONS = {Op.LT: lt, Op.LE: le, Op.EQ: eq, Op.NE: ne}
+_COLUMNS, _ROWS = hex(0b01), hex(0b10)  # the labels of those sizes
 
 
 class Tracer:
@@ -63,6 +66,16 @@ class Tracer:
     def size(self, axes: int) -> Value:
         """Returns the product of the sizes of some dimensions, which are given as bits."""
         return self.shaped(self._add(Node(Op.SIZE, label=hex(axes))), SCALAR) if axes else self.value(1)
+
+    def outcome_of(self, index: int) -> bool | None:
+        """Returns the result of a node that compares the sizes of the last two dimensions, and None for any other."""
+        node = self.nodes[index]
+        labels = [self.nodes[arg].label if self.nodes[arg].op is Op.SIZE else "" for arg in node.args]
+        if node.op not in _COMPARISONS or sorted(labels) != [_COLUMNS, _ROWS]:
+            return None
+        if (aspect := self.kind.aspect) is None:
+            raise AspectNeeded
+        return bool(_COMPARISONS[node.op](aspect if labels[0] == _ROWS else -aspect, 0))
 
     def reduce(self, op: Op, node: int, domain: Domain) -> int:
         """Records a reduction, and returns its node."""

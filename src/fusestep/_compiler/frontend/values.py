@@ -215,13 +215,15 @@ class Value(Reductions):
         return getattr(first, name)(*operands, **kwargs)  # type: ignore[no-any-return]
 
     def __bool__(self) -> bool:
-        if self._sign is None:
+        outcome = self.tracer.outcome_of(self.node) if self._sign is None else bool(self._sign)
+        if outcome is None:
             raise TypeError(
                 "a Python `if`, `and`, `or`, `min` or `max` cannot look at this value, which is known only at run "
                 "time. Write `torch.where(condition, a, b)`, `&`, `|`, `a.minimum(b)` or `a.maximum(b)`. An `if` can "
-                "ask only for a flag, or compare a hyperparameter with zero: `if weight_decay > 0:`"
+                "ask only for a flag, compare a hyperparameter with zero, as in `if weight_decay > 0:`, or ask whether "
+                "a matrix is tall: `if param.size(-2) > param.size(-1):`"
             )
-        return bool(self._sign)
+        return outcome
 
     def __float__(self) -> NoReturn:
         raise TypeError(

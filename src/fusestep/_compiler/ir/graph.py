@@ -80,11 +80,21 @@ class ScalarName:
     name: str
 
 
-class MatrixCall(NamedTuple):
-    """A PyTorch function of stacked matrices, and its other arguments: constants, `ScalarName`s and tuples of them."""
+class MatrixView(NamedTuple):
+    """Which matrices a tensor holds. `map_matrices` describes the fields."""
 
-    function: Callable[..., torch.Tensor]
-    arguments: tuple[Any, ...]
+    flatten: bool = True
+    splits: int = 1
+    transposed: bool = False
+
+
+class MatrixCall(NamedTuple):
+    """A PyTorch function of stacked matrices. A graph has a node for each of its results, labelled with the index."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]  # those after the stacks: constants, `ScalarName`s and tuples of them
+    outputs: int = 1
+    view: MatrixView = MatrixView()
 
 
 class Node(NamedTuple):
@@ -146,20 +156,19 @@ class Graph:
         return self.has_rows or any(node.op in (*REDUCTIONS, Op.SIZE, Op.TOTAL) or node.call for node in self.nodes)
 
     @cached_property
-    def matrix_call(self) -> MatrixCall | None:
-        """Its call of a function on matrices, at which it has to be split before it is scheduled."""
-        return next((node.call for node in self.nodes if node.call), None)
+    def matrix_calls(self) -> tuple[tuple[MatrixCall, tuple[int, ...]], ...]:
+        """Its calls on matrices, in order, each with its input nodes. It is cut at those before it is scheduled."""
+        return tuple(dict.fromkeys((node.call, node.args) for node in self.nodes if node.call))
 
-    def bound_call(self, scalars: Sequence[Any]) -> MatrixCall:
-        """Returns that call, with the values of the scalar arguments in place of their names."""
+    def bound_calls(self, scalars: Sequence[Any]) -> tuple[MatrixCall, ...]:
+        """Returns those calls, with the values of the scalar arguments in place of their names."""
 
         def bound(argument: Any) -> Any:
             if isinstance(argument, ScalarName):
                 return scalars[self.scalars.index(argument.name)]
-            return tuple(map(bound, argument)) if isinstance(argument, tuple) else argument
+            return tuple(map(bound, argument)) if type(argument) is tuple else argument
 
-        assert self.matrix_call
-        return MatrixCall(self.matrix_call.function, bound(self.matrix_call.arguments))
+        return tuple(call._replace(arguments=bound(call.arguments)) for call, _ in self.matrix_calls)
 
     @cached_property
     def has_rows(self) -> bool:

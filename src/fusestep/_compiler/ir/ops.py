@@ -66,7 +66,7 @@ class Op(Enum):
     AMAX = (_F,), _F
     TOTAL = (_F,), _F, False  # the sum of a scalar over all of a step's entries; its label counts a rule's totals
 
-    MATRIX_CALL = (_F,), _F  # what the node's `call` makes of its argument, as a whole matrix
+    MATRIX_CALL = (_F,), _F  # a result of the node's `call`, which may take any number of arguments
 
     LT = (None, None), None
     LE = (None, None), None

@@ -16,6 +16,8 @@ def verify(graph: Graph) -> None:
 
 def infer(op: Op, args: Sequence[Node]) -> Node | None:
     """Returns a node with the domain and dtype that an operation gives, or None if it does not take such arguments."""
+    if op is Op.MATRIX_CALL:
+        return Node(op, (), Domain.ELEMENT) if args and all(arg.dtype is DType.FLOAT for arg in args) else None
     if len(args) != len(op.type.args):
         return None
     pairs = list(zip(op.type.args, args, strict=True))[op is Op.WHERE :]  # a condition may have either dtype

@@ -131,7 +131,7 @@ def in_matrices(graph: Graph) -> Iterator[str]:
     """Yields what goes into a matrix stage. Muon's would raise rounding errors as it raises small singular values."""
     for node in graph.nodes:
         if node.op is Op.MATRIX_CALL:
-            yield from _labels(graph, _sources(graph, node.args[0]))
+            yield from (label for arg in node.args for label in _labels(graph, _sources(graph, arg)))
 
 
 def divisors(graph: Graph) -> Iterator[str]:

@@ -15,12 +15,18 @@ typedef struct {
     Py_ssize_t count;
 } Reader;
 
+enum { LARGEST_BASE = 16 };  // of a digit in a word of signs
+
 // Returns a new reference to a float, or NULL if Python must look at the value.
 static PyObject *read_scalar(const Scalar *scalar, PyObject *value, double *number) {
     if (value && scalar->length) {
         bool is_tuple = PyTuple_CheckExact(value);
         if (!(is_tuple || PyList_CheckExact(value)) || Py_SIZE(value) != scalar->length) return NULL;
         value = is_tuple ? PyTuple_GetItem(value, scalar->index) : PyList_GetItem(value, scalar->index);
+    }
+    if (scalar->reads == AS_IS) {
+        Py_ssize_t at = value ? PySequence_Index(scalar->choices, value) : 0;
+        return at < 0 || at >= LARGEST_BASE ? NULL : PyFloat_FromDouble(*number = (double)at);
     }
     if (!value) return NULL;
     if (scalar->reads == IS_NOT_NONE || (scalar->reads == NUMBER_OR_NONE && value == Py_None))
@@ -52,7 +58,7 @@ static Py_ssize_t read_choice(PyObject *value, PyObject *choices) {
 
 // Appends a digit to a word. The result is 0 if the word is, or if it would overflow.
 static uint64_t with_digit(uint64_t word, uint64_t base, uint64_t digit) {
-    return word && !(word >> 60) ? word * base + digit : 0;  // no base exceeds 16
+    return word && !(word >> 60) ? word * base + digit : 0;
 }
 
 // Fills `scalars`. Returns a word that differs wherever the specialization or the path may, or 0 to ask Python.
@@ -66,7 +72,8 @@ static uint64_t read_plain(const Reader *reader, PyObject *options, PyObject *sc
         if (!scalar->index) value = PyDict_GetItem(options, scalar->key);
         PyObject *item = read_scalar(scalar, value, &number);
         if (!item || PyTuple_SetItem(scalars, i, item)) return PyErr_Clear(), 0;
-        signs = with_digit(signs, 3, (number > 0) + 2 * (number < 0));
+        signs = scalar->reads == AS_IS ? with_digit(signs, LARGEST_BASE, (uint64_t)number)
+                                       : with_digit(signs, 3, (number > 0) + 2 * (number < 0));
     }
     for (Py_ssize_t i = 0; i < Py_SIZE(reader->choices); i += 2) {
         PyObject *choices = PyTuple_GetItem(reader->choices, i + 1);
@@ -80,10 +87,11 @@ static uint64_t read_plain(const Reader *reader, PyObject *options, PyObject *sc
 // Returns a new reference to (path, select, signatures), and gives the group its scalars.
 static PyObject *ask_python(const Reader *reader, PyObject *options, Py_ssize_t index, Group *group) {
     PyObject *answer = PyObject_CallFunction(reader->read, "On", options, index), *scalars, *select, *kind = NULL;
-    int path, is_by_class;
-    if (answer && PyArg_ParseTuple(answer, "O!iOp", &PyTuple_Type, &scalars, &path, &select, &is_by_class) &&
+    PyObject *is_by_class;  // None if tensors of one class may differ too
+    int path;
+    if (answer && PyArg_ParseTuple(answer, "O!iOO", &PyTuple_Type, &scalars, &path, &select, &is_by_class) &&
         ((0 <= path && path < PATH_COUNT) || PyErr_BadArgument())) {
-        PyObject *signatures = PyList_New(is_by_class ? TENSOR_CLASSES : 1);
+        PyObject *signatures = PyList_New(is_by_class == Py_None ? 0 : is_by_class == Py_True ? TENSOR_CLASSES : 1);
         for (Py_ssize_t i = 0; signatures && i < Py_SIZE(signatures); i++)
             PyList_SetItem(signatures, i, Py_NewRef(Py_None));
         kind = Py_BuildValue("iON", path, select, signatures);
@@ -120,7 +128,7 @@ int read_group(PyObject *self, PyObject *options, Py_ssize_t index, Group *group
 
 // Returns a new reference. Python is asked once for each class of tensor, and always about a subclass.
 Signature *signature_for(const Group *group, PyObject *param) {
-    int class = Py_SIZE(group->signatures) > 1 ? class_of(param) : 0;
+    int class = Py_SIZE(group->signatures) > 1 ? class_of(param) : (int)Py_SIZE(group->signatures) - 1;
     PyObject *found = class < 0 ? Py_None : PyList_GetItem(group->signatures, class);
     if (found != Py_None) return (Signature *)Py_NewRef(found);
     if (!(found = PyObject_CallFunctionObjArgs(group->select, param, NULL))) return NULL;

@@ -147,7 +147,7 @@ Handle handle_now(PyObject *tensor, PyObject *param);
 void bump_versions(Handle *handles, int count);
 void release_storages(char **storages, Py_ssize_t count);
 void hold_storage(char *storage);
-enum { DIM_CLASSES = 8, TENSOR_CLASSES = 8 * DIM_CLASSES * FIRST_INTEGER };
+enum { ASPECTS = 3, DIM_CLASSES = 6, TENSOR_CLASSES = 8 * ASPECTS * DIM_CLASSES * FIRST_INTEGER };
 
 // threads.c
 typedef void (*Task)(int64_t begin, int64_t end, void *context);

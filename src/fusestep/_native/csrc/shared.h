@@ -30,7 +30,8 @@
     X(NUMBER, 0) X(FLAG, 1) \
     X(NUMBER_OR_NONE, 2)  /* None is read as 0, */ \
     X(IS_NOT_NONE, 3)     /* and a second argument tells the two apart */ \
-    X(IS_CHOSEN, 4)       /* whether it is one particular string */
+    X(IS_CHOSEN, 4)       /* whether it is one particular string */ \
+    X(AS_IS, 5)           /* its place among the values that the rule has met, of which the default is the first */
 
 // What an operand has a value for. Rows and columns count as elements that lack some dimensions.
 #define EXTENTS(X) X(PER_TENSOR, 0) X(PER_ELEMENT, 1) X(PER_BLOCK, 2)

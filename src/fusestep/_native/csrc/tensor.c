@@ -255,8 +255,8 @@ static int visible_dtype(Handle handle) {
 }
 
 // Returns a number that tells apart all that a specialization may depend on: the dtype, the number of dimensions,
-// whether the tensor is large, and then the blocks that divide its rows. It is -1 for a tensor that only Python can
-// describe. It leaves the storage alone, which has not been prefetched yet.
+// whether the tensor is tall or wide, whether it is large, and then the blocks that divide its rows. It is -1 for a
+// tensor that only Python can describe. It leaves the storage alone, which has not been prefetched yet.
 int class_of(PyObject *param) {
     Handle handle = has_shortcuts ? handle_of(param) : NULL;
     int dtype = handle ? visible_dtype(handle) : -1;
@@ -269,7 +269,9 @@ int class_of(PyObject *param) {
     uint64_t stride = FIELD(uint64_t, *handle, shortcut.strides);
     if (size_class && stride * FIELD(uint64_t, *handle, shortcut.sizes) == count)
         for (int block = LEAST_BLOCK; block <= CODE_BLOCK && !(stride & (block - 1)); block *= 2) size_class++;
-    return (size_class * DIM_CLASSES + (int)dim) * FIRST_INTEGER + dtype;
+    const int64_t *end = &FIELD(int64_t, *handle, shortcut.sizes) + dim;
+    int aspect = dim < 2 ? 0 : (end[-2] > end[-1]) + 2 * (end[-2] < end[-1]);
+    return ((size_class * ASPECTS + aspect) * DIM_CLASSES + (int)dim) * FIRST_INTEGER + dtype;
 }
 
 // Returns a tensor's handle, or for NULL that of the parameter's gradient, which is NULL if that is gone.

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from fusestep._compiler.frontend.rule import Rule
-from fusestep._compiler.ir import Graph
+from fusestep._compiler.ir import REDUCTIONS, Graph
 from fusestep._native import Entry
 from fusestep._runtime.device_support import is_captured
 from fusestep._runtime.distributed.collectives import Peers, raise_if, sharded_dims
+from fusestep._runtime.distributed.matrices import cuts_matrices
 from fusestep._runtime.distributed.shards import Layout, layouts_of
 from fusestep._runtime.groups import Groups, name_among, params_of
 from fusestep._runtime.planning import settings_of
@@ -30,7 +31,7 @@ def check_gradients(entries: list[Entry], unused: list[Tensor], groups: Groups, 
     distinct layouts.
     """
     peers_of = {kind: [Peers.along(kind[0], dim) for dim in sharded_dims(kind)] for kind in kinds if kind}
-    stepped = [entry.param for entry in entries if _spans_tensor(entry.graph)]
+    stepped = [entry.param for entry in entries if _spans_ranks(entry.graph, entry.param)]
     stepped, unused = (
         [param for param, layout in zip(own, layouts_of(own), strict=True) if layout and peers_of[layout]]
         for own in (stepped, unused)
@@ -59,15 +60,22 @@ def check_gradients(entries: list[Entry], unused: list[Tensor], groups: Groups, 
     return stepped
 
 
-def _spans_tensor(graph: Graph) -> bool:
-    return bool(graph.is_staged or graph.matrix_call)
+def _spans_ranks(graph: Graph, param: Tensor) -> bool:
+    """Returns whether an update needs other ranks' parts of a tensor. That of experts which lie whole does not."""
+    if not graph.is_staged or not (layout := layouts_of([param])[0]):
+        return False
+    ndim = param.dim()
+    axes = sum({1 << ndim - 1 - layout[1][mesh_dim].dim % ndim for mesh_dim in sharded_dims(layout)})
+    reductions = (node for node in graph.nodes if node.op in REDUCTIONS)
+    is_reduced = any(graph.nodes[node.args[0]].domain.without(node.domain) & axes for node in reductions)
+    return is_reduced or bool(graph.totals) or cuts_matrices(layout, graph, ndim)
 
 
 def unused_among(groups: Groups, rule: Rule) -> list[Tensor]:
-    """Returns the trainable parameters that have no gradient, and whose update would span the whole tensor."""
+    """Returns the trainable parameters that have no gradient, and whose update would need other ranks."""
     unused = []
     for group in groups:
         if params := [param for param in group["params"] if param.requires_grad and param.grad is None]:
             signature_for = settings_of(rule, group)[2]
-            unused += [param for param in params if _spans_tensor(signature_for(param).graph)]
+            unused += [param for param in params if _spans_ranks(signature_for(param).graph, param)]
     return unused

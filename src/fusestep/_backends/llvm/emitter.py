@@ -61,6 +61,9 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         function = ir.Function(module, ir.FunctionType(result, parameters), name)
         function.attributes.add("nounwind")
         super().__init__(function.append_basic_block())
+        # No optimizer runs that would find these again, or take them out of a loop.
+        self._bits: dict[Any, Any] = {}  # behind each comparison's number
+        self._lerp_weights: dict[Any, tuple[Any, Any]] = {}
 
     def at(self, base: Any, element: Any, index: Any) -> Any:
         return self.gep(base, [I64(index) if isinstance(index, int) else index], source_etype=element)
@@ -72,7 +75,7 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         """Returns the address of a new variable, which LLVM will keep in a register if it can."""
         with self.goto_entry_block():
             address = self.alloca(kind)
-        address.type = POINTER
+        address.type, address.align = POINTER, 64 if isinstance(kind, ir.ArrayType) else None
         return address
 
     def splat(self, value: Any, lanes: int) -> Any:
@@ -110,10 +113,10 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         """Emits one operation of a graph."""
         x = args[0]
         if op is Op.WHERE:
-            return self.select(getattr(x, "bit", None) or self.compare(Op.NE, x, constant(x, 0)), *args[1:])
+            return self.select(self._bits.get(x) or self.compare(Op.NE, x, constant(x, 0)), *args[1:])
         if op in _COMPARISONS:
             number = self.select(bit := self.compare(op, *args), constant(x, 1), constant(x, 0))
-            number.bit = bit  # for WHERE: no optimizer runs that would see through the number
+            self._bits[number] = bit
             return number
         if is_integer(x):
             if op in (Op.MAXIMUM, Op.MINIMUM):
@@ -148,11 +151,6 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         lanes = len(offsets)
         return self.add(self.splat(first, lanes), vector(I32, lanes)(list(offsets))) if lanes > 1 else first
 
-    def largest_lane(self, integers: Any) -> Any:
-        if not isinstance(integers.type, ir.VectorType):
-            return integers
-        return self._call(f"llvm.vector.reduce.smax.v{integers.type.count}i32", I32, [integers])
-
     def fold(self, values: Any, join: Callable[[Any, Any], Any], lanes: int = 1) -> Any:
         """Joins a vector's halves until so many lanes are left."""
         while (half := lanes_of(values) // 2) >= lanes:
@@ -166,11 +164,15 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         return self.fcmp_unordered("!=", value, value)
 
     def lerp(self, start: Any, end: Any, weight: Any, *, multiply: Callable[[Any, Any], Any]) -> Any:
-        mask, share = getattr(weight, "for_lerp", None) or self.lerp_weight(weight)
+        mask, share = self._lerp_weights.get(weight) or self._lerp_weight(weight)
         nearer_end = self.select(self.icmp_signed("<", mask, constant(mask, 0)), start, end)
         return self.fadd(nearer_end, multiply(share, self.fsub(end, start)))
 
-    def lerp_weight(self, weight: Any) -> tuple[Any, Any]:
+    def prepare_lerp(self, weight: Any) -> None:
+        """Emits the part of a lerp that depends on its weight alone, for all later ones with that weight."""
+        self._lerp_weights[weight] = self._lerp_weight(weight)
+
+    def _lerp_weight(self, weight: Any) -> tuple[Any, Any]:
         """Emits a mask that is set where a lerp's start is its nearer end, and the weight as seen from that end.
 
         Going from the nearer end makes weights of 0 and 1 exact.
@@ -195,7 +197,7 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         self, begin: Any, end: Any, stride: int, body: Callable[[Any, Any], Any], carried: Any = None
     ) -> tuple[Any, Any]:
         """Emits `carried = body(index, carried)` for each whole stride. Returns the next index and `carried`."""
-        before = self.block
+        before, last = self.block, self.sub(end, I64(stride))
         head, inside, after = (self.append_basic_block() for _ in range(3))
         self.branch(head)
         self.position_at_end(head)
@@ -205,11 +207,10 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         if carried is not None:
             current = self.phi(carried.type)
             current.add_incoming(carried, before)
-        following = self.add(index, I64(stride))
-        self.cbranch(self.icmp_signed("<=", following, end), inside, after)
+        self.cbranch(self.icmp_signed("<=", index, last), inside, after)
         self.position_at_end(inside)
         result = body(index, current)
-        index.add_incoming(following, self.block)
+        index.add_incoming(self.add(index, I64(stride)), self.block)
         if current is not None:
             current.add_incoming(result, self.block)
         self.branch(head)

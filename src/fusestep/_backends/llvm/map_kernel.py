@@ -157,11 +157,14 @@ def _element_stage(
         target.stalls_on_denormals and working is torch.float32 and denormals.may_meet(graph, per_element.values())
     )
 
-    def body_for(lanes: int) -> Callable[..., None]:
+    def splats_of(lanes: int) -> dict[int, Any]:
         splats = {index: e.splat(value, lanes) for index, value in uniforms.items()}
         for index in {node.args[2] for _, node in nodes if node.op is Op.LERP} & splats.keys():
-            splats[index].for_lerp = e.lerp_weight(splats[index])  # LLVM would leave this inside the loop
-        return partial(body, lanes, splats)
+            e.prepare_lerp(splats[index])
+        return splats
+
+    def body_for(lanes: int) -> Callable[..., None]:
+        return partial(body, lanes, splats_of(lanes))
 
     def run(position: Any, end: Any) -> None:
         # One body serves whole vectors and the tail, so an element's result does not depend on its place.
@@ -175,7 +178,7 @@ def _element_stage(
                 position = vectors(position, end)
 
     over = (
-        partial(Blocks(e, graph, uniforms, STORED[working], evaluate, store).loop, lanes=widest) if in_blocks else run
+        partial(Blocks(e, graph, splats_of, STORED[working], evaluate, store).loop, lanes=widest) if in_blocks else run
     )
     if nest:
         nest.emit(position, end, over, lambda lanes, at: body_for(lanes)(at, load(lanes, at), e.apply))

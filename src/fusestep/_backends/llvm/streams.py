@@ -7,6 +7,7 @@ from llvmlite import ir
 
 from fusestep._backends.llvm.emitter import F32, F64, I8, I16, I32, Emitter, constant, lanes_of, like, vector
 from fusestep._backends.llvm.jit import Target
+from fusestep._compiler.ir import Op
 from fusestep._native import Limit
 
 STORED = {torch.float32: F32, torch.float64: F64, torch.float16: I16, torch.bfloat16: I16}
@@ -54,6 +55,8 @@ class Stream:
         if self.dtype.is_floating_point:
             raw = narrow(e, e.convert(value, F32)) if narrow else e.convert(value, self.stored)
         else:
+            if self.itemsize == 1:  # codes come as 0 to 255. Clamping lets LLVM use x86's saturating packs
+                value = e.apply(Op.MINIMUM, e.apply(Op.MAXIMUM, value, constant(value, 0)), constant(value, 0xFF))
             raw = e.trunc(value, like(value, self.stored))
         e.store(raw, e.at(self.base, self.stored, index), align=1)
 

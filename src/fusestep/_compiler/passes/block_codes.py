@@ -59,8 +59,8 @@ class BlockCode(Codec):
 
     def noise(self, count: Value, stream: int) -> Integer:
         """Every eighth element of a block gets the same bits, so that a vector unit makes them once a block."""
-        index = count.tracer.index()
-        return spread_noise(count, stream, index.block_maximum() + (index & 7))
+        block_and_lane = count.tracer.index() & (-self.block_size | 7)
+        return spread_noise(count, stream, block_and_lane + (self.block_size - 1))
 
     def encode(self, value: Value, noise: Integer, old: Sequence[Traced]) -> tuple[Traced, ...]:
         return self._encode(value, noise, self._scale(self._size(bits_of(value)), *old))
@@ -149,7 +149,7 @@ class UnsignedCode(BlockCode):
 
     def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
         steps = size.maximum(start) + offset >> shift
-        return steps.minimum(255).maximum(size.minimum(1))
+        return steps.maximum(size.minimum(1)).minimum(255)
 
 
 class SignedCode(BlockCode):

@@ -20,8 +20,8 @@ from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, check_options
 from fusestep._runtime.planning import checked_settings
 from fusestep._runtime.state import conversion
 from fusestep._runtime.state.migrations import HIDDEN_KEY, OPTIONS_KEY
+from fusestep._runtime.state.storage import IGNORES_GROUPS, Storage
 from fusestep._runtime.state.store import Hidden, Store
-from fusestep._runtime.storage import IGNORES_GROUPS, Storage
 from fusestep._torch_internals.optimizers import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep.optim._base import Base
 from fusestep.optim._transformers_adafactor import TransformersAdafactor

@@ -15,7 +15,7 @@ from fusestep._ops.modules import named_tensors, tensors_of
 from fusestep._ops.rounding import next_count, rounded_at_random
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
-from fusestep._runtime.distributed.shards import any_sharded
+from fusestep._runtime.distributed.shards import pairing_error
 from fusestep._runtime.planning import kind_of
 from fusestep._runtime.program import Stage
 from fusestep._runtime.tensor_checks import element_error, write_error
@@ -120,8 +120,8 @@ def _pair_error(average: Tensor, source: Tensor, reasons: int) -> str | None:
             return f"{role} must be a tensor, but is {type(tensor).__name__}"
         if _is_inexact(tensor) and (error := element_error(tensor, tensor, reasons)):
             return f"{role} {error}"
-    if any_sharded([average]) != any_sharded([source]):
-        return "the average's and the model's must both be DTensors, or neither"
+    if error := pairing_error(average, source):
+        return f"the average's and the model's {error}"
     if average.shape != source.shape:
         return f"the average's has shape {tuple(average.shape)}, but the model's has {tuple(source.shape)}"
     if (average.is_floating_point(), average.is_complex()) != (source.is_floating_point(), source.is_complex()):

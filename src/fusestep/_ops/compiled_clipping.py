@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusestep._compiler.passes.scaling import clip_factor
 from fusestep._ops.gradients import Parameters, Tensors, as_list, as_parameters
+from fusestep._runtime.distributed.shards import have_one_mesh_and_no_sums
 from fusestep._runtime.early import has_unconfirmed_steps
 from fusestep._torch_internals.tensors import assert_on_device, foreach_operation
 
@@ -91,21 +92,15 @@ def _gradients(params: list[Tensor], limit: Any) -> list[Tensor] | None:
 
 
 def _is_expanded(tensor: Tensor) -> bool:
-    if type(tensor) is not Tensor:  # Dynamo fails on a DTensor's strides
+    if type(tensor) is not Tensor:  # Dynamo fails on the strides of some subclasses
         return False
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _can_trace(tensors: list[Tensor]) -> bool:
-    """Returns whether all are dense, and either plain or DTensors of one mesh that need no summing over ranks."""
-    mesh = getattr(tensors[0], "device_mesh", None) if tensors else None
-    return all(
-        isinstance(tensor, Tensor)
-        and tensor.layout is torch.strided
-        and getattr(tensor, "device_mesh", None) is mesh
-        and not any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
-        for tensor in tensors
-    )
+    """Returns whether all are dense, and need no summing over ranks."""
+    are_dense = all(isinstance(tensor, Tensor) and tensor.layout is torch.strided for tensor in tensors)
+    return are_dense and have_one_mesh_and_no_sums(tensors)
 
 
 def _by_device_and_dtype(tensors: list[Tensor]) -> list[list[Tensor]]:

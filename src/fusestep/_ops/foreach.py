@@ -17,11 +17,11 @@ from fusestep._compiler.ir import Graph, Operand, Role
 from fusestep._native import HAS_COMPLEX, Number, Path, Plan, Signature
 from fusestep._runtime import execution
 from fusestep._runtime.arguments import read_scalar
-from fusestep._runtime.distributed import shards
-from fusestep._runtime.planning import kind_of, plan_lists, revise, signature_of
+from fusestep._runtime.distributed.lists import localize_alike
+from fusestep._runtime.distributed.shards import is_distributed
+from fusestep._runtime.planning import kind_of, plan_lists, signature_of
 from fusestep._runtime.tensor_checks import element_error, write_error
 from fusestep._torch_internals.modes import uncompiled
-from fusestep._torch_internals.tensors import increment_versions
 
 _MAX_LISTS = 16
 _COMPILES_OFTEN = (
@@ -92,8 +92,8 @@ class Operation:
             kinds = list(map(kind_of, lists[0]))
             signatures = list(map({kind: self._signature(pattern, kind) for kind in set(kinds)}.get, kinds))
         plan = plan_lists(signatures, lists, tuple(scalars))
-        if plan.flagged_count and shards.is_distributed():
-            _localize(plan)
+        if plan.flagged_count and is_distributed():
+            localize_alike(plan)
         return plan
 
     def _signature(self, pattern: tuple[Any, ...], kind: TensorKind | None) -> Signature | None:
@@ -154,20 +154,6 @@ class Operation:
         graph = tracer.graph(list(operands.values()), map(self._name, scalars), outputs)
         warn_of_many_constants(self._function, graph, _COMPILES_OFTEN)
         return graph
-
-
-def _localize(plan: Plan) -> None:
-    """Puts in the local parts of DTensors that are laid out alike. Others are left to their own operations."""
-    changes: list[tuple[int, list[Any], Signature | None]] = []
-    for entry in plan.flagged():
-        first, *others = shards.layouts_of(entry.tensors)
-        if first and others.count(first) == len(others) and not shards.placement_error(first, may_be_partial=False):
-            # Autograd watches a DTensor's own version, not its local tensor's.
-            increment_versions([entry.tensors[position] for position in entry.graph.written])
-            changes.append((entry.position, shards.locals_of(entry.tensors), None))
-        elif entry.graph.is_staged and shards.any_sharded(entry.tensors):
-            raise RuntimeError(f"the tensors at index {entry.position} must be sharded alike, for sums to span them")
-    revise(plan, changes)
 
 
 def listed(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -9,10 +9,9 @@ from torch.nn import Module
 from fusestep._compiler.ir import Graph
 from fusestep._native import Entry, Path, Plan, Reason
 from fusestep._ops.modules import parameters_of
-from fusestep._runtime.distributed import shards
-from fusestep._runtime.distributed.ranks import Ranks
+from fusestep._runtime.distributed import lists
 from fusestep._runtime.norms import READ
-from fusestep._runtime.planning import plan_gradients, revise
+from fusestep._runtime.planning import plan_gradients
 from fusestep._runtime.tensor_checks import tensor_error
 from fusestep._runtime.tensor_list import ZERO, TensorList
 
@@ -41,9 +40,8 @@ def gradients_of(params: list[Tensor], graph: Graph, path: Path) -> TensorList:
     except AttributeError:
         require_tensors(params)
         raise
-    ranks = Ranks(params) if shards.is_distributed() and shards.any_sharded(params) else None
-    if ranks:
-        _localize_gradients(plan, ranks, aligns=graph is not ZERO)
+    if ranks := lists.ranks_of(params):
+        lists.localize(plan, ranks, aligns=graph is not ZERO)
     if plan.flagged_count:
         if found := _first_error(plan, graph):
             raise RuntimeError(f"the gradient of parameter {found[0].group} {found[1]}")
@@ -56,14 +54,12 @@ def gradients_of(params: list[Tensor], graph: Graph, path: Path) -> TensorList:
 
 def readable(tensors: list[Tensor], path: Path) -> TensorList:
     """Returns tensors that are only to be measured."""
-    is_sharded = shards.is_distributed() and shards.any_sharded(tensors)
-    if is_sharded:
-        _check_placements(ranks := Ranks(tensors), "tensor", may_be_partial=True)
-        tensors = list(map(shards.summed, tensors, ranks.layouts))
+    if ranks := lists.ranks_of(tensors):
+        tensors = list((ranks := lists.summed(ranks)).tensors)
     found = TensorList.of(tensors, READ, path)
-    if is_sharded:
-        found.ranks = Ranks(tensors)
-        revise(found.plan, [(position, [local], None) for position, local in enumerate(shards.locals_of(tensors))])
+    if ranks:
+        found.ranks = ranks
+        lists.localize(found.plan, ranks, aligns=False)
     if error := _first_error(found.plan, READ):
         raise RuntimeError(f"tensor {error[0].position} {error[1]}")
     return found
@@ -74,30 +70,6 @@ def require_tensors(params: list[Tensor]) -> None:
     for position, param in enumerate(params):
         if not isinstance(param, Tensor):
             raise TypeError(f"parameter {position} must be a tensor, but is {torch.typename(param)}") from None
-
-
-def _localize_gradients(plan: Plan, ranks: Ranks, aligns: bool) -> None:
-    """Puts this rank's parts of the gradients into the plan.
-
-    With `aligns`, one in another layout than its parameter's is first replaced, so that a step need not do so again.
-    """
-    owners, grads = plan.params_and_gradients()
-    if aligns:
-        _check_placements(ranks, "parameter", may_be_partial=False)
-        layouts = enumerate(zip(shards.layouts_of(grads), shards.layouts_of(owners), strict=True))
-        errors = {position: shards.gradient_error(*pair) for position, pair in layouts if pair[0] != pair[1]}
-        for position, error in errors.items():
-            if error:
-                raise RuntimeError(f"for parameter {plan.entries()[position].group}, its gradient {error}")
-        for position in errors:
-            placements = owners[position].placements  # type: ignore[attr-defined]
-            owners[position].grad = grads[position] = shards.redistributed(grads[position], placements)
-    revise(plan, [(position, [local], None) for position, local in enumerate(shards.locals_of(grads))])
-
-
-def _check_placements(ranks: Ranks, noun: str, may_be_partial: bool) -> None:
-    if found := ranks.placement_error(may_be_partial):
-        raise RuntimeError(f"{noun} {found[0]} {found[1]}")
 
 
 def _first_error(plan: Plan, graph: Graph) -> tuple[Entry, str] | None:

@@ -13,7 +13,7 @@ from fusestep._native import HAS_FLOAT64, Signature
 from fusestep._ops.gradients import Tensors, as_list
 from fusestep._runtime import kernel_check, staged
 from fusestep._runtime.arguments import read_order
-from fusestep._runtime.distributed import shards
+from fusestep._runtime.distributed.lists import part_to_measure
 from fusestep._runtime.norms import magnitudes_of
 from fusestep._runtime.planning import plan_lists, revise, signature_of
 from fusestep._runtime.tensor_checks import tensor_error
@@ -43,17 +43,11 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
     for entry in plan.flagged():
         if error := tensor_error(entry.param, entry.reasons):
             raise RuntimeError(f"tensor {entry.position} {error}")
-        (layout,) = shards.layouts_of([entry.param])
-        if error := shards.placement_error(layout, may_be_partial=False):
-            raise RuntimeError(f"tensor {entry.position} {error}")
-        (local,) = shards.locals_of([entry.param])
-        changes.append(
-            (entry.position, [local.abs() if layout and local.is_complex() else magnitudes_of(local, order)], None)
-        )
+        changes.append((entry.position, [magnitudes_of(part_to_measure(entry), order)], None))
         dtypes.append(entry.param.dtype)
     if (dtype := working_dtype(dtypes)) is torch.float64 and order != math.inf:  # whose squares can overflow
-        own = {position: tensor for position, tensor, _ in changes}
-        changes = [(at, own.get(at, [tensor]), _signature(order, is_scaled=True)) for at, tensor in enumerate(tensors)]
+        parts = {position: tensor for position, tensor, _ in changes}
+        changes = [(at, parts.get(at, [x]), _signature(order, is_scaled=True)) for at, x in enumerate(tensors)]
     if changes:
         revise(plan, changes)
     kernel_check.admit_staged(plan, 0)

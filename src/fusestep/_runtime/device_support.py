@@ -10,7 +10,7 @@ from torch import Tensor
 from fusestep._backends import triton
 from fusestep._backends.triton import jit
 from fusestep._native import PLAIN_TYPES, devices
-from fusestep._runtime.distributed.shards import any_sharded
+from fusestep._runtime.distributed.shards import local_part
 from fusestep._torch_internals.modes import in_default_modes
 from fusestep._torch_internals.tensors import is_transformed
 
@@ -20,9 +20,9 @@ _warned: dict[int, str] = {}  # for each GPU that has been warned of, the reason
 
 
 def has_gpu_kernels(tensor: Tensor) -> bool:
-    """Returns whether a tensor is a plain one or a DTensor, on a GPU that Triton serves."""
+    """Returns whether a tensor, or this rank's part of it, is a plain one on a GPU that Triton serves."""
     number = devices.number_of(tensor)
-    return number > 0 and (is_plain(tensor) or any_sharded([tensor])) and not unsupported_reason(number)
+    return number > 0 and is_plain(local_part(tensor)) and not unsupported_reason(number)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -70,20 +70,20 @@ def stays_on_device(tensor: Tensor, group: Mapping[str, Any]) -> bool:
 def read_scalars(hyperparameters: Sequence[Hyperparameter], group: Mapping[str, Any]) -> tuple[Number, ...]:
     """Returns a group's scalar arguments, or raises for one that is missing or out of range."""
     scalars: list[Number] = []
-    for own in hyperparameters:
-        value = group.get(own.name, own.default)
-        if value is Parameter.empty:
-            raise ValueError(f"{own.name} is missing")
-        if own.choices:
-            if value not in own.choices:
-                raise ValueError(f"{own.name} must be one of {', '.join(map(repr, own.choices))}, but is {value!r}")
-            scalars += [float(value == choice) for choice in own.choices]
+    for hyperparameter in hyperparameters:
+        key, choices, length = hyperparameter.name, hyperparameter.choices, hyperparameter.length
+        if (value := group.get(key, hyperparameter.default)) is Parameter.empty:
+            raise ValueError(f"{key} is missing")
+        if choices:
+            if value not in choices:
+                raise ValueError(f"{key} must be one of {', '.join(map(repr, choices))}, but is {value!r}")
+            scalars += [float(value == choice) for choice in choices]
             continue
         try:
-            members = [member for member, _ in zip(value, range(own.length), strict=True)] if own.length else [value]
+            members = [member for member, _ in zip(value, range(length), strict=True)] if length else [value]
         except (TypeError, ValueError):
-            raise ValueError(f"{own.name} must hold {own.length} numbers, but is {value!r}") from None
-        for name, index, reads, limits in own.arguments:
+            raise ValueError(f"{key} must hold {length} numbers, but is {value!r}") from None
+        for name, index, reads, limits in hyperparameter.arguments:
             if reads in (Reading.FLAG, Reading.IS_NOT_NONE):
                 scalars.append(float(bool(value) if reads == Reading.FLAG else members[index] is not None))
             elif reads == Reading.NUMBER_OR_NONE and members[index] is None:

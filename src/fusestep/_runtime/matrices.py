@@ -20,7 +20,7 @@ from fusestep._compiler.passes.matrix_calls import split_at_call
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._native import Entry, Path, Plan, Reason, Signature
 from fusestep._runtime.distributed import matrices as over_ranks
-from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of
+from fusestep._runtime.distributed.shards import Layout
 from fusestep._runtime.planning import plan_lists, revise, signature_of
 from fusestep._runtime.program import Batch, Nested, Stage, Work
 
@@ -65,14 +65,14 @@ def _buckets(entries: list[Entry]) -> dict[_BucketKey, list[_Bucket]]:
     """Sorts entries into buckets. For sharded ones, all ranks come to the same result."""
     stacks: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
     arguments: dict[tuple[Graph, int], MatrixCall] = {}
-    layouts = layouts_of([entry.param for entry in entries]) if is_distributed() else [None] * len(entries)
+    layouts = over_ranks.shardings_of([entry.param for entry in entries])
     seen: set[int] = set()
     for entry, layout in zip(entries, layouts, strict=True):
         graph, local = entry.graph, entry.local
         if (call := arguments.get((graph, id(entry.scalars)))) is None:
             call = arguments[graph, id(entry.scalars)] = graph.bound_call(entry.scalars)
-        if layout is None or not over_ranks.is_sharded(layout):
-            layout, shape, strides, shares_memory = None, local.shape, local.stride(), entry.reasons & Reason.OVERLAP
+        if layout is None:
+            shape, strides, shares_memory = local.shape, local.stride(), entry.reasons & Reason.OVERLAP
         else:  # only what all ranks see alike may count
             shape, strides, shares_memory = entry.param.shape, (), id(entry.param) in seen
             seen.add(id(entry.param))
@@ -142,7 +142,7 @@ def _plans(entries: list[Entry], views: list[Tensor]) -> Iterator[list[Plan]]:
     for (_, path), indices in alike.items():
         own = [entries[index] for index in indices]
         lists = [*map(list, zip(*[entry.tensors for entry in own], strict=True)), [views[index] for index in indices]]
-        # Reductions learn of other ranks from the DTensor with which an entry was collected.
+        # Reductions learn of other ranks from the parameter with which an entry was collected.
         is_local = any(entry.param is not entry.local for entry in own)
         collected = [[entry.param for entry in own], *lists[1:]] if is_local else lists
         scalars = [entry.scalars for entry in own]

@@ -48,9 +48,9 @@ def measure(plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | Non
     if norm is not None:
         probe = norm.value
         if finds_inf:  # the given norm need not cover all of these gradients
-            own = probe_of(norm_of_plan(plan, math.inf), math.inf, partial(norm_of_plan, plan))
-            given, own = _on_one_device(probe, own)
-            probe = given * 0 + own
+            local_probe = probe_of(norm_of_plan(plan, math.inf), math.inf, partial(norm_of_plan, plan))
+            given, local_probe = _on_one_device(probe, local_probe)
+            probe = given * 0 + local_probe
     elif measures:
         norm = norm_of_plan(plan, order)
         if nonfinite != "propagate":

@@ -12,7 +12,7 @@ from fusestep._native import Number
 from fusestep._runtime.arguments import read_norm, read_number, read_order, read_scalar
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.norms import Norm
-from fusestep._runtime.storage import Storage, storage_of
+from fusestep._runtime.state.storage import Storage, storage_of
 
 Nonfinite = Literal["propagate", "skip", "raise"]
 _POLICIES = get_args(Nonfinite)

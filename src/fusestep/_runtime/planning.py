@@ -33,7 +33,7 @@ from fusestep._native import (
 from fusestep._native._C import Extent, Structure
 from fusestep._runtime import device_support
 from fusestep._runtime.groups import PATH_KEYS, Groups, path_of, read_scalars
-from fusestep._runtime.storage import CHOICES, IGNORES_GROUPS, Storage, checked_storages, storage_of
+from fusestep._runtime.state.storage import CHOICES, IGNORES_GROUPS, Storage, checked_storages, storage_of
 from fusestep._torch_internals.modes import is_recording
 
 Settings = tuple[tuple[Number, ...], Path, Callable[[Any], Signature]]
@@ -175,9 +175,9 @@ def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> 
 def _reader(rule: Rule, precision: Any, state_bits: Any, lazy: Any, ignores_groups: bool) -> GroupReader:
     options = Storage(precision, state_bits, lazy)._asdict() | ({IGNORES_GROUPS: True} if ignores_groups else {})
     scalars = tuple(
-        (own.name, reads, own.length, member, limits.low, limits.high, own.choices)
-        for own in rule.inputs
-        for _, member, reads, limits in own.arguments
+        (source.name, reads, source.length, member, limits.low, limits.high, source.choices)
+        for source in rule.inputs
+        for _, member, reads, limits in source.arguments
     )
     choices = dict.fromkeys(PATH_KEYS, (None, True, False)) | ({} if ignores_groups else CHOICES)
     return GroupReader(scalars, tuple(chain.from_iterable(choices.items())), partial(_read, rule, options))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusestep._native import FLOAT_DTYPES, PLAIN_TYPES, Path, Reason
-from fusestep._runtime.distributed.shards import any_sharded
+from fusestep._runtime.distributed.shards import pairing_error
 from fusestep._torch_internals.tensors import base_of
 
 
@@ -30,8 +30,8 @@ def element_error(tensor: Any, param: Tensor, reasons: int, role: str = "the par
     if tensor is param:
         return None
     are_plain = type(tensor) in PLAIN_TYPES and type(param) in PLAIN_TYPES
-    if not are_plain and any_sharded([tensor]) != any_sharded([param]):
-        return f"and {role} must both be DTensors, or neither"
+    if not are_plain and (error := pairing_error(tensor, param)):
+        return f"and {role} {error}"
     if tensor.device != param.device:
         return f"is on {tensor.device}, but {role} is on {param.device}"
     return shape_error(tensor, param, role)

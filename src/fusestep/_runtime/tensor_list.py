@@ -32,7 +32,7 @@ CLAMP = trace_rewrite(lambda x, limit: x.clamp(-limit, limit), "limit")
 class TensorList:
     """A plan of one operand. Its tensors are checked once, for both a norm and the rewrite that it was made for.
 
-    With `ranks`, the plan holds this rank's parts of some DTensors, and maybe plain tensors.
+    With `ranks`, the plan holds this rank's parts of the tensors.
     """
 
     def __init__(self, plan: Plan, graph: Graph, path: Path, ranks: Ranks | None = None) -> None:
@@ -61,11 +61,8 @@ class TensorList:
         return self.ranks.gradient_norm(self.plan, order) if self.ranks else gradient_norm(self.plan, order)
 
     def presented(self, norm: Tensor) -> Tensor:
-        """Returns a norm as PyTorch would: as a DTensor, if the tensors are."""
-        if not self.ranks:
-            return norm
-        mesh = next(kind[0] for kind in self.ranks.kinds if kind)
-        return torch.distributed.tensor.DTensor.from_local(norm, mesh, run_check=False)
+        """Returns a norm in the form that PyTorch gives it for these tensors."""
+        return self.ranks.replicated(norm) if self.ranks else norm
 
     def rewrite(self, *scalars: Number) -> None:
         """Applies the graph once to each stored element, however many tensors or indices lead to it."""

@@ -10,7 +10,6 @@ from fusestep._compiler.ir.properties import keeps_rows_apart
 from fusestep._compiler.passes.precision import AS_IN_PYTORCH
 from fusestep._native import Entry, Path, Plan, Reason
 from fusestep._runtime.device_support import is_captured
-from fusestep._runtime.distributed.shards import any_sharded
 from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.state.slots import with_operands
 from fusestep._runtime.tensor_checks import element_error, write_error
@@ -96,7 +95,7 @@ def _reduction_error(entry: Entry) -> str | None:
         return "this rule takes sums over whole tensors or columns, so it cannot be lazy: use a dense gradient"
     if grad.is_sparse and entry.specialization.is_lazy and not grad.dense_dim():
         return "this rule takes sums over rows, but its sparse gradient stores single elements: use lazy=False"
-    if (param.is_sparse or grad.is_sparse) and (entry.graph.totals or any_sharded([entry.param])):
+    if (param.is_sparse or grad.is_sparse) and (entry.graph.totals or param is not entry.param):
         return "its gradient is sparse, which a rule with sums over all tensors or over ranks cannot take"
     return None
 

@@ -32,9 +32,9 @@ from fusestep._runtime.options import (
 )
 from fusestep._runtime.planning import checked_settings, plan_step, settings_of
 from fusestep._runtime.state import conversion, loading, migrations, saving
+from fusestep._runtime.state.storage import IGNORES_GROUPS, Storage, checked_storages
 from fusestep._runtime.state.store import Hidden, Store, asked_in
 from fusestep._runtime.step import step as run_step
-from fusestep._runtime.storage import IGNORES_GROUPS, Storage, checked_storages
 from fusestep._torch_internals.checkpoints import metadata_of
 from fusestep._torch_internals.modes import uncompiled
 from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, is_profiling, leave_overflows_to

@@ -43,7 +43,7 @@ def sharded_dims(layout: Layout) -> list[int]:
     if layout is None or layout[0].get_coordinate() is None:
         return []
     mesh, placements = layout
-    return [dim for dim, own in enumerate(placements) if type(own) in sharding_placements() and mesh.size(dim) > 1]
+    return [dim for dim, kind in enumerate(placements) if type(kind) in sharding_placements() and mesh.size(dim) > 1]
 
 
 def raise_if(flag: Tensor, message: str, may_wait: bool = False) -> None:

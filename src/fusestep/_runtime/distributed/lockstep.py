@@ -32,8 +32,8 @@ def check_gradients(entries: list[Entry], unused: list[Tensor], groups: Groups, 
     peers_of = {kind: [Peers.along(kind[0], dim) for dim in sharded_dims(kind)] for kind in kinds if kind}
     stepped = [entry.param for entry in entries if _spans_tensor(entry.graph)]
     stepped, unused = (
-        [param for param, layout in zip(own, layouts_of(own), strict=True) if layout and peers_of[layout]]
-        for own in (stepped, unused)
+        [param for param, layout in zip(params, layouts_of(params), strict=True) if layout and peers_of[layout]]
+        for params in (stepped, unused)
     )
     if not (stepped or unused):
         return []
@@ -47,8 +47,8 @@ def check_gradients(entries: list[Entry], unused: list[Tensor], groups: Groups, 
             numbers[peers] += [number] if id(param) in is_stepped else []
 
     differ = None  # it travels on from group to group, so that all ranks of a mesh raise
-    for peers, own in numbers.items():
-        mark = torch.full((), hash(tuple(own)) >> 2, dtype=torch.int64, device=peers.device)
+    for peers, stepped_numbers in numbers.items():
+        mark = torch.full((), hash(tuple(stepped_numbers)) >> 2, dtype=torch.int64, device=peers.device)
         known = torch.zeros_like(mark) if differ is None else differ.to(mark)
         largest, negated_least, known = peers.maximum(torch.stack([mark, -mark, known]))
         differ = (largest != -negated_least) | (known != 0)

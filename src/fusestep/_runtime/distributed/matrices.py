@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep._runtime.distributed.collectives import Peers, sharded_dims
-from fusestep._runtime.distributed.shards import Layout, wrap_as_dtensor
+from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of, wrap_as_dtensor
 
 
 class Stack(NamedTuple):
@@ -21,9 +21,10 @@ class Stack(NamedTuple):
     length: int
 
 
-def is_sharded(layout: Layout) -> bool:
-    """Returns whether this rank holds only a part of such a tensor."""
-    return bool(sharded_dims(layout))
+def shardings_of(params: list[Tensor]) -> list[Layout]:
+    """Returns the layout of each parameter of which this rank holds only a part, and None for the others."""
+    layouts = layouts_of(params) if is_distributed() else [None] * len(params)
+    return [layout if layout and sharded_dims(layout) else None for layout in layouts]
 
 
 def _has_owners(layout: Any) -> bool:

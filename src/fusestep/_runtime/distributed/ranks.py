@@ -16,15 +16,7 @@ from fusestep._native import Number, Plan
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.distributed.collectives import Peers, raise_if
 from fusestep._runtime.distributed.shards import Layout, layouts_of, placement_error
-from fusestep._runtime.norms import (
-    Norm,
-    as_widest,
-    each_once,
-    gradient_norm,
-    norm_of,
-    probe_of,
-    shared_path,
-)
+from fusestep._runtime.norms import Norm, as_widest, each_once, gradient_norm, norm_of, probe_of, shared_path
 from fusestep._torch_internals.tensors import increment_versions, sharding_placements
 
 Measure = Callable[[float], Norm]  # takes an order
@@ -82,6 +74,11 @@ class Ranks:
         return (
             Norm(value.item(), dtype, device, probe.item()) if is_on_host(value) else Norm(value, dtype, device, probe)
         )
+
+    def replicated(self, norm: Tensor) -> Tensor:
+        """Returns a norm as PyTorch would: as a DTensor."""
+        mesh = next(kind[0] for kind in self.kinds if kind)
+        return torch.distributed.tensor.DTensor.from_local(norm, mesh, run_check=False)
 
     def bump_versions(self, plan: Plan) -> None:
         """Counts a step's write to each parameter. Autograd watches a DTensor's own version, not its local tensor's."""

@@ -121,7 +121,7 @@ def _align(plan: Plan, groups: Groups, keeps_gradients: bool) -> None:
         if error:
             raise RuntimeError(f"cannot step {name_of(entry.param, groups, entry.group)}: {error}")
     for entry in pending:
-        grad = entry.tensors[1] = shards.redistributed(entry.grad, entry.param.placements)  # type: ignore[attr-defined]
+        grad = entry.tensors[1] = shards.laid_out_like(entry.param, entry.grad)
         if keeps_gradients:
             entry.param.grad = grad
     keep_this_ranks_parts(plan, entries)

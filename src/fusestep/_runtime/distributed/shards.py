@@ -49,7 +49,32 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
     return [local_of(tensor) if isinstance(tensor, kind) else tensor for tensor in tensors]
 
 
-def placement_error(layout: Layout, may_be_partial: bool) -> str | None:
+def local_part(tensor: Tensor) -> Tensor:
+    """Returns the same for one tensor."""
+    return local_of(tensor) if isinstance(tensor, _dtensor_type()) else tensor
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """Returns all of a DTensor as a plain tensor, which all of its ranks must ask for, and anything else as it is."""
+    return tensor.full_tensor() if any_sharded([tensor]) else tensor  # type: ignore[attr-defined]
+
+
+def pairing_error(first: Tensor, second: Tensor) -> str | None:
+    """Returns what is wrong with two tensors of which only one is spread over ranks."""
+    return "must both be DTensors, or neither" if any_sharded([first]) != any_sharded([second]) else None
+
+
+def have_one_mesh_and_no_sums(tensors: list[Tensor]) -> bool:
+    """Returns whether all are plain, or DTensors of one mesh with no `Partial` placement. Dynamo can trace this."""
+    mesh = getattr(tensors[0], "device_mesh", None) if tensors else None
+    return all(
+        getattr(tensor, "device_mesh", None) is mesh
+        and not any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
+        for tensor in tensors
+    )
+
+
+def placement_error(layout: Layout, may_be_partial: bool = False) -> str | None:
     for placement in layout[1] if layout else ():
         is_known = type(placement) in (*sharding_placements(), torch.distributed.tensor.Replicate)
         if not (is_known or (may_be_partial and isinstance(placement, torch.distributed.tensor.Partial))):
@@ -81,6 +106,11 @@ def redistributed(tensor: Tensor, placements: Sequence[Any]) -> Tensor:
     on_mesh: Any = tensor.to(layout_of(tensor)[0].device_type)  # it may be offloaded
     result: Tensor = on_mesh.redistribute(placements=placements).to(tensor.device)
     return result
+
+
+def laid_out_like(param: Tensor, grad: Tensor) -> Tensor:
+    """Returns a gradient in its parameter's placements."""
+    return redistributed(grad, layout_of(param)[1])
 
 
 def summed(tensor: Tensor, layout: Layout) -> Tensor:

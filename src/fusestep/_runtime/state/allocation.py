@@ -16,8 +16,8 @@ from fusestep._runtime.planning import revise, step_signature
 from fusestep._runtime.state import migrations
 from fusestep._runtime.state.packing import BadState
 from fusestep._runtime.state.slots import Owner, Positions, Slot, positions_in, slots_of, with_operands
+from fusestep._runtime.state.storage import storage_of
 from fusestep._runtime.state.store import Counters, States, Store, specializer
-from fusestep._runtime.storage import storage_of
 
 _Change = tuple[int, list[Any], Signature | None]
 _COUNTS_ON_HOST = Reason.NO_KERNEL | Reason.HOST_SCALAR  # where PyTorch keeps its counts, unless it is to fuse

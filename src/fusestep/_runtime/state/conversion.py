@@ -12,8 +12,8 @@ from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._native import HAS_16_BITS
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.state.slots import Owner, positions_in
+from fusestep._runtime.state.storage import Storage, checked_storages, own_options, storage_of
 from fusestep._runtime.state.store import Store, all_slots, asked_in, naming_errors, specializer
-from fusestep._runtime.storage import Storage, checked_storages, own_options, storage_of
 
 
 def assign(store: Store, values: Mapping[str, Any]) -> None:

@@ -25,8 +25,8 @@ from fusestep._runtime.groups import PATH_KEYS
 from fusestep._runtime.state import conversion, migrations, packing
 from fusestep._runtime.state.coded import CodedTensor
 from fusestep._runtime.state.slots import Owner, positions_in, slots_of
+from fusestep._runtime.state.storage import Storage, checked_storages, own_options
 from fusestep._runtime.state.store import SAVED_OPTIONS, Store, all_slots, naming_errors, specializer
-from fusestep._runtime.storage import Storage, checked_storages, own_options
 from fusestep._torch_internals.checkpoints import flattened_states
 
 _KEYS_OF_BITSANDBYTES = {"__bnb_optimizer_quant_state__", "state1"}

@@ -26,8 +26,8 @@ from fusestep._native import Limit
 from fusestep._runtime.options import AS_ADOPTED
 from fusestep._runtime.state import packing
 from fusestep._runtime.state.coded import CodedTensor
+from fusestep._runtime.state.storage import Storage
 from fusestep._runtime.state.store import SAVED_OPTIONS, Hidden, Store
-from fusestep._runtime.storage import Storage
 
 OPTIONS_KEY: Final = "_extras"  # of the step options in a pickle
 HIDDEN_KEY: Final = "_storage"  # of what is kept beside them, since format 3

@@ -11,8 +11,8 @@ from fusestep._compiler.passes.precision import AS_IN_PYTORCH, WEIGHT_KEYS
 from fusestep._compiler.specialization import Specialization
 from fusestep._runtime.planning import kind_of
 from fusestep._runtime.state.slots import COUNTER_SLOT, Owner, Slot, plain_slots, positions_in
+from fusestep._runtime.state.storage import storage_of
 from fusestep._runtime.state.store import SAVED_OPTIONS, Store, all_slots, specializer
-from fusestep._runtime.storage import storage_of
 from fusestep._torch_internals.checkpoints import with_metadata
 
 _Parameter = tuple[Any, Owner, dict[str, Slot], dict[str, Any]]  # its key in the checkpoint, its slots and its state

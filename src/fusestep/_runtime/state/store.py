@@ -13,7 +13,7 @@ from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.planning import kind_of, settings_of
 from fusestep._runtime.state.packing import BadState
 from fusestep._runtime.state.slots import Slot, plain_slots, slots_of
-from fusestep._runtime.storage import IGNORES_GROUPS, Storage
+from fusestep._runtime.state.storage import IGNORES_GROUPS, Storage
 
 States = MutableMapping[Tensor, Any]
 Counters = dict[Tensor, Tensor]

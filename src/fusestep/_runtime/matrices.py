@@ -21,7 +21,7 @@ from fusestep._compiler.passes.matrix_calls import Buffers, split_at_calls
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._native import Entry, Path, Plan, Reason, Signature
 from fusestep._runtime.distributed import matrices as over_ranks
-from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of
+from fusestep._runtime.distributed.shards import Layout
 from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.planning import plan_lists, revise, signature_of
 from fusestep._runtime.program import Batch, Nested, Stage, Work
@@ -71,7 +71,7 @@ def _buckets(entries: list[Entry], groups: Groups) -> dict[_BucketKey, list[_Buc
     stacks: dict[tuple[Any, ...], list[Entry]] = defaultdict(list)
     bound: dict[tuple[Graph, int], int] = {}  # the number of each entry's calls among the distinct ones
     numbers: dict[tuple[tuple[MatrixCall, ...], tuple[Buffers, ...]], int] = {}
-    layouts = layouts_of([entry.param for entry in entries]) if is_distributed() else [None] * len(entries)
+    layouts = over_ranks.shardings_of([entry.param for entry in entries])
     seen: set[int] = set()
     for entry, layout in zip(entries, layouts, strict=True):
         graph, local = entry.graph, entry.local
@@ -166,7 +166,7 @@ def _plans(entries: list[Entry], views: _Views) -> Iterator[list[Plan]]:
         chosen = [entries[index] for index in indices]
         lists = list(map(list, zip(*[entry.tensors for entry in chosen], strict=True)))
         lists += [[places[index] for index in indices] for places in views]
-        # Reductions learn of other ranks from the DTensor with which an entry was collected.
+        # Reductions learn of other ranks from the parameter with which an entry was collected.
         is_local = any(entry.param is not entry.local for entry in chosen)
         collected = [[entry.param for entry in chosen], *lists[1:]] if is_local else lists
         scalars = [entry.scalars for entry in chosen]

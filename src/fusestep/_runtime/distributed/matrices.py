@@ -10,7 +10,7 @@ from torch import Tensor
 from fusestep._compiler.ir import Graph
 from fusestep._compiler.passes.matrix_calls import Buffers
 from fusestep._runtime.distributed.collectives import Peers, sharded_dims
-from fusestep._runtime.distributed.shards import wrap_as_dtensor
+from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of, wrap_as_dtensor
 
 Replace = Callable[[Sequence[Tensor]], None]  # overwrites stacks of whole tensors with a function's results
 
@@ -27,6 +27,12 @@ def cuts_matrices(layout: Any, graph: Graph, ndim: int) -> bool:
     """Returns whether a rank holds only parts of the matrices that a graph's calls take, and not whole ones."""
     first = min((0 if call.view.flatten else ndim - 2 for call, _ in graph.matrix_calls), default=ndim)
     return any(layout[1][mesh_dim].dim % ndim >= first for mesh_dim in sharded_dims(layout))
+
+
+def shardings_of(params: list[Tensor]) -> list[Layout]:
+    """Returns the layout of each parameter of which this rank holds only a part, and None for the others."""
+    layouts = layouts_of(params) if is_distributed() else [None] * len(params)
+    return [layout if layout and sharded_dims(layout) else None for layout in layouts]
 
 
 def _has_owners(layout: Any) -> bool:

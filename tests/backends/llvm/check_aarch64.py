@@ -250,7 +250,7 @@ def test_infinities_and_nans(options, compare):
     ids=["exp", "log", "pow", "tanh", "atan2"],
 )
 def test_the_c_librarys_functions_agree_within_its_error(function, compare):
-    """Kernels call the C library for these. Its results differ by processor, and each may be two roundings off."""
+    """Kernels call the C library for these in float64. Its results differ by processor, by up to two roundings."""
 
     def run():
         xs, ys = ([3 * torch.rand(1001, dtype=dtype) for dtype in FLOATS[:2]] for _ in range(2))

@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from fusestep._backends.llvm import elementary
 from fusestep._compiler.ir import Op
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -124,6 +125,8 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
             return getattr(self, _INT_INSTRUCTIONS[op])(*args)
         if op in _FLOAT_INSTRUCTIONS:
             return getattr(self, _FLOAT_INSTRUCTIONS[op])(*args)
+        if op in elementary.FUNCTIONS and x.type == like(x, F32):
+            return elementary.emit(self, op, *args)
         if op in _INTRINSICS:
             return self.intrinsic(_INTRINSICS[op], *args)
         if op in (Op.MAXIMUM, Op.MINIMUM):

@@ -17,7 +17,7 @@ SIMULATED := env OMP_NUM_THREADS=1 SIMULATED_GPU=$(CHIP)
 GPU_TESTS = tests/backends/triton $(shell grep -rl --include='test_*.py' 'pytest.mark.gpu' tests)
 # The tests use only a small part of these packages. timm's torchvision would have to match the version of torch.
 WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32 bitsandbytes==0.50.2 prodigyopt==1.1.2 schedulefree==1.4.1 torch-optimi==0.3.3 torchrec==1.9.2 \
-    gsplat==1.5.3 torchao==0.18.0
+    gsplat==1.5.3 torchao==0.18.0 pytorch_optimizer==4.1.1
 # The wheel is built from the source distribution. Python's own LDSHARED may write a path of this machine into it.
 BUILD = $(if $(filter Linux,$(shell uname)),LDSHARED="$(CC) -shared") $(BIN)/python -m build --quiet --outdir build/wheel .
 

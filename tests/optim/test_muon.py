@@ -1,8 +1,11 @@
 """Muon and MuonAdamW, against the same mathematics on singular values in float64, and against PyTorch's."""
 
 import copy
+import inspect
 import math
 import pickle
+from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +14,11 @@ from torch import nn
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import fusestep
+from benchmarks.references import reference
 from fusestep import optim
 from fusestep._runtime import matrices
 from fusestep.optim import _newton_schulz
+from fusestep.optim.rules import PerColumn, PerElement, PerRow
 
 SHAPES = [(12, 40), (40, 12), (16, 16), (12, 40), (1, 7)]
 (INFO,) = [info for info in optim_db if info.optim_cls is torch.optim.Muon]
@@ -170,10 +175,10 @@ def test_autocast_does_not_reach_the_iteration():
 
 def test_narrowed_float32_products_share_no_gram_matrix():
     settings = torch.backends.mkldnn.matmul
-    assert _newton_schulz._longest_run(torch.empty(1, 2, 9), 3.4445) == 5
+    assert _newton_schulz._longest_run(torch.empty(1, 2, 9), [3.4445] * 7) == 5
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
-        assert _newton_schulz._longest_run(torch.empty(1, 2, 9), 3.4445) == 1
+        assert _newton_schulz._longest_run(torch.empty(1, 2, 9), [3.4445] * 7) == 1
     finally:
         settings.fp32_precision = before
 
@@ -293,6 +298,11 @@ def test_pytorchs_errors(entry):
     [
         ({"ns_steps": 100}, "ns_steps must be at least 0 and less than 100"),
         ({"ns_coefficients": (1.0, 2.0)}, "ns_coefficients must hold 3 numbers"),
+        ({"ns_coefficients": [(1.0, 2.0, math.nan)]}, "ns_coefficients must hold 3 numbers that are finite"),
+        ({"ns_coefficients": "123"}, "or be \"polar_express\", but is '123'"),
+        ({"splits": 0}, "in parameter group 1, splits must be an int of at least 1, but is 0"),
+        ({"splits": 2}, "parameter 0 of group 1: its 3 rows cannot be cut into splits=2 equal matrices"),
+        ({"splits": [1, 3]}, "splits has 2 values, but there are 1 parameters"),
         (
             {"adjust_lr_fn": "other"},
             "adjust_lr_fn must be one of 'original', 'match_rms_adamw', 'spectral_unclamped', None, but is 'other'",
@@ -453,7 +463,7 @@ def test_each_half_has_its_own_defaults():
     optimizer.add_param_group({"params": [("a", torch.ones(2, 2))], "use_muon": True, "eps": 3.0})
     found = [(group["use_muon"], group["lr"], group["weight_decay"], group["eps"]) for group in optimizer.param_groups]
     assert found == [(False, 0.5, 0.01, 0.25), (True, 2.0, 0.75, 3.0)]
-    with pytest.raises(ValueError, match=r"use_muon needs at least 2 dimensions, but a parameter has shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"parameter 'b' of shape \(3,\): Muon only supports 2D parameters"):
         optimizer.add_param_group({"params": [("b", torch.ones(3))], "use_muon": True})
     assert len(optimizer.param_groups) == 2
 
@@ -463,6 +473,9 @@ def test_each_half_has_its_own_defaults():
     [
         (lambda: optim.MuonAdamW(Net().parameters()), "no parameter group says use_muon"),
         (lambda: optim.MuonAdamW(nn.LazyLinear(3)), "run it once first"),
+        (lambda: optim.MuonAdamW(Net(), splits=2), "cannot be given with a model"),
+        (lambda: optim.Muon(parameters((4, 6)), splits=4, transposed=True), "6 columns cannot be cut into splits=4"),
+        (lambda: optim.NorMuon(parameters((4, 6)), splits=1.5), "splits must be an int of at least 1"),
         (lambda: optim.MuonAdamW(Net(), muon_lr=-1.0), "muon_lr must not be negative"),
         (lambda: optim.MuonAdamW(Net(), muon_eps=-1.0), "muon_eps must be finite and not negative"),
         (lambda: optim.MuonAdamW(Net(), eps=-1.0), "^eps must be finite and not negative"),
@@ -473,12 +486,141 @@ def test_constructor_errors(make, message):
         make()
 
 
-def test_a_stack_of_experts_is_not_silently_one_matrix():
-    optimizer = optim.MuonAdamW([{"params": parameters((4, 3, 2, 2)), "use_muon": True}])
-    for more in ({}, {"flatten": False}):
-        with pytest.raises(ValueError, match=r"shape \(4, 32, 16\) as one 4x512 matrix.*'flatten': True"):
-            optimizer.add_param_group({"params": parameters((4, 32, 16)), "use_muon": True} | more)
-    assert len(optimizer.param_groups) == 1
-    follow(optim.MuonAdamW([{"params": parameters((4, 3, 5)), "use_muon": True, "flatten": True}]))
-    model = torch.nn.Sequential(torch.nn.Conv1d(3, 4, 5), torch.nn.Linear(4, 2))
-    assert optim.MuonAdamW(model).param_groups[0]["param_names"] == ["0.weight"]
+@pytest.mark.parametrize("kind", [optim.Muon, optim.NorMuon, optim.MuonAdamW])
+def test_a_stack_of_experts_is_not_silently_one_matrix(kind):
+    with pytest.raises(ValueError, match=r"shape \(4, 32, 16\).*flatten=True for one.*flatten=False for a stack"):
+        kind([{"params": parameters((4, 32, 16)), "use_muon": True}])
+    if kind is not optim.NorMuon:
+        follow(kind([{"params": parameters((4, 3, 5)), "use_muon": True}], flatten=True))
+
+
+VIEWS = {
+    "stack": ((4, 12, 6), {"flatten": False}, list),
+    "splits": ((12, 6), {"splits": 3}, lambda x: x.chunk(3)),
+    "transposed": ((6, 12), {"transposed": True}, lambda x: [x.T]),
+    "convolution": ((8, 3, 2, 1), {"flatten": True}, lambda x: [x.flatten(1)]),
+    "grouped convolution": ((8, 3, 2, 1), {"flatten": True, "splits": 2}, lambda x: x.flatten(1).chunk(2)),
+    "all": (
+        (2, 2, 3, 12),
+        {"flatten": False, "splits": 2, "transposed": True},
+        lambda x: [half for matrix in x.flatten(0, 1) for half in matrix.T.chunk(2)],
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", [optim.Muon, optim.NorMuon])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.gpu] * (name in ("stack", "convolution"))) for name in VIEWS]
+)
+def test_each_matrix_of_a_parameter_steps_as_it_would_alone(kind, name, ran):
+    """The first matrix has no gradient, like an expert that got no token, and the others' differ in size."""
+    shape, view, matrices_of = VIEWS[name]
+    whole = torch.randn(shape)
+    alone = [matrix.contiguous().clone() for matrix in matrices_of(whole)]
+    optimizers = kind([whole], lr=0.1, **view), kind(alone, lr=0.1)
+    for _ in range(3):
+        whole.grad = torch.randn(shape)
+        for at, (matrix, grad) in enumerate(zip(alone, matrices_of(whole.grad), strict=True)):
+            matrix.grad = grad.mul_(1000.0**at if at or len(alone) == 1 else 0).contiguous()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(list(matrices_of(whole)), alone, rtol=0, atol=2e-5)
+    assert set(ran) == {"kernel"}
+
+
+def test_a_group_may_read_each_parameter_in_its_own_way():
+    shapes, views, _ = zip(*VIEWS.values(), strict=True)
+    params = parameters(*shapes, (4, 12, 6), dtype=torch.float64)
+    views, twins = [*views, {"flatten": True}], list(map(plain, params))
+    usual = {"flatten": None, "splits": 1, "transposed": False}
+    lists = {key: [view.get(key, default) for view in views] for key, default in usual.items()}
+    for param, twin in zip(params, twins, strict=True):
+        twin.grad = param.grad
+    optim.Muon([{"params": params, **lists}]).step()
+    optim.Muon([{"params": [twin], **view} for twin, view in zip(twins, views, strict=True)]).step()
+    torch.testing.assert_close(params, twins)
+
+
+@pytest.mark.parametrize("steps", [3, 5, 10])
+@pytest.mark.parametrize(
+    "coefficients", ["polar_express", [(4.0, -6.0, 2.5), [1.875, -1.25, 0.375]]], ids=["name", "list"]
+)
+def test_coefficients_for_each_iteration_follow_timm(coefficients, steps, monkeypatch, ran):
+    params, theirs = parameters(*SHAPES[:3], dtype=torch.float64), reference("Muon")
+    twins, scope = list(map(plain, params)), inspect.unwrap(theirs.step).__globals__
+    iterate = "zeropower_via_newtonschulz"
+    monkeypatch.setitem(scope, iterate, partial(scope[iterate], dtype=torch.float64))
+    options = {"lr": 0.1, "weight_decay": 0.1, "nesterov": True, "adjust_lr_fn": "original", "ns_steps": steps}
+    options["ns_coefficients"] = coefficients
+    assert_alike(optim.Muon(params, **options), theirs(twins, **options))
+    assert set(ran) == {"kernel"}
+
+
+def assert_alike(ours, theirs):
+    params, twins = (optimizer.param_groups[0]["params"] for optimizer in (ours, theirs))
+    for _ in range(4):
+        for param, twin in zip(randomise_grads(params), twins, strict=True):
+            twin.grad = param.grad.clone()
+        ours.step()
+        theirs.step()
+    torch.testing.assert_close(params, twins, rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", GRADIENTS)
+def test_polar_express_in_float32_errs_a_tenth_as_much_as_in_bfloat16(kind):
+    grad, scope = GRADIENTS[kind](), inspect.unwrap(reference("Muon").step).__globals__
+    timms = partial(scope["zeropower_via_newtonschulz"], grad, 5, scope["_COEFFICIENTS"]["polar_express"])
+    exact = timms(dtype=torch.float64)
+    assert (optim.rules.orthogonalize(grad, "polar_express") - exact).norm() <= 0.1 * (timms() - exact).norm()
+
+
+def test_normuon_follows_pytorch_optimizer(monkeypatch, ran):
+    from pytorch_optimizer.optimizer.muon import normuon
+
+    iterate = "zero_power_via_newton_schulz_5"
+    monkeypatch.setattr(normuon, iterate, partial(getattr(normuon, iterate), dtype=torch.float64))
+    params = parameters(*SHAPES, (6, 2, 2, 2), dtype=torch.float64)
+    twins, options = list(map(plain, params)), {"weight_decay": 0.1, "beta2": 0.8}
+    ours = optim.NorMuon(params, **options)
+    theirs = normuon.NorMuon([{"params": twins, "use_muon": True}], foreach=False, **options)
+    assert_alike(ours, theirs)
+    torch.testing.assert_close(ours.state[params[0]], theirs.state[twins[0]])
+    assert set(ran) == {"kernel"}
+
+
+class Nanochat(optim.Base):
+    """Polar Express, second moments along a matrix's longer side, and decay only where it agrees with the update."""
+
+    state_slots = {"momentum": PerElement(), "rows": PerRow(), "columns": PerColumn()}
+
+    @staticmethod
+    def update_rule(param, grad, state, *, lr=0.02, momentum=0.95, beta2=0.95, weight_decay=0.2):
+        state["momentum"] = state["momentum"].lerp(grad, 1 - momentum)
+        update = optim.rules.orthogonalize(grad.lerp(state["momentum"], momentum), "polar_express")
+        key, dim = ("rows", -1) if param.size(-2) >= param.size(-1) else ("columns", -2)
+        state[key] = state[key].lerp(update.square().mean(dim, keepdim=True), 1 - beta2)
+        even = update * state[key].clamp(min=1e-10).rsqrt()
+        update = even * (update.norm() / even.norm().clamp(min=1e-10))
+        rate = lr * (param.size(-2) / param.size(-1)).clamp(min=1).sqrt()
+        return param - rate * (update + weight_decay * param * (update * param >= 0))
+
+
+def test_nanochats_optimizer_is_a_short_rule(ran):
+    params = parameters(*SHAPES[:3], dtype=torch.float64)
+    optimizer, expected = Nanochat(params), list(map(wide, params))
+    states = [defaultdict(partial(torch.zeros, (), dtype=torch.float64)) for _ in params]
+    scope = inspect.unwrap(reference("Muon").step).__globals__
+    for _ in range(3):
+        for param, weight, state in zip(randomise_grads(params), expected, states, strict=True):
+            grad, (rows, columns) = wide(param.grad), param.shape
+            state["m"] = 0.95 * state["m"] + 0.05 * grad
+            update = scope["zeropower_via_newtonschulz"](
+                0.05 * grad + 0.95 * state["m"], 5, scope["_COEFFICIENTS"]["polar_express"], dtype=torch.float64
+            )
+            state["v"] = 0.95 * state["v"] + 0.05 * update.square().mean(int(rows >= columns), keepdim=True)
+            update = update / state["v"].sqrt() * update.norm() / (update / state["v"].sqrt()).norm()
+            weight -= 0.02 * max(rows / columns, 1) ** 0.5 * (update + 0.2 * weight * (update * weight >= 0))
+        optimizer.step()
+    torch.testing.assert_close(list(map(wide, params)), expected)
+    assert [list(optimizer.state[param])[1] for param in params] == ["columns", "rows", "rows"]
+    assert set(ran) == {"kernel"}

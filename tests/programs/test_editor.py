@@ -84,7 +84,7 @@ def test_the_algorithm_in_the_help_is_the_one_that_runs(kind, group):
         optimizer.step()
 
     # Muon's iteration may be in bfloat16, and some keep a number in float32, as PyTorch does.
-    tolerance = 0.05 if kind is optim.Muon or group.get("use_muon") else 1e-6
+    tolerance = 0.05 if kind in (optim.Muon, optim.NorMuon) or group.get("use_muon") else 1e-6
     assert (param - names["param"]).norm() < tolerance * (param - start).norm() < math.inf
     if kind is optim.ASGD:
         torch.testing.assert_close(optimizer.state[param]["ax"], names["ax"], rtol=0, atol=1e-6)

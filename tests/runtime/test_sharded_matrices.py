@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 
 from fusestep import optim
 from fusestep._runtime import matrices
@@ -110,3 +111,34 @@ def follows(shape, placements, bucket):
 )
 def test_any_placement_gives_the_result_of_one_process(on, shape, placements, bucket):
     on(follows, shape, placements, bucket)
+
+
+def steps_views(shape, view, is_local):
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (4,))
+    whole = torch.randn(shape, dtype=torch.float64)
+    sharded = distribute_tensor(whole.clone(), mesh, [Shard(0)])
+    peer, ours = (optim.NorMuon([param], **view) for param in (whole, sharded))
+    for _ in range(2):
+        whole.grad = torch.randn_like(whole)
+        sharded.grad = distribute_tensor(whole.grad, mesh, [Shard(0)])
+        peer.step()
+        with CommDebugMode() as collectives:
+            ours.step()
+        assert (collectives.get_total_counts() == 0) == is_local
+    assert_same([sharded], [whole])
+
+
+@pytest.mark.parametrize(
+    ("shape", "view", "is_local"),
+    [
+        ((5, 6, 4), {"flatten": False}, True),  # the ranks have 2, 2, 1 and no experts
+        ((5, 6, 4), {"flatten": False, "splits": 2}, True),
+        ((9, 4), {"splits": 3}, False),
+        ((5, 6, 4), {"flatten": True}, False),
+        ((5, 6), {"transposed": True}, False),
+    ],
+    ids=str,
+)
+def test_only_matrices_that_are_cut_need_communication(on, shape, view, is_local):
+    on(steps_views, shape, view, is_local)

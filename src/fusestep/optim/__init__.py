@@ -32,6 +32,7 @@ from fusestep.optim._lion import Lion as Lion
 from fusestep.optim._muon import Muon as Muon
 from fusestep.optim._muon_adamw import MuonAdamW as MuonAdamW
 from fusestep.optim._nadam import NAdam as NAdam
+from fusestep.optim._normuon import NorMuon as NorMuon
 from fusestep.optim._prodigy import Prodigy as Prodigy
 from fusestep.optim._radam import RAdam as RAdam
 from fusestep.optim._rmsprop import RMSprop as RMSprop

@@ -282,10 +282,14 @@ class Base(Optimizer):
             raise ValueError("some parameters appear in more than one parameter group")
         if self._claimed is None:  # a constructor checks all groups at its end
             checked_storages([*groups, param_group], self._step_options, first=len(groups))
+        self._check_new_group(param_group)
         claimed.update(param_group["params"])
         param_group.update(group_state.first_values(self._rule, param_group, groups))
         groups.append(param_group)
         self._warn_of_options(param_group)
+
+    def _check_new_group(self, group: dict[str, Any]) -> None:
+        """Raises if a group, which has its defaults by now, must not be added."""
 
     def _warn_of_options(self, group: dict[str, Any]) -> None:
         for name in () if IGNORES_GROUPS in self._step_options else _NOT_FOR_GROUPS:

@@ -1,50 +1,29 @@
 """Muon (Jordan et al., 2024), as PyTorch has it."""
 
-from functools import wraps
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep._compiler.frontend.hyperparameters import Range
+from fusestep._runtime.planning import settings_of
 from fusestep.optim._base import Base, refusing_sparse
-from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, orthogonalize
+from fusestep.optim._muon_steps import (
+    USUAL_VIEW,
+    Adjustment,
+    Flatten,
+    Polynomials,
+    Splits,
+    Steps,
+    Transposed,
+    advance_momentum,
+    check_shapes,
+    shape_factor,
+    view_of,
+)
+from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, Coefficients, orthogonalize, read_coefficients
 from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, NonNegative, PerElement, State, Value
-
-Steps = Annotated[Any, Range("at least 0 and less than 100", 0.0, 99.0)]
-Adjustment = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
-
-
-def muon_rule(
-    param: Value,
-    grad: Value,
-    state: State,
-    *,
-    lr: Finite,
-    weight_decay: NonNegative,
-    momentum: NonNegative,
-    nesterov: bool,
-    ns_coefficients: tuple[Finite, Finite, Finite],
-    eps: NonNegative,
-    ns_steps: Steps,
-    adjust_lr_fn: Adjustment,
-) -> Value:
-    """A parameter with more than two dimensions counts as a matrix with a row for each index of its first."""
-    buffer = state["momentum_buffer"] = state["momentum_buffer"].lerp(grad, 1 - momentum)
-    update = orthogonalize(grad.lerp(buffer, momentum) if nesterov else buffer, ns_coefficients, ns_steps, eps)
-
-    rows = param.size(0)
-    columns = param.numel() / rows
-    if adjust_lr_fn == "match_rms_adamw":
-        ratio = 0.2 * rows.maximum(columns).sqrt()
-    elif adjust_lr_fn == "spectral_unclamped":
-        ratio = (rows / columns).sqrt()
-    else:
-        ratio = (rows / columns).maximum(1).sqrt()
-    if weight_decay:
-        param = param * (1 - lr * weight_decay)
-    return param - lr * ratio * update
 
 
 class Muon(Base, torch.optim.Muon):
@@ -54,7 +33,7 @@ class Muon(Base, torch.optim.Muon):
     in float32. A CPU also uses float32 for matrices with at most 64 rows or columns. Muon takes only matrices:
     `MuonAdamW` trains a whole model.
 
-    It replaces `torch.optim.Muon`, with the same arguments and state. At each step, counted from 1:
+    It replaces `torch.optim.Muon`, and has its arguments and state. At each step, counted from 1:
 
         param = param * (1 - lr * weight_decay)
         momentum_buffer = momentum * momentum_buffer + (1 - momentum) * grad
@@ -66,23 +45,48 @@ class Muon(Base, torch.optim.Muon):
         weight_decay: shrinks the weights by `lr * weight_decay`.
         momentum: the decay rate of the gradient's running mean.
         nesterov: uses Nesterov's momentum, which looks one step ahead.
-        ns_coefficients: those of the polynomial in the Newton-Schulz iteration.
+        ns_coefficients: the `(a, b, c)` of the Newton-Schulz iteration's polynomial, or such a triple for each
+            iteration, or "polar_express". The last triple serves any further iterations.
         eps: the smallest norm that an update is divided by before the iteration.
         ns_steps: the number of Newton-Schulz iterations.
         adjust_lr_fn: how the rate follows a matrix's shape. None and "original" are as above. "match_rms_adamw"
             multiplies by `0.2 * sqrt(max(rows, columns))` instead, so that a rate tuned for AdamW fits.
             "spectral_unclamped", if your version of PyTorch has it, multiplies by `sqrt(rows / columns)`.
+        flatten: how to read more than two dimensions. True: as one matrix with a row for each index of the first, as
+            for a convolution. False: as a stack of matrices in the last two, as for experts. None flattens four or
+            more, and refuses three, which could be either.
+        splits: cuts each matrix's rows into so many matrices, as for fused queries, keys and values.
+        transposed: the weights are stored as (inputs, outputs), so their columns count as rows. A group may have a
+            list for any of these three, with a value for each parameter.
     """
 
     state_slots = {"momentum_buffer": PerElement()}
     _sparse_error = refusing_sparse("Muon does not support sparse gradients")
 
     @staticmethod
-    @wraps(muon_rule)
-    def update_rule(param: Value, grad: Value, state: State, **hyperparameters: Any) -> Value:
-        if param.ndim != 2:
-            raise ValueError(f"Muon only supports 2D parameters, but it has {param.ndim} dimensions: see MuonAdamW")
-        return muon_rule(param, grad, state, **hyperparameters)
+    def update_rule(
+        param: Value,
+        grad: Value,
+        state: State,
+        *,
+        lr: Finite,
+        weight_decay: NonNegative,
+        momentum: NonNegative,
+        nesterov: bool,
+        eps: NonNegative,
+        ns_steps: Steps,
+        adjust_lr_fn: Adjustment,
+        ns_coefficients: Polynomials = COEFFICIENTS,
+        flatten: Flatten = None,
+        splits: Splits = 1,
+        transposed: Transposed = False,
+    ) -> Value:
+        view = view_of(param.ndim, flatten, splits, transposed)
+        update = advance_momentum(grad, state, momentum, nesterov)
+        update = orthogonalize(update, ns_coefficients, ns_steps, eps, **view._asdict())
+        if weight_decay:
+            param = param * (1 - lr * weight_decay)
+        return param - lr * shape_factor(param, view, adjust_lr_fn) * update
 
     def __init__(
         self,
@@ -91,10 +95,30 @@ class Muon(Base, torch.optim.Muon):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        ns_coefficients: Coefficients = COEFFICIENTS,
         eps: float = EPS,
         ns_steps: int = STEPS,
         adjust_lr_fn: str | None = None,
+        *,
+        flatten: bool | None = None,
+        splits: int = 1,
+        transposed: bool = False,
         **options: Unpack[StepOptions],
     ) -> None:
-        self._construct(locals())
+        self._construct(locals(), self._construct_with_views)
+
+    def _construct_with_views(self, params: ParamsT, **arguments: Any) -> None:
+        """PyTorch's constructor refuses all but matrices, so it gets no parameters, and checks the other arguments."""
+        view = {name: value for name, usual in USUAL_VIEW.items() if (value := arguments.pop(name)) != usual}
+        torch.optim.Muon.__init__(self, [{"params": []}], **arguments)
+        torch.optim.Optimizer.__init__(self, params, self.defaults | view)
+        for index, group in enumerate(self.param_groups):
+            if not group.keys().isdisjoint(USUAL_VIEW):
+                settings_of(self._rule, group, index=index)
+            check_shapes(group)
+
+    @staticmethod
+    def _differs_from_pytorch(group: Mapping[str, Any]) -> bool:
+        is_one_triple = isinstance(read_coefficients(group.get("ns_coefficients", COEFFICIENTS))[0], float)
+        is_usual = all(group.get(name, usual) == usual for name, usual in USUAL_VIEW.items())
+        return not (is_one_triple and is_usual and all(param.dim() == 2 for param in group["params"]))

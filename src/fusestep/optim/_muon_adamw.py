@@ -6,12 +6,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusestep._runtime.planning import settings_of
+from fusestep._runtime.state import migrations
 from fusestep.optim import _constructor
 from fusestep.optim._adam import AdamW
 from fusestep.optim._base import Base
-from fusestep.optim._muon import Adjustment, Muon, Steps, muon_rule
-from fusestep.optim._muon_groups import groups_of, shape_error
-from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS
+from fusestep.optim._muon import Muon
+from fusestep.optim._muon_groups import groups_of
+from fusestep.optim._muon_steps import (
+    USUAL_VIEW,
+    Adjustment,
+    Flatten,
+    Polynomials,
+    Splits,
+    Steps,
+    Transposed,
+    check_shapes,
+)
+from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, Coefficients
 from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, State, Value
 
@@ -37,9 +48,8 @@ class MuonAdamW(Base):
             param = param - lr * exp_avg / (1 - beta1**step) / denom
 
     Args:
-        params: parameter groups, or a model. Of a model, Muon gets the matrices and convolutions of the hidden layers.
-            AdamW gets embeddings, the output layer, tied weights and vectors. `fusestep.explain` shows the split.
-            A group of Muon's that has a 3-D tensor must say `"flatten": True`, since that could be a stack of experts.
+        params: parameter groups, or a model. Of a model, Muon gets the matrices, experts and convolutions of the hidden
+            layers, and AdamW the rest: see `split`.
         lr: AdamW's learning rate.
         betas: AdamW's decay rates of the gradient's running mean and of its square's.
         eps: is added to AdamW's denominator.
@@ -50,9 +60,13 @@ class MuonAdamW(Base):
         muon_eps: the smallest norm that Muon divides an update by.
         momentum: Muon's decay rate of the gradient's running mean.
         nesterov: gives Muon Nesterov's momentum.
-        ns_coefficients: those of the polynomial in the Newton-Schulz iteration.
+        ns_coefficients: those of the Newton-Schulz iteration: see `Muon`.
         ns_steps: the number of Newton-Schulz iterations.
         adjust_lr_fn: how Muon's rate follows a matrix's shape: see `Muon`.
+        flatten: True reads more than two dimensions as one matrix, and False as a stack of matrices. None flattens four
+            or more, and refuses three, which could be either.
+        splits: cuts each matrix's rows into so many matrices.
+        transposed: the weights are stored as (inputs, outputs). For a model, its layers decide these three.
     """
 
     state_slots = {**Muon.state_slots, **AdamW.state_slots}
@@ -72,14 +86,18 @@ class MuonAdamW(Base):
         amsgrad: bool,
         momentum: NonNegative,
         nesterov: bool,
-        ns_coefficients: tuple[Finite, Finite, Finite],
         ns_steps: Steps,
         adjust_lr_fn: Adjustment,
+        ns_coefficients: Polynomials = COEFFICIENTS,
+        flatten: Flatten = None,
+        splits: Splits = 1,
+        transposed: Transposed = False,
     ) -> Value:
         both = {"lr": lr, "weight_decay": weight_decay, "eps": eps}
         if use_muon:
             iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-            return muon_rule(param, grad, state, momentum=momentum, nesterov=nesterov, **both, **iteration)
+            iteration |= {"flatten": flatten, "splits": splits, "transposed": transposed}
+            return Muon.update_rule(param, grad, state, momentum=momentum, nesterov=nesterov, **both, **iteration)
         flags = {"amsgrad": amsgrad, "decoupled_weight_decay": True, "maximize": False}
         return AdamW.update_rule(param, grad, state, betas=betas, **both, **flags)
 
@@ -97,9 +115,12 @@ class MuonAdamW(Base):
         muon_eps: float = EPS,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = COEFFICIENTS,
+        ns_coefficients: Coefficients = COEFFICIENTS,
         ns_steps: int = STEPS,
         adjust_lr_fn: str | None = None,
+        flatten: bool | None = None,
+        splits: int = 1,
+        transposed: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
@@ -107,6 +128,8 @@ class MuonAdamW(Base):
     ) -> None:
         defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
         defaults |= _constructor.with_defaults(type(self), defaults.pop("options")) | {"use_muon": False}
+        for name in (name for name, usual in USUAL_VIEW.items() if defaults[name] == usual):
+            del defaults[name]  # `torch.distributed.checkpoint` would miss these keys in an older checkpoint
         if muon_lr < 0:
             raise ValueError(f"muon_lr must not be negative, but is {muon_lr}")
         try:
@@ -116,7 +139,12 @@ class MuonAdamW(Base):
             settings_of(self._rule, defaults)
             raise type(error)(f"muon_{error}" if is_muons else error) from None
         if isinstance(params, nn.Module):
-            params = groups_of(params)
+            if defaults.keys() & USUAL_VIEW:
+                raise ValueError(
+                    "flatten, splits and transposed differ from layer to layer, so they cannot be given with a model: "
+                    "set them in the groups from MuonAdamW.split(model)"
+                )
+            params = [group for group in groups_of(params) if group["params"]]
         elif not isinstance(params, Tensor):
             params = list(params)  # type: ignore[assignment]
             if params and not any(isinstance(group, dict) and "use_muon" in group for group in params):
@@ -126,6 +154,15 @@ class MuonAdamW(Base):
                 )
         super().__init__(params, defaults)
 
+    @staticmethod
+    def split(model: nn.Module) -> list[dict[str, Any]]:
+        """Returns two groups of a model's named parameters: those that suit Muon or NorMuon, and the others.
+
+        The first has the weights of hidden layers, and says which matrices they hold. The second has embeddings, output
+        layers, depthwise convolutions, tied weights and vectors.
+        """
+        return groups_of(model)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group. With `use_muon=True`, its `lr`, `weight_decay` and `eps` default to Muon's."""
         uses_muon = isinstance(param_group, dict) and param_group.get("use_muon")
@@ -134,9 +171,28 @@ class MuonAdamW(Base):
         super().add_param_group(param_group)
         for name in _IN_BOTH:  # in a group they would look like settings, and change nothing
             del param_group[f"muon_{name}"]
-        if uses_muon and (error := shape_error(param_group)):
-            self.param_groups.pop()
-            raise ValueError(error)
+
+    def _check_new_group(self, group: dict[str, Any]) -> None:
+        if group["use_muon"]:
+            settings_of(self._rule, group, index=len(self.param_groups))
+            check_shapes(group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copies a checkpoint. If that divides the same named parameters otherwise, the groups follow it."""
+        present = self.param_groups
+        # What the checkpoint does not say of its matrices is as usual, whatever this optimizer's groups say.
+        self.param_groups = [{key: group[key] for key in group if key not in USUAL_VIEW} for group in present]
+        try:
+            with self.register_load_state_dict_pre_hook(migrations.regrouped):
+                super().load_state_dict(state_dict)
+        except BaseException:
+            self.param_groups = present
+            raise
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for group in state.get("param_groups", ()):
+            migrations.add_matrix_view(group)
+        super().__setstate__(state)
 
     @staticmethod
     def _method_of(group: Mapping[str, Any]) -> str:

@@ -127,7 +127,8 @@ class Hyperparameter:
     def value_from(self, scalars: Mapping[str, Any]) -> Any:
         """Returns what the rule is given, from the scalar arguments."""
         if self.as_is:
-            return self.choices[scalars[self.name]._sign]
+            number = scalars[self.name]
+            return self.choices[int(getattr(number, "_sign", number))]  # a traced one has its number for a sign
         if self.choices:
             return next(self.choices[member] for name, member, *_ in self.arguments if scalars[name])
         members: dict[int, Any] = {}

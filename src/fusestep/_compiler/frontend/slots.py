@@ -1,7 +1,7 @@
 """The kinds of state that a rule may declare."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Final
 
 import torch
@@ -52,29 +52,43 @@ class Count(Scalar):
 
 @dataclass(frozen=True)
 class Reduced:
-    """State that has the parameter's shape but for one dimension. It is float32, unless the parameter is float64."""
+    """State that has the parameter's shape but for some dimensions. It is float32, unless the parameter is float64."""
 
     first: float | str | None = 0.0
     keepdim: bool = field(default=True, kw_only=True)
-    _dim: ClassVar[int]
     _domain: ClassVar[Domain]
+
+    def dims(self, ndim: int) -> list[int]:
+        """Returns those of a parameter's dimensions along which it does not vary."""
+        return [dim for dim in range(ndim) if not self._domain >> ndim - 1 - dim & 1]
 
     def shape_for(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Returns its shape beside a parameter of this one."""
-        dim = len(shape) + self._dim
-        return (*shape[:dim], *[1] * self.keepdim, *shape[dim + 1 :])
+        dims = self.dims(len(shape))
+        return tuple(1 if dim in dims else size for dim, size in enumerate(shape) if self.keepdim or dim not in dims)
 
 
 class PerRow(Reduced):
     """State with the shape of `param.sum(dim=-1, keepdim=keepdim)`. For a vector it is a `Scalar`."""
 
-    _dim, _domain = -1, Domain.ELEMENT.without(0b01)
+    _domain = Domain.ELEMENT.without(0b01)
 
 
 class PerColumn(Reduced):
     """State with the shape of `param.sum(dim=-2, keepdim=keepdim)`. For a vector it is `PerElement`."""
 
-    _dim, _domain = -2, Domain.ELEMENT.without(0b10)
+    _domain = Domain.ELEMENT.without(0b10)
+
+
+@dataclass(frozen=True)
+class PerChannel(Reduced):
+    """State with a value for each index of the parameter's first dimension."""
+
+    ndim: int = field(default=2, kw_only=True)  # of the parameter, which `slot_for` fills in
+
+    @property
+    def _domain(self) -> Domain:  # type: ignore[override]
+        return Domain.ELEMENT.without((1 << self.ndim - 1) - 1)
 
 
 @dataclass(frozen=True)
@@ -118,7 +132,7 @@ def slot_for(slot: Slot, ndim: int) -> Slot:
     """Returns a slot as it is beside a parameter with so many dimensions."""
     if isinstance(slot, Reduced) and ndim < 2:
         return Scalar(slot.first) if isinstance(slot, PerRow) else PerElement(slot.first)
-    return slot
+    return replace(slot, ndim=ndim) if isinstance(slot, PerChannel) else slot
 
 
 def operand_of(key: str, slot: Slot) -> Operand:

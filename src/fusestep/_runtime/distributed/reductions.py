@@ -69,13 +69,13 @@ def layout_beside(layout: Layout, ndim: int, slot: Reduced) -> Layout:
     """Returns the layout of state for rows or columns. It is replicated where its parameter is sharded along those."""
     if layout is None:
         return None
-    reduced, placements = ndim + slot._dim, []
+    reduced, placements = slot.dims(ndim), []
     for placement in layout[1]:
         dim = placement.dim % ndim if type(placement) in sharding_placements() else -1
-        if dim == reduced:
+        if dim in reduced:
             placement = torch.distributed.tensor.Replicate()
-        elif dim > reduced and not slot.keepdim:
-            placement = sharded_along(placement, dim - 1)
+        elif dim > reduced[0] and not slot.keepdim:
+            placement = sharded_along(placement, dim - sum(other < dim for other in reduced))
         placements.append(placement)
     return layout[0], tuple(placements)
 

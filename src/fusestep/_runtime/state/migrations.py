@@ -11,10 +11,12 @@ Pickles also name `fusestep._scaler` (0.1), `fusestep._integrations.converting._
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any, Final
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fusestep._backends.dtypes import SIXTEEN_BITS
 from fusestep._compiler.frontend.rule import Rule
@@ -23,6 +25,7 @@ from fusestep._compiler.passes.codecs import COUNTER
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._compiler.specialization import Specialization
 from fusestep._native import Limit
+from fusestep._runtime.groups import params_of
 from fusestep._runtime.options import AS_ADOPTED
 from fusestep._runtime.state import packing
 from fusestep._runtime.state.coded import CodedTensor
@@ -109,6 +112,34 @@ def unpickled(rule: Rule, pickle: Mapping[str, Any]) -> dict[str, Any]:
             if new.keys() != state.keys():
                 states[param] = new
     return attributes | {"_step_options": options, "_hidden": hidden}
+
+
+def add_matrix_view(group: dict[str, Any]) -> None:
+    """Makes a group of 0.2's `MuonAdamW` say how that read three dimensions: as one matrix."""
+    if group.get("use_muon") and any(param.dim() == 3 for param in group["params"]):
+        group.setdefault("flatten", True)
+
+
+def regrouped(optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Divides an optimizer's parameters among its groups as a checkpoint does, by their names. Returns the checkpoint.
+
+    0.2's `MuonAdamW` gave some of a model's layers to the other optimizer.
+    """
+    present, saved = optimizer.param_groups, checkpoint["param_groups"]
+    names, saved_names = ([group.get("param_names", []) for group in groups] for groups in (present, saved))
+    params = dict(zip(chain(*names), params_of(present), strict=False))
+    if names == saved_names or len(params) < len(params_of(present)) or sorted(params) != sorted(chain(*saved_names)):
+        return checkpoint
+    keys = [key for group in saved for key in group["params"]]
+    if isinstance(keys[0], str):  # `torch.distributed.checkpoint` has listed the optimizer's own, by their paths
+        by_name = dict(zip(params, keys, strict=True))
+        saved = [group | {"params": [by_name[name] for name in group["param_names"]]} for group in saved]
+    alike = {group["use_muon"]: group for group in present}
+    optimizer.param_groups = [
+        alike.get(group["use_muon"], present[0]) | {"params": [params[name] for name in group["param_names"]]}
+        for group in saved
+    ]
+    return checkpoint | {"param_groups": saved}
 
 
 def _is_coded(state: Any, key: str) -> bool:

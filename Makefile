@@ -20,6 +20,8 @@ WITHOUT_DEPENDENCIES = --no-deps timm==1.0.32 bitsandbytes==0.50.2 prodigyopt==1
     gsplat==1.5.3 torchao==0.18.0
 # The wheel is built from the source distribution. Python's own LDSHARED may write a path of this machine into it.
 BUILD = $(if $(filter Linux,$(shell uname)),LDSHARED="$(CC) -shared") $(BIN)/python -m build --quiet --outdir build/wheel .
+# pip reads dependency groups from version 25.1 on.
+new_venv = (test -x $(1)/bin/python || $(PYTHON) -m venv $(1)) && $(1)/bin/pip install --quiet 'pip>=25.1'
 
 .PHONY: check lint test test-gpu test-interpreted simulator test-gpu-simulated test-gpu-share
 .PHONY: test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheel wheel-check clean
@@ -103,11 +105,11 @@ test-versions: test-torch-oldest test-torch-newest test-triton-oldest test-trito
 test-torch-oldest: TORCH = torch==2.11.0
 test-torch-newest: TORCH = torch
 test-torch-%:
-	test -x $(VENVS)/$*/bin/python || $(PYTHON) -m venv $(VENVS)/$*
+	$(call new_venv,$(VENVS)/$*)
 	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)
-	$(VENVS)/$*/bin/pip install --quiet '.[dev]'
+	$(VENVS)/$*/bin/pip install --quiet '.[demo,trainers]' --group dev
 	$(VENVS)/$*/bin/pip install --quiet $(WITHOUT_DEPENDENCIES)
-	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)  # again, since the dev extra's Triton can pull in an older one
+	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)  # again, since the dev group's Triton can pull in an older one
 	$(VENVS)/$*/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(VENVS)/$*/bin/pytest $(ARGS)
 
@@ -140,25 +142,25 @@ clean:
 	rm -rf $(VENV) build dist out src/*.egg-info src/fusestep/_native/*.so
 
 $(INSTALLED): $(BUILD_INPUTS)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(call new_venv,$(VENV))
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[demo,trainers]' --group dev
 	$(BIN)/pip install --quiet $(WITHOUT_DEPENDENCIES)
 	touch $@ $(VENV)/.demo $(VENV)/.docs
 
 $(VENV)/.demo: $(BUILD_INPUTS)
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(call new_venv,$(VENV))
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable '.[demo]'
 	touch $@
 
-# The manual is built from the source's text, so it needs the packages of the `docs` extra, and neither fusestep nor torch.
+# The manual is built from the source's text, so it needs neither fusestep nor torch.
 $(VENV)/.docs: Makefile pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(shell sed -n 's/", "/" "/g; s/^docs = \[\(.*\)\].*/\1/p' pyproject.toml)
+	$(call new_venv,$(VENV))
+	$(BIN)/pip install --quiet --group docs
 	touch $@
 
-$(VENV)/.wheel: Makefile
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet abi3audit auditwheel build patchelf
+$(VENV)/.wheel: Makefile pyproject.toml
+	$(call new_venv,$(VENV))
+	$(BIN)/pip install --quiet --group wheel
 	touch $@

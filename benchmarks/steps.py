@@ -2,6 +2,10 @@
 
 import argparse
 import math
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from typing import Any
@@ -68,8 +72,8 @@ def _race(name: str, shapes: Shapes, loop: Call | None, seconds: float) -> dict[
     steps = checked(on_shapes(shapes, {label: stepping(kind) for label, kind in kinds.items()}))
     row: dict[str, Any] = {"seconds": timed(steps, seconds)}
     if loop and callable(steps[OURS]):
-        own, limit = timed({OURS: steps[OURS], "loop": loop}, 0).values()
-        row["share of the memory limit"] = TRAFFIC[name] / own / (7 / limit)
+        seconds_a_step, limit = timed({OURS: steps[OURS], "loop": loop}, 0).values()
+        row["share of the memory limit"] = TRAFFIC[name] / seconds_a_step / (7 / limit)
         row["temporaries, MB"] = peak_bytes(steps[OURS]) / 1e6
     return row
 
@@ -90,6 +94,19 @@ def clip(args: argparse.Namespace) -> Rows:
     for count, size in CLIPPED:
         times = timed(checked(on_shapes([(size,)] * count, builders), on_gradients), args.seconds)
         yield {"tensors": f"{count:,} of {size:,} elements", "seconds": times}
+    with _busy_core():
+        times = timed(checked(on_shapes([(256,)] * 480, builders), on_gradients), 4 * args.seconds)
+    yield {"tensors": "480 of 256 elements, while another process keeps a core busy", "seconds": times}
+
+
+@contextmanager
+def _busy_core() -> Iterator[None]:
+    """Stands in for a data loader's worker."""
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as worker:
+        try:
+            yield
+        finally:
+            worker.kill()
 
 
 def operations(args: argparse.Namespace) -> Rows:

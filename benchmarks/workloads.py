@@ -39,6 +39,7 @@ def transformer_layers(width: int, depth: int) -> Shapes:
 WORKLOADS: dict[str, Shapes] = {
     "mlp": mlp(784, 128, 64, 10),
     "1000x256": [(256,)] * 1000,
+    "1200x16": [(16,)] * 1200,
     "lora": [(8, 768), (768, 8)] * 144,
     "resnet50": resnet50(),
     "gpt2": [(50257, 768), (1024, 768), *transformer_layers(768, 12), (768,), (768,)],

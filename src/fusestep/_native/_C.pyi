@@ -192,7 +192,7 @@ class Plan:
     def staged_graphs(self) -> set[Graph]: ...
     def run_stages(
         self,
-        programs: list[Any],  # for each staged entry on the host, a tuple that begins with `encode_program`'s result
+        programs: list[Any],  # for each staged entry on the host, a tuple that begins with its bytes (stages.c)
         shared: tuple[Any, ...],
         totals: tuple[float, ...],
         terms: int,  # the address of MAX_TOTALS float64 numbers for each entry, or 0 if the programs write tensors
@@ -259,9 +259,6 @@ def plan_lists(
     writes_gradients: bool,
     /,
 ) -> Plan: ...
-def encode_program(slot_count: int, result_count: int, stages: tuple[tuple[Any, ...], ...], /) -> bytearray:
-    """Returns the structures of csrc/stages.c, from tuples of their fields."""
-
 def free_gradients(params: Iterable[Tensor], /) -> None:
     """Sets each `.grad` to None."""
 

@@ -11,27 +11,6 @@ from fusestep._native._C import Entry, GroupReader, Limit, Path, Plan, Reason, S
 from fusestep._native.forks import make_forks_safe
 from fusestep._torch_internals import layout, shortcuts
 
-__all__ = [
-    "CODES",
-    "DTYPES",
-    "FLOAT_DTYPES",
-    "HAS_16_BITS",
-    "HAS_COMPLEX",
-    "HAS_FLOAT64",
-    "PLAIN_TYPES",
-    "Entry",
-    "GroupReader",
-    "Limit",
-    "Number",
-    "Path",
-    "Plan",
-    "Reason",
-    "Signature",
-    "Word",
-    "free_gradients",
-    "real_dtypes",
-]
-
 Number = float | torch.Tensor
 
 # A subclass may give its operations, or its memory, another meaning.

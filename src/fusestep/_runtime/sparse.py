@@ -6,7 +6,7 @@ Those are the entries on a GPU or off the kernel path, with several sparse dimen
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -25,9 +25,6 @@ from fusestep._runtime.planning import plan_alone, plan_lists, plan_on_rows, rev
 from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Stage, Work
 from fusestep._torch_internals.tensors import stored_indices, stored_values
 
-# By the position of each sparse operand: its values, and which of them belongs to each common index (None: the k-th).
-Stored = dict[int, tuple[Tensor, Tensor | None]]
-
 
 def build(batch: Batch) -> Iterator[Work]:
     """Yields the work for entries in which some tensors are sparse."""
@@ -44,7 +41,8 @@ def _work_for(entry: Entry, arguments: Arguments) -> Work:
             parts = _grown(sparse, graph.written)
             if (plan := _plan_in_place(entry, parts, graph.written)) and plan.host_count:
                 return Nested(plan, arguments)
-            copied = partial(_gathered, graph, entry, arguments, *_on_common_indices(parts, graph.written))
+            parts |= {place: _with_all_entries(parts, place) for place in parts.keys() - graph.written}
+            copied = partial(_gathered, graph, entry, arguments, parts)
     elif graph.has_blocks and entry.specialization.is_lazy:
         return _masked(entry, arguments)
     else:
@@ -128,27 +126,23 @@ def _stand_ins(graph: Graph, tensors: list[Tensor]) -> list[Tensor]:
 
 
 @contextmanager
-def _gathered(
-    graph: Graph, entry: Entry, arguments: Arguments, indices: Tensor, stored: Stored
-) -> Iterator[Stage | Nested]:
-    """Copies the dense tensors' values at `indices`, gives the step of the copies, and puts them back."""
-    where, tensors, dense = tuple(indices), list(entry.tensors), list(entry.tensors)
-    gathered = [position for position, operand in enumerate(graph.operands) if operand.domain is not Domain.TENSOR]
+def _gathered(graph: Graph, entry: Entry, arguments: Arguments, parts: dict[int, Tensor]) -> Iterator[Stage | Nested]:
+    """Gives the step of copies of the dense tensors at the indices that all `parts` store, and puts those back."""
+    indices, tensors = stored_indices(next(iter(parts.values()))), list(entry.tensors)
+    gathered = set(range(len(tensors))).difference(parts, graph.operands_in(Domain.TENSOR))
     with torch.no_grad():
         for position in (grids := graph.operands_in(Domain.BLOCK)):
             tensors[position] = tensors[position].view(len(tensors[0]), tensors[0].stride(0) // graph.block_size)
-        for position in gathered:
-            values, chosen = stored.get(position, (tensors[position], where))
-            dense[position] = values if chosen is None else values[chosen]
+        values = {at: stored_values(parts[at]) for at in parts} | {at: tensors[at][tuple(indices)] for at in gathered}
+        dense = [values.get(at, tensor) for at, tensor in enumerate(tensors)]
         # Random bits go by an element's place in the whole tensor, which only the interpreter can be told.
         if not (graph.is_staged or graph.has_blocks) and lower(graph).indices is not None:
             places = _element_indices(tensors[0], indices).int()
             yield Stage(partial(interpreter.run, graph, arguments.shared + entry.scalars, dense, places))
         else:
             yield Nested(plan_alone(entry, [x.view(-1) if at in grids else x for at, x in enumerate(dense)]), arguments)
-        for position in gathered:
-            if position in graph.written and position not in stored:
-                tensors[position].index_put_(where, dense[position])
+        for position in gathered & graph.written:
+            tensors[position].index_put_(tuple(indices), dense[position])
 
 
 def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
@@ -161,7 +155,7 @@ def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
 
 
 @contextmanager
-def _made_dense(graph: Graph, entry: Entry, arguments: Arguments) -> Iterator[Stage | Nested]:
+def _made_dense(graph: Graph, entry: Entry, arguments: Arguments) -> Iterator[Nested]:
     """Gives the step of the whole tensor, on dense copies of the sparse ones, and stores those back."""
     with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
         dense = [dense_of(tensor) if tensor.is_sparse else tensor for tensor in entry.tensors]
@@ -175,33 +169,15 @@ def _grown(sparse: dict[int, Tensor], written: frozenset[int]) -> dict[int, Tens
     """Returns the tensors, coalesced. Those that are written grow, in place, to store every index that any stores."""
     parts = {place: coalesced(tensor) for place, tensor in sparse.items()}
     for place in sorted(sparse.keys() & written):
-        whole = parts[place]
-        for other in parts.keys() - {place}:
-            whole = _with_entries_at(whole, stored_indices(parts[other]))
-        if whole is not sparse[place]:
+        if (whole := _with_all_entries(parts, place)) is not sparse[place]:
             sparse[place].data = whole.to(sparse[place].dtype)
         parts[place] = sparse[place]
     return parts
 
 
-def _on_common_indices(parts: dict[int, Tensor], written: frozenset[int]) -> tuple[Tensor, Stored]:
-    """Returns each index that any of the grown tensors stores, and where each tensor has its value for it."""
-    grown = [part for place, part in parts.items() if place in written]
-    common, *others = grown or parts.values()
-    for part in () if grown else others:
-        common = _with_entries_at(common, stored_indices(part))
-    indices = stored_indices(common)
-    stored: Stored = {}
-    for place, part in parts.items():
-        values, present = stored_values(part), stored_indices(part)
-        if present.shape == indices.shape:
-            stored[place] = values, None
-        else:  # what it does not store is read from an extra entry of zeros
-            chosen = indices.new_full(indices.shape[1:], len(values))
-            found = torch.searchsorted(_flat(indices, part.shape), _flat(present, part.shape))
-            chosen[found] = torch.arange(len(values), device=chosen.device)
-            stored[place] = torch.cat([values, values.new_zeros(1, *values.shape[1:])]), chosen
-    return indices, stored
+def _with_all_entries(parts: dict[int, Tensor], place: int) -> Tensor:
+    """Returns one of the tensors, with zeros wherever only the others store a value."""
+    return reduce(_with_entries_at, (stored_indices(parts[other]) for other in parts.keys() - {place}), parts[place])
 
 
 def _with_entries_at(tensor: Tensor, wanted: Tensor) -> Tensor:

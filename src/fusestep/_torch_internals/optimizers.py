@@ -86,11 +86,11 @@ def calling_after_step(function: Callable[[Optimizer], None]) -> Callable[[Optim
 
 def unwrapped_step(optimizer: Optimizer) -> Any:
     """The function that `optimizer.step` calls, seen through a scheduler's wrapper, which only notes the call."""
-    own = vars(optimizer).get("step", type(optimizer).step)
-    if getattr(own, "__self__", None) is optimizer:  # put back by code that had replaced it for a while
-        return own.__func__
+    step = vars(optimizer).get("step", type(optimizer).step)
+    if getattr(step, "__self__", None) is optimizer:  # put back by code that had replaced it for a while
+        return step.__func__
     # `functools.wraps` copies the mark to a wrapper around that one, so look exactly one level down.
-    return own.__wrapped__ if hasattr(own, "_wrapped_by_lr_sched") and hasattr(own, "__wrapped__") else own
+    return step.__wrapped__ if hasattr(step, "_wrapped_by_lr_sched") and hasattr(step, "__wrapped__") else step
 
 
 def renew_step_wrapper(optimizer: Optimizer) -> None:

@@ -6,9 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["has_own_operations", "tree_map_only", "wrapper_like", "written_by"]
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 _Wrapper = TypeVar("_Wrapper", bound=Tensor)
 
@@ -25,7 +23,7 @@ def written_by(operation: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     """Returns the tensors that a call of an ATen operation writes to."""
     declared = operation._schema.arguments
     given = dict(zip((argument.name for argument in declared), args, strict=False)) | dict(kwargs)
-    return tree_leaves([given.get(own.name) for own in declared if own.alias_info and own.alias_info.is_write])
+    return tree_leaves([given.get(arg.name) for arg in declared if arg.alias_info and arg.alias_info.is_write])
 
 
 def has_own_operations(tensor: Tensor) -> bool:

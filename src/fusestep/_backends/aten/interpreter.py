@@ -21,8 +21,8 @@ from fusestep._native import Number
 
 def run(graph: Graph, scalars: Sequence[Number], tensors: Sequence[Tensor], indices: Tensor | None = None) -> None:
     """Applies the graph to one entry. If it is a part of a larger one, `indices` gives each element's index there."""
-    for piece, own in blocks.pieces(graph, tensors) if graph.has_blocks and indices is None else [(tensors, indices)]:
-        evaluate_into(graph, scalars, piece, own)
+    for piece, at in blocks.pieces(graph, tensors) if graph.has_blocks and indices is None else [(tensors, indices)]:
+        evaluate_into(graph, scalars, piece, at)
     counts["interpreter"] += 1
 
 

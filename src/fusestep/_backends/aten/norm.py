@@ -40,11 +40,8 @@ def _may_overflow(dtype: torch.dtype, wide: torch.dtype, order: float) -> bool:
 
 def scaled_norm(tensor: Tensor, order: float) -> Tensor:
     """Returns one tensor's norm. Where its powers could overflow, it is first divided by its largest magnitude."""
-    result: Tensor
-    if _may_overflow(tensor.dtype, tensor.dtype, order):
-        dominant = torch.linalg.vector_norm(tensor, math.copysign(math.inf, order))
-        scale = torch.where((dominant > 0) & (dominant < math.inf), dominant, 1.0)
-        result = torch.linalg.vector_norm(tensor / scale, order) * scale
-    else:
-        result = torch.linalg.vector_norm(tensor, order)
-    return result
+    if not _may_overflow(tensor.dtype, tensor.dtype, order):
+        return torch.linalg.vector_norm(tensor, order)
+    dominant = torch.linalg.vector_norm(tensor, math.copysign(math.inf, order))
+    scale = torch.where((dominant > 0) & (dominant < math.inf), dominant, 1.0)
+    return torch.linalg.vector_norm(tensor / scale, order) * scale

@@ -9,7 +9,6 @@ from torch import Tensor
 from fusestep._backends.aten import interpreter
 from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import widest_dtype, working_dtype
-from fusestep._backends.shapes import Shape
 from fusestep._compiler.ir import Domain, Op
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import Sweep, Temporary, schedule, schedule_terms
@@ -37,20 +36,20 @@ class Stages:
         self.positions = [entry.position for entry in entries]
         self.programs = [(schedule_terms if of_terms else schedule)(with_passes(e.graph, passes)) for e in entries]
         self.values: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry's temporaries, by their nodes
-        self.own_terms: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry, by the total's number
+        self._terms: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry, by the total's number
 
     @property
     def terms(self) -> Tensor:
         device = self.entries[0].local.device
         zero = torch.zeros((), dtype=widest_dtype(device), device=device)
-        terms = [own.get(number, zero).to(zero) for own in self.own_terms for number in range(Limit.MAX_TOTALS)]
+        terms = [entry.get(number, zero).to(zero) for entry in self._terms for number in range(Limit.MAX_TOTALS)]
         return torch.stack(terms).view(len(self.entries), -1)
 
     def run(self, stage: int | None, totals: Tensor | None) -> None:
         for index, (entry, program) in enumerate(zip(self.entries, self.programs, strict=True)):
             with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
-                for own in program.sweeps if stage is None else program.sweeps[stage : stage + 1]:
-                    self._run_stage(index, own, totals)
+                for sweep in program.sweeps if stage is None else program.sweeps[stage : stage + 1]:
+                    self._run_stage(index, sweep, totals)
             if stage is None:
                 self.values[index].clear()
         if not stage:
@@ -62,20 +61,20 @@ class Stages:
     def _run_stage(self, index: int, stage: Sweep, totals: Tensor | None) -> None:
         entry, values = self.entries[index], self.values[index]
         first, wide = entry.local, widest_dtype(entry.local.device)
-        shape = Shape(first.shape[::-1], (), (self.wholes[entry.position] if self.wholes else first.shape)[::-1])
+        whole = self.wholes[entry.position] if self.wholes else first.shape
         sizes = _sizes_in(stage.domain, first.shape)
-        pairs = zip(entry.graph.operands, entry.tensors, strict=True)
-        tensors = [x.view(_sizes_in(own.domain, first.shape)) if own.domain.is_partial else x for own, x in pairs]
+        pairs = zip((operand.domain for operand in entry.graph.operands), entry.tensors, strict=True)
+        tensors = [x.view(_sizes_in(domain, first.shape)) if domain.is_partial else x for domain, x in pairs]
         working = working_dtype(tensors[at].dtype for at in entry.graph.operands_in(Domain.ELEMENT))
         dtype = working if stage.domain is Domain.ELEMENT else wide
 
         for _, temporary, is_written in stage.accesses():
             if temporary.op is Op.SIZE:
-                tensors.append(shape.value_of(temporary))
+                tensors.append(float(math.prod(_sizes_in(int(temporary.label, 16), whole))))
             elif temporary.op is Op.TOTAL and totals is not None:
                 tensors.append(totals[int(temporary.label)])
             elif temporary.op is Op.TOTAL:
-                tensors.append(self.own_terms[index].setdefault(int(temporary.label), first.new_zeros((), dtype=wide)))
+                tensors.append(self._terms[index].setdefault(int(temporary.label), first.new_zeros((), dtype=wide)))
             elif is_written:
                 tensors.append(first.new_empty(sizes, dtype=dtype))
             else:
@@ -86,7 +85,7 @@ class Stages:
                 values[temporary.node] = _reduced(tensors[position], temporary, wide)
 
 
-def _sizes_in(domain: Domain, sizes: Sequence[int]) -> list[int]:
+def _sizes_in(domain: int, sizes: Sequence[int]) -> list[int]:
     return [size if domain >> len(sizes) - 1 - dim & 1 else 1 for dim, size in enumerate(sizes)]
 
 

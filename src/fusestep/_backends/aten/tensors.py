@@ -66,7 +66,7 @@ def alike(lists: Lists, by_value: Collection[int] = ()) -> list[Lists]:
     """Groups entries by device and by their tensors' dtypes, or for the lists `by_value`, by their values."""
     if len(lists[0]) == 1:
         return [lists]
-    keys = ([x.item() for x in own] if at in by_value else [x.dtype for x in own] for at, own in enumerate(lists))
+    keys = ([x.item() if at in by_value else x.dtype for x in tensors] for at, tensors in enumerate(lists))
     groups: dict[tuple[Any, ...], list[int]] = defaultdict(list)
     for entry, key in enumerate(zip([tensor.device for tensor in lists[0]], *keys, strict=True)):
         groups[key].append(entry)

@@ -40,7 +40,7 @@ class Blocks:
         e, length = self.e, _GROUP * self.graph.block_size
         uniforms = {width: self.splats(width) for width in (lanes, 1, _GROUP)}
 
-        def group(first: Any, _: None) -> None:
+        def group(first: Any) -> None:
             self._group(first, e.intrinsic("smin", e.sub(end, first), I64(length)), uniforms, lanes)
 
         e.loop(begin, e.add(end, I64(length - 1)), length, group)
@@ -48,10 +48,7 @@ class Blocks:
     def _group(self, first: Any, length: Any, uniforms: Mapping[int, dict[int, Any]], lanes: int) -> None:
         e, graph, size = self.e, self.graph, I64(self.graph.block_size)
         number, count = e.udiv(first, size), e.udiv(e.add(length, e.sub(size, I64(1))), size)
-        values = dict(uniforms[_GROUP])
-
-        def for_each_block(body: Callable[[Any], None]) -> None:
-            e.loop(I64(0), count, 1, lambda block, _: body(block))
+        values, for_each_block = dict(uniforms[_GROUP]), partial(e.loop, I64(0), count, 1)
 
         def load(index: int, block: Any) -> None:
             self._write(index, block, self.evaluate(index, [], e.add(number, block), 1))
@@ -104,7 +101,7 @@ class Blocks:
         slots = list(dict.fromkeys(sources.values()))
         join, kept = partial(e.apply, Op.MAXIMUM), min(lanes, _PERIOD)
 
-        def body(offset: Any, running: Any) -> Any:
+        def body(offset: Any, *running: Any) -> list[Any]:
             values, at = dict(splats), e.add(first, offset)
             for index in (index for index in self.sweeps[sweep] if index not in splats):
                 args = graph.nodes[index].args
@@ -114,15 +111,11 @@ class Blocks:
                 self._write(index, offset, values[index])
             for position, index in graph.element_outputs if sweep == len(self.sweeps) - 1 else ():
                 self.store(position, index, at, values[index])
-            for slot, index in enumerate(slots):
-                larger = join(e.extract_value(running, slot), e.fold(values[index], join, kept))
-                running = e.insert_value(running, larger, slot)
-            return running
+            return [join(old, e.fold(values[index], join, kept)) for old, index in zip(running, slots, strict=True)]
 
-        least = ir.Constant.literal_struct([e.splat(I32(_LEAST), kept)] * len(slots)) if slots else None
-        _, running = e.loop(begin, end, lanes, body, least)
+        _, *running = e.loop(begin, end, lanes, body, *[e.splat(I32(_LEAST), kept)] * len(slots))
         for index, arg in maxima.items():
-            value = e.extract_value(running, slots.index(sources[arg]))
+            value = running[slots.index(sources[arg])]
             if sources[arg] != arg:
                 args = [splats.get(x) and e.fold(splats[x], lambda low, _: low, kept) for x in graph.nodes[arg].args]
                 value = e.apply(Op.WHERE, *(x or value for x in args))

@@ -41,9 +41,9 @@ def loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Inp
             e.loop(at, end, lanes, wary)
             e.branch(done)
         body(at, inputs, e.apply)
-        return e.select(is_sample, e.add(at, I64(_SAMPLED * lanes)), next_sample)
+        return [e.select(is_sample, e.add(at, I64(_SAMPLED * lanes)), next_sample)]
 
-    def wary(at: Any, _: None) -> None:
+    def wary(at: Any) -> None:
         inputs = load(at)
         with e.if_else(_any_denormal(e, inputs.values())) as (found, none):
             with found:

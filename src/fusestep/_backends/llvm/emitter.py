@@ -193,26 +193,28 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
             chosen.add_incoming(value, block)
         return chosen
 
-    def loop(
-        self, begin: Any, end: Any, stride: int, body: Callable[[Any, Any], Any], carried: Any = None
-    ) -> tuple[Any, Any]:
-        """Emits `carried = body(index, carried)` for each whole stride. Returns the next index and `carried`."""
-        before, last = self.block, self.sub(end, I64(stride))
+    def repeat(self, goes_on: Callable[..., Any], body: Callable[..., Sequence[Any]], *values: Any) -> list[Any]:
+        """Emits `while goes_on(*values): values = body(*values)`, and returns the last values."""
+        before = self.block
         head, inside, after = (self.append_basic_block() for _ in range(3))
         self.branch(head)
         self.position_at_end(head)
-        index = self.phi(I64)
-        index.add_incoming(begin, before)
-        current = None
-        if carried is not None:
-            current = self.phi(carried.type)
-            current.add_incoming(carried, before)
-        self.cbranch(self.icmp_signed("<=", index, last), inside, after)
+        current = [self.phi(value.type) for value in values]
+        self.cbranch(goes_on(*current), inside, after)
         self.position_at_end(inside)
-        result = body(index, current)
-        index.add_incoming(self.add(index, I64(stride)), self.block)
-        if current is not None:
-            current.add_incoming(result, self.block)
+        for phi, first, following in zip(current, values, body(*current), strict=True):
+            phi.add_incoming(first, before)
+            phi.add_incoming(following, self.block)
         self.branch(head)
         self.position_at_end(after)
-        return index, current
+        return current
+
+    def loop(self, begin: Any, end: Any, stride: int, body: Callable[..., Any], *carried: Any) -> list[Any]:
+        """Emits `carried = body(index, *carried)` for each whole stride. Returns the next index, and then `carried`."""
+
+        def step(index: Any, *values: Any) -> list[Any]:
+            results = body(index, *values) or ()
+            return [self.add(index, I64(stride)), *results]
+
+        last = self.sub(end, I64(stride))
+        return self.repeat(lambda index, *_: self.icmp_signed("<=", index, last), step, begin, *carried)

@@ -85,7 +85,7 @@ class Nest:
         e, streams = self.e, self.streams.values()
 
         def loop(dim: int, first: Any, low: Any, high: Any, addresses: list[Any]) -> None:
-            def step(index: Any, _: None) -> None:
+            def step(index: Any) -> None:
                 moved = [stream.moved(address, dim, index) for stream, address in zip(streams, addresses, strict=True)]
                 at = e.add(first, e.mul(index, self.element_strides[dim]))
                 loop(dim - 1, at, I64(0), self.lengths[dim - 1], moved)
@@ -176,7 +176,7 @@ class _Temporary:
         e = self.e
 
         def one_lane(lane: Any, values: Any) -> Any:
-            return e.insert_element(values, self._read(self._address_of(e.add(at, lane)), 1), lane)
+            return [e.insert_element(values, self._read(self._address_of(e.add(at, lane)), 1), lane)]
 
         if not self.is_scattered and not self.varies[0]:
             return e.splat(e.convert(self.single, element), lanes)
@@ -193,7 +193,7 @@ class _Temporary:
         e, lanes, wide = self.e, lanes_of(value), self.e.convert(value, F64)
         terms = e.fmul(wide, wide) if self.op is Op.SUM_SQUARES else wide
 
-        def one_lane(lane: Any, _: None) -> None:
+        def one_lane(lane: Any) -> None:
             self._write(self._address_of(e.add(at, lane)), e.extract_element(terms, lane))
 
         if self.held:

@@ -197,4 +197,4 @@ def _apply(e: Emitter, apply: Callable[..., Any], node: Node, args: list[Any], w
 
 
 def _loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Any], body: Callable[..., None]) -> Any:
-    return e.loop(begin, end, lanes, lambda at, _: body(at, load(at), e.apply))[0]
+    return e.loop(begin, end, lanes, lambda at: body(at, load(at), e.apply))[0]

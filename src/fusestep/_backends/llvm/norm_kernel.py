@@ -26,11 +26,11 @@ def build(order: float | None, dtype: torch.dtype, target: Target) -> ir.Module:
     def body(lanes: int, at: Any, total: Any) -> Any:
         x = stream.load(at, lanes, F64)
         if order == 2 and dtype is not torch.float64:  # the square is exact, so fusing cannot change a bit
-            return e.intrinsic("fmuladd", x, x, total)
+            return [e.intrinsic("fmuladd", x, x, total)]
         if order == 2:
-            return combine(total, e.fmul(x, x))
+            return [combine(total, e.fmul(x, x))]
         size = e.intrinsic("fabs", x)
-        return combine(total, size if order else e.apply(Op.POW, size, e.splat(given_order, lanes)))
+        return [combine(total, size if order else e.apply(Op.POW, size, e.splat(given_order, lanes)))]
 
     total = F64(0.0)
     if order:  # `pow` has no vector form

@@ -4,6 +4,7 @@ A compiled program depends on the order of an entry's dimensions in memory, but 
 innermost is very short. It names each size as a bit mask of the dimensions whose sizes are to be multiplied.
 """
 
+import struct
 from array import array
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -18,10 +19,14 @@ from fusestep._backends.llvm.map_kernel import uses_blocks
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import Schedule, Sweep, Temporary, schedule, schedule_terms, without_unit_axes
-from fusestep._native import _C, Limit, Number, Plan
+from fusestep._native import Limit, Number, Plan
 from fusestep._native._C import Access
 
 _ALL_AXES = (1 << Limit.MAX_DIMS) - 1
+
+# The structures of csrc/stages.c. "0Q" pads as C does.
+_PROGRAM = struct.Struct("3i0Q")
+_STAGE = struct.Struct(f"PPQ7i{12 * Limit.MAX_TEMPORARIES}s{Limit.MAX_DIMS * (1 + Limit.MAX_TEMPORARIES)}s0Q")
 
 
 class _Compiled(NamedTuple):
@@ -80,13 +85,14 @@ def compile_for(
         is_unrolled = len(dims) > 1 and dims[0] == 1 << order[0] and not uses_blocks(stage.graph)
         loops, extents = loops_of(stage, dims, width if is_unrolled else 0)
         kernels.append(llvm.map_kernel_for(stage.graph, 0, codes, False, loops))
-        accesses = tuple(_access(temporary, is_written, slots) for _, temporary, is_written in stage.accesses())
+        accesses = [struct.pack("3i", *_access(temporary, writes, slots)) for _, temporary, writes in stage.accesses()]
         scalar_outputs = sum(1 << position for position, _ in stage.graph.scalar_outputs)
         unit = Limit.CODE_BLOCK if len(dims) == 1 or uses_blocks(stage.graph) else 1
         chunking = bool(stage.graph.element_outputs), sum(dims), dims[-1], unit, is_backward
-        stages.append((*kernels[-1][:2], scalar_outputs, *chunking, extents, accesses))
-    result_count = max(kernel[2] for kernel in kernels)
-    return _Compiled(_C.encode_program(len(slots), result_count, tuple(stages)), program, slots, kernels)
+        lists = len(accesses), len(extents), b"".join(accesses), extents
+        stages.append(_STAGE.pack(*kernels[-1][:2], scalar_outputs, *chunking, *lists))
+    head = _PROGRAM.pack(len(slots), max(kernel[2] for kernel in kernels), len(stages))
+    return _Compiled(bytearray().join([head, *stages]), program, slots, kernels)
 
 
 def _access(temporary: Temporary, is_written: bool, slots: dict[int, int]) -> tuple[int, int, int]:

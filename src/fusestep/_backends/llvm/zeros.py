@@ -42,34 +42,15 @@ def loop(
     Stretches double in length while no zeros turn up, so an ordinary gradient is hardly looked at.
     """
     last = e.sub(end, e.urem(e.sub(end, begin), I64(lanes)))
-    before = e.block
-    head, look, skip, step, after = (e.append_basic_block() for _ in range(5))
-    e.branch(head)
-    e.position_at_end(head)
-    at, length = e.phi(I64), e.phi(I64)
+    shortest, longest, size = I64(_SHORTEST * lanes), I64(_LONGEST * lanes), lanes * gradient.itemsize
 
-    def go_on(following: Any, following_length: Any, block: Any) -> None:
-        at.add_incoming(following, block)
-        length.add_incoming(following_length, block)
+    def stretch(at: Any, length: Any) -> tuple[Any, Any]:
+        words = e.load(e.at(gradient.base, gradient.stored, at), typ=ir.VectorType(I64, size // 8), align=1)
+        nonzero = e.bitcast(e.icmp_unsigned("!=", words, words.type(None)), ir.IntType(size // 8))
+        skips = e.and_(may_skip, e.icmp_unsigned("==", nonzero, nonzero.type(0)))
+        following = e.either(
+            skips, lambda: e.add(at, I64(lanes)), lambda: run(at, e.intrinsic("smin", e.add(at, length), last))
+        )
+        return following, e.select(skips, shortest, e.intrinsic("smin", e.add(length, length), longest))
 
-    go_on(begin, I64(_SHORTEST * lanes), before)
-    e.cbranch(e.icmp_signed("<", at, last), look, after)
-
-    e.position_at_end(look)
-    address, size = e.at(gradient.base, gradient.stored, at), lanes * gradient.itemsize
-    words = e.load(address, typ=ir.VectorType(I64, size // 8), align=1)
-    nonzero = e.bitcast(e.icmp_unsigned("!=", words, words.type(None)), ir.IntType(size // 8))
-    e.cbranch(e.and_(may_skip, e.icmp_unsigned("==", nonzero, nonzero.type(0))), skip, step)
-
-    e.position_at_end(skip)
-    go_on(e.add(at, I64(lanes)), I64(_SHORTEST * lanes), skip)
-    e.branch(head)
-
-    e.position_at_end(step)
-    stop = e.intrinsic("smin", e.add(at, length), last)
-    run(at, stop)
-    go_on(stop, e.intrinsic("smin", e.add(length, length), I64(_LONGEST * lanes)), e.block)
-    e.branch(head)
-
-    e.position_at_end(after)
-    return last
+    return e.repeat(lambda at, _: e.icmp_signed("<", at, last), stretch, begin, shortest)[0]

@@ -120,11 +120,11 @@ class _Search:
         if _is_library(scope.get("__name__")):
             return
         instructions = list(_instructions(function.__code__))
-        self.names |= {own.argval for own in instructions if own.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
-        read = sorted({own.argval for own in instructions if own.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+        self.names |= {x.argval for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
+        read = sorted({x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         if not {"getattr", "hasattr", "vars"}.isdisjoint(read):  # any attribute may be meant
-            self.names |= {own.argval for own in instructions if isinstance(own.argval, str)} | {"__dict__"}
-        imported = [own.argval for own in instructions if own.opname == "IMPORT_NAME"]
+            self.names |= {x.argval for x in instructions if isinstance(x.argval, str)} | {"__dict__"}
+        imported = [x.argval for x in instructions if x.opname == "IMPORT_NAME"]
         if read:
             self._watch(lambda: list(map(scope.get, read)))
         if imported:

@@ -55,18 +55,16 @@ class Hyperparameter:
         self.arguments: list[Argument] = []
         self.choices = _choices_in(annotation)
         if self.choices:
-            self.arguments = [
-                Argument(f"{name} is {own!r}", at, Reading.IS_CHOSEN) for at, own in enumerate(self.choices)
-            ]
+            self.arguments = [Argument(f"{name} is {x!r}", at, Reading.IS_CHOSEN) for at, x in enumerate(self.choices)]
             return
         for index, member in enumerate(members or (annotation,)):
-            own = f"{name}[{index}]" if members else name
+            label = f"{name}[{index}]" if members else name
             if type(None) in get_args(member):
-                self.arguments.append(Argument(own, index, Reading.NUMBER_OR_NONE, _range_of(member)))
-                self.arguments.append(Argument(f"{own} is not None", index, Reading.IS_NOT_NONE))
+                self.arguments.append(Argument(label, index, Reading.NUMBER_OR_NONE, _range_of(member)))
+                self.arguments.append(Argument(f"{label} is not None", index, Reading.IS_NOT_NONE))
             else:
                 reads = Reading.FLAG if self.is_flag else Reading.NUMBER
-                self.arguments.append(Argument(own, index, reads, _range_of(member)))
+                self.arguments.append(Argument(label, index, reads, _range_of(member)))
         if (
             (default is None and type(None) not in get_args(annotation))
             or isinstance(default, str)
@@ -112,8 +110,8 @@ def _evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
 def _choices_in(annotation: Any) -> tuple[str | None, ...]:
     """Returns the strings of a `Literal`, and None if that is allowed beside them."""
     parts = (annotation, *get_args(annotation))
-    found = [own for part in parts if get_origin(part) is Literal for own in get_args(part)]
-    return (*found, *[None] * (type(None) in parts)) if any(isinstance(own, str) for own in found) else ()
+    found = [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]
+    return (*found, *[None] * (type(None) in parts)) if any(isinstance(choice, str) for choice in found) else ()
 
 
 def _range_of(annotation: Any) -> Range:

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
 
 def _operator(op: Op, swapped: bool = False) -> Callable[[Integer, Integer | int], Integer]:
     def method(self: Integer, other: Integer | int) -> Integer:
-        result: Integer = self.tracer.apply(op, *((other, self) if swapped else (self, other)), constants=DType.INT)
-        return result
+        return self.tracer.apply(op, *((other, self) if swapped else (self, other)), constants=DType.INT)
 
     return method
 
@@ -39,8 +38,7 @@ class Integer:
 
     def where(self, condition: Integer | Value, other: Integer | int) -> Integer:
         """Returns this where `condition` is not zero, and `other` elsewhere."""
-        result: Integer = self.tracer.apply(Op.WHERE, condition, self, other, constants=DType.INT)
-        return result
+        return self.tracer.apply(Op.WHERE, condition, self, other, constants=DType.INT)
 
     def block_maximum(self) -> Integer:
         """Returns the largest value in the element's block."""
@@ -49,8 +47,7 @@ class Integer:
 
     def as_float32(self) -> Value:
         """Returns the float that has these bits."""
-        result: Value = self.tracer.apply(Op.FROM_BITS, self)
-        return result
+        return self.tracer.apply(Op.FROM_BITS, self)
 
     def __bool__(self) -> Any:
         raise TypeError("a traced integer is known only at run time: use `where`")
@@ -58,11 +55,9 @@ class Integer:
 
 def bits_of(value: Value) -> Integer:
     """Returns the bits of a value, rounded to float32."""
-    result: Integer = value.tracer.apply(Op.TO_BITS, value)
-    return result
+    return value.tracer.apply(Op.TO_BITS, value)
 
 
 def integer_of(value: Value) -> Integer:
     """Returns a whole number as an integer."""
-    result: Integer = value.tracer.apply(Op.TO_INT, value)
-    return result
+    return value.tracer.apply(Op.TO_INT, value)

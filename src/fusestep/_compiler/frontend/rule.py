@@ -84,7 +84,7 @@ class Rule:
         # A graph gets state in the group as it gets a hyperparameter.
         in_group = [Hyperparameter(key, Annotated[Any, ANY], Parameter.empty) for key in self.group_slots]
         self.inputs = self.hyperparameters + in_group
-        self.scalars = [argument.name for own in self.inputs for argument in own.arguments]
+        self.scalars = [argument.name for option in self.inputs for argument in option.arguments]
 
     def forget_stale_traces(self) -> None:
         """Empties the cache if a global or captured value has changed. Call it before the cache is used for a step."""
@@ -101,8 +101,8 @@ class Rule:
         if self.captured and not is_first:
             warn_of_many_constants(self.function, trace.graph, _COMPILES_OFTEN)
         if self.group_slots:
-            own, common = trace.group_graph, group_update(self, tuple(signs))
-            if (own.nodes, own.outputs) != (common.nodes, common.outputs):
+            update, common = trace.group_graph, group_update(self, tuple(signs))
+            if (update.nodes, update.outputs) != (common.nodes, common.outputs):
                 raise TypeError(
                     f"{', '.join(self.group_slots)}: state in the group is shared by all of its parameters, so a rule "
                     "must compute it, and call sum_over_tensors, in the same way for each. Move that out of any `if` "
@@ -120,7 +120,7 @@ class Rule:
         old = {key: tracer.shaped(tracer.load(operands[key]).node, _shape_of(slot)) for key, slot in slots.items()}
         old |= {key: tracer.scalar(key) for key in self.group_slots}
         scalars = {name: tracer.scalar(name, sign) for name, sign in zip(self.scalars, signs, strict=True)}
-        arguments = {own.name: own.value_from(scalars) for own in self.hyperparameters}
+        arguments = {option.name: option.value_from(scalars) for option in self.hyperparameters}
         state = State(old)
         for key, slot in slots.items() if is_first else ():
             if slot.first is None:

@@ -42,9 +42,9 @@ class Shape(NamedTuple):
 
     def reduced(self, axes: int, keepdim: bool, ndim: int) -> "Shape":
         """Returns the shape that is left after a reduction."""
-        own = (1 << ndim) - 1
+        all_axes = (1 << ndim) - 1
         domain, dropped = self.domain & ~axes, self.dropped if keepdim else self.dropped | axes
-        return Shape(domain if domain & own else 0, dropped if ~dropped & own else Domain.ELEMENT)
+        return Shape(domain if domain & all_axes else 0, dropped if ~dropped & all_axes else Domain.ELEMENT)
 
     def unsqueezed(self, dim: int, ndim: int) -> "Shape":
         """Returns the shape with a dimension back that a reduction dropped."""
@@ -57,7 +57,7 @@ class Shape(NamedTuple):
     def lines_up_in(self, result: "Shape", ndim: int) -> bool:
         """Returns whether broadcasting, which counts from the last dimension, keeps each of its own in place."""
         pairs = zip(self.axes(ndim)[::-1], result.axes(ndim)[::-1], strict=False)
-        return all(own == theirs for own, theirs in pairs if own & self.domain)
+        return all(axis == theirs for axis, theirs in pairs if axis & self.domain)
 
 
 SCALAR = Shape(Domain.TENSOR, Domain.ELEMENT)

@@ -11,6 +11,7 @@ from fusestep._compiler.frontend.integers import Integer
 from fusestep._compiler.frontend.shapes import SCALAR, KindNeeded, Shape, TensorKind
 from fusestep._compiler.frontend.values import Value, sign_of
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, DType, Graph, Node, Op, Operand
+from fusestep._compiler.ir.graph import sources
 from fusestep._compiler.ir.verifier import infer, load_of, verify
 from fusestep._native import Limit
 
@@ -72,7 +73,7 @@ class Tracer:
 
     def total(self, term: Value) -> Value:
         """Records the sum of a scalar over all of a step's entries."""
-        needed = self._needed([term.node])
+        needed = sources(self.nodes, [term.node])
         if self._totals == Limit.MAX_TOTALS or any(self.nodes[index].op is Op.TOTAL for index in needed):
             raise TypeError(
                 f"a rule can take {Limit.MAX_TOTALS} sums over all tensors, none of which depends on another"
@@ -82,9 +83,9 @@ class Tracer:
 
     def broadcast(self, shapes: Sequence[Shape]) -> Shape:
         """Returns the shape of an operation's result."""
-        result = Shape(reduce(or_, (own.domain for own in shapes)), reduce(and_, (own.dropped for own in shapes)))
-        moved = (own for own in shapes if own.domain and own.dropped != result.dropped)
-        if not all(own.lines_up_in(result, self.kind.ndim) for own in moved):
+        result = Shape(reduce(or_, (x.domain for x in shapes)), reduce(and_, (x.dropped for x in shapes)))
+        moved = (shape for shape in shapes if shape.domain and shape.dropped != result.dropped)
+        if not all(shape.lines_up_in(result, self.kind.ndim) for shape in moved):
             raise TypeError("the dimensions of these values do not line up: reduce with keepdim=True")
         return result
 
@@ -117,16 +118,9 @@ class Tracer:
         if any(self.nodes[index].domain not in operand.domain for operand, index in results.items()):
             raise TypeError("a rule cannot compute scalar state from a tensor's elements, unless it reduces them")
         totals = [index for index, node in enumerate(self.nodes) if node.op is Op.TOTAL]  # a group's state may need one
-        new = {old: new for new, old in enumerate(sorted(self._needed([*results.values(), *totals])))}
+        new = {old: new for new, old in enumerate(sorted(sources(self.nodes, [*results.values(), *totals])))}
         nodes = tuple(self.nodes[old]._replace(args=tuple(new[arg] for arg in self.nodes[old].args)) for old in new)
         return _interned(tuple(operands), tuple(scalars), nodes, tuple((o, new[old]) for o, old in results.items()))
-
-    def _needed(self, roots: Iterable[int]) -> set[int]:
-        needed = set(roots)
-        for index in reversed(range(len(self.nodes))):
-            if index in needed:
-                needed.update(self.nodes[index].args)
-        return needed
 
     def _traced(self, index: int) -> Traced:
         return Integer(self, index) if self.nodes[index].dtype is DType.INT else Value(self, index)

@@ -212,7 +212,7 @@ class Value(Reductions):
         first = known.tracer.value(operands.pop(place) if len(operands) > place else kwargs.pop("input"))
         if name in _FILLS:
             return first.tracer.shaped(first.tracer.value(_FILLS[name](*operands, **kwargs)).node, first._shape)
-        return getattr(first, name)(*operands, **kwargs)  # type: ignore[no-any-return]
+        return getattr(first, name)(*operands, **kwargs)
 
     def __bool__(self) -> bool:
         if self._sign is None:

@@ -2,5 +2,3 @@
 
 from fusestep._compiler.ir.graph import CACHE_SIZE, GRAD, PARAM, Domain, Graph, Node, Operand, Role
 from fusestep._compiler.ir.ops import REDUCTIONS, DType, Op
-
-__all__ = ["CACHE_SIZE", "GRAD", "PARAM", "REDUCTIONS", "DType", "Domain", "Graph", "Node", "Op", "Operand", "Role"]

@@ -3,7 +3,7 @@
 An entry is one parameter with its gradient and state, or one tensor from each list of an operation.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntFlag, auto
 from functools import cached_property
@@ -103,6 +103,15 @@ class Node(NamedTuple):
         return int(self.label) if self.dtype is DType.INT else float(self.label)
 
 
+def sources(nodes: Sequence[Node], roots: Iterable[int], enters: Callable[[Node], bool] = bool) -> set[int]:
+    """Returns some nodes and all from which they are computed. It looks into those for which `enters` is true."""
+    found = set(roots)
+    for index in reversed(range(len(nodes))):
+        if index in found and enters(nodes[index]):
+            found.update(nodes[index].args)
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Compares by identity, which makes it a cheap key. The tracer returns one object for equal graphs.
@@ -164,7 +173,7 @@ class Graph:
     @cached_property
     def has_rows(self) -> bool:
         """Whether it has values for rows, columns or any other partial domain."""
-        return any(own.domain.is_partial for owners in (self.operands, self.nodes) for own in owners)
+        return any(x.domain.is_partial for values in (self.operands, self.nodes) for x in values)
 
     def operands_in(self, domain: Domain) -> list[int]:
         """The positions of the operands of one domain."""

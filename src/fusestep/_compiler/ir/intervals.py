@@ -23,9 +23,9 @@ def intervals(graph: Graph, inputs: Mapping[str, Interval]) -> list[Interval]:
         elif not node.args:
             low, high = inputs.get(node.label, ANY)
         elif node.op is Op.MUL:  # `c * x * x` holds a square, though no node does
-            factors = [found[arg] if power % 2 else NONNEGATIVE for arg, power in factors_of(graph, index).items()]
-            low, high = reduce(_product, factors)
-            if max(factors_of(graph, index).values()) > 1:  # of a power, only the sign was kept
+            powers = parts_of(graph, index, Op.MUL)
+            low, high = reduce(_product, (found[arg] if power % 2 else NONNEGATIVE for arg, power in powers.items()))
+            if max(powers.values()) > 1:  # of a power, only the sign was kept
                 low, high = 0.0 if low >= 0 else -math.inf, 0.0 if high <= 0 else math.inf
         else:
             low, high = _apply(node.op, [found[arg] for arg in node.args])
@@ -33,15 +33,15 @@ def intervals(graph: Graph, inputs: Mapping[str, Interval]) -> list[Interval]:
     return found
 
 
-def factors_of(graph: Graph, index: int) -> Counter[int]:
-    """Takes a product apart. Returns the power of each node in it."""
-    powers = Counter([index])
+def parts_of(graph: Graph, index: int, *ops: Op) -> Counter[int]:
+    """Takes a product or a sum apart, at the operations `ops`. Returns how often each node occurs in it."""
+    parts = Counter([index])
     for at in range(index, -1, -1):
-        if at in powers and graph.nodes[at].op is Op.MUL:
-            power = powers.pop(at)
+        if at in parts and graph.nodes[at].op in ops:
+            times = parts.pop(at)
             for arg in graph.nodes[at].args:
-                powers[arg] += power
-    return powers
+                parts[arg] += times
+    return parts
 
 
 def _apply(op: Op, args: Sequence[Interval]) -> Interval:

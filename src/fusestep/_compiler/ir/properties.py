@@ -15,7 +15,7 @@ def keeps_rows_apart(graph: Graph) -> bool:
     """Returns whether the graph looks no further than along the last dimension, so that it can run on some rows."""
     if not graph.is_staged:
         return True
-    domains = {own.domain for owners in (graph.operands, graph.nodes) for own in owners}
+    domains = {operand.domain for operand in graph.operands} | {node.domain for node in graph.nodes}
     return domains <= {Domain.TENSOR, _ROW, Domain.ELEMENT} and not any(
         node.op in (Op.TOTAL, Op.MATRIX_CALL)
         or (node.op in REDUCTIONS and node.domain != _ROW)

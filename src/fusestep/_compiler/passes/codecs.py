@@ -34,8 +34,7 @@ class Codec:
 
     def decode(self, stored: Traced, *buffers: Traced) -> Value:
         """Returns the value that the rule sees."""
-        value: Value = stored
-        return value
+        return stored
 
     def noise(self, count: Value, stream: int) -> Integer:
         """Returns the random bits that `encode` takes. Each of an entry's tensors has a stream of its own."""
@@ -87,7 +86,7 @@ def with_codecs(graph: Graph, declared: Mapping[str, Slot], encoding: Encoding) 
         return codec, [stored[key] for key in codec.slots(operand.key, slot)]
 
     parts = {operand: parts_of(operand) for operand in (PARAM, *map(operand_of, declared, declared.values()))}
-    decoded = {operand: codec.decode(*map(tracer.load, own)) for operand, (codec, own) in parts.items()}
+    decoded = {operand: codec.decode(*map(tracer.load, kept_in)) for operand, (codec, kept_in) in parts.items()}
     results = tracer.inline(graph, decoded)
 
     outputs: dict[Operand, Traced] = {}
@@ -95,9 +94,9 @@ def with_codecs(graph: Graph, declared: Mapping[str, Slot], encoding: Encoding) 
     count = tracer.load(stored[key]) if key in stored else tracer.scalar(key)
     streams = [operand for operand in results if operand.domain is Domain.ELEMENT]
     for operand, value in results.items():
-        codec, own = parts[operand]
+        codec, kept_in = parts[operand]
         noise = codec.noise(count, streams.index(operand) if operand in streams else 0)
-        outputs.update(zip(own, codec.encode(value, noise, list(map(tracer.load, own))), strict=True))
+        outputs.update(zip(kept_in, codec.encode(value, noise, list(map(tracer.load, kept_in))), strict=True))
     if COUNTER in stored:
         outputs[stored[COUNTER]] = (count + 1).where(count < _PERIOD - 1, 0)
     others = [operand for operand in graph.operands if operand.role is Role.TENSOR]

@@ -120,12 +120,6 @@ WEIGHT_KEYS = frozenset(key for codec in _EXACT.values() for key in codec.buffer
 RESERVED_KEYS = WEIGHT_KEYS | {COUNTER}
 
 
-def check_precision(precision: Any) -> None:
-    """Raises unless it is a valid `precision`."""
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be 'auto', 'full', 'stochastic' or None, but is {precision!r}")
-
-
 def codecs_of(precision: Precision, dtype: Any) -> Codecs:
     """Returns the codecs for a parameter of this dtype."""
     return _CODECS[precision].get(dtype, AS_IN_PYTORCH)

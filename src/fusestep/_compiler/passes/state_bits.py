@@ -1,7 +1,7 @@
 """Chooses how each state slot of a rule is stored under `state_bits`, from what the rule does with it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -28,12 +28,6 @@ class InBfloat16(StochasticRounding):
 
 
 _IN_BFLOAT16 = InBfloat16(torch.bfloat16)
-
-
-def check_state_bits(state_bits: Any) -> None:
-    """Raises unless it is a valid `state_bits`."""
-    if state_bits is not None and not (isinstance(state_bits, int) and state_bits in (8, 16)):
-        raise ValueError(f"state_bits must be None, 16 or 8, but is {state_bits!r}")
 
 
 def small_codecs(

@@ -3,12 +3,12 @@
 Unless a function speaks of keys, a slot goes by the name of its operand: the label of the node that loads it.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, Slot, operand_of
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op
-from fusestep._compiler.ir.intervals import factors_of
+from fusestep._compiler.ir.graph import sources
+from fusestep._compiler.ir.intervals import parts_of
 
 
 def found_in(graphs: Sequence[Graph], *searches: Callable[[Graph], Iterator[str]]) -> set[str]:
@@ -45,20 +45,15 @@ def _computed_from_weights(graph: Graph) -> Iterator[str]:
     """Yields the slots that are computed from the new weights, or from the old ones without the gradient."""
     weights = dict(graph.outputs).get(PARAM)
     for operand, index in graph.outputs:
-        sources = _sources(graph, index)
-        names = _labels(graph, sources)
+        names = _labels(graph, inputs := _sources(graph, index))
         is_changed = weights is not None and graph.nodes[weights].op is not Op.LOAD
-        if (is_changed and weights in sources) or (PARAM.name in names and GRAD.name not in names):
+        if (is_changed and weights in inputs) or (PARAM.name in names and GRAD.name not in names):
             yield operand.name
 
 
 def steering_weights(graph: Graph) -> Iterator[str]:
     """Yields the keys of the slots on which the new weights depend in any way, also through a sum."""
-    found = {index for operand, index in graph.outputs if operand == PARAM}
-    for index in reversed(range(len(graph.nodes))):
-        if index in found:
-            found.update(graph.nodes[index].args)
-    names = _labels(graph, found)
+    names = _labels(graph, sources(graph.nodes, (index for operand, index in graph.outputs if operand == PARAM)))
     return (operand.key for operand in graph.operands if operand.name in names)
 
 
@@ -74,24 +69,13 @@ def counting_steps(graph: Graph) -> Iterator[str]:
 def accumulating(graph: Graph) -> Iterator[str]:
     """Yields the slots that are only added to or subtracted from. Their rounding errors never fade."""
     for operand, index in graph.outputs:
-        own = [
+        uses = [
             (graph.nodes[term].op, times)
-            for term, times in _terms(graph, index).items()
+            for term, times in parts_of(graph, index, Op.ADD, Op.SUB).items()
             if term != index and operand.name in _labels(graph, _sources(graph, term))
         ]
-        if own == [(Op.LOAD, 1)]:
+        if uses == [(Op.LOAD, 1)]:
             yield operand.name
-
-
-def _terms(graph: Graph, index: int) -> Counter[int]:
-    """Takes a sum apart. Returns how often each node is added or subtracted in it."""
-    terms = Counter([index])
-    for at in range(index, -1, -1):
-        if at in terms and graph.nodes[at].op in (Op.ADD, Op.SUB):
-            times = terms.pop(at)
-            for arg in graph.nodes[at].args:
-                terms[arg] += times
-    return terms
 
 
 def _cancelling(graph: Graph) -> Iterator[str]:
@@ -145,8 +129,8 @@ def _in_divisors(graph: Graph) -> set[int]:
     found = {node.args[-1] for _, node in nodes if node.op in (Op.DIV, Op.SQRT)}
     for index, node in reversed(nodes):
         if index in found:
-            powers = factors_of(graph, index) if node.op is Op.MUL else Counter(set(node.args[node.op is Op.WHERE :]))
-            found.update(arg for arg, power in powers.items() if power % 2)
+            factors = [arg for arg, power in parts_of(graph, index, Op.MUL).items() if power % 2]
+            found.update(factors if node.op is Op.MUL else node.args[node.op is Op.WHERE :])
     return found
 
 
@@ -156,8 +140,4 @@ def _labels(graph: Graph, nodes: set[int]) -> set[str]:
 
 def _sources(graph: Graph, index: int, stop: Op | None = None) -> set[int]:
     """Returns a node and those from which it is computed. Scalars, and the operation `stop`, are not looked into."""
-    found = {index}
-    for earlier, node in reversed(list(enumerate(graph.nodes))):
-        if earlier in found and node.domain is not Domain.TENSOR and node.op is not stop:
-            found.update(node.args)
-    return found
+    return sources(graph.nodes, [index], lambda node: node.domain is not Domain.TENSOR and node.op is not stop)

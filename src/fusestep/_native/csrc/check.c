@@ -33,14 +33,14 @@ static int compare_blocks(const View *view, const View *first, int64_t block_siz
 // The same for state that lacks some dimensions, or has size 1 in them. It must be contiguous.
 static int compare_reduced(const View *view, const View *first, uint32_t reduced) {
     bool keeps_dims = view->dim == first->dim;
-    int64_t own = view->dim - 1, stride = 1, reasons = 0;
+    int64_t kept = view->dim - 1, stride = 1, reasons = 0;
     for (int64_t d = first->dim - 1; d >= 0; d--, reduced >>= 1) {
         if (reduced & 1 && !keeps_dims) continue;
-        if (own < 0 || view->sizes[own] != (reduced & 1 ? 1 : first->sizes[d])) return MISMATCH;
-        if (view->strides[own] != stride && view->sizes[own] != 1 && view->count) reasons = LAYOUT;
-        stride *= view->sizes[own--];
+        if (kept < 0 || view->sizes[kept] != (reduced & 1 ? 1 : first->sizes[d])) return MISMATCH;
+        if (view->strides[kept] != stride && view->sizes[kept] != 1 && view->count) reasons = LAYOUT;
+        stride *= view->sizes[kept--];
     }
-    return own >= 0 || view->dtype & COMPLEX ? MISMATCH : (int)reasons;
+    return kept >= 0 || view->dtype & COMPLEX ? MISMATCH : (int)reasons;
 }
 
 // A staged entry's program depends on its shape, which is copied while it is known to be right.
@@ -88,26 +88,26 @@ static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
         View *view = views + (i > 0);
         bool is_written = written >> i & 1;
         if (tensor == Py_Ellipsis) continue;  // stands for a tensor that will be made to suit
-        int own = tensor ? inspect(tensor, view) : inspect_gradient(entry->param, view);
+        int found = tensor ? inspect(tensor, view) : inspect_gradient(entry->param, view);
         int wanted = signature->dtypes[i];
-        if (!(own & (MISSING | OPAQUE)) && (wanted < 0 ? view->dtype >= FIRST_INTEGER : view->dtype != wanted))
-            own |= wanted < 0 ? OPAQUE : MISMATCH;
-        if (own & OPAQUE && tensor) {  // without its memory, the object still shows that a tensor is listed twice
+        if (!(found & (MISSING | OPAQUE)) && (wanted < 0 ? view->dtype >= FIRST_INTEGER : view->dtype != wanted))
+            found |= wanted < 0 ? OPAQUE : MISMATCH;
+        if (found & OPAQUE && tensor) {  // without its memory, the object still shows that a tensor is listed twice
             *spans++ = (Span){(uintptr_t)tensor, (uintptr_t)tensor + 1, index, is_written, false};
-        } else if (!(own & (MISSING | OPAQUE))) {
+        } else if (!(found & (MISSING | OPAQUE))) {
             uintptr_t begin = (uintptr_t)(plan->data[at] = view->data);
             plan->dtypes[at] = (unsigned char)view->dtype;
             if (view->bytes) {
                 *spans++ = (Span){begin, begin + view->bytes, index, is_written, view->begins_allocation};
                 plan->storages[at] = view->storage;
             }
-            own |= check_operand(plan, entry, i, view, first);
+            found |= check_operand(plan, entry, i, view, first);
             if (!i) first = view;
         }
-        reasons |= own;
-        if (!i) first_reasons = own;
+        reasons |= found;
+        if (!i) first_reasons = found;
         if (i == signature->gradient) {  // a norm can read it in any order
-            int both = own | first_reasons;
+            int both = found | first_reasons;
             entry->gradient_reasons = (short)(both == LAYOUT && is_dense(view) ? 0 : both);
         }
     }
@@ -163,15 +163,15 @@ int check_plan(Plan *plan) {
             left = plan->operand_count - fetched < 4 * BATCH ? plan->operand_count - fetched : 4 * BATCH;
             if (left >= FEWEST_PREFETCHED) prefetch_tensors(plan->objects + fetched, (int)left);
         }
-        Span *own_spans = spans_end;
+        Span *first_span = spans_end;
         plan->matrix_count += entry->signature->calls_on_matrices;
-        spans_end = check_entry(plan, entry, own_spans);
+        spans_end = check_entry(plan, entry, first_span);
         // An atomic operation holds up all loads around it, so storages are taken hold of in runs.
         Py_ssize_t end = entry->first + entry->signature->count;
         if (end - held >= 4 * BATCH || end == plan->operand_count || entry->reasons & OPAQUE)
             for (; held < end; held++)
                 if (plan->storages[held]) hold_storage(plan->storages[held]);
-        if (entry->reasons & OPAQUE) spans_end = check_rows(plan, entry, own_spans, spans_end);
+        if (entry->reasons & OPAQUE) spans_end = check_rows(plan, entry, first_span, spans_end);
     }
     int failed = mark_overlaps(spans, spans_end - spans, plan->entries);
     free(spans);

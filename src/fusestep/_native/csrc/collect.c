@@ -69,9 +69,9 @@ static PyObject *state_operand(PyObject *state, PyObject *source) {
 }
 
 static int add_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t Py_UNUSED(position)) {
-    PyObject *own = next_value(walk->state, &walk->state_cursor, param), **objects = NULL;
+    PyObject *state = next_value(walk->state, &walk->state_cursor, param), **objects = NULL;
     PyObject *counter = next_value(walk->counters, &walk->counter_cursor, param);
-    if (grad == Py_None && !walk->includes_all) return Py_XDECREF(own), Py_XDECREF(counter), 0;
+    if (grad == Py_None && !walk->includes_all) return Py_XDECREF(state), Py_XDECREF(counter), 0;
     Signature *signature = signature_for(&walk->group, param);
     if (signature)
         objects = add_entry(walk->plan, signature, param, walk->group.scalars, walk->group_index, walk->group.path);
@@ -84,12 +84,12 @@ static int add_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t
         PyObject *source = signature->sources[i];
         if (!source) objects[i] = Py_NewRef(Py_None);
         else if (source == Py_Ellipsis) objects[i] = counter ? Py_NewRef(counter) : get(walk->counters, param);
-        else if (own || (own = get(walk->state, param))) objects[i] = state_operand(own, source);
+        else if (state || (state = get(walk->state, param))) objects[i] = state_operand(state, source);
         failed = !objects[i];
     }
     Py_XDECREF((PyObject *)signature);
     Py_XDECREF(counter);
-    Py_XDECREF(own);
+    Py_XDECREF(state);
     return failed;
 }
 
@@ -163,11 +163,11 @@ PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
     plan->writes_gradients = (char)writes_gradients;
     for (Py_ssize_t index = 0; index < Py_SIZE(columns[0]); index++) {
         Signature *signature = (Signature *)(PyList_Check(signatures) ? PyList_GetItem(signatures, index) : signatures);
-        PyObject *own = PyList_Check(scalars) ? PyList_GetItem(scalars, index) : scalars;
-        if (!signature || Py_TYPE((PyObject *)signature) != signature_type || signature->count != count || !own ||
-            !PyTuple_Check(own))
+        PyObject *numbers = PyList_Check(scalars) ? PyList_GetItem(scalars, index) : scalars;
+        if (!signature || Py_TYPE((PyObject *)signature) != signature_type || signature->count != count || !numbers ||
+            !PyTuple_Check(numbers))
             return PyErr_BadArgument(), finish(plan, true);
-        PyObject **objects = add_entry(plan, signature, PyList_GetItem(columns[0], index), own, 0, path);
+        PyObject **objects = add_entry(plan, signature, PyList_GetItem(columns[0], index), numbers, 0, path);
         if (!objects) return finish(plan, true);
         for (int i = 0; i < signature->count; i++) objects[i] = Py_NewRef(PyList_GetItem(columns[i], index));
     }

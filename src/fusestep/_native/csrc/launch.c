@@ -88,11 +88,11 @@ static Py_ssize_t find_kernels(Job *job, PyObject *kernel_for, PyObject *passes,
     for (Py_ssize_t e = 0; e < job->count; e++) {
         const Entry *entry = job->entries[e];
         if (!e || !share_a_kernel(job->plan, entry, job->entries[e - 1])) {
-            const Signature *own = entry->signature;
-            PyObject *dtypes = PyBytes_FromStringAndSize((char *)job->plan->dtypes + entry->first, own->count);
+            const Signature *signature = entry->signature;
+            PyObject *dtypes = PyBytes_FromStringAndSize((char *)job->plan->dtypes + entry->first, signature->count);
             PyObject *on_rows = entry->rows ? Py_True : Py_False;
             PyObject *found =
-                dtypes ? PyObject_CallFunctionObjArgs(kernel_for, own->graph, passes, dtypes, on_rows, NULL) : NULL;
+                dtypes ? PyObject_CallFunctionObjArgs(kernel_for, signature->graph, passes, dtypes, on_rows, NULL) : NULL;
             Py_XDECREF(dtypes);
             if (!found) return -1;
             kernel = (*end)++;

@@ -9,7 +9,6 @@ static PyMethodDef functions[] = {
     {"plan_groups", (PyCFunction)(void (*)(void))plan_groups, METH_FASTCALL, NULL},
     {"plan_gradients", plan_gradients, METH_VARARGS, NULL},
     {"plan_lists", plan_lists, METH_VARARGS, NULL},
-    {"encode_program", encode_program, METH_VARARGS, NULL},
     {"free_gradients", free_gradients, METH_O, NULL},
     {"module_tensors", module_tensors, METH_VARARGS, NULL},
     {"dicts_hold", dicts_hold, METH_VARARGS, NULL},

@@ -203,7 +203,6 @@ void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const d
 void forget_rows(Plan *plan);
 
 // stages.c
-PyObject *encode_program(PyObject *module, PyObject *args);
 PyObject *plan_staged(PyObject *self, PyObject *device);
 PyObject *plan_host_programs(PyObject *self, PyObject *program_for);
 PyObject *plan_staged_graphs(PyObject *self, PyObject *nothing);

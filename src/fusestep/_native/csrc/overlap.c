@@ -1,16 +1,7 @@
 // Finds entries that share memory, in time linear in their number.
 #include "native.h"
 
-enum { FEW = 64, RADIX = 256 };
-
-static void insertion_sort(Span *spans, size_t count) {
-    for (size_t i = 1; i < count; i++) {
-        Span span = spans[i];
-        size_t at = i;
-        for (; at && spans[at - 1].begin > span.begin; at--) spans[at] = spans[at - 1];
-        spans[at] = span;
-    }
-}
+enum { RADIX = 256 };
 
 // Returns whichever of the two arrays holds the result.
 static Span *radix_sort(Span *spans, Span *spare, size_t count) {
@@ -59,13 +50,9 @@ static bool begin_distinct_allocations(const Span *spans, size_t count) {
 // Marks every entry in a run of intersecting spans of which one is written. Returns -1 on an error.
 int mark_overlaps(Span *spans, size_t count, Entry *entries) {
     if (begin_distinct_allocations(spans, count)) return 0;
-    Span *spare = NULL;
-    if (count <= FEW) {
-        insertion_sort(spans, count);
-    } else {
-        if (!(spare = allocate(count, sizeof *spare))) return -1;
-        spans = radix_sort(spans, spare, count);
-    }
+    Span *spare = allocate(count, sizeof *spare);
+    if (!spare) return -1;
+    spans = radix_sort(spans, spare, count);
     for (size_t first = 0, after; first < count; first = after) {
         uintptr_t end = spans[first].end;
         bool written = spans[first].written;

@@ -57,9 +57,9 @@ static PyObject *pack_scalars(Entry **entries, Py_ssize_t count, PyObject *share
     PyObject *bytes = PyBytes_FromStringAndSize(NULL, total * sizeof(Scalar));
     for (Py_ssize_t e = 0; bytes && e < count; e++) {
         if (e && starts[e] == starts[e - 1]) continue;
-        Scalar *first = (Scalar *)PyBytes_AsString(bytes), *own = first + starts[e];
-        if (e) memcpy(own, first, shared_count * sizeof(Scalar));
-        if ((!e && put_scalars(shared, locate, own)) || put_scalars(entries[e]->scalars, locate, own + shared_count))
+        Scalar *first = (Scalar *)PyBytes_AsString(bytes), *run = first + starts[e];
+        if (e) memcpy(run, first, shared_count * sizeof(Scalar));
+        if ((!e && put_scalars(shared, locate, run)) || put_scalars(entries[e]->scalars, locate, run + shared_count))
             Py_CLEAR(bytes);
     }
     return bytes;
@@ -72,12 +72,12 @@ static void kernel_dtypes(const Plan *plan, const Entry *entry, char *dtypes) {
 }
 
 static Launch *launch_of(const Plan *plan, const Entry *entry, Launch *launches, Py_ssize_t *count) {
-    char own[MAX_OPERANDS], theirs[MAX_OPERANDS];
-    kernel_dtypes(plan, entry, own);
+    char dtypes[MAX_OPERANDS], theirs[MAX_OPERANDS];
+    kernel_dtypes(plan, entry, dtypes);
     for (Launch *launch = launches + *count; launch-- > launches;) {
         if (launch->sample->signature->graph != entry->signature->graph) continue;
         kernel_dtypes(plan, launch->sample, theirs);
-        if (!memcmp(own, theirs, entry->signature->count)) return launch;
+        if (!memcmp(dtypes, theirs, entry->signature->count)) return launch;
     }
     launches[*count] = (Launch){.sample = entry, .stride = POINTERS + entry->signature->count};
     return launches + (*count)++;

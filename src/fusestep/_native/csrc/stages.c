@@ -24,6 +24,7 @@ typedef struct {
     int axes;
 } Access;
 
+// `_STAGE` and `_PROGRAM` in llvm/stages.py pack these two, field by field.
 typedef struct {
     ScalarStage scalar_stage;
     ElementStage element_stage;
@@ -60,42 +61,9 @@ static int64_t count_of(const int64_t *shape, int axes) {
 
 // Descriptions
 
-static bool read_stage(PyObject *description, Stage *stage) {
-    PyObject *extents, *accesses;
-    unsigned long long scalar_stage, element_stage;
-    if (!PyArg_ParseTuple(description, "KKKpiiipSO!", &scalar_stage, &element_stage, &stage->scalar_outputs,
-                          &stage->has_elements, &stage->axes, &stage->outer_axes, &stage->unit, &stage->is_backward,
-                          &extents, &PyTuple_Type, &accesses))
-        return false;
-    if (Py_SIZE(accesses) > MAX_TEMPORARIES || Py_SIZE(extents) > MAX_EXTENTS) return PyErr_BadArgument();
-    stage->scalar_stage = (ScalarStage)(uintptr_t)scalar_stage;
-    stage->element_stage = (ElementStage)(uintptr_t)element_stage;
-    memcpy(stage->extents, PyBytes_AsString(extents), stage->extent_count = (int)Py_SIZE(extents));
-    stage->access_count = (int)Py_SIZE(accesses);
-    for (int i = 0; i < stage->access_count; i++) {
-        Access *access = stage->accesses + i;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(accesses, i), "iii", &access->kind, &access->slot, &access->axes))
-            return false;
-    }
-    return true;
-}
-
-PyObject *encode_program(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *stages;
-    int slot_count, result_count;
-    if (!PyArg_ParseTuple(args, "iiO!", &slot_count, &result_count, &PyTuple_Type, &stages)) return NULL;
-    PyObject *result = PyByteArray_FromStringAndSize(NULL, sizeof(Program) + Py_SIZE(stages) * sizeof(Stage));
-    if (!result) return NULL;
-    Program *program = (Program *)PyByteArray_AsString(result);
-    *program = (Program){slot_count, result_count, (int)Py_SIZE(stages)};
-    for (int s = 0; result && s < Py_SIZE(stages); s++)
-        if (!read_stage(PyTuple_GetItem(stages, s), program->stages + s)) Py_CLEAR(result);
-    return result;
-}
-
 static bool look_alike(const Plan *plan, const Entry *a, const Entry *b) {
-    const int64_t *own = plan->shapes[a - plan->entries], *theirs = plan->shapes[b - plan->entries];
-    return a->signature == b->signature && !memcmp(own, theirs, (1 + 2 * own[0]) * sizeof *own) &&
+    const int64_t *shape = plan->shapes[a - plan->entries], *theirs = plan->shapes[b - plan->entries];
+    return a->signature == b->signature && !memcmp(shape, theirs, (1 + 2 * shape[0]) * sizeof *shape) &&
            !memcmp(plan->dtypes + a->first, plan->dtypes + b->first, a->signature->count);
 }
 
@@ -126,13 +94,13 @@ static PyObject *describe_all(const Plan *plan, long number, PyObject *program_f
     for (Py_ssize_t e = 0, found = 0; !PyErr_Occurred() && e < plan->staged.count; e++) {
         const Entry *entry = plan->staged.entries[e];
         if (entry->device != number) continue;
-        PyObject *own = NULL, *position = PyLong_FromSsize_t(entry - plan->entries);
-        for (Py_ssize_t other = found - 1; !own && other >= 0 && other >= found - RECENT; other--)
-            if (look_alike(plan, entry, recent[other % RECENT])) own = Py_NewRef(PyList_GetItem(descriptions, other));
-        if (position && (own || (own = describe(plan, entry, program_for))) && !PyList_Append(descriptions, own))
+        PyObject *item = NULL, *position = PyLong_FromSsize_t(entry - plan->entries);
+        for (Py_ssize_t other = found - 1; !item && other >= 0 && other >= found - RECENT; other--)
+            if (look_alike(plan, entry, recent[other % RECENT])) item = Py_NewRef(PyList_GetItem(descriptions, other));
+        if (position && (item || (item = describe(plan, entry, program_for))) && !PyList_Append(descriptions, item))
             PyList_Append(positions, position);
         recent[found++ % RECENT] = entry;
-        Py_XDECREF(own);
+        Py_XDECREF(item);
         Py_XDECREF(position);
     }
     if (PyErr_Occurred()) return Py_XDECREF(positions), Py_XDECREF(descriptions), NULL;

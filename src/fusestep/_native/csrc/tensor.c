@@ -147,11 +147,11 @@ bool has_usual_getter(void) {
 // Sets `*grad` to `param.grad`, as a new reference, or to NULL if that is a tensor without a Python object. Making
 // one, only to destroy it after the step, would cost more than the rest of a small tensor's step.
 int find_gradient(PyObject *param, bool getter_is_usual, PyObject **grad) {
-    Handle own = getter_is_usual ? handle_of(param) : NULL, found = own ? gradient_within(own) : NULL;
+    Handle handle = getter_is_usual ? handle_of(param) : NULL, found = handle ? gradient_within(handle) : NULL;
     PyObject *object = found ? FIELD(PyObject *, *found, shortcut.python_object) : NULL;
     if (found && !object) return *grad = NULL, 0;
-    Handle objects_own = object ? handle_of(object) : NULL;
-    *grad = objects_own && *objects_own == *found ? Py_NewRef(object) : PyObject_GetAttr(param, grad_name);
+    Handle of_object = object ? handle_of(object) : NULL;
+    *grad = of_object && *of_object == *found ? Py_NewRef(object) : PyObject_GetAttr(param, grad_name);
     return *grad ? 0 : -1;
 }
 

@@ -83,11 +83,11 @@ typedef struct {
 // Runs the task in the caller's floating-point mode, so that a result does not depend on the thread that it falls to.
 static void run_in_callers_mode(int64_t begin, int64_t end, void *context) {
     Call *call = context;
-    uint64_t own = float_mode();
+    uint64_t former = float_mode();
     int64_t start = now();
-    if (own != call->float_mode) set_float_mode(call->float_mode);
+    if (former != call->float_mode) set_float_mode(call->float_mode);
     call->task(begin, end, call->context);
-    if (own != call->float_mode) set_float_mode(own);
+    if (former != call->float_mode) set_float_mode(former);
     FETCH_ADD(&call->work, now() - start);
 }
 

@@ -23,7 +23,7 @@ def assign(store: Store, values: Mapping[str, Any]) -> None:
     """
     groups = [dict(group) for group in store.groups]
     for group in groups:
-        repeated = [name for name, own in own_options(group, store.options).items() if own == store.options[name]]
+        repeated = [name for name, x in own_options(group, store.options).items() if x == store.options[name]]
         group.update({name: values[name] for name in repeated if name in values})
     options = store.options | dict(values)
     storage_of({}, options)  # raises for a bad value, before any group can be blamed for it

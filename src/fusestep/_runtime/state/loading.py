@@ -5,7 +5,6 @@ takes time quadratic in the number of parameters. So it is left to run the hooks
 """
 
 import copy
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter
@@ -28,6 +27,7 @@ from fusestep._runtime.state.slots import Owner, positions_in, slots_of
 from fusestep._runtime.state.storage import Storage, checked_storages, own_options
 from fusestep._runtime.state.store import SAVED_OPTIONS, Store, all_slots, naming_errors, specializer
 from fusestep._torch_internals.checkpoints import flattened_states
+from fusestep._torch_internals.subclasses import tree_map
 
 _KEYS_OF_BITSANDBYTES = {"__bnb_optimizer_quant_state__", "state1"}
 _METADATA = object()  # the key that carries a checkpoint's metadata through PyTorch's loader, among the states
@@ -36,12 +36,12 @@ _METADATA = object()  # the key that carries a checkpoint's metadata through PyT
 @contextmanager
 def restoring_on_error(optimizer: Optimizer, store: Store) -> Iterator[None]:
     """Undoes a load that fails. Loading replaces `state` and `param_groups`, and writes into neither."""
-    before = [(own, dict(own)) for own in (vars(optimizer), store.options, vars(store.hidden))]
+    before = [(live, dict(live)) for live in (vars(optimizer), store.options, vars(store.hidden))]
     try:
         yield
     except BaseException as error:
-        for own, values in before:
-            own.update(values)
+        for live, values in before:
+            live.update(values)
         if isinstance(error, KeyError) and error.args == ("step",):  # from PyTorch's classes
             raise ValueError("the checkpoint has state with no 'step', in the state itself or in its group") from error
         raise
@@ -107,7 +107,7 @@ def load(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> 
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
             for param, state in saved[index]:
                 with naming_errors("the loaded state", param, groups, index):
-                    state = _own_copy(state, specialize(param), Owner(param, group, positions))
+                    state = _loaded_copy(state, specialize(param), Owner(param, group, positions))
                 if COUNTER in state:
                     counters[param] = state.pop(COUNTER)
                 if state:
@@ -157,30 +157,32 @@ def _options_shown(
     found: dict[str, Any] = {}
     for index, (group, states) in enumerate(zip(groups, saved, strict=True)):
         if states:
-            auto, own = specializer(store.rule, group, index, Storage("auto")), own_options(group, store.options)
+            auto, chosen = specializer(store.rule, group, index, Storage("auto")), own_options(group, store.options)
             shown = {"state_bits": None} | migrations.options_in((p, state, auto(p)) for p, state in states)
-            found |= {name: value for name, value in shown.items() if name not in own and not found.get(name)}
+            found |= {name: value for name, value in shown.items() if name not in chosen and not found.get(name)}
     return found
 
 
-def _own_copy(saved: Mapping[str, Any], specialization: Specialization, owner: Owner) -> dict[str, Any]:
+def _loaded_copy(saved: Mapping[str, Any], specialization: Specialization, owner: Owner) -> dict[str, Any]:
     """Returns a copy of one parameter's saved state, in the form in which a step takes it."""
     rule, param = specialization.rule, owner.param
     _refuse_spoilt(rule, saved)
     if torch.nn.parameter.is_lazy(param):  # the first step checks and converts the state
         return {key: copy.deepcopy(x) if key == "step" else _moved(x, param) for key, x in saved.items()}
-    state, slots, own = migrations.unpacked(rule, saved, param), all_slots(specialization, param), {}
+    state, slots, copied = migrations.unpacked(rule, saved, param), all_slots(specialization, param), {}
     for key, value in state.items():
         if key in slots:
-            own[key] = None if value is None else slots[key].load(value, owner)
+            copied[key] = None if value is None else slots[key].load(value, owner)
         elif key != COUNTER and key not in WEIGHT_KEYS:
-            own[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
-    needed = {key: own.get(key) is not None for key, slot in slots_of(specialization).items() if not slot.is_optional}
+            copied[key] = copy.deepcopy(value) if key == "step" else _moved(value, param)
+    needed = {
+        key: copied.get(key) is not None for key, slot in slots_of(specialization).items() if not slot.is_optional
+    }
     if any(needed.values()) and not all(needed.values()):
         raise packing.BadState(
             min(needed, key=needed.__getitem__), "is missing: is the checkpoint another optimizer's?"
         )
-    return own
+    return copied
 
 
 def _refuse_spoilt(rule: Rule, saved: Mapping[str, Any]) -> None:
@@ -208,11 +210,11 @@ def _move_step_into_state(group: dict[str, Any], states: dict[Any, Any], keep: b
 
 def _moved(value: Any, param: Tensor) -> Any:
     """A copy of state that no rule declares. Floats with dimensions follow the parameter's dtype, as in PyTorch."""
-    if isinstance(value, Tensor):
-        is_alike = value.is_floating_point() and param.is_floating_point() and value.dim() > 0
-        return value.to(param.device, param.dtype if is_alike else value.dtype, copy=True)
-    if isinstance(value, dict):
-        return {key: _moved(item, param) for key, item in value.items()}
-    if isinstance(value, deque):
-        return deque((_moved(item, param) for item in value), value.maxlen)
-    return type(value)(_moved(item, param) for item in value) if type(value) in (list, tuple, set) else value
+
+    def moved(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return copy.copy(leaf) if isinstance(leaf, set | dict) else leaf
+        is_alike = leaf.is_floating_point() and param.is_floating_point() and leaf.dim() > 0
+        return leaf.to(param.device, param.dtype if is_alike else leaf.dtype, copy=True)
+
+    return tree_map(moved, value)

@@ -85,13 +85,13 @@ def options_in(saved: Iterable[tuple[Tensor, Mapping[str, Any], Specialization]]
 def pickled(store: Store) -> dict[str, Any]:
     """Returns what a pickle has beyond PyTorch's, or in its place. All of it has plain types."""
     hidden = store.hidden
-    own = {"asked": set(hidden.asked), "counters": hidden.counters, "storages": list(map(tuple, hidden.storages))}
+    kept = {"asked": set(hidden.asked), "counters": hidden.counters, "storages": list(map(tuple, hidden.storages))}
     coded = [(p, key) for p, state in store.states.items() for key in store.rule.slots if _is_coded(state, key)]
     states = defaultdict(dict, store.states) if coded else store.states
     for param, key in coded:
         others = {name: value for name, value in states[param].items() if name != key}
         states[param] = others | packing.packed(key, store.states[param][key])
-    return {"state": states, OPTIONS_KEY: dict(store.options), HIDDEN_KEY: own}
+    return {"state": states, OPTIONS_KEY: dict(store.options), HIDDEN_KEY: kept}
 
 
 def unpickled(rule: Rule, pickle: Mapping[str, Any]) -> dict[str, Any]:
@@ -99,8 +99,8 @@ def unpickled(rule: Rule, pickle: Mapping[str, Any]) -> dict[str, Any]:
     attributes = dict(pickle)
     options, states = AS_ADOPTED | attributes.pop(OPTIONS_KEY), pickle["state"]
     before_format_3 = {"asked": {name for name in SAVED_OPTIONS if options[name]}, "counters": {}, "storages": []}
-    own = attributes.pop(HIDDEN_KEY, before_format_3)
-    hidden = Hidden(own["asked"], own["counters"], [Storage(*storage) for storage in own["storages"]])
+    kept = attributes.pop(HIDDEN_KEY, before_format_3)
+    hidden = Hidden(kept["asked"], kept["counters"], [Storage(*storage) for storage in kept["storages"]])
     for param, state in states.items():
         if isinstance(param, Tensor) and not torch.nn.parameter.is_lazy(param):
             new = unpacked(rule, state, param)

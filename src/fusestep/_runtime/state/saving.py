@@ -86,7 +86,7 @@ def _bring_to_host(parameters: list[_Parameter]) -> None:
                 and slots[key].is_saved_on_host(owner.group)
             ):
                 places[value.device].append((state, key))
-    for own in places.values():
-        values = torch.cat([state[key].reshape(-1) for state, key in own]).cpu()
-        for (state, key), value in zip(own, values.split([state[key].numel() for state, key in own]), strict=True):
+    for keys in places.values():
+        values = torch.cat([state[key].reshape(-1) for state, key in keys]).cpu()
+        for (state, key), value in zip(keys, values.split([state[key].numel() for state, key in keys]), strict=True):
             state[key] = value.reshape(state[key].shape).to(state[key].dtype, copy=True)

@@ -70,13 +70,15 @@ class Slot:
 
     def sharding_error(self, operand: Any, param: Tensor) -> str | None:
         """Returns how its first operand is sharded otherwise than it must be, or None."""
-        own, theirs = layouts_of([operand, param])
-        is_suitable = own == self._layout_beside(theirs, param)
-        return None if is_suitable else f"is {describe(own)}, but the parameter is {describe(theirs)}"
+        found, wanted = layouts_of([operand, param])
+        is_suitable = found == self._layout_beside(wanted, param)
+        return None if is_suitable else f"is {describe(found)}, but the parameter is {describe(wanted)}"
 
     def step_error(self, operand: Any, param: Tensor, reasons: int) -> str | None:
         """Returns why a step can neither use nor convert its first operand, or None."""
-        raise NotImplementedError
+        if not isinstance(operand, Tensor):
+            return tensor_error(operand, reasons)
+        return self._place_error(operand, param) or self.load_error(operand, param) or freed_error(operand, reasons)
 
     def is_stale(self, value: Any, entry: Entry, group: Mapping[str, Any]) -> bool:
         """Returns whether a step has to convert a value, or would gain a faster path from that."""
@@ -84,7 +86,7 @@ class Slot:
 
     def convert(self, value: Any, owner: Owner) -> Tensor:
         """Returns what a step uses in place of a stale value."""
-        raise NotImplementedError
+        return self._copy(value, owner)
 
     def load_error(self, value: Tensor, param: Tensor) -> str | None:
         """Returns why a tensor cannot be loaded, or None."""
@@ -112,6 +114,10 @@ class Slot:
 
     def _copy(self, value: Tensor, owner: Owner) -> Tensor:
         raise NotImplementedError
+
+    def _place_error(self, operand: Tensor, param: Tensor) -> str | None:
+        is_beside = (operand.device, operand.layout) == (param.device, param.layout)
+        return None if is_beside else f"must be a dense tensor on {param.device}"
 
     def _layout_beside(self, layout: Layout, param: Tensor) -> Layout:
         return layout
@@ -157,7 +163,7 @@ class ElementSlot(Slot):
             return False
         if param.is_sparse or (isinstance(grad, Tensor) and grad.is_sparse and not is_lazy):
             return False
-        return value.is_sparse or (value.stride() != param.stride() == outline(param).stride() and _is_own(value))
+        return value.is_sparse or (value.stride() != param.stride() == outline(param).stride() and _is_unshared(value))
 
     def convert(self, value: Any, owner: Owner) -> Tensor:
         dtype = self.chosen_dtype or value.dtype
@@ -229,7 +235,7 @@ class CodedSlot(Slot):
     def is_stale(self, value: Any, entry: Entry, group: Mapping[str, Any]) -> bool:
         return not self._keeps_codes(value, entry.param) or len(value.grids) != self._grid_count(entry.param)
 
-    def convert(self, value: Any, owner: Owner) -> Tensor:
+    def _copy(self, value: Any, owner: Owner) -> Tensor:
         param = owner.param
         if not self._keeps_codes(value, param):
             return CodedTensor(*encode(value, self.code, param), param.dtype)
@@ -246,8 +252,6 @@ class CodedSlot(Slot):
         if not isinstance(value, CodedTensor) and isinstance(value, Tensor) and not self.load_error(value, owner.param):
             value = self.convert(value, owner)
         return packing.portable(self.key, value) if isinstance(value, CodedTensor) else super().save(value, owner)
-
-    _copy = convert
 
     def _keeps_codes(self, value: Any, param: Tensor) -> bool:
         """Returns whether a value's codes can stay as they are."""
@@ -271,20 +275,9 @@ class ReducedSlot(Slot):
     def _layout_beside(self, layout: Layout, param: Tensor) -> Layout:
         return reductions.layout_beside(layout, param.dim(), self.declared)
 
-    def step_error(self, operand: Any, param: Tensor, reasons: int) -> str | None:
-        if not isinstance(operand, Tensor):
-            return tensor_error(operand, reasons)
-        if (operand.device, operand.layout) != (param.device, param.layout):
-            return f"must be a dense tensor on {param.device}"
-        return self.load_error(operand, param) or freed_error(operand, reasons)
-
     def is_stale(self, value: Any, entry: Entry, group: Mapping[str, Any]) -> bool:
-        return (
-            _may_gain_from_a_copy(entry) and type(value) in PLAIN_TYPES and not value.is_contiguous() and _is_own(value)
-        )
-
-    def convert(self, value: Any, owner: Owner) -> Tensor:
-        return self._copy(value, owner)
+        may_gain = _may_gain_from_a_copy(entry) and type(value) in PLAIN_TYPES
+        return may_gain and not value.is_contiguous() and _is_unshared(value)
 
     def load_error(self, value: Tensor, param: Tensor) -> str | None:
         shape = self.declared.shape_for(param.shape)
@@ -305,16 +298,12 @@ class ScalarSlot(Slot):
     def sharding_error(self, operand: Any, param: Tensor) -> str | None:
         return None
 
-    def step_error(self, operand: Any, param: Tensor, reasons: int) -> str | None:
-        if not isinstance(operand, Tensor):
-            return tensor_error(operand, reasons)
-        if operand.is_meta and not has_no_values(param):
-            return "is on the meta device, and so has no value"
-        return self.load_error(operand, param) or freed_error(operand, reasons)
+    def _place_error(self, operand: Tensor, param: Tensor) -> str | None:
+        return "is on the meta device, and so has no value" if operand.is_meta and not has_no_values(param) else None
 
     def is_stale(self, value: Any, entry: Entry, group: Mapping[str, Any]) -> bool:
         param = entry.param
-        if value.device == param.device or not _is_own(value):
+        if value.device == param.device or not _is_unshared(value):
             return False
         is_fused = value.is_cpu and pytorch_step.may_fuse(entry, group)
         return bool(is_fused or (_may_gain_from_a_copy(entry) and has_gpu_kernels(param)))
@@ -450,6 +439,6 @@ def _may_gain_from_a_copy(entry: Entry) -> bool:
     return bool(entry.reasons & _MAY_GAIN_FROM_A_COPY) and entry.path is Path.KERNEL
 
 
-def _is_own(state: Tensor) -> bool:
+def _is_unshared(state: Tensor) -> bool:
     """Returns False for state that other code holds on to: a view, or one in shared memory."""
     return base_of(state) is state and not (state.is_cpu and state.is_shared())

@@ -13,10 +13,9 @@ from fusestep._compiler.passes.precision import (
     WITH_FLOAT32_STATE,
     Codecs,
     Precision,
-    check_precision,
     codecs_of,
 )
-from fusestep._compiler.passes.state_bits import StateBits, check_state_bits
+from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._native import PLAIN_TYPES, Limit
 from fusestep._runtime.distributed.shards import any_sharded, locals_of
 from fusestep._runtime.groups import Groups, name_at
@@ -69,8 +68,10 @@ def own_options(group: Mapping[str, Any], options: Mapping[str, Any]) -> dict[st
 def storage_of(group: Mapping[str, Any], options: Mapping[str, Any]) -> Storage:
     """Returns a group's own values, and for the others its optimizer's. Raises for a bad one."""
     storage = Storage(**{name: options[name] for name in CHOICES if name in options} | own_options(group, options))
-    check_precision(storage.precision)
-    check_state_bits(storage.state_bits)
+    if storage.precision not in PRECISIONS:
+        raise ValueError(f"precision must be 'auto', 'full', 'stochastic' or None, but is {storage.precision!r}")
+    if storage.state_bits is not None and not (isinstance(storage.state_bits, int) and storage.state_bits in (8, 16)):
+        raise ValueError(f"state_bits must be None, 16 or 8, but is {storage.state_bits!r}")
     if not isinstance(storage.lazy, bool):
         raise TypeError(f"lazy must be True or False, but is {storage.lazy!r}")
     return storage

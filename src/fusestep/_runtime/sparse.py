@@ -155,7 +155,7 @@ def _element_indices(whole: Tensor, indices: Tensor) -> Tensor:
 
 
 @contextmanager
-def _made_dense(graph: Graph, entry: Entry, arguments: Arguments) -> Iterator[Nested]:
+def _made_dense(graph: Graph, entry: Entry, arguments: Arguments) -> Iterator[Stage | Nested]:
     """Gives the step of the whole tensor, on dense copies of the sparse ones, and stores those back."""
     with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
         dense = [dense_of(tensor) if tensor.is_sparse else tensor for tensor in entry.tensors]

@@ -75,7 +75,8 @@ def step(
     with ensure_state(plan, groups, states, counters) as first_steps:
         _load_second_step(first_steps, plan, passes, shared)
         last: list[Callable[[], None]] = []
-        if passes & Pass.STORE_UNSCALED and (plan.flagged_count or plan.matrix_count):
+        # A GPU's kernel that fails its check hands its entries back later than this.
+        if passes & Pass.STORE_UNSCALED and (plan.flagged_count or plan.matrix_count or plan.devices > devices.HOST):
             last.append(partial(_unscale_other_gradients, plan, groups, result.statistics, passes))
         if group_rule:
             last.append(partial(group_state.advance, group_rule, groups, plan, result.statistics.skips()))

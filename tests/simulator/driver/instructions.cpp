@@ -21,7 +21,9 @@ struct Type {
     bool is_float() const { return kind == 'f' || kind == 'h'; }
     uint64_t mask() const { return ~uint64_t(0) >> (64 - bits); }
     uint64_t sign_bit() const { return uint64_t(1) << (bits - 1); }
-    Wide integer(uint64_t raw) const { return Wide(raw & mask()) - (kind == 's' ? Wide(raw & sign_bit()) * 2 : 0); }
+    Wide integer(uint64_t raw) const {
+        return kind == 's' ? Wide(int64_t(raw << (64 - bits)) >> (64 - bits)) : Wide(raw & mask());
+    }
     float flushed(float value) const {
         return flushes && !std::isnormal(value) && !std::isinf(value) ? value * 0 : value;
     }
@@ -75,9 +77,10 @@ struct Opcode {
 
 // An instruction that sets its first operand to `function(operands, lane)`.
 template <class Function> Effect setting(Function function) {
-    return [=](const Operands &x) {
+    return [=](const Operands &x) __attribute__((flatten)) {
         Register &result = x[0];
-        for_each(x.lanes, [&](int lane) { result[lane] = function(x, lane); });
+        const Function local = function;  // which no store can change, so that the loop decodes its types only once
+        for_each(x.lanes, [&](int lane) { result[lane] = local(x, lane); });
     };
 }
 

@@ -15,7 +15,6 @@ from benchmarks.contenders import Kind, ours, parameters, stepping
 from benchmarks.races import Rows
 from benchmarks.stand_in import install_driver
 from fusestep._backends.triton.emitter import TILE
-from fusestep._backends.triton.table import BLOCK
 
 CHIPS = "sm_90", "sm_89"
 SHAPE = 512, 512
@@ -34,7 +33,7 @@ STEPS: dict[str, tuple[Kind, torch.dtype]] = {
     "Muon, without its products": (ours("Muon"), torch.float32),
 }
 
-_SWEEPS = "fusestep_elements", "fusestep_reduce", "fusestep_norm_parts"  # the kernels that can pass over all elements
+_SWEEPS = "fusestep_elements", "fusestep_reduce", "fusestep_norm_parts"  # the kernels that pass over all elements
 _THREADS = 128  # in a program
 
 
@@ -67,8 +66,7 @@ def counts_on(chip: str, labels: list[str]) -> dict[str, dict[str, Any]]:
         step()  # a first step can have other kernels
         launched.clear()
         step()
-        whole = math.prod(SHAPE) // BLOCK
-        sweeps = [_sweep_of(stem) for stem, programs in launched if stem.name in _SWEEPS and programs >= whole]
+        sweeps = [_sweep_of(stem) for stem, _ in launched if stem.name in _SWEEPS]
         instructions, moved = sum(own.instructions for own in sweeps), sum(own.bytes for own in sweeps)
         table[label] = {
             "launches": len(launched),

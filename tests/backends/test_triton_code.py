@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusestep._backends.triton.stage_kernels import divisor_words
+from fusestep._backends.triton.axes import divisor_words
 
 TARGETS = ["sm_80", "sm_90", "sm_100", "gfx942"]
 BRIEF = {"sm_80", "sm_100"}  # these get each kind of kernel, but not each optimizer
 FAMILIES = {"fusestep_scalars", "fusestep_elements", "fusestep_norm_parts", "fusestep_norm_total"}
-FAMILIES |= {"fusestep_reduce", "fusestep_join"}
+FAMILIES |= {"fusestep_reduce", "fusestep_rows", "fusestep_join"}
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only")
 
@@ -149,5 +149,12 @@ def test_an_unknown_back_end_is_an_error():
 def test_dividing_by_multiplying_is_exact(number, divisor):
     multiplier, shift = divisor_words(divisor)
     assert -(2**63) <= multiplier < 2**63
-    for own in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0)):
-        assert ((own * (multiplier % 2**64) >> 64) + own) % 2**64 >> shift == own // divisor
+    for x in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0)):
+        assert ((x * (multiplier % 2**64) >> 64) + x) % 2**64 >> shift == x // divisor
+
+
+@given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.sampled_from([2**power for power in range(31)]))
+def test_the_multipliers_high_half_divides_short_numbers(number, divisor):
+    multiplier, shift = divisor_words(divisor)
+    for x in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0), 2**31 - 1):
+        assert ((x * (((multiplier >> 32) + 1) % 2**32) >> 32) + x) % 2**32 >> shift == x // divisor

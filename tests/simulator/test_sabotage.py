@@ -14,7 +14,7 @@ from fusestep._backends.triton import jit, table
 @pytest.fixture
 def forget_kernels():
     """Makes the next step load its kernels again. It does not check them again."""
-    caches = jit.load, gpu._map_kernels, gpu._norm_kernels
+    caches = jit.load, gpu._sweep_kernels, gpu._norm_kernels
 
     def forget():
         for cache in caches:

@@ -196,12 +196,12 @@ def _in_turns(ours: Callable[[], Any], theirs: Callable[[], Any], device: torch.
     rounds, burst = (2, 1) if device.type == "cpu" else (8, 10)  # the first round compiles
     times: list[list[float]] = [[], []]
     for _ in range(rounds):
-        for own, call in zip(times, (ours, theirs), strict=True):
+        for series, call in zip(times, (ours, theirs), strict=True):
             began = now(device)
             for _ in range(burst):
                 call()
-            own.append((now(device) - began) / burst)
-    seconds, peer = (statistics.median(own[1:]) for own in times)
+            series.append((now(device) - began) / burst)
+    seconds, peer = (statistics.median(series[1:]) for series in times)
     return f"{seconds * 1e6:.0f} us, {peer / seconds:.2f}x as fast"
 
 

@@ -1,14 +1,12 @@
 """A norm for each tensor of a list."""
 
 import math
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from fusestep._backends.dtypes import working_dtype
-from fusestep._compiler.frontend.tracer import Tracer
-from fusestep._compiler.ir import Operand, Role
+from fusestep._compiler.passes.scaling import needs_scaling, norm_graph
 from fusestep._native import HAS_FLOAT64, Signature
 from fusestep._ops.gradients import Tensors, as_list
 from fusestep._runtime import kernel_check, staged
@@ -37,7 +35,7 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
         raise ValueError(f"norm_type must be positive, but is {norm_type!r}")
     if not (tensors := as_list(tensors)):
         return torch.zeros(0)
-    plan = plan_lists(_signature(order, is_scaled=order not in (1, 2, math.inf)), [tensors])
+    plan = plan_lists(signature_of(norm_graph(order, needs_scaling(order, ()))), [tensors])
     dtypes = [torch.float64] if plan.gradient_dtypes & HAS_FLOAT64 else []
     changes: list[tuple[int, list[Tensor], Signature | None]] = []
     for entry in plan.flagged():
@@ -47,22 +45,8 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
         dtypes.append(entry.param.dtype)
     if (dtype := working_dtype(dtypes)) is torch.float64 and order != math.inf:  # whose squares can overflow
         parts = {position: tensor for position, tensor, _ in changes}
-        changes = [(at, parts.get(at, [x]), _signature(order, is_scaled=True)) for at, x in enumerate(tensors)]
+        changes = [(at, parts.get(at, [x]), signature_of(norm_graph(order, True))) for at, x in enumerate(tensors)]
     if changes:
         revise(plan, changes)
     kernel_check.admit_staged(plan, 0)
     return staged.terms_of(plan)[:, 0].to(tensors[0].device, dtype, copy=True)
-
-
-@cache
-def _signature(order: float, is_scaled: bool) -> Signature:
-    """Returns the signature of a norm for each tensor. Each is a term of a total, which is never summed."""
-    tracer, operand = Tracer(), Operand(Role.TENSOR)
-    x = tracer.load(operand)
-    if is_scaled:
-        largest = x.norm(math.inf)
-        scale = largest.where((largest > 0) & (largest < math.inf), 1.0)
-        tracer.total((x / scale).norm(order) * scale)
-    else:
-        tracer.total(x.norm(order))
-    return signature_of(tracer.graph([operand], (), {}))

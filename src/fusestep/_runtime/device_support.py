@@ -54,7 +54,7 @@ def unsupported_reason(number: int) -> str | None:
     """Returns why a GPU has no kernels, or None if it has them."""
     global allowed
     if number not in _reasons:
-        reason = _ruled_out(number)
+        reason = devices.KERNELS_OFF or (None if jit.is_installed() else "Triton is not installed")  # no warning
         if not reason and is_capturing(number):  # the probe has to wait, and so has each kernel's own check
             return None
         _reasons[number] = reason or _probe(number)
@@ -92,15 +92,6 @@ def warn_of_fallback(number: int, reason: str) -> None:
 def first_failure(device: torch.device) -> str | None:
     """Returns the reason that was given in a device's warning, if it has had one."""
     return next((reason for number, reason in _warned.items() if devices.device_at(number) == device), None)
-
-
-def _ruled_out(number: int) -> str | None:
-    """Returns a reason that is the user's own choice, and so needs no warning."""
-    if devices.KERNELS_OFF:
-        return devices.KERNELS_OFF
-    if not jit.is_installed():
-        return "Triton is not installed"
-    return None
 
 
 def _probe(number: int) -> str | None:

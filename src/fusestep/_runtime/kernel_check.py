@@ -3,8 +3,7 @@
 kernel_trials.py runs the comparisons. This file decides when, and remembers their results.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -38,9 +37,9 @@ def prepare(plan: Plan, gpu: int, passes: int, shared: tuple[Number, ...]) -> Ca
 def admit_staged(plan: Plan, passes: int) -> None:
     """Checks the programs of a plan's staged entries on GPUs. The entries of one that fails join `plan.flagged()`."""
     for gpu in devices.gpus_in(plan.staged_devices):
-        for (graph, codes), ndim in triton_stages.programs_of(plan, gpu).items():
+        for (graph, codes), shapes in triton_stages.shapes_by_kernel(plan, gpu).items():
             schedule(with_passes(graph, passes))  # an error here is the rule's, and no failure of a kernel
-            _admit(plan, gpu, passes, graph, codes, ndim)
+            _admit(plan, gpu, passes, graph, codes, triton_stages.ndim_of(graph, shapes))
 
 
 def can_measure(plan: Plan, gpu: int, order: float) -> bool:
@@ -90,14 +89,8 @@ def _has_dtypes(entry: Entry, codes: bytes) -> bool:
 
 
 def _failure(gpu: int, subject: str, compare: Callable[[], str | None]) -> str | None:
-    with _uncounted():
-        return device_support.failure_in(gpu, subject, compare)
-
-
-@contextmanager
-def _uncounted() -> Iterator[None]:
-    before = dict(counts)
+    before = dict(counts)  # a check's entries are not the step's
     try:
-        yield
+        return device_support.failure_in(gpu, subject, compare)
     finally:
         counts.update({name: before.get(name, 0) for name in counts})

@@ -109,8 +109,8 @@ def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number
     foreach = {Path.FOREACH: True, Path.LOOP: False}.get(
         first.path, None if group.get("fused") else group.get("foreach")
     )
-    own = {**group, "fused": form == "fused" or None, "foreach": foreach, "capturable": form == "capturable"}
-    own |= _hyperparameters(first, group) | {"differentiable": False}
+    options = {**group, "fused": form == "fused" or None, "foreach": foreach, "capturable": form == "capturable"}
+    options |= _hyperparameters(first, group) | {"differentiable": False}
     scaling = {"found_inf": statistics.skips()} if passes & Pass.SKIP else {}
     if passes & (Pass.STORE_UNSCALED | Pass.CLIP) == Pass.STORE_UNSCALED and _obeys_scalers(form, sample):
         scaling["grad_scale"], passes = statistics.scale, 0
@@ -124,7 +124,7 @@ def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number
                 grads = foreach_operation("mul")(grads, factor)
         params = [_with_gradient(entry.local, grad) for entry, grad in zip(batch, grads, strict=True)]
         states = [dict(zip(keys, entry.state, strict=True)) for entry in batch]
-        step_as(rule.pytorch_class(group), own | {"params": params}, states, scaling)
+        step_as(rule.pytorch_class(group), options | {"params": params}, states, scaling)
         if form == "fused":  # which does not
             increment_versions(params)
     counts["pytorch"] += len(entries)
@@ -154,9 +154,9 @@ def _hyperparameters(entry: Entry, group: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those that are missing or are no plain numbers, as the step has read them."""
     scalars = dict(zip(entry.graph.scalars, entry.scalars, strict=True))
     return {
-        own.name: own.value_from(scalars)
-        for own in entry.specialization.rule.hyperparameters
-        if type(group.get(own.name)) not in (bool, int, float) or own.is_flag
+        parameter.name: parameter.value_from(scalars)
+        for parameter in entry.specialization.rule.hyperparameters
+        if type(group.get(parameter.name)) not in (bool, int, float) or parameter.is_flag
     }
 
 

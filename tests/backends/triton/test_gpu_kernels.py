@@ -1,6 +1,7 @@
 """The Triton kernels: their bounds, their search for a block, and their bits beside the CPU's."""
 
 import ctypes
+import itertools
 import math
 
 import pytest
@@ -129,6 +130,22 @@ def test_a_norm_at_any_length_and_alignment(dtype, order, any_chip):
         norm = fusestep.get_total_norm(view, order, dtype=torch.float64).item()
         assert by_length.setdefault(len(view), norm) == norm
         assert norm == pytest.approx(torch.linalg.vector_norm(view.double(), order).item(), rel=1e-14, abs=0)
+
+
+def test_reductions_in_any_order_of_axes_and_at_any_alignment(ran):
+    def function(x):
+        return (x - x.sum((0, 2), keepdim=True)) * x.amax(1, keepdim=True) / x.norm()
+
+    shape, values = (7, 5, 2 * TILE // 35 + 3), torch.randn(3 * TILE)
+    aligned = [
+        values[: math.prod(shape)].clone().view(shape).permute(order) for order in itertools.permutations(range(3))
+    ]
+    shifted = [torch.empty_like(values).as_strided(x.shape, x.stride(), 1).copy_(x) for x in aligned]
+    expected = [function(x.double()).float() for x in aligned]
+    fusestep.foreach(function)(aligned + shifted)
+    torch.testing.assert_close(aligned, expected)
+    assert all(map(torch.equal, aligned, shifted))
+    assert ran == {"kernel": 12}
 
 
 def test_each_block_finds_its_tensor(ran):

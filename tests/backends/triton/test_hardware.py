@@ -11,7 +11,7 @@ from support import ADAM, Trio, bits, every_optimizer, parameters, randomise_gra
 
 import fusestep
 from fusestep._backends import triton as gpu
-from fusestep._backends.triton import jit, stages
+from fusestep._backends.triton import jit
 
 pytestmark = pytest.mark.hardware
 
@@ -62,7 +62,7 @@ def test_a_graph_keeps_its_kernels_loaded(monkeypatch, ran):
     from triton.compiler import CompiledKernel
 
     def forget():
-        for cache in (jit.load, gpu._map_kernels, gpu._norm_kernels, stages._kernels):
+        for cache in (jit.load, gpu._sweep_kernels, gpu._norm_kernels):
             cache.cache_clear()
         gc.collect()
 

@@ -15,7 +15,7 @@ from support import ADAMW, SGD, Trio, bits, parameters, snapshot, started_scaler
 import fusestep
 from benchmarks import gpu as benchmark
 from fusestep._backends import triton as gpu
-from fusestep._backends.triton import jit, stages
+from fusestep._backends.triton import jit
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
 from fusestep._runtime import device_support, kernel_check, kernel_trials
@@ -26,9 +26,8 @@ def unchecked(monkeypatch, ran):
     """No kernel has been checked or loaded, and the device has not been warned of."""
 
     def forget():
-        gpu._map_kernels.cache_clear()
+        gpu._sweep_kernels.cache_clear()
         gpu._norm_kernels.cache_clear()
-        stages._kernels.cache_clear()
 
     monkeypatch.setattr(kernel_check, "_passed", WeakKeyDictionary())
     monkeypatch.setattr(kernel_check, "_failed", WeakKeyDictionary())
@@ -114,7 +113,7 @@ def test_a_wrong_norm_is_not_used(fault, order, miscompile, ran):
 
 
 def test_a_wrong_sum_that_is_stored_in_no_tensor_is_found(miscompile, ran):
-    miscompile("reduce", "< end)", "< end - 1)")
+    miscompile("reduce", "< (end - at)", "< (end - at - 1)")
     norms = []
     assert "in a sum over all tensors" in the_warning(lambda: norms.extend(fusestep.get_norms([torch.ones(4)])))
     assert norms == [2]
@@ -211,9 +210,9 @@ def test_a_kernel_that_is_wrong_only_for_extreme_values_is_found(fault, miscompi
 
 
 NORM_FAULTS = {
-    "an overflow in float32": (torch.float32, "norm_parts", r"(if v\d+) == 0:", r"\1 == 2:"),
-    "an overflow in float64": (torch.float64, "norm_", r"(= tl.where\(\(v\d+ > 0\)) &", r"\1 & (blocks < 0) &"),
-    "a NaN": (torch.float32, "norm_parts", r"tl.abs\((\w+)\)", r"tl.where(\1 != \1, 0.0, \g<0>)"),
+    "an overflow in float32": (torch.float32, "norm_parts", r"(if is_in_range) == 0:", r"\1 == 2:"),
+    "an overflow in float64": (torch.float64, "norm_", r"(= tl.where\(v\d+) != 0,", r"\1 == 2,"),
+    "a NaN": (torch.float32, "norm_parts", r"= (tl.load\(v.*\))\.to", r"= tl.where(\1 != \1, 0.0, \1).to"),
     "a blind probe": (torch.float64, "norm_total", r"tl.store\(probe, \w+", "tl.store(probe, 1.0"),
 }
 

@@ -138,7 +138,7 @@ def test_a_tensor_learning_rate_is_read_on_the_device(case, no_waiting, ran):
 @every_optimizer
 @pytest.mark.parametrize("options", [{}, {"nonfinite": "skip"}], ids=str)
 def test_a_first_step_loads_the_kernels_of_the_second(case, options, monkeypatch, launched):
-    gpu._map_kernels.cache_clear()
+    gpu._sweep_kernels.cache_clear()
     jit.load.cache_clear()
     optimizer = case.ours(parameters(3), **options)
     optimizer.step()

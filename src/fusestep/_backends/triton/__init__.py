@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import NORM_DTYPES, working_dtype
-from fusestep._backends.triton import jit, map_kernel, norm_kernel
+from fusestep._backends.triton import jit, norm_kernel, sweep_kernels
 from fusestep._backends.triton.table import BLOCK, KINDS, upload
-from fusestep._compiler.ir import CACHE_SIZE, Graph
-from fusestep._compiler.passes.scaling import with_passes
+from fusestep._compiler.ir import CACHE_SIZE, Domain, Graph
+from fusestep._compiler.passes.scaling import needs_scaling, with_passes
+from fusestep._compiler.schedule import Sweep
 from fusestep._native import DTYPES, Number, Plan, devices, real_dtypes
 from fusestep._torch_internals.modes import untransformed
 
@@ -38,16 +39,32 @@ def prepare(
     with jit.selected(device):
         tables, scalars = plan.pack(gpu, BLOCK, shared, locate)
         tables = [table for table in tables if admit(*table[:2])]
-        scalars_there, launches = upload(scalars, device), []
-        for graph, codes, (words, entries, blocks) in tables:
-            scalar_stage, element_stage, uniform_count = _map_kernels(graph, passes, codes)
-            table = upload(words, device), entries, len(words) // 8 // entries
-            uniforms = torch.empty(entries * max(uniform_count, 1), dtype=torch.float64, device=device)
-            programs = -(-entries // map_kernel.ENTRIES_A_PROGRAM)
-            launches.append(jit.Launch(scalar_stage, programs, (*table, scalars_there, uniforms)))
-            launches.append(jit.Launch(element_stage, blocks, (*table, blocks, uniforms)))
-        jit.prepare(launches, device)
+        launches = []
+        for graph, codes, table in tables:
+            launches += launches_of(
+                Sweep(Domain.ELEMENT, with_passes(graph, passes), ()), codes, table, scalars, device
+            )
     return partial(_launch, plan, gpu, launches, sum(entries for _, _, (_, entries, _) in tables), locate)
+
+
+def launches_of(
+    sweep: Sweep,
+    codes: bytes,
+    table: tuple[bytes, int, int],
+    scalars: bytes,
+    device: torch.device,
+    ndim: int = 0,
+    more: tuple[Tensor, ...] = (),
+) -> list[jit.Launch]:
+    """Uploads what `Plan.pack` gave, and loads a sweep's kernels. `more` has the further arguments of a schedule's."""
+    (words, entries, blocks), (scalar_stage, *others) = table, _sweep_kernels(sweep, codes, ndim)
+    uniforms = torch.empty(entries * max(len(sweep.graph.uniforms), 1), dtype=torch.float64, device=device)
+    tables = upload(words, device), entries, len(words) // 8 // entries, blocks, upload(scalars, device)
+    arguments = *tables, uniforms, *more
+    launches = [jit.Launch(scalar_stage, -(-entries // sweep_kernels.ENTRIES_A_PROGRAM), arguments)]
+    launches += [jit.Launch(kernel, blocks, arguments) for kernel in others]
+    jit.prepare(launches, device)
+    return launches
 
 
 def scalar_locator(device: torch.device) -> Callable[[Tensor], tuple[int, int]]:
@@ -100,10 +117,9 @@ def probe(gpu: int) -> str | None:
 
 
 @lru_cache(CACHE_SIZE)
-def _map_kernels(graph: Graph, passes: int, codes: bytes) -> tuple[jit.Kernel, jit.Kernel, int]:
-    graph = with_passes(graph, passes)
-    scalar_stage = jit.load(map_kernel.scalar_stage(graph), one_warp=True)
-    return scalar_stage, jit.load(map_kernel.element_stage(graph, real_dtypes(codes))), len(graph.uniforms)
+def _sweep_kernels(sweep: Sweep, codes: bytes, ndim: int) -> list[jit.Kernel]:
+    scalar_stage = jit.load(sweep_kernels.scalar_stage(sweep, ndim), one_warp=True)
+    return [scalar_stage, *map(jit.load, sweep_kernels.element_stages(sweep, real_dtypes(codes), ndim))]
 
 
 @lru_cache(CACHE_SIZE)
@@ -111,4 +127,4 @@ def _norm_kernels(order: float, codes: int, has_fast_float64: bool) -> tuple[jit
     """Returns the two kernels, and whether the probe is another number than the norm."""
     dtypes = {dtype.to_real() for code, dtype in DTYPES.items() if codes >> code & 1}
     first, second = norm_kernel.parts(order, dtypes, has_fast_float64), norm_kernel.total(order, dtypes)
-    return jit.load(first), jit.load(second), norm_kernel.needs_scaling(order, dtypes)
+    return jit.load(first), jit.load(second), needs_scaling(order, dtypes)

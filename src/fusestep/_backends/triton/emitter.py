@@ -70,6 +70,11 @@ class Place(NamedTuple):
     mask: str = ""
     lanes: str = ""  # the elements' places after `at`
 
+    @staticmethod
+    def at(address: str, dtype: torch.dtype, offsets: str, mask: str = "") -> "Place":
+        """Returns the place of the elements at some offsets from an address, which is an integer."""
+        return Place(f"{address}.to(tl.pointer_type({TYPES[dtype]})) + ({offsets})", dtype, mask)
+
 
 class Emitter:
     """Writes one function. Its methods take expressions, and return the names that they gave to results."""
@@ -122,13 +127,14 @@ class Emitter:
             value = f"({value}.to(tl.uint32) << 16).to(tl.float32, bitcast=True)"
         return self.let(f"{value}.to({TYPES[working if place.dtype.is_floating_point else torch.int32]})")
 
-    def store(self, place: Place, value: str) -> None:
+    def store(self, place: Place, value: str, fits_bfloat16: bool = False) -> None:
         """Emits a store, which rounds to the place's dtype."""
         if place.dtype in (torch.float16, torch.bfloat16):
             value = self.let(f"{value}.to(tl.float32)")
         if place.dtype is torch.bfloat16:
             bits = self.let(f"{value}.to(tl.uint32, bitcast=True)")
-            value = self.let(f"tl.where({value} != {value}, 0x7FC0, ({bits} + ({bits} >> 16 & 1) + 0x7FFF) >> 16)")
+            rounded = f"tl.where({value} != {value}, 0x7FC0, ({bits} + ({bits} >> 16 & 1) + 0x7FFF) >> 16)"
+            value = self.let(f"{bits} >> 16" if fits_bfloat16 else rounded)
         self.write(f"tl.store({place.pointers}, {value}.to({TYPES[place.dtype]}), {place.mask or None})")
 
     def find_block(self) -> None:
@@ -152,12 +158,21 @@ class Emitter:
             f"end = tl.minimum(tl.load(entry + {Word.COUNT}), begin + {BLOCK})",
         )
 
-    def sweep(self, tensors: Sequence[tuple[str, torch.dtype]], body: Callable[[list[Place]], None], tail: int) -> None:
+    def sweep(
+        self,
+        tensors: Sequence[tuple[str, torch.dtype]],
+        body: Callable[[list[Place]], None],
+        tail: int,
+        needs_short_offsets: bool = False,
+    ) -> None:
         """Runs `body` over the elements `begin` to `end` of tensors at some addresses. `at` is its tile's first.
 
         Whole tiles of aligned tensors get 128-bit accesses. The rest goes under a mask, `tail` elements at a time.
+        With `needs_short_offsets`, so does all of a tensor whose offsets do not fit in 32 bits.
         """
         is_aligned = f"({' | '.join(address for address, _ in tensors)}) % 16 == 0"
+        if needs_short_offsets:
+            is_aligned = f"({is_aligned}) & (tl.load(entry + {Word.COUNT}) <= {2**31 - 1})"
         last_whole = self.let(f"tl.where({is_aligned}, end - {TILE}, -1)")
         self.write("at = begin")
         for is_whole, width in ((True, TILE), (False, tail)):

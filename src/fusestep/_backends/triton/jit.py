@@ -164,4 +164,4 @@ def _interpreted_libdevice() -> SimpleNamespace:
         return type(widest)(type(widest.handle)(result, widest.handle.dtype), widest.type)
 
     names = {"pow": "power", "atan2": "arctan2"} | {name: name for name in ("exp", "log", "tanh", "fmod")}
-    return SimpleNamespace(**{name: partial(call, getattr(numpy, own)) for name, own in names.items()})
+    return SimpleNamespace(**{name: partial(call, getattr(numpy, theirs)) for name, theirs in names.items()})

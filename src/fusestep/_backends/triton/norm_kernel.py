@@ -1,7 +1,6 @@
-"""A norm in two kernels: a part for each block, then the total. Sums have float64's accuracy and a fixed order.
+"""A norm in two kernels: the norm of each block, and then the norm of those. Each runs all sweeps of `norm_graph`.
 
-Where a sum of powers could leave float64's range, elements are first divided by the largest. A part is then its
-block's norm, and the second half of `parts` holds those largest magnitudes.
+Where the graph scales its elements, the second half of `parts` holds each block's largest magnitude.
 """
 
 import math
@@ -12,15 +11,16 @@ import torch
 
 from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.triton.emitter import TILE, TYPES, Emitter, Place
+from fusestep._backends.triton.reductions import Accumulator
+from fusestep._backends.triton.sweep_kernels import compute, compute_scalars
 from fusestep._compiler.ir import Op
+from fusestep._compiler.passes.scaling import needs_scaling, norm_graph
+from fusestep._compiler.schedule import Sweep, schedule_terms
 from fusestep._native import CODES, Word
 
-Visit = Callable[[str], None]
-Elements = Callable[[Visit], None]  # emits loops that visit each tile of magnitudes
+Tiles = Callable[[Callable[[list[Place]], None]], None]  # emits loops that visit each tile
 
-
-# A float32 sum of squares below this may have lost digits to underflow.
-_SMALLEST_NARROW_SUM = 2.0**-64
+_SMALLEST_NARROW_SUM = 2.0**-64  # a float32 sum of squares below this may have lost digits to underflow
 
 
 def parts(order: float, dtypes: Collection[torch.dtype], has_fast_float64: bool) -> str:
@@ -29,29 +29,15 @@ def parts(order: float, dtypes: Collection[torch.dtype], has_fast_float64: bool)
     e.find_block()
     e.write(f"address = tl.load(entry + {Word.POINTERS})", f"dtype_code = tl.load(entry + {Word.DTYPE})")
 
-    def elements(visit: Visit, working: torch.dtype = torch.float64) -> None:
-        def body(places: list[Place]) -> None:
-            visit(e.let(f"tl.abs({e.load(places[0], working)})"))
-
+    def tiles(visit: Callable[[list[Place]], None]) -> None:
         for dtype in sorted(dtypes, key=CODES.__getitem__):
             with e.within(f"if dtype_code == {CODES[dtype]}"):
-                e.sweep([("address", dtype)], body, TILE)  # the same sums, whatever the alignment
+                e.sweep([("address", dtype)], visit, TILE)  # the same sums, whatever the alignment
 
-    if needs_scaling(order, dtypes):
-        largest = _largest(e, elements)
-        e.write(f"tl.store(parts + blocks + block, {largest})")
-        part = _scaled_norm(e, elements, order, largest)
-    elif order == math.inf:
-        working = working_dtype(dtypes)
-        part = _largest(e, partial(elements, working=working), working)
-    elif has_fast_float64:
-        part = _sum(e, elements, partial(_power, e, order))
-    else:
-        narrow = partial(elements, working=torch.float32)
-        part, is_in_range = _narrow_sum(e, narrow, order, squares_are_exact=torch.float32 not in dtypes)
-        with e.within(f"if {is_in_range} == 0"):
-            e.write(f"{part} = {_sum(e, elements, partial(_power, e, order))}")
-    e.write(f"tl.store(parts + block, {part})")
+    is_scaled = needs_scaling(order, dtypes)
+    working = torch.float64 if is_scaled else working_dtype(dtypes)
+    for half, result in enumerate(_norm(e, order, is_scaled, tiles, working, not (has_fast_float64 or is_scaled))):
+        e.write(f"tl.store(parts + {half} * blocks + block, {result})")
     return str(e)
 
 
@@ -59,74 +45,69 @@ def total(order: float, dtypes: Collection[torch.dtype]) -> str:
     """Returns the source of the kernel that has one program."""
     e = Emitter("fusestep_norm_total", "parts", "blocks", "norm", "probe", "rounded")
 
-    def elements(visit: Visit, first: str = "parts") -> None:
+    def tiles(first: str, visit: Callable[[list[Place]], None]) -> None:
         e.write("at = tl.full([], 0, tl.int64)")
         with e.within("while at < blocks"):
-            places = e.let(f"at + tl.arange(0, {TILE})")
-            visit(e.let(f"tl.load({first} + {places}, {places} < blocks, 0)"))
+            lanes = e.let(f"at + tl.arange(0, {TILE})")
+            visit([Place(f"{first} + {lanes}", torch.float64, e.let(f"{lanes} < blocks"))])
             e.write(f"at += {TILE}")
 
-    if needs_scaling(order, dtypes):
-        probe = _largest(e, partial(elements, first="parts + blocks"))
-        norm = _scaled_norm(e, elements, order, _largest(e, elements))
-    else:
-        norm = probe = _largest(e, elements) if order == math.inf else _power(e, 1 / order, _sum(e, elements, str))
+    norm, *largest = _norm(e, order, needs_scaling(order, dtypes), partial(tiles, "parts"), torch.float64)
+    (probe,) = _norm(e, math.inf, False, partial(tiles, "parts + blocks"), torch.float64) if largest else [norm]
     e.write(f"tl.store(norm, {norm})", f"tl.store(probe, {probe})")
     e.write(f"tl.store(rounded, {norm}.to({TYPES[working_dtype(dtypes)]}))")
     return str(e)
 
 
-def needs_scaling(order: float, dtypes: Collection[torch.dtype]) -> bool:
-    """Returns whether a sum of powers could leave float64's range."""
-    return order != math.inf and (order not in (1, 2) or torch.float64 in dtypes)
+def _norm(
+    e: Emitter, order: float, is_scaled: bool, tiles: Tiles, working: torch.dtype, avoids_float64: bool = False
+) -> list[str]:
+    """Emits the sweeps of a norm, one after another in one program. Returns the graph's terms."""
+    made: dict[str, str] = {}
+
+    def reduce(sweep: Sweep, scalars: dict[int, str], kind: type[Accumulator]) -> str:
+        ((_, index),), total = sweep.graph.element_outputs, kind(e, sweep.temporaries[-1].op, [TILE], working)
+        tiles(lambda tile: total.add(compute(e, sweep.graph, working, scalars, {0: tile[0]})[index], tile[0].mask))
+        return total.result()
+
+    for sweep in schedule_terms(norm_graph(order, is_scaled)).sweeps:
+        scalars = compute_scalars(e, sweep.graph, [], lambda node: made[node.label])
+        if sweep.graph.element_outputs:
+            is_narrow = avoids_float64 and order != math.inf
+            result = made[sweep.graph.operands[-1].name] = reduce(
+                sweep, scalars, _NarrowSum if is_narrow else Accumulator
+            )
+            if is_narrow:
+                with e.within("if is_in_range == 0"):
+                    e.write(f"{result} = {reduce(sweep, scalars, Accumulator)}")
+    return [scalars[index] for _, index in sweep.graph.scalar_outputs]
 
 
-def _largest(e: Emitter, elements: Elements, dtype: torch.dtype = torch.float64) -> str:
-    """Emits the largest magnitude, as a float64. It compares their bits, among which a NaN's are the largest."""
-    width = 8 * dtype.itemsize
-    bits = e.let(f"tl.full([{TILE}], 0, tl.int{width})")
-    mask = 2 ** (width - 1) - 1  # a NaN may come with either sign
-    elements(lambda x: e.write(f"{bits} = tl.maximum({bits}, {x}.to(tl.int{width}, bitcast=True) & {mask})"))
-    return e.let(f"tl.max({bits}, 0).to({TYPES[dtype]}, bitcast=True).to(tl.float64)")
-
-
-def _narrow_sum(e: Emitter, elements: Elements, order: float, squares_are_exact: bool) -> tuple[str, str]:
-    """Returns a block's sum of powers as a float64, and whether it stayed within float32's range.
+class _NarrowSum(Accumulator):
+    """Sums magnitudes or squares for a chip whose float64 is slow. The result holds if `is_in_range`.
 
     Each lane keeps a float32 sum, and in a second float32 what rounding took from it: 48 bits between them.
     """
-    sums, errors, bits = (e.let(f"tl.full([{TILE}], 0, tl.{name})") for name in ("float32", "float32", "int32"))
 
-    def add(x: str) -> None:
-        term = _power(e, order, x)
-        more, less = e.let(f"tl.maximum({sums}, {term})"), e.let(f"tl.minimum({sums}, {term})")
-        e.write(f"{bits} |= {x}.to(tl.int32, bitcast=True)", f"{sums} += {term}")
-        error = e.let(f"{less} - ({sums} - {more})")
-        if order == 2 and not squares_are_exact:  # products of 12-bit halves are
+    def __init__(self, e: Emitter, op: Op, shape: list[int], working: torch.dtype) -> None:
+        self.e, self.op = e, op
+        e.write(f"sums = tl.full({shape}, 0, tl.float32)", "errors = sums", "bits = sums.to(tl.int32)")
+
+    def add(self, terms: str, mask: str) -> None:
+        e, x = self.e, terms  # masked elements are zero
+        term = e.let(f"{x} * {x}") if self.op is Op.SUM_SQUARES else x
+        more, less = e.let(f"tl.maximum(sums, {term})"), e.let(f"tl.minimum(sums, {term})")
+        e.write(f"bits |= {x}.to(tl.int32, bitcast=True) << 1", f"sums += {term}")
+        error = e.let(f"{less} - (sums - {more})")
+        if self.op is Op.SUM_SQUARES:  # products of 12-bit halves are exact
             high = e.let(f"({x}.to(tl.int32, bitcast=True) & -4096).to(tl.float32, bitcast=True)")
             low = e.let(f"{x} - {high}")
             error = e.let(f"{error} + ({high} * {high} - {term} + ({high} + {high}) * {low} + {low} * {low})")
-        e.write(f"{errors} += {error}")
+        e.write(f"errors += {error}")
 
-    elements(add)
-    total = e.let(f"tl.sum({sums}.to(tl.float64) + {errors}.to(tl.float64), 0)")
-    is_large = f"({total} >= {e.constant(_SMALLEST_NARROW_SUM)}) & ({total} < {e.constant(math.inf)})"
-    return total, e.let(f"{is_large} | (tl.max({bits}, 0) == 0)")  # or all elements are zero
-
-
-def _sum(e: Emitter, elements: Elements, term: Callable[[str], str]) -> str:
-    sums = e.let(f"tl.full([{TILE}], 0, tl.float64)")
-    elements(lambda x: e.write(f"{sums} += {term(x)}"))
-    return e.let(f"tl.sum({sums}, 0)")
-
-
-def _scaled_norm(e: Emitter, elements: Elements, order: float, largest: str) -> str:
-    scale = e.let(f"tl.where(({largest} > 0) & ({largest} < {e.constant(math.inf)}), {largest}, 1.0)")
-    powers = _sum(e, elements, lambda x: _power(e, order, e.let(f"{x} / {scale}")))
-    return e.let(f"{_power(e, 1 / order, powers)} * {scale}")
-
-
-def _power(e: Emitter, exponent: float, base: str) -> str:
-    if exponent in (1, 2, 0.5):
-        return e.let({1: base, 2: f"{base} * {base}", 0.5: f"tl.sqrt({base})"}[exponent])
-    return e.apply(Op.POW, torch.float64, base, e.let(f"tl.broadcast({e.constant(exponent)}, {base})[0]"))
+    def result(self) -> str:
+        e = self.e
+        total = e.let("tl.sum(sums.to(tl.float64) + errors.to(tl.float64), 0)")
+        is_large = f"({total} >= {e.constant(_SMALLEST_NARROW_SUM)}) & ({total} < {e.constant(math.inf)})"
+        e.write(f"is_in_range = {is_large} | (tl.max((bits != 0).to(tl.int32), 0) == 0)")  # or all elements are zero
+        return total

@@ -2,12 +2,15 @@
 
 import math
 import sys
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
+import torch
+
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.frontend.values import Value
-from fusestep._compiler.ir import CACHE_SIZE, GRAD, Graph, Op
+from fusestep._compiler.ir import CACHE_SIZE, GRAD, Graph, Op, Operand, Role
 
 NORM_EPSILON = 1e-6  # PyTorch's, so that both clip alike
 TINY = 2.0**-100  # a smaller factor could vanish in float32
@@ -68,6 +71,24 @@ def multiply_in_two_parts(element: Value, factor: Value) -> Value:
     """Returns `element * factor`, for a factor that may be too small for float32."""
     first: Value = factor.tracer.apply(Op.WHERE, factor < TINY, TINY, 1.0)
     return element * first * (factor / first)
+
+
+def needs_scaling(order: float, dtypes: Collection[torch.dtype]) -> bool:
+    """Returns whether a norm's sum of powers could leave float64's range."""
+    return order != math.inf and (order not in (1, 2) or torch.float64 in dtypes)
+
+
+@lru_cache(CACHE_SIZE)
+def norm_graph(order: float, is_scaled: bool) -> Graph:
+    """Returns a graph whose first term is a tensor's norm. If scaled, its second is the largest magnitude."""
+    tracer, operand = Tracer(), Operand(Role.TENSOR)
+    x = tracer.load(operand)
+    if is_scaled:
+        largest = x.norm(math.inf)
+        scale = largest.where((largest > 0) & (largest < math.inf), 1.0)
+        tracer.total((x / scale).norm(order) * scale)
+    tracer.total(largest if is_scaled else x.norm(order))
+    return tracer.graph([operand], (), {})
 
 
 _NAMES = tuple(f"step.{name}" for name in Statistics._fields)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import NamedTuple
 
 import torch
@@ -22,10 +22,9 @@ from fusestep._backends.aten.blocks import block_count
 from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.triton.emitter import TILE
 from fusestep._backends.triton.table import BLOCK
-from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Domain, Graph, Operand, Role
-from fusestep._compiler.passes.scaling import Pass, Statistics, with_passes
-from fusestep._native import DTYPES, Entry, Limit, Path, devices, real_dtypes
+from fusestep._compiler.passes.scaling import Pass, Statistics, norm_graph, with_passes
+from fusestep._native import DTYPES, Entry, Limit, Path, Plan, devices, real_dtypes
 from fusestep._runtime import staged
 from fusestep._runtime.planning import plan_lists, signature_of
 from fusestep._runtime.program import Arguments, Batch
@@ -64,13 +63,14 @@ def _keeping_denormals() -> Iterator[None]:
 def _layouts(ndim: int = 1) -> list[tuple[Shape, int]]:
     """Returns each scratch entry's shape, and by how many elements it is off alignment.
 
-    They reach whole tiles, a tail, the unaligned loop and, unless the check is brief, a second block.
+    They reach whole tiles, a tail, the unaligned loop and, unless the check is brief, a second program. The first
+    vector has whole blocks of codes, so that it can be repeated.
     """
     if ndim > 1:  # several tiles of rows and of columns, and then several partial results for each
         matrices = [((35, 37), 0), ((3, 5), 1), *([] if _IS_BRIEF else [((600, 33), 0), ((33, 600), 1)])]
         batch = (2,) * min(ndim - 2, 2) + (1,) * (ndim - 4)  # for the first two only, to keep the check short
-        return [((batch if at < 2 else (1,) * (ndim - 2)) + own, shift) for at, (own, shift) in enumerate(matrices)]
-    return [((TILE + 37,), 0), *([((53,), 1)] if _IS_BRIEF else [((TILE + 53,), 1), ((BLOCK + TILE + 1,), 0)])]
+        return [((batch if at < 2 else (1,) * (ndim - 2)) + last, shift) for at, (last, shift) in enumerate(matrices)]
+    return [((TILE + TILE // 4,), 0), *([((53,), 1)] if _IS_BRIEF else [((TILE + 53,), 1), ((BLOCK + TILE + 1,), 0)])]
 
 
 def _shape_of(operand: Operand, shape: Shape) -> Shape:
@@ -111,38 +111,34 @@ class _Scratch(NamedTuple):
 @_keeping_denormals()
 def compare_map(gpu: int, sample: Entry, passes: int, codes: bytes, ndim: int) -> str | None:
     """Returns how a kernel's results differ from the interpreter's, or None."""
-    graph, generator, layouts = sample.graph, torch.Generator().manual_seed(0), _layouts(ndim)
+    graph, generator = sample.graph, torch.Generator().manual_seed(0)
     # These are no user's values, which could hide the update: a learning rate of 0, say.
-    own = tuple(0.3 + 0.5 * math.sqrt((index + 0.5) / len(graph.scalars)) for index in range(len(graph.scalars)))
+    numbers = tuple(0.3 + 0.5 * math.sqrt((index + 0.5) / len(graph.scalars)) for index in range(len(graph.scalars)))
     statistics = Statistics(scale=2.0, probe=1.0, max_norm=0.75, norm=3.0, norm_scale=2.0)
-    scalars = (*statistics, *own) if passes else own
+    scalars = (*statistics, *numbers) if passes else numbers
+    kernel = partial(_run_kernel, gpu, sample, passes)
+    interpret = partial(_interpret, with_passes(graph, passes), scalars)
+    drawn = cache(lambda trial: _random_operands(graph, real_dtypes(codes), ndim, numbers, generator))
 
-    @cache
-    def random_operands(trial: int) -> list[_Scratch]:
-        return _random_operands(graph, real_dtypes(codes), layouts, own, generator)
+    def ordinary_trial(trial: int) -> _Trial:
+        return kernel(scalars, drawn(trial)), interpret([[scratch.copy(_HOST) for scratch in drawn(trial)]])[0]
 
-    def copies(trial: int, is_whole: bool) -> list[_Scratch]:
-        return [(scratch if is_whole else scratch.first()).copy(_HOST) for scratch in random_operands(trial)]
-
-    def ordinary_trial(given: tuple[float, ...], is_whole: bool, trial: int) -> _Trial:
-        found = _run_kernel(gpu, sample, passes, given, operands := copies(trial, is_whole))
-        return found, _run_interpreter(with_passes(graph, passes), given, operands)
-
-    # Infinities need a trial of their own only in sums, where a NaN would hide them.
-    extremes = [extreme for extreme in _EXTREMES if graph.is_staged or extreme != "infinities"]
+    def skipped_trial(trial: int) -> _Trial:
+        operands = [scratch.first() for scratch in drawn(trial)]
+        return kernel((*statistics._replace(found_inf=1.0), *numbers), operands), _results(graph, operands)
 
     @cache
     def extreme_trials(trial: int) -> dict[str, _Trial]:
-        cases = [_made_extreme(graph, copies(trial, False), extreme) for extreme in extremes]
-        found = [_run_kernel(gpu, sample, passes, scalars, operands) for operands in cases]
-        expected = _interpret_together(with_passes(graph, passes), scalars, cases)
-        return dict(zip(extremes, zip(found, expected, strict=True), strict=True))
+        cases = [_made_extreme(graph, drawn(trial), extreme) for extreme in extremes]
+        found = [kernel(scalars, operands) for operands in cases]
+        return dict(zip(extremes, zip(found, interpret(cases), strict=True), strict=True))
 
-    if fault := _lasting_fault(map(partial(ordinary_trial, scalars, True), range(_TRIALS))):
+    if fault := _lasting_fault(map(ordinary_trial, range(_TRIALS))):
         return fault
-    skipping = partial(ordinary_trial, (*statistics._replace(found_inf=1.0), *own), False)
-    if passes & Pass.SKIP and (fault := _lasting_fault(map(skipping, range(_TRIALS)))):
+    if passes & Pass.SKIP and (fault := _lasting_fault(map(skipped_trial, range(_TRIALS)))):
         return f"{fault}, for a skipped step"
+    # Infinities need a trial of their own only in sums, where a NaN would hide them.
+    extremes = [extreme for extreme in _EXTREMES if graph.is_staged or extreme != "infinities"]
     for extreme in () if _IS_BRIEF else extremes:
         if fault := _lasting_fault((extreme_trials(trial)[extreme] for trial in range(_TRIALS)), extreme):
             return f"{fault}, for {extreme}"
@@ -159,8 +155,8 @@ def _lasting_fault(trials: Iterator[_Trial], extreme: str | None = None) -> str 
     for trial, (found, expected) in enumerate(trials):
         # A NaN's bits differ from chip to chip, and so do the integers that a codec makes of them.
         has_nan = extreme and any(result.isnan().any() for result in expected.values())
-        for (name, ours), theirs in zip(found.items(), expected.values(), strict=True):
-            if torch.equal(ours, theirs) or (has_nan and not ours.is_floating_point()):
+        for name, theirs in expected.items():
+            if torch.equal(ours := found[name], theirs) or (has_nan and not ours.is_floating_point()):
                 suspects[name] = torch.tensor(False, device=_HOST)
                 continue
             is_wrong = _differ(ours, theirs, extreme)
@@ -175,109 +171,82 @@ def _lasting_fault(trials: Iterator[_Trial], extreme: str | None = None) -> str 
 
 
 def _random_operands(
-    graph: Graph,
-    dtypes: tuple[torch.dtype, ...],
-    layouts: list[tuple[Shape, int]],
-    scalars: tuple[float, ...],
-    generator: torch.Generator,
+    graph: Graph, dtypes: tuple[torch.dtype, ...], ndim: int, scalars: tuple[float, ...], generator: torch.Generator
 ) -> list[_Scratch]:
     """Returns operands on the host. Their state has been through a step, so that what a codec stores fits together."""
     operands = []
     for operand, dtype in zip(graph.operands, dtypes, strict=True):
-        scratch = _Scratch.of([(_shape_of(operand, shape), shift) for shape, shift in layouts], dtype)
+        scratch = _Scratch.of([(_shape_of(operand, shape), shift) for shape, shift in _layouts(ndim)], dtype)
         if operand.domain is Domain.TENSOR:
             scratch.buffer.random_(2, 9, generator=generator)  # it may be a count
         elif dtype.is_floating_point:
             scratch.buffer.uniform_(0.5 if operand.role is Role.STATE else -1.5, 1.5, generator=generator)
         operands.append(scratch)
     if any(operand.role is Role.STATE for operand in graph.operands):
-        # To save time, only the first entry takes that step. The others repeat its first tile's elements and blocks.
-        _run_interpreter(graph, scalars, [scratch.first() for scratch in operands])
+        # To save time, only the first entry takes that step, and the others repeat it.
+        _interpret(graph, scalars, [[scratch.first() for scratch in operands]])
         for operand, scratch in zip(graph.operands, operands, strict=True):
             if operand.role is Role.GRAD:
                 scratch.buffer.uniform_(-1.5, 1.5, generator=generator)
             elif operand.domain in (Domain.ELEMENT, Domain.BLOCK):
                 first, *others = (tensor.view(-1) for tensor in scratch.tensors())
-                tile = first[: _shape_of(operand, (TILE,))[0]]
                 for tensor in others:
-                    tensor.copy_(tile.repeat(len(tensor) // len(tile) + 1)[: len(tensor)])
+                    tensor.copy_(first.repeat(len(tensor) // len(first) + 1)[: len(tensor)])
     return operands
 
 
 def _made_extreme(graph: Graph, operands: list[_Scratch], extreme: str) -> list[_Scratch]:
-    """Returns the operands, after making some floats extreme. Those are in the same places in each trial."""
-    generator = torch.Generator().manual_seed(0)
-    for operand, (buffer, _) in zip(graph.operands, operands, strict=True):
+    """Returns a copy of the first entry in which some floats are extreme, in the same places for each trial."""
+    generator, copies = torch.Generator().manual_seed(0), [scratch.first().copy(_HOST) for scratch in operands]
+    for operand, (buffer, _) in zip(graph.operands, copies, strict=True):
         if operand.domain is not Domain.TENSOR and buffer.is_floating_point():
             factors = torch.tensor(_EXTREMES[extreme](torch.finfo(buffer.dtype)), dtype=torch.float64, device=_HOST)
             chosen = torch.randint(len(factors), buffer.shape, generator=generator, device=_HOST)
             buffer.copy_(buffer * factors[chosen] + 0.0)  # no -0.0, whose maximum with 0.0 may be either
-    return operands
+    return copies
 
 
-def _run_interpreter(graph: Graph, scalars: tuple[float, ...], operands: list[_Scratch]) -> dict[str, Tensor]:
-    """Updates the operands in place, and returns the results."""
-    totals = None
+def _interpret(graph: Graph, scalars: tuple[float, ...], cases: list[list[_Scratch]]) -> list[dict[str, Tensor]]:
+    """Updates the operands of some cases in place, and returns the results of each. They share their scalar state."""
+    lists = [[scratch.tensors() for scratch in operands] for operands in cases]
     if graph.is_staged:
-        plan = plan_lists(signature_of(graph), [scratch.tensors() for scratch in operands], scalars, Path.LOOP)
-        totals = _run_staged(Batch(plan, Arguments(), plan.flagged()))
-    else:
-        for tensors in zip(*(scratch.tensors() for scratch in operands), strict=True):
-            interpreter.run(graph, scalars, tensors)
-    return _results(graph, operands, totals)
-
-
-def _run_staged(batch: Batch) -> Tensor | None:
-    for stage in staged.build(batch):
-        stage.run()
-    return batch.plan.totals
-
-
-def _interpret_together(
-    graph: Graph, scalars: tuple[float, ...], cases: list[list[_Scratch]]
-) -> list[dict[str, Tensor]]:
-    """Does the same for several cases, each one entry of the same shape and scalar state.
-
-    The interpreter's time goes by operations rather than elements, so cases without reductions are laid end to end.
-    """
-    if graph.is_staged:
-        return [_run_interpreter(graph, scalars, operands) for operands in cases]
-    columns = [[scratch.tensors()[0] for scratch in column] for column in zip(*cases, strict=True)]
-    # The last element is repeated up to the end of its block, which leaves the block's maxima as they are.
-    size, block = len(columns[0][0]), graph.block_size or 1
-    indices = torch.arange(block_count(size, block) * block, device=_HOST).clamp(max=size - 1)
-    joined = [
-        column[0].clone()
-        if operand.domain is Domain.TENSOR
-        else torch.cat([tensor if operand.domain is Domain.BLOCK else tensor[indices] for tensor in column])
-        for operand, column in zip(graph.operands, columns, strict=True)
-    ]
-    interpreter.run(graph, scalars, joined, indices.int().repeat(len(cases)))
-    for column, whole in zip(columns, joined, strict=True):
-        for case, tensor in enumerate(column):
-            tensor.copy_(whole.view(len(cases), -1)[case, : len(tensor)] if tensor.dim() else whole)
-    return [_results(graph, operands, None) for operands in cases]
+        plans = [plan_lists(signature_of(graph), tensors, scalars, Path.LOOP) for tensors in lists]
+        return list(map(partial(_results, graph), cases, (_run_staged(plan, Arguments()) for plan in plans)))
+    # The interpreter's time goes by operations rather than elements, so an entry's cases are laid end to end.
+    for entry in range(len(cases[0][0].places)):
+        columns = [[tensors[entry] for tensors in operand] for operand in zip(*lists, strict=True)]
+        joined = [torch.cat(column) if column[0].dim() else column[0].clone() for column in columns]
+        indices = torch.arange(len(columns[0][0]), dtype=torch.int32, device=_HOST).repeat(len(cases))
+        interpreter.run(graph, scalars, joined, indices)
+        for column, whole in zip(columns, joined, strict=True):
+            for tensor, part in zip(column, whole.chunk(len(cases)) if whole.dim() else repeat(whole), strict=False):
+                tensor.copy_(part)
+    return [_results(graph, operands) for operands in cases]
 
 
 def _run_kernel(
     gpu: int, sample: Entry, passes: int, scalars: tuple[float, ...], operands: list[_Scratch]
 ) -> dict[str, Tensor]:
     """Updates copies of the operands, and returns the results."""
-    device, totals = devices.device_at(gpu), None
+    device = devices.device_at(gpu)
     copies = [scratch.copy(device) for scratch in operands]
     # Every other scalar is read from the device.
     given = tuple(torch.tensor(x, dtype=torch.float64, device=device) if at % 2 else x for at, x in enumerate(scalars))
     plan = plan_lists(sample.signature, [scratch.tensors() for scratch in copies], passes=passes)
-    if plan.staged_devices:
-        totals = _run_staged(Batch(plan, Arguments(passes, given), []))
     for number in devices.gpus_in(plan.mapped_devices):
         triton.prepare(plan, number, passes, given, lambda graph, codes: True)()
-    return _results(sample.graph, copies, totals)
+    return _results(sample.graph, copies, _run_staged(plan, Arguments(passes, given)) if plan.staged_devices else None)
 
 
-def _results(graph: Graph, operands: list[_Scratch], totals: Tensor | None) -> dict[str, Tensor]:
+def _run_staged(plan: Plan, arguments: Arguments) -> Tensor | None:
+    for stage in staged.build(Batch(plan, arguments, plan.flagged())):
+        stage.run()
+    return plan.totals
+
+
+def _results(graph: Graph, operands: list[_Scratch], totals: Tensor | None = None) -> dict[str, Tensor]:
     """Returns each operand's buffer by name, on the host, and the sums over all entries if there are any."""
-    results = {own.name: scratch.buffer.cpu() for own, scratch in zip(graph.operands, operands, strict=True)}
+    results = {operand.name: buffer.cpu() for operand, (buffer, _) in zip(graph.operands, operands, strict=True)}
     return results if totals is None else results | {"a sum over all tensors": totals.cpu().float()}
 
 
@@ -292,9 +261,6 @@ def _differ(found: Tensor, expected: Tensor, extreme: str | None) -> Tensor:
     return ~torch.isclose(found.double(), expected.double(), relative, absolute, equal_nan=True)
 
 
-_READ = Tracer().graph([Operand(Role.TENSOR)], (), {})
-
-
 @_keeping_denormals()
 def compare_norm(gpu: int, order: float, codes: int) -> str | None:
     """Returns how the norm's kernels differ from PyTorch's operations, or None."""
@@ -303,7 +269,7 @@ def compare_norm(gpu: int, order: float, codes: int) -> str | None:
         tensors = [tensor for scratch in operands for tensor in scratch.tensors()]
         expected = float(operations.norm(tensors, order, _HOST, multi_tensor=False))
         copies = [tensor for scratch in operands for tensor in scratch.copy(devices.device_at(gpu)).tensors()]
-        plan = plan_lists(signature_of(_READ), [copies])
+        plan = plan_lists(signature_of(norm_graph(order, False)), [copies])
         (number,) = devices.gpus_in(plan.measured_devices)
         norm, probe, rounded = (result.cpu() for result in triton.norm(plan, number, order))
         is_right = math.isclose(norm, expected, rel_tol=1e-6 / min(order, 1)) and rounded == norm.to(rounded.dtype)

@@ -5,7 +5,7 @@ along which its result does not vary. All sums are in float64, in an order that 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate, takewhile
@@ -23,6 +23,7 @@ class Indexing(NamedTuple):
     op: Op | None  # LOAD if the stage reads it, the reduction that makes it, or None if it is simply stored
     varies: tuple[bool, ...]  # along each loop, innermost first
     is_contiguous: bool  # along a run
+    is_float32: bool  # or else float64
 
 
 class Loops(NamedTuple):
@@ -43,17 +44,19 @@ def accesses_in_loops(stage: Sweep) -> list[tuple[int, Temporary, bool]]:
     return [access for access in stage.accesses() if stage.graph.operands[access[0]].domain is Domain.ELEMENT]
 
 
-def loops_of(stage: Sweep, dims: list[int], width: int) -> tuple[Loops, bytes]:
+def loops_of(stage: Sweep, dims: list[int], width: int, in_float32: Container[int] = ()) -> tuple[Loops, bytes]:
     """Returns the loops along some dimensions, and the lengths and strides that their kernel is to be given.
 
     A dimension, a length and a stride are each a bit mask of the axes whose sizes are to be multiplied.
+    `in_float32` has the nodes of the temporaries that are not float64.
     """
     temporaries, extents = [], list(dims)
     for position, temporary, is_written in accesses_in_loops(stage):
         domain = int(temporary.domain) & sum(dims)
         strides = [domain & (dim & -dim) - 1 for dim in dims]  # a temporary is contiguous
         op = Op.LOAD if not is_written else temporary.op if temporary.op in REDUCTIONS else None
-        temporaries.append(Indexing(position, op, tuple(bool(domain & dim) for dim in dims), not strides[0]))
+        varies = tuple(bool(domain & dim) for dim in dims)
+        temporaries.append(Indexing(position, op, varies, not strides[0], temporary.node in in_float32))
         extents += strides
     return Loops(len(dims), width, stage.domain is not Domain.ELEMENT, tuple(temporaries)), bytes(extents)
 
@@ -129,7 +132,8 @@ class _Temporary:
 
     def __init__(self, nest: Nest, indexing: Indexing, base: Any, strides: list[Any]) -> None:
         self.nest, self.e, self.base, self.strides = nest, nest.e, base, strides
-        _, self.op, self.varies, self.is_contiguous = indexing
+        _, self.op, self.varies, self.is_contiguous, is_float32 = indexing
+        self.stored = F32 if is_float32 else F64
         self.join = partial(self.e.apply, Op.MAXIMUM if self.op is Op.AMAX else Op.ADD)
         self.is_scattered = nest.is_flat and any(self.varies)
         # The number of inner loops across which it keeps its place. An unrolled run is no loop.
@@ -147,13 +151,13 @@ class _Temporary:
         if not self.varies[dim]:
             return address
         is_unit = self.is_contiguous and not dim
-        return self.e.at(address, F64, steps if is_unit else self.e.mul(steps, self.strides[dim]))
+        return self.e.at(address, self.stored, steps if is_unit else self.e.mul(steps, self.strides[dim]))
 
     def enter(self, dim: int, address: Any) -> None:
         """Emits what comes before the loop along a dimension."""
         self.address = address
         if not dim and self.op is Op.LOAD and not self.varies[0]:
-            self.single = self.e.load(address, typ=F64)
+            self.single = self.e.load(address, typ=self.stored)
         for (_, lanes), accumulator in self.accumulators.items() if dim + 1 == self.held else ():
             # Adding to -0 changes nothing, so LLVM leaves that out.
             self.e.store(self.e.splat(F64(-math.inf if self.op is Op.AMAX else -0.0), lanes), accumulator)
@@ -185,12 +189,12 @@ class _Temporary:
         values = e.either(
             self._is_in_one_run(at, lanes),
             lambda: self._read(self._address_of(at), lanes),
-            lambda: e.loop(I64(0), I64(lanes), 1, one_lane, vector(F64, lanes)(None))[1],
+            lambda: e.loop(I64(0), I64(lanes), 1, one_lane, vector(self.stored, lanes)(None))[1],
         )
         return e.convert(values, element)
 
     def store(self, at: Any, value: Any, is_bfloat16: bool) -> None:
-        e, lanes, wide = self.e, lanes_of(value), self.e.convert(value, F64)
+        e, lanes, wide = self.e, lanes_of(value), self.e.convert(value, self.stored)
         terms = e.fmul(wide, wide) if self.op is Op.SUM_SQUARES else wide
 
         def one_lane(lane: Any) -> None:
@@ -227,12 +231,12 @@ class _Temporary:
     def _read(self, address: Any, lanes: int) -> Any:
         e = self.e
         if lanes == 1 or not self.varies[0]:
-            return e.splat(e.load(address, typ=F64), lanes)
+            return e.splat(e.load(address, typ=self.stored), lanes)
         if self.is_contiguous:
-            return e.load(address, typ=vector(F64, lanes), align=8)
-        values = vector(F64, lanes)(None)
+            return e.load(address, typ=vector(self.stored, lanes), align=4)
+        values = vector(self.stored, lanes)(None)
         for lane in range(lanes):
-            values = e.insert_element(values, e.load(self.moved(address, 0, I64(lane)), typ=F64), I32(lane))
+            values = e.insert_element(values, e.load(self.moved(address, 0, I64(lane)), typ=self.stored), I32(lane))
         return values
 
     def _write(self, address: Any, values: Any) -> None:
@@ -243,7 +247,7 @@ class _Temporary:
         if self.op in REDUCTIONS:
             values = self.join(self._read(address, lanes), values)
         if lanes == 1 or self.is_contiguous:
-            e.store(values, address, align=8)
+            e.store(values, address, align=4)
             return
         for lane in range(lanes):
             e.store(e.extract_element(values, I32(lane)), self.moved(address, 0, I64(lane)))

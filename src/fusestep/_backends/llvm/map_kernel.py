@@ -138,6 +138,8 @@ def _element_stage(
         if node.op is Op.INDEX:
             order = PairedStream.ORDER if is_paired and lanes == PairedStream.LANES else range(lanes)
             return e.offset_by(e.trunc(e.add(first_index, at), I32), order)
+        if node.op in (Op.MAXIMUM, Op.MINIMUM) and _is_ordinary_float(graph.nodes[node.args[1]]):  # one instruction
+            return e.select(e.fcmp_ordered("<" if node.op is Op.MAXIMUM else ">", *args), *args[::-1])
         return _apply(e, apply, node, args, STORED[working], target)
 
     def store(place: int, index: int, at: Any, value: Any) -> None:
@@ -194,6 +196,11 @@ def _apply(e: Emitter, apply: Callable[..., Any], node: Node, args: list[Any], w
     if node.op is Op.FROM_BITS:
         return e.convert(e.bitcast(args[0], like(args[0], F32)), working)
     return apply(node.op, *args)
+
+
+def _is_ordinary_float(node: Node) -> bool:
+    """Returns whether a node is a constant that is neither a NaN, nor in float32 a zero, whose sign could differ."""
+    return node.op is Op.CONSTANT and node.dtype is DType.FLOAT and abs(node.constant) > 2.0**-126
 
 
 def _loop(e: Emitter, begin: Any, end: Any, lanes: int, load: Callable[[Any], Any], body: Callable[..., None]) -> Any:

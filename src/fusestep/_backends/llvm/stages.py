@@ -14,12 +14,13 @@ from torch import Tensor
 
 from fusestep._backends import llvm
 from fusestep._backends.counters import counts
+from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.llvm.loops import accesses_in_loops, loops_of
 from fusestep._backends.llvm.map_kernel import uses_blocks
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import Schedule, Sweep, Temporary, schedule, schedule_terms, without_unit_axes
-from fusestep._native import Limit, Number, Plan
+from fusestep._native import Limit, Number, Plan, real_dtypes
 from fusestep._native._C import Access
 
 _ALL_AXES = (1 << Limit.MAX_DIMS) - 1
@@ -78,12 +79,14 @@ def compile_for(
         graph = without_unit_axes(graph, _ALL_AXES - sum(1 << axis for axis in order))
     program = (schedule_terms if of_terms else schedule)(graph)
     slots: dict[int, int] = {}
+    working = working_dtype(real_dtypes(codes)[position] for position in graph.operands_in(Domain.ELEMENT))
+    in_float32 = _read_only_by_elements(program) if working is torch.float32 else ()
     stages, kernels, is_backward = [], [], True
     for stage in program.sweeps:
         is_backward ^= stage.domain is Domain.ELEMENT  # each pass begins with what the last one left in the cache
         dims = _merged_axes(stage, order)
         is_unrolled = len(dims) > 1 and dims[0] == 1 << order[0] and not uses_blocks(stage.graph)
-        loops, extents = loops_of(stage, dims, width if is_unrolled else 0)
+        loops, extents = loops_of(stage, dims, width if is_unrolled else 0, in_float32)
         kernels.append(llvm.map_kernel_for(stage.graph, 0, codes, False, loops))
         accesses = [struct.pack("3i", *_access(temporary, writes, slots)) for _, temporary, writes in stage.accesses()]
         scalar_outputs = sum(1 << position for position, _ in stage.graph.scalar_outputs)
@@ -93,6 +96,13 @@ def compile_for(
         stages.append(_STAGE.pack(*kernels[-1][:2], scalar_outputs, *chunking, *lists))
     head = _PROGRAM.pack(len(slots), max(kernel[2] for kernel in kernels), len(stages))
     return _Compiled(bytearray().join([head, *stages]), program, slots, kernels)
+
+
+def _read_only_by_elements(program: Schedule) -> set[int]:
+    """Returns the nodes of the temporaries that can be rounded once, as they are stored, and not at each element."""
+    accesses = [(stage, *access[1:]) for stage in program.sweeps for access in accesses_in_loops(stage)]
+    wide = {x.node for stage, x, is_written in accesses if not is_written and stage.domain is not Domain.ELEMENT}
+    return {x.node for _, x, _ in accesses if x.op not in REDUCTIONS} - wide
 
 
 def _access(temporary: Temporary, is_written: bool, slots: dict[int, int]) -> tuple[int, int, int]:

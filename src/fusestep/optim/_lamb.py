@@ -57,8 +57,9 @@ class Lamb(Base):
         step = state["step"] = state["step"] + 1
         exp_avg = state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1 if grad_averaging else 1) * grad
         exp_avg_sq = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * grad * grad
-        if bias_correction:
-            exp_avg, exp_avg_sq = exp_avg * (1 / (1 - beta1**step)), exp_avg_sq * (1 / (1 - beta2**step))
+        if bias_correction:  # both corrections in one factor, as in the Adam paper's faster form
+            root = (1 - beta2**step).sqrt()
+            exp_avg, eps = exp_avg * (root / (1 - beta1**step)), eps * root
 
         update = exp_avg / (exp_avg_sq.sqrt() + eps)
         if caution:

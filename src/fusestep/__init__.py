@@ -9,8 +9,8 @@ check_requirements()
 launch_if_asked()  # before torch is imported
 
 from fusestep import optim
+from fusestep._integrations.adopting import convert
 from fusestep._integrations.backward import step_in_backward
-from fusestep._integrations.converting import convert
 from fusestep._integrations.explain import explain
 from fusestep._integrations.patching import patch
 from fusestep._integrations.scaler import GradScaler

@@ -21,7 +21,7 @@ from torch import nn
 
 import fusestep
 from fusestep import optim
-from fusestep._integrations.converting import COUNTERPARTS
+from fusestep._integrations.counterparts import COUNTERPARTS
 from fusestep.optim import _newton_schulz
 
 NAMES = [kind.__name__ for kind in COUNTERPARTS]

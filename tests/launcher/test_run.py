@@ -130,7 +130,7 @@ def work(rank):
 if __name__ == "__main__":
     print(torch.get_num_threads())
     params = [torch.ones(2, requires_grad=True), torch.ones(4)[::2].requires_grad_(), torch.ones(2, requires_grad=True)]
-    optimizers = torch.optim.Adam(params[:2]), Signed(params[2:], {}), torch.optim.RMSprop(params[2:], foreach=False)
+    optimizers = torch.optim.Adam(params[:2]), Signed(params[2:], {}), torch.optim.RMSprop(params[1:2])
     for _ in range(5):
         sum(params).sum().backward()
         torch.nn.utils.clip_grad_norm_(params, 1.0)
@@ -148,9 +148,31 @@ def test_training_is_patched_in_workers_too_and_the_report_names_what_was_not(tm
         "fusestep (process N): torch.optim.sgd.SGD: 1 step, 1 of 1 tensor update on kernels",
         "fusestep: torch.optim.adam.Adam: 5 steps, 5 of 10 tensor updates on kernels",
         "fusestep: torch.optim.rmsprop.RMSprop took no kernels in 5 steps: fusestep.explain(optimizer) says why",
-        "fusestep: __main__.Signed took no kernels in 5 steps: it has its own step, which fusestep has no kernel for",
+        "fusestep: __main__.Signed took no kernels in 5 steps: it has its own step",
         "fusestep: clipping: 5 calls, 15 of 15 gradients on kernels",
     ]
+
+
+WITH_OPTIONS = """
+import sys, torch
+param = torch.ones(5000, dtype=torch.bfloat16, requires_grad=True)
+optimizer = torch.optim.AdamW([param], fused=False)
+for value in (1.0, float("nan")):
+    param.grad = torch.full_like(param, value)
+    optimizer.step()
+state = optimizer.state[param]
+print(sys.argv[1:], int(state["step"]), state["exp_avg"].nbytes // 5000, "remainder" in state)
+"""
+
+
+def test_step_options_come_before_the_script_and_reach_its_optimizers(tmp_path):
+    (tmp_path / "train.py").write_text(WITH_OPTIONS)
+    options = "--state-bits", "8", "--precision=full", "-m", "--nonfinite", "skip"
+    result = python(tmp_path, *RUN, *options, "train", "--precision", "bf16")
+    assert result.stdout == "['--precision', 'bf16'] 1 1 True\n", result.stderr
+    assert result.stderr == "fusestep: torch.optim.adamw.AdamW: 1 step, 1 of 1 tensor update on kernels\n"
+    refused = python(tmp_path, *RUN, "--state-bits", "4", "train.py")
+    assert refused.returncode == 2 and "--state-bits: invalid choice: 4" in refused.stderr
 
 
 OWN = """

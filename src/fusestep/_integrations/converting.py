@@ -1,107 +1,111 @@
-"""Makes an existing PyTorch optimizer one of fusestep's, by changing its class."""
+"""Puts an existing optimizer on one of fusestep's rules, by changing its class."""
 
 import copy
 import copyreg
 import inspect
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from fusestep import optim
-from fusestep._integrations.foreign import class_name, is_instance
-from fusestep._integrations.wrappers import ACCELERATES_WRAPPER, innermost
-from fusestep._runtime.groups import params_of
+from fusestep._integrations.counterparts import COUNTERPARTS, counterpart_of, known_base
+from fusestep._integrations.counterparts.base import Counterpart, Quantized
+from fusestep._runtime.groups import IGNORES_FLAGS, params_of
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT
-from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, check_options, without_auto_bits
+from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, without_auto_bits
 from fusestep._runtime.planning import checked_settings
 from fusestep._runtime.state import conversion
 from fusestep._runtime.state.migrations import HIDDEN_KEY, OPTIONS_KEY
 from fusestep._runtime.state.storage import IGNORES_GROUPS, Storage
 from fusestep._runtime.state.store import Hidden, Store
 from fusestep._torch_internals.optimizers import has_own_step, renew_step_wrapper, unwrapped_step
+from fusestep._torch_internals.tensors import base_of
 from fusestep.optim._base import Base
-from fusestep.optim._transformers_adafactor import TransformersAdafactor
-
-if TYPE_CHECKING:
-    from fusestep.optim._typing import StepOptions, Unpack
-
-_Optimizer = TypeVar("_Optimizer", bound=Optimizer)
-
-COUNTERPARTS: dict[type[Optimizer], type[Base]] = {
-    getattr(torch.optim, name): ours
-    for name in torch.optim.__all__
-    if isinstance(ours := getattr(optim, name), type) and issubclass(ours, Base)
-}
-"""fusestep's class for each of PyTorch's."""
-
-_OF_OTHER_PACKAGES = {"transformers.optimization.Adafactor": TransformersAdafactor}  # by name, to import nothing
-_UNDER_PATCH = AS_ADOPTED | {IGNORES_GROUPS: True}
 
 
-def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimizer:
-    """Makes a PyTorch optimizer one of fusestep's, in place and at any point of a run. Returns it.
+def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = False) -> None:
+    """Gives an optimizer that has no `rule_refusal` its counterpart's step and these options, or changes nothing.
 
-    Its state, groups and hooks stay, and so do the schedulers and wrappers that hold it. The wrappers of accelerate and
-    Lightning, and a ZeroRedundancyOptimizer, have the optimizer inside them converted.
-
-    Args:
-        optimizer: of a class that fusestep has too, or of a subclass that leaves `step` alone.
-        options: `max_grad_norm`, `norm_type`, `nonfinite`, `precision`, `state_bits` and `lazy`. Those not given keep
-            their values. So `precision` stays PyTorch's rounding, None, unless you pass "auto".
+    `in_disguise`, its type still equals its class, and step options are neither attributes nor keys of its groups.
     """
-    if unknown := options.keys() - DEFAULT_OPTIONS.keys():
-        raise TypeError(f"convert() takes {', '.join(DEFAULT_OPTIONS)}, but got {min(unknown)}")
-    inner = innermost(optimizer)
-    if not isinstance(inner, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(inner)}")
-    if reason := _step_reason(inner):
-        raise TypeError(
-            f"cannot convert {class_name(inner)}: {reason}. If it wraps another optimizer, convert that one, before "
-            "other code gets it. An element-wise update can be written on fusestep.optim.Base"
-        )
-    if reason := _attribute_reason(inner) or _layout_reason(inner):
-        raise ValueError(f"cannot convert {class_name(inner)}: {reason}")
-    kind = _converted_class(inner)
-    check_options(options)
-    chosen = without_auto_bits(options)
-    present = {name: inner._step_options[name] for name in AS_ADOPTED} if isinstance(inner, Base) else dict(AS_ADOPTED)
-    checked_settings(kind._rule, inner.param_groups, present | chosen)
+    kind = _lookalike_of(optimizer.__class__) if in_disguise else _converted_class(optimizer)
+    chosen, groups, states = without_auto_bits(options), optimizer.param_groups, optimizer.state
+    if isinstance(optimizer, Base):
+        present = {name: value for name, value in optimizer._step_options.items() if name != IGNORES_GROUPS}
+    else:
+        present = AS_ADOPTED | {IGNORES_FLAGS: True} | ({IGNORES_GROUPS: True} if in_disguise else {})
+    if is_translated := issubclass(kind, Counterpart) and not isinstance(optimizer, Base):
+        chosen = kind.implied_options(optimizer) | chosen
+        groups = [group | kind.group_additions(optimizer, index) for index, group in enumerate(groups)]
+        states = {p: kind._translate_state(dict(states[p]), p) for p in params_of(groups) if states.get(p)}
+    checked_settings(kind._rule, groups, present | chosen)
 
-    store = Store(
-        kind._rule, inner.param_groups, inner.state, present, inner._hidden if isinstance(inner, Base) else Hidden()
-    )
+    store = Store(kind._rule, groups, states, present, optimizer._hidden if isinstance(optimizer, Base) else Hidden())
     with Uninterrupted():
         conversion.assign(store, {name: chosen[name] for name in Storage._fields if name in chosen})
-        _change_class(inner, kind, present | chosen, store.hidden)
-    if is_instance(optimizer, ACCELERATES_WRAPPER):
-        optimizer.__setstate__({})  # under a scaler it keeps the bound `step`, and takes it anew here
-    return optimizer
+        if is_translated:
+            _take_translated(optimizer, store)
+        _change_class(optimizer, kind, present | chosen, store.hidden)
 
 
-def unsupported_reason(optimizer: Optimizer) -> str | None:
-    """Returns why `convert` would refuse this optimizer, or None."""
-    if reason := _step_reason(optimizer) or _attribute_reason(optimizer) or _layout_reason(optimizer):
+def rule_refusal(optimizer: Optimizer, in_disguise: bool = False) -> str | None:
+    """Returns why no rule of fusestep's can take this optimizer's place, or None."""
+    if isinstance(optimizer, Base):
+        return _attribute_reason(optimizer) or _layout_reason(optimizer)
+    kind = type(optimizer)
+    ours = counterpart_of(theirs := known_base(kind) or kind)
+    if ours is None or has_own_step(kind, theirs):
+        return "it has its own step"
+    if kind is not theirs and (in_disguise or changes_format(theirs)):  # it may rely on its base's internals
+        return "it is a subclass"
+    reason = replacement_reason(optimizer) or _attribute_reason(optimizer) or _layout_reason(optimizer)
+    if reason or (reason := ours.refusal(optimizer) if issubclass(ours, Counterpart) else None):
         return reason
+    additions = getattr(ours, "group_additions", Counterpart.group_additions)
     try:
-        checked_settings(_converted_class(optimizer)._rule, optimizer.param_groups, _UNDER_PATCH)
+        groups = [group | additions(optimizer, index) for index, group in enumerate(optimizer.param_groups)]
+        checked_settings(ours._rule, groups, AS_ADOPTED | {IGNORES_GROUPS: True})
     except (TypeError, ValueError) as error:
         return str(error)
     return None
 
 
-def convert_in_disguise(optimizer: Optimizer) -> None:
-    """Converts an optimizer whose class has a counterpart, so that its type still equals that class."""
-    original: Any = type(optimizer)
-    _change_class(optimizer, _lookalike_of(original), _UNDER_PATCH, Hidden())
+def replacement_reason(optimizer: Optimizer) -> str | None:
+    """Returns which replacement of other code's would be bypassed if this optimizer changed its class, or None."""
+    theirs = known_base(type(optimizer))
+    for name in ("step", "zero_grad") if theirs else ():
+        if not _is_defined_in(getattr(theirs, name), ("torch.", theirs.__module__.partition(".")[0] + ".")):
+            return f"other code has replaced `{name}` on PyTorch's class, and would no longer be called"
+    if unwrapped_step(optimizer) is not type(optimizer).step:
+        return "other code has replaced its `step`, and would go on calling the old one"
+    return None
 
 
-def counterpart_of(kind: type) -> Any:
-    """Returns fusestep's class for one of PyTorch's or of another package, or None. A subclass has none."""
-    return COUNTERPARTS.get(kind) or _OF_OTHER_PACKAGES.get(f"{kind.__module__}.{kind.__qualname__}")
+def changes_format(kind: type) -> bool:
+    """Returns whether a class has a counterpart whose checkpoints it could not load."""
+    return bool(getattr(counterpart_of(kind), "changes_format", False))
+
+
+def _take_translated(optimizer: Optimizer, store: Store) -> None:
+    """Copies a store's groups and states into the optimizer's own dicts, which other code may hold."""
+    for group, new in zip(optimizer.param_groups, store.groups, strict=True):
+        group.update(new)
+    for param, state in store.states.items():
+        optimizer.state[param].clear()
+        optimizer.state[param].update({key: _standing_alone(value) for key, value in state.items()})
+
+
+def _standing_alone(value: Any) -> Any:
+    """Returns state that no longer leads to the other package's tensors."""
+    if isinstance(value, Quantized):
+        return value.decoded()
+    is_view = isinstance(value, Tensor) and base_of(value) is not value
+    return value.clone(memory_format=torch.contiguous_format) if is_view else value
 
 
 def _change_class(optimizer: Optimizer, kind: type[Base], options: dict[str, Any], hidden: Hidden) -> None:
@@ -111,21 +115,6 @@ def _change_class(optimizer: Optimizer, kind: type[Base], options: dict[str, Any
     vars(optimizer).update(_step_options=dict(options), _hidden=hidden)
     if was_pytorchs:
         renew_step_wrapper(optimizer)
-
-
-def _step_reason(optimizer: Optimizer) -> str | None:
-    if isinstance(optimizer, Base):
-        return None
-    kind = type(optimizer)
-    theirs = _known_base(kind)
-    for name in ("step", "zero_grad") if theirs else ():
-        if not _is_defined_in(getattr(theirs, name), ("torch.", theirs.__module__)):
-            return f"other code has replaced `{name}` on PyTorch's class, and would no longer be called"
-    if theirs is None or has_own_step(kind, theirs):
-        return "it has its own step, which fusestep has no kernel for"
-    if unwrapped_step(optimizer) is not kind.step:
-        return "other code has replaced its `step`, and would go on calling PyTorch's"
-    return None
 
 
 def _is_defined_in(function: Any, modules: tuple[str, ...]) -> bool:
@@ -157,11 +146,6 @@ def _converted_class(optimizer: Optimizer) -> type[Base]:
     return COUNTERPARTS.get(original) or _with_our_step(original)
 
 
-def _known_base(kind: type) -> Any:
-    """Returns the nearest base class that fusestep has a counterpart of, or None."""
-    return next((base for base in kind.__mro__ if counterpart_of(base)), None)
-
-
 class Disguised:
     """Goes first among the bases of a class that cannot be imported, and pickles as the one that it stands for."""
 
@@ -175,6 +159,7 @@ class Disguised:
         if self._has_options():
             return _blank, (self.original,), state
         del state[OPTIONS_KEY], state[HIDDEN_KEY]  # so that it loads without fusestep
+        state["state"] = _as_its_class_keeps_it(self, state["state"])
         return copyreg._reconstructor, (self.original, object, None), state  # type: ignore[attr-defined] # noqa: SLF001
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -211,7 +196,7 @@ class _Absent:
 @cache
 def _with_our_step(original: type[Optimizer]) -> type[Base]:
     """Returns a subclass of a user's or another package's class, with its counterpart's step and the step options."""
-    ours = counterpart_of(_known_base(original))
+    ours = counterpart_of(known_base(original))
     return type(original.__name__, (Disguised, original, ours), _members(original))
 
 
@@ -223,16 +208,26 @@ def _lookalike_of(original: Any) -> type[Base]:
     return cast(type[Base], _EqualToOriginal(original.__name__, bases, members))
 
 
-def _revert(optimizer: Any, _: Exception) -> None:
+def _revert(optimizer: Any, refusal: Exception) -> None:
     """Gives an optimizer its own class back, which takes this step and all later ones as it would without `patch()`."""
+    if optimizer._has_options():
+        raise refusal
+    optimizer.state.update(_as_its_class_keeps_it(optimizer, optimizer.state))
     optimizer.__class__ = optimizer.original
     renew_step_wrapper(optimizer)
     with torch.no_grad():  # the hooks are running already
         inspect.unwrap(type(optimizer).step)(optimizer)
 
 
+def _as_its_class_keeps_it(optimizer: Any, states: Any) -> Any:
+    if not isinstance(optimizer, Counterpart):
+        return states
+    return defaultdict(dict, {param: optimizer.exported_state(state) for param, state in states.items()})
+
+
 def _members(original: type[Optimizer]) -> dict[str, Any]:
-    return {"original": original, "step": Base.step, "__module__": original.__module__}
+    members = {"original": original, "step": Base.step, "__module__": original.__module__}
+    return members | ({"load_state_dict": counterpart_of(original).load_state_dict} if changes_format(original) else {})
 
 
 def _blank(original: Any) -> Base:

@@ -5,7 +5,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import convert, convert_in_disguise, counterpart_of, unsupported_reason
+from fusestep._integrations.adopting import convert, reason_for_leaving
+from fusestep._integrations.converting import changes_format, put_on_rule
+from fusestep._integrations.counterparts import counterpart_of
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.wrappers import innermost, stepping_optimizers
 from fusestep.optim._base import Base
@@ -14,8 +16,12 @@ _warned: set[str] = set()
 
 
 def warn_left_alone(subject: str, reason: str) -> None:
-    """Warns, once in a process, that `subject` is not sped up."""
-    message = f"fusestep leaves {subject} as it is: {reason}"
+    """Warns that `subject` is not sped up."""
+    warn_once(f"fusestep leaves {subject} as it is: {reason}")
+
+
+def warn_once(message: str) -> None:
+    """Warns, unless this process has given the same warning."""
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, stacklevel=2)
@@ -38,15 +44,20 @@ def convert_if_supported(optimizer: Any, options: dict[str, Any], keep_type: boo
         keep_type: convert as `patch()` does, for a framework that looks the optimizer's type up.
     """
     if options:
+        if changes_format(type(inner := innermost(optimizer))) and (
+            reason := reason_for_leaving(inner, options, False)
+        ):
+            raise TypeError(f"cannot convert {class_name(inner)}: {reason}")
         convert(optimizer, **options)
         return
     for inner in stepping_optimizers(optimizer):
         if isinstance(inner, Base) and keep_type:
             continue
-        if reason := unsupported_reason(inner) if isinstance(inner, Optimizer) else "it is no torch.optim.Optimizer":
+        is_known = isinstance(inner, Optimizer)
+        if reason := reason_for_leaving(inner, {}, False) if is_known else "it is no torch.optim.Optimizer":
             if not isinstance(inner, Base):
                 warn_left_alone(class_name(inner), reason)
         elif keep_type and counterpart_of(type(inner)):
-            convert_in_disguise(inner)
+            put_on_rule(inner, {}, in_disguise=True)
         else:
             convert(optimizer if inner is innermost(optimizer) else inner)

@@ -7,7 +7,8 @@ convert what they have made.
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,11 +16,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from fusestep._integrations.converting import COUNTERPARTS, convert_in_disguise, counterpart_of, unsupported_reason
-from fusestep._integrations.degrading import warn_left_alone
+from fusestep._compiler.passes.precision import Precision
+from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._integrations.adopting import reason_for_leaving
+from fusestep._integrations.converting import put_on_rule
+from fusestep._integrations.degrading import warn_left_alone, warn_once
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._ops import clipping, zeroing
+from fusestep._runtime.options import Nonfinite, differing_options
 from fusestep._torch_internals.modules import is_replica
 from fusestep._torch_internals.optimizers import AFTER_STEP, calling_after_step
 from fusestep.optim._base import Base
@@ -33,12 +38,19 @@ _replaced: list[tuple[Any, str, Any]] = []
 class Patch:
     """Holds until `undo()`, or the end of its `with` block. With several, the last one to end restores PyTorch."""
 
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+
     def undo(self) -> None:
         """Ends this patch. Calling it again does nothing."""
         if self in _handles:
             _handles.remove(self)
         while _replaced and not _handles:
-            setattr(*_replaced.pop())
+            owner, name, value = _replaced.pop()
+            if value is None:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
 
     def __enter__(self) -> "Patch":
         return self
@@ -47,52 +59,79 @@ class Patch:
         self.undo()
 
 
-def patch() -> Patch:
-    """From now on, `torch.optim`'s classes make fusestep's optimizers, and PyTorch clips and zeroes with fusestep.
+def patch(*, nonfinite: Nonfinite = "propagate", precision: Precision = None, state_bits: StateBits = None) -> Patch:
+    """From now on, optimizers are converted when they are made, and PyTorch clips and zeroes with fusestep.
 
-    transformers' `Adafactor` counts as one of those classes. An optimizer that fusestep cannot take is left as it is,
-    and a warning at its first step says why.
-    Call `undo()` on the result, or use it in a `with`. Optimizers that were made meanwhile stay fusestep's.
+    An optimizer that fusestep cannot speed up runs as before, and a warning says why. Call `undo()` on the result, or
+    use it in a `with`. Optimizers that were made meanwhile stay fusestep's.
+
+    Args:
+        nonfinite: what a NaN or infinite gradient does: "propagate", "skip" or "raise".
+        precision: how 16-bit parameters and their state are stored: "auto", "full" or "stochastic".
+        state_bits: keeps the optimizers' state in 16 or 8 bits. `fusestep.optim.Base` describes all three in full.
     """
-    return patch_with(warn_left_alone)
+    return patch_with(warn_left_alone, {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits})
 
 
-def patch_with(on_other_step: Callable[[str, str], None]) -> Patch:
+def patch_with(on_other_step: Callable[[str, str], None], options: dict[str, Any]) -> Patch:
     """Patches. Each step of an optimizer that is left as it is calls `on_other_step(class name, reason)`."""
+    handle = Patch(differing_options(options))
     if not _handles:
-        for theirs in (*COUNTERPARTS, Optimizer):
-            _replace(theirs, "__init__", _converting(theirs))
+        kinds = {id(kind): kind for kind in _with_subclasses(Optimizer)}  # in a set, a disguise would hide its original
+        for kind in kinds.values():
+            _convert_what_it_makes(kind)
+        _replace(Optimizer, "__init_subclass__", classmethod(_on_new_class))
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             for name in _FUNCTIONS:
                 if hasattr(module, name):
                     _replace(module, name, getattr(clipping, name))
         _replace(Module, "zero_grad", _zeroing(Module.zero_grad))
         _replace(Optimizer, AFTER_STEP, calling_after_step(_watcher(on_other_step)))
-    _handles.append(Patch())
-    return _handles[-1]
+    _handles.append(handle)
+    return handle
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
-    _replaced.append((owner, name, getattr(owner, name)))
+    _replaced.append((owner, name, vars(owner).get(name)))
     setattr(owner, name, value)
 
 
-def _converting(theirs: type[Optimizer]) -> Callable[..., None]:
-    """Returns a constructor that converts its result. `Optimizer`'s does so for the classes of other packages."""
-    construct = theirs.__init__
+def _with_subclasses(kind: Any) -> Iterator[type]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def _on_new_class(kind: Any, /, **keywords: Any) -> None:
+    super(Optimizer, kind).__init_subclass__(**keywords)
+    _convert_what_it_makes(kind)
+
+
+def _convert_what_it_makes(kind: type) -> None:
+    """Wraps a class's constructor. Only when the outermost one ends is all known of an optimizer's settings."""
+    construct = vars(kind).get("__init__")
+    if issubclass(kind, Base) or not isinstance(construct, FunctionType):
+        return
 
     @functools.wraps(construct)
     def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
-        kind = type(self)
-        is_complete = kind is theirs or (theirs is Optimizer and kind not in COUNTERPARTS)
-        # A subclass has no counterpart: it may rely on the internals of its base.
-        if is_complete and counterpart_of(kind) and not isinstance(self, Base) and not unsupported_reason(self):
-            convert_in_disguise(self)
+        if type(self).__init__ is __init__ and _handles and not isinstance(self, Base):
+            _adopt(self, _handles[-1].options)
 
     # Factories pick their arguments with `inspect.getfullargspec`, which does not follow `__wrapped__`.
     __init__.__signature__ = inspect.signature(construct)  # type: ignore[attr-defined]
-    return __init__
+    _replace(kind, "__init__", __init__)
+
+
+def _adopt(optimizer: Optimizer, options: dict[str, Any]) -> None:
+    """The script must run even where an option cannot be honoured: it may be meant for another of its optimizers."""
+    if not reason_for_leaving(optimizer, options, in_disguise=True):
+        try:
+            put_on_rule(optimizer, options, in_disguise=True)
+        except ValueError as error:
+            warn_once(f"fusestep cannot give {class_name(optimizer)} {' and '.join(options)}: {error}")
+            _adopt(optimizer, {})
 
 
 def _zeroing(theirs: Callable[[Module, bool], None]) -> Callable[..., None]:
@@ -126,5 +165,6 @@ def _reason_for_leaving(optimizer: Optimizer) -> str | None:
     """Returns why an optimizer was not converted, or None for a wrapper: those inside it are named by themselves."""
     if stepping_optimizers(optimizer)[0] is not optimizer:
         return None
-    origin = "was not constructed under the patch" if counterpart_of(type(optimizer)) else "is a subclass"
-    return unsupported_reason(optimizer) or f"it {origin}. Pass it to fusestep.convert"
+    return (
+        reason_for_leaving(optimizer, {}, True) or "it was not constructed under the patch. Pass it to fusestep.convert"
+    )

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.patching import patch_with
@@ -41,11 +42,11 @@ class _Report:
         return lines + [_line("clipping", self.clipping, "call", "gradient")] * bool(self.clipping.calls)
 
 
-def start() -> Callable[[bool], list[str]]:
+def start(options: dict[str, Any]) -> Callable[[bool], list[str]]:
     """Patches for good. Returns a function that gives the report's lines, told whether this is the main process."""
     report = _Report()
     listeners.append(report.add)
-    patch_with(lambda name, reason: report.other_steps.update([(name, reason)]))
+    patch_with(lambda name, reason: report.other_steps.update([(name, reason)]), options)
     return report.lines
 
 

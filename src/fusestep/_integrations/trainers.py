@@ -8,7 +8,7 @@ from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._integrations import hugging_face, lightning
 from fusestep._integrations.foreign import in_lightning, is_instance
-from fusestep._runtime.options import AS_ADOPTED, Nonfinite, check_options
+from fusestep._runtime.options import Nonfinite, differing_options
 
 _Owner = TypeVar("_Owner")
 
@@ -34,9 +34,9 @@ def take_over(
         state_bits: keeps the optimizer's state in 16 or 8 bits.
         lazy: a sparse gradient moves only its own rows. `fusestep.optim.Base` describes all four in full.
     """
-    given = {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy}
-    check_options(given)
-    options = {name: value for name, value in given.items() if value != AS_ADOPTED[name]}
+    options = differing_options(
+        {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy}
+    )
     if is_instance(owner, "transformers.trainer.Trainer"):
         hugging_face.take_over_trainer(owner, options)
     elif is_instance(owner, "accelerate.accelerator.Accelerator"):

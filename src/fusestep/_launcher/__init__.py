@@ -6,13 +6,20 @@ loading OpenMP can pin this process to one core.
 """
 
 import argparse
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 HELP = "run an unchanged script under patch()"
+
+_OPTIONS: dict[str, dict[str, Any]] = {  # the keywords of `patch`
+    "state_bits": {"type": int, "choices": (8, 16), "help": "keep the optimizers' state in so many bits"},
+    "precision": {"choices": ("auto", "full", "stochastic"), "help": "train 16-bit weights as float32 ones train"},
+    "nonfinite": {"choices": ("propagate", "skip", "raise"), "help": "what a NaN or infinite gradient does"},
+}
 
 
 def launch_if_asked() -> None:
@@ -28,12 +35,16 @@ def launch_if_asked() -> None:
 
 
 def launch(arguments: list[str], interpreter_options: list[str]) -> NoReturn:
-    """Runs `python *interpreter_options *arguments`, with fusestep's `sitecustomize` first on its path."""
-    parser = argparse.ArgumentParser(prog="python -m fusestep run", description=HELP)
+    """Runs the script in `arguments` under plain `python`, with fusestep's `sitecustomize` first on its path."""
+    parser = argparse.ArgumentParser(prog="python -m fusestep run", description=HELP, allow_abbrev=False)
+    for name, settings in _OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module's name")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
-    args = parser.parse_args(arguments)
+    # All that follows the script's name is the script's, whatever it looks like.
+    end = next((at + 1 for at in range(len(arguments)) if _is_script(arguments, at)), len(arguments))
+    args = parser.parse_args(arguments[:end])
     if not (args.is_module or args.script == "-" or os.path.exists(args.script)):
         parser.error(f"there is no file {args.script}")
     if sys.flags.ignore_environment or sys.flags.no_site:
@@ -43,7 +54,15 @@ def launch(arguments: list[str], interpreter_options: list[str]) -> NoReturn:
 
     path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path)), "FUSESTEP_RUN_MAIN": "1"}
-    command = [sys.executable, *interpreter_options, *arguments]
+    environment["FUSESTEP_RUN_OPTIONS"] = json.dumps({name: vars(args)[name] for name in _OPTIONS if name in args})
+    command = [sys.executable, *interpreter_options, *["-m"] * args.is_module, *arguments[end - 1 :]]
     if os.name == "nt":  # where `exec` would return to the shell at once
         sys.exit(subprocess.call(command, env=environment))
     os.execve(sys.executable, command, environment)
+
+
+def _is_script(arguments: list[str], position: int) -> bool:
+    """Returns whether a word is neither one of `run`'s options nor the value of one."""
+    word, before = arguments[position], arguments[position - 1] if position else ""
+    is_value = before.startswith("--") and before[2:].replace("-", "_") in _OPTIONS
+    return not is_value and (word == "-" or not word.startswith("-"))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from inspect import Parameter
-from typing import Any
+from typing import Any, Final
 
 from torch import Tensor
 
@@ -16,6 +16,9 @@ from fusestep._torch_internals.tensors import has_no_values
 Groups = Sequence[dict[str, Any]]
 
 PATH_KEYS = ("fused", "foreach", "differentiable")
+
+IGNORES_FLAGS: Final = "ignores_flags"
+"""Among an optimizer's options: to the code that made it, `fused` and `foreach` choose among PyTorch's paths."""
 
 
 def params_of(groups: Groups) -> list[Tensor]:
@@ -44,7 +47,7 @@ def name_among(param: Any, groups: Groups) -> str:
     return name_of(param, groups, next(i for i, g in enumerate(groups) if any(p is param for p in g["params"])))
 
 
-def path_of(group: Mapping[str, Any]) -> Path:
+def path_of(group: Mapping[str, Any], ignores_flags: bool = False) -> Path:
     """Returns the path that a group's flags ask for."""
     fused, foreach, differentiable = map(group.get, PATH_KEYS)
     if fused and differentiable:
@@ -53,7 +56,7 @@ def path_of(group: Mapping[str, Any]) -> Path:
         raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
     if differentiable:
         return Path.DIFFERENTIABLE
-    if fused:
+    if fused or ignores_flags:
         return Path.KERNEL
     if foreach is not None and not foreach:
         return Path.LOOP

@@ -64,6 +64,12 @@ def check_options(options: Mapping[str, Any]) -> None:
     storage_of({}, chosen)
 
 
+def differing_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those options that would change an adopted optimizer. Raises for a bad value."""
+    check_options(given)
+    return {name: value for name, value in without_auto_bits(given).items() if value != AS_ADOPTED[name]}
+
+
 def without_auto_bits(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options less `state_bits="auto"`, which leaves the width as it is."""
     return {name: value for name, value in options.items() if not (name == "state_bits" and value == "auto")}

@@ -31,8 +31,8 @@ from fusestep._native import (
 )
 from fusestep._native._C import Extent, Structure
 from fusestep._runtime import device_support
-from fusestep._runtime.groups import PATH_KEYS, Groups, path_of, read_scalars
-from fusestep._runtime.state.storage import CHOICES, IGNORES_GROUPS, Storage, checked_storages, storage_of
+from fusestep._runtime.groups import IGNORES_FLAGS, PATH_KEYS, Groups, path_of, read_scalars
+from fusestep._runtime.state.storage import CHOICES, FULL_SIZE, IGNORES_GROUPS, Storage, checked_storages, storage_of
 from fusestep._torch_internals.modes import is_recording
 
 Settings = tuple[tuple[Number, ...], Path, Callable[[Any], Signature]]
@@ -56,7 +56,8 @@ def plan_step(
     """
     allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
     rule.forget_stale_traces()
-    reader = _reader(rule, options["precision"], options["state_bits"], options["lazy"], IGNORES_GROUPS in options)
+    storage = options["precision"], options["state_bits"], options["lazy"]
+    reader = _reader(rule, *storage, IGNORES_GROUPS in options, IGNORES_FLAGS in options)
     plan = _C.plan_groups(reader, groups, states, counters, allowed, writes_gradients, chosen, includes_all)
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
 
@@ -164,7 +165,7 @@ def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any]
     """Reads one group as a step with these step options would. With `index`, errors name the group."""
     rule.forget_stale_traces()
     storage = options.get("precision"), options.get("state_bits"), options.get("lazy", False)
-    return _reader(rule, *storage, IGNORES_GROUPS in options).read(group, index)
+    return _reader(rule, *storage, IGNORES_GROUPS in options, IGNORES_FLAGS in options).read(group, index)
 
 
 def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> list[Settings]:
@@ -174,35 +175,44 @@ def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> 
 
 
 @cached_in_rule
-def _reader(rule: Rule, precision: Any, state_bits: Any, lazy: Any, ignores_groups: bool) -> GroupReader:
-    options = Storage(precision, state_bits, lazy)._asdict() | ({IGNORES_GROUPS: True} if ignores_groups else {})
+def _reader(
+    rule: Rule, precision: Any, state_bits: Any, lazy: Any, ignores_groups: bool, ignores_flags: bool
+) -> GroupReader:
+    options = Storage(precision, state_bits, lazy)._asdict() | {
+        IGNORES_GROUPS: ignores_groups,
+        IGNORES_FLAGS: ignores_flags,
+    }
     scalars = tuple(
         (source.name, reads, source.length, member, limits.low, limits.high, source.choices)
         for source in rule.inputs
         for _, member, reads, limits in source.arguments
     )
-    choices = dict.fromkeys(PATH_KEYS, (None, True, False)) | ({} if ignores_groups else CHOICES)
+    choices = dict.fromkeys(PATH_KEYS, (None, True, False)) | ({} if ignores_groups else CHOICES) | {FULL_SIZE: ()}
     return GroupReader(scalars, tuple(chain.from_iterable(choices.items())), partial(_read, rule, options))
 
 
 def _read(rule: Rule, options: Mapping[str, Any], group: Mapping[str, Any], index: int) -> Any:
     """Reads a group that C could not read, or whose signs it had not met. `GroupReader` describes the result."""
     try:
-        scalars, path, storage = read_scalars(rule.inputs, group), path_of(group), storage_of(group, options)
+        scalars, path = read_scalars(rule.inputs, group), path_of(group, options[IGNORES_FLAGS])
+        storage = storage_of(group, options)
         storage, signs = storage._replace(lazy=storage.lazy or rule.is_lazy), rule.signs_of(scalars)
-        varying = _signs_of_each(rule, group, signs)
+        usual, varying = (signs, storage), _signs_of_each(rule, group, signs)
+        exceptions = {identity: (each, storage) for identity, each in varying.items()}
+        for identity in (id(group["params"][position]) for position in group.get(FULL_SIZE, ())):
+            exceptions[identity] = varying.get(identity, signs), storage._replace(state_bits=None)
         selectors = {
-            each: partial(_select, rule, each, storage, path is Path.DIFFERENTIABLE, needs_kind(rule, each), {})
-            for each in {signs, *varying.values()}
+            each: partial(_select, rule, *each, path is Path.DIFFERENTIABLE, needs_kind(rule, each[0]), {})
+            for each in {usual, *exceptions.values()}
         }
     except (TypeError, ValueError, RuntimeError) as error:
         if index < 0:
             raise
         raise type(error)(f"in parameter group {index}, {error}") from None
-    if varying:
-        return scalars, path, lambda param: selectors[varying[id(param)]](param), None
+    if exceptions:
+        return scalars, path, lambda param: selectors[exceptions.get(id(param), usual)](param), None
     is_by_class = needs_kind(rule, signs) or storage.precision is not None or storage.state_bits is not None
-    return scalars, path, selectors[signs], is_by_class
+    return scalars, path, selectors[usual], is_by_class
 
 
 def _signs_of_each(rule: Rule, group: Mapping[str, Any], signs: tuple[int, ...]) -> dict[int, tuple[int, ...]]:

@@ -92,7 +92,7 @@ class Prodigy(Base):
             state[key] = beta.where(lr > 0, 1) * state[key] + weight.where(lr > 0, 0) * term
             return state[key]
 
-        exp_avg = accumulate("exp_avg", beta1, d * (1 - beta1), grad) if beta1 else d * grad
+        exp_avg = accumulate("exp_avg", beta1, d * (1 - beta1), grad) if beta1 else None
         exp_avg_sq = accumulate("exp_avg_sq", beta2, d * d * (1 - beta2), grad * grad)
         s = accumulate("s", beta3, d / d0 * (d if safeguard_warmup else rate), grad)
 
@@ -108,6 +108,8 @@ class Prodigy(Base):
         for key, value in (new | {"k": k + 1, "step": state["step"] + 1}).items():
             state[key] = value.where(counts, state[key])
         rate = rate.where(counts, 0)
+        if exp_avg is None:  # prodigyopt then takes the new estimate
+            exp_avg = state["d"] * grad
         if weight_decay and decouple:
             param = param * (1 - rate * weight_decay)
         return param - rate * exp_avg / (exp_avg_sq.sqrt() + state["d"] * eps)

@@ -24,6 +24,7 @@ class _PatchAfterImport:
         self.importing = 0
         self.pid = os.getpid()
         self.is_main = bool(os.environ.pop("FUSESTEP_RUN_MAIN", ""))
+        self.options = os.environ.get("FUSESTEP_RUN_OPTIONS", "{}")
         self.report: Callable[[bool], list[str]] = lambda is_main: ["the script did not import torch"] * is_main
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -51,9 +52,11 @@ class _PatchAfterImport:
     def _patch(self) -> None:
         sys.meta_path.remove(self)
         try:
+            import json
+
             from fusestep._integrations import running
 
-            self.report = running.start()
+            self.report = running.start(json.loads(self.options))
         except Exception as error:  # as in a child with another environment. The script must run all the same.
             message = f"this process was not patched: {error!r}"
             self.report = lambda is_main: [message]

@@ -15,7 +15,15 @@ from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.planning import revise, step_signature
 from fusestep._runtime.state import migrations
 from fusestep._runtime.state.packing import BadState
-from fusestep._runtime.state.slots import Owner, Positions, Slot, positions_in, slots_of, with_operands
+from fusestep._runtime.state.slots import (
+    Owner,
+    Positions,
+    Slot,
+    positions_in,
+    slots_of,
+    takes_gpu_kernel,
+    with_operands,
+)
 from fusestep._runtime.state.storage import storage_of
 from fusestep._runtime.state.store import Counters, States, Store, specializer
 
@@ -57,7 +65,7 @@ def ensure_state(plan: Plan, groups: Groups, states: States, counters: Counters)
         if not (wanted := slots_to_make(entry, group, states, counters)):
             continue
         if entry.param not in made:  # one that is listed twice has one state
-            is_fused = pytorch_step.may_fuse(entry, group)
+            is_fused = takes_gpu_kernel(entry) or pytorch_step.may_fuse(entry, group)
             owner = Owner(entry.param, group, positions, entry.grad, specialization.is_lazy, is_fused)
             made[entry.param] = _made(wanted, owner)
         tensors, is_first = with_state(entry, made[entry.param]), _is_first_step(entry)

@@ -188,7 +188,10 @@ def _loaded_copy(saved: Mapping[str, Any], specialization: Specialization, owner
 def _refuse_spoilt(rule: Rule, saved: Mapping[str, Any]) -> None:
     """Raises for state from which the run would silently start afresh, or go on wrongly."""
     for key in _KEYS_OF_BITSANDBYTES & saved.keys() - rule.slots.keys():
-        raise packing.BadState(key, "is bitsandbytes', and cannot continue here: load only the model's weights")
+        raise packing.BadState(
+            key,
+            "is bitsandbytes', and cannot continue here: pass its optimizer to fusestep.convert, and load into that",
+        )
     if isinstance(remainder := saved.get("remainder"), Tensor) and remainder.is_floating_point():
         raise packing.BadState(
             "remainder",

@@ -46,7 +46,7 @@ class Owner(NamedTuple):
     positions: Positions
     grad: Tensor | None = None  # during a step
     is_lazy: bool = False
-    is_fused: bool = False  # by PyTorch, whose operation needs scalar state on the parameter's device
+    is_fused: bool = False  # by a GPU's kernel or by PyTorch, which need scalar state on the parameter's device
 
 
 @dataclass(frozen=True)
@@ -315,7 +315,7 @@ class ScalarSlot(Slot):
     def _holding(self, value: Number, owner: Owner) -> Tensor:
         is_wide = torch.get_default_dtype() is torch.float64 and not owner.group.get("fused")
         dtype = torch.float64 if is_wide else torch.float32
-        device = owner.param.device if owner.is_fused else _home(owner.param, owner.group)
+        device = _home(owner.param, owner.group, owner.is_fused)
         return torch.empty((), dtype=dtype, device=device).fill_(value)
 
     def load_error(self, value: Tensor, param: Tensor) -> str | None:
@@ -333,7 +333,9 @@ class ScalarSlot(Slot):
 
     def _copy(self, value: Tensor, owner: Owner) -> Tensor:
         dtype = torch.float64 if value.dtype is torch.float64 else torch.float32
-        return value.to(value.device if value.is_meta else _home(owner.param, owner.group), dtype, copy=True)
+        return value.to(
+            value.device if value.is_meta else _home(owner.param, owner.group, owner.is_fused), dtype, copy=True
+        )
 
 
 class CountSlot(ScalarSlot):
@@ -358,7 +360,8 @@ class CounterSlot(ScalarSlot):
     is_optional = is_hidden = True
 
     def is_stale(self, value: Any, entry: Entry, group: Mapping[str, Any]) -> bool:
-        return bool(value.device != _home(entry.param, group))  # users who move their state cannot see it
+        # Users who move their state cannot see it.
+        return bool(value.device != _home(entry.param, group, takes_gpu_kernel(entry)))
 
     def convert(self, value: Any, owner: Owner) -> Tensor:
         return self._copy(value, owner) if isinstance(value, Tensor) else super().convert(value, owner)
@@ -430,9 +433,14 @@ def _fits(value: Any, param: Tensor) -> bool:
     return isinstance(value, Tensor) and (value.shape, value.device) == (param.shape, param.device)
 
 
-def _home(param: Tensor, group: Mapping[str, Any]) -> torch.device:
+def takes_gpu_kernel(entry: Entry) -> bool:
+    """Returns whether an entry's path and device are those of a GPU's kernel, whatever its group's flags say."""
+    return entry.path is Path.KERNEL and has_gpu_kernels(entry.param)
+
+
+def _home(param: Tensor, group: Mapping[str, Any], is_fused: bool) -> torch.device:
     """Returns the device of a parameter's scalar state."""
-    return param.device if stays_on_device(param, group) else torch.device("cpu")
+    return param.device if is_fused or stays_on_device(param, group) else torch.device("cpu")
 
 
 def _may_gain_from_a_copy(entry: Entry) -> bool:

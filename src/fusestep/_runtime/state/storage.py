@@ -25,6 +25,9 @@ from fusestep._torch_internals.tensors import is_flattened_by_fsdp
 IGNORES_GROUPS: Final = "ignores_groups"
 """Among an optimizer's options: to the code that made it, these names mean something else in a group."""
 
+FULL_SIZE: Final = "full_size_state"
+"""In a group: the positions of the parameters that `state_bits` leaves out."""
+
 CHOICES: Final = {"precision": PRECISIONS, "state_bits": (None, 16, 8, "auto"), "lazy": (False, True)}
 
 

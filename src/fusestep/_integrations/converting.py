@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from fusestep._integrations.counterparts import COUNTERPARTS, counterpart_of, known_base
 from fusestep._integrations.counterparts.base import Counterpart, Quantized
+from fusestep._integrations.lookalikes import lookalike
 from fusestep._runtime.groups import IGNORES_FLAGS, params_of
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT
@@ -168,24 +169,6 @@ class Disguised:
         return twin
 
 
-class _EqualToOriginal(type):
-    """The metaclass under `patch()`. It makes `type(optimizer)` a match for PyTorch's class in a list, set or dict."""
-
-    def __eq__(cls, other: object) -> bool:
-        return cls is other or vars(cls).get("original", cls) is other
-
-    def __hash__(cls) -> int:
-        return type.__hash__(vars(cls).get("original", cls))
-
-
-def _reduce_class(kind: type) -> Any:
-    """Pickles such a class as PyTorch's: copying a class gives the class itself. A subclass is pickled by name."""
-    return (copy.copy, (vars(kind)["original"],)) if "original" in vars(kind) else kind.__qualname__
-
-
-copyreg.pickle(_EqualToOriginal, _reduce_class)
-
-
 class _Absent:
     """Hides a base's attribute, until one is assigned to the object."""
 
@@ -205,7 +188,7 @@ def _lookalike_of(original: Any) -> type[Base]:
     """Returns the class for `patch()`. It has no step options: the script may use their names for something else."""
     bases = (Disguised, COUNTERPARTS[original]) if original in COUNTERPARTS else (_with_our_step(original),)
     members = _members(original) | dict.fromkeys(DEFAULT_OPTIONS, _Absent()) | {"_step_flattened": _revert}
-    return cast(type[Base], _EqualToOriginal(original.__name__, bases, members))
+    return cast(type[Base], lookalike(original, bases, members))
 
 
 def _revert(optimizer: Any, refusal: Exception) -> None:

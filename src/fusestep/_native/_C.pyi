@@ -251,6 +251,22 @@ def plan_groups(
 def plan_gradients(
     signature: Signature, params: Iterable[Tensor], scalars: tuple[Any, ...], path: Path, allowed_devices: int, /
 ) -> Plan: ...
+def plan_kinds(
+    params: list[Tensor],
+    kind_numbers: list[int],  # for each parameter, its place in `kinds`
+    kinds: list[tuple[Signature, tuple[Any, ...], int] | None],  # with its scalars and its group; None is left out
+    state: Mapping[Tensor, Any],
+    counters: Mapping[Tensor, Tensor] | None,
+    allowed_devices: int,
+    writes_gradients: bool,
+    /,
+) -> Plan: ...
+def fingerprint(params: list[Tensor], state: Mapping[Tensor, Any], /) -> tuple[int, list[Any]]:
+    """Returns a hash of some parameters, and the state of each, or None for one that has none.
+
+    It covers their identities, their state's keys, and the dtypes, devices, shapes and strides of all of their tensors.
+    """
+
 def plan_lists(
     signature: Signature | list[Signature],  # for all entries, or for each
     lists: list[list[Any]],

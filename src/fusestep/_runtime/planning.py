@@ -62,6 +62,20 @@ def plan_step(
     return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
 
 
+def plan_kinds(
+    params: list[Tensor],
+    kind_numbers: list[int],
+    kinds: list[tuple[Signature, tuple[Number, ...], int] | None],
+    states: Mapping[Tensor, Any],
+    counters: Mapping[Tensor, Tensor] | None = None,
+    passes: int = 0,
+) -> Plan:
+    """Plans a step in which each parameter has the signature, the scalars and the group's index of its kind."""
+    allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
+    plan = _C.plan_kinds(params, kind_numbers, kinds, states, counters, allowed, writes_gradients)
+    return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
+
+
 def plan_gradients(graph: Graph, params: Iterable[Tensor], path: Path) -> Plan:
     """Plans a graph of one operand over the gradients that exist."""
     plan = _C.plan_gradients(signature_of(graph), params, (), path, 0 if is_recording() else device_support.allowed)

@@ -11,8 +11,10 @@ typedef struct Walk {
     Py_ssize_t group_index;
     Py_ssize_t state_cursor, counter_cursor;  // where in those dicts the next parameter is likely to be
     bool includes_all;
-    // For gradients alone:
-    Signature *signature;
+    Signature *signature;  // for gradients alone, or of the parameter's kind
+    // For a recorded step:
+    PyObject *kind_numbers, *kinds, *states;
+    uint64_t digest;
 } Walk;
 
 // Calls `visit` for each parameter. Its gradient is None, a tensor, or NULL for a tensor without a Python object.
@@ -72,7 +74,9 @@ static int add_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t
     PyObject *state = next_value(walk->state, &walk->state_cursor, param), **objects = NULL;
     PyObject *counter = next_value(walk->counters, &walk->counter_cursor, param);
     if (grad == Py_None && !walk->includes_all) return Py_XDECREF(state), Py_XDECREF(counter), 0;
-    Signature *signature = signature_for(&walk->group, param);
+    Signature *signature = walk->signature;
+    if (signature) Py_INCREF((PyObject *)signature);
+    else signature = signature_for(&walk->group, param);
     if (signature)
         objects = add_entry(walk->plan, signature, param, walk->group.scalars, walk->group_index, walk->group.path);
     int failed = !objects;
@@ -181,4 +185,76 @@ static int free_gradient(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t
 PyObject *free_gradients(PyObject *Py_UNUSED(module), PyObject *params) {
     Walk walk = {.visit = free_gradient, .getter_is_usual = has_usual_getter()};
     return walk_parameters(&walk, params) ? NULL : Py_NewRef(Py_None);
+}
+
+// Kinds of parameter, for a recorded step.
+
+static int add_of_kind(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t position) {
+    PyObject *number = PyList_GetItem(walk->kind_numbers, position);
+    PyObject *kind = number ? PyList_GetItem(walk->kinds, PyLong_AsSsize_t(number)) : NULL;
+    if (!kind) return -1;
+    if (kind == Py_None) return add_parameter(walk, param, Py_None, position);  // which only moves the cursors on
+    if (!PyTuple_Check(kind) || Py_SIZE(kind) != 3) return PyErr_BadArgument(), -1;
+    walk->signature = (Signature *)PyTuple_GetItem(kind, 0);
+    walk->group.scalars = PyTuple_GetItem(kind, 1);
+    walk->group_index = PyLong_AsSsize_t(PyTuple_GetItem(kind, 2));
+    if (Py_TYPE((PyObject *)walk->signature) != signature_type || walk->signature->gradient != 1 ||
+        !PyTuple_Check(walk->group.scalars))
+        return PyErr_BadArgument(), -1;
+    return add_parameter(walk, param, grad, position);
+}
+
+PyObject *plan_kinds(PyObject *Py_UNUSED(module), PyObject *args) {
+    Walk walk = {.visit = add_of_kind, .getter_is_usual = has_usual_getter(), .group.path = KERNEL};
+    PyObject *params;
+    unsigned long long allowed_devices;
+    int writes_gradients;
+    if (!PyArg_ParseTuple(args, "O!O!O!OOKp", &PyList_Type, &params, &PyList_Type, &walk.kind_numbers, &PyList_Type,
+                          &walk.kinds, &walk.state, &walk.counters, &allowed_devices, &writes_gradients) ||
+        !(walk.plan = new_plan(allowed_devices)))
+        return NULL;
+    walk.plan->writes_gradients = (char)writes_gradients;
+    return finish(walk.plan, walk_parameters(&walk, params));
+}
+
+static void mix(Walk *walk, uint64_t value) {
+    walk->digest = scrambled(walk->digest ^ value);
+    walk->digest ^= walk->digest >> 32;
+}
+
+// Mixes in all that C can see of a value, but for its address and its elements. NULL is the parameter's gradient.
+static void mix_tensor(Walk *walk, PyObject *value, PyObject *param) {
+    View view;
+    int reasons = value ? inspect(value, &view) : inspect_gradient(param, &view);
+    mix(walk, reasons);
+    if (reasons & (MISSING | OPAQUE | STORAGE)) {
+        bool is_number = value && (PyFloat_CheckExact(value) || PyLong_CheckExact(value));
+        mix(walk, value && !is_number && value != Py_None ? (uintptr_t)Py_TYPE(value) : 0);
+        return;
+    }
+    mix(walk, view.dtype | view.device << 8 | view.dim << 16);
+    for (int64_t d = 0; d < view.dim; d++) mix(walk, view.sizes[d] + (view.sizes[d] > 1 ? view.strides[d] << 32 : 0));
+}
+
+static int mix_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t Py_UNUSED(position)) {
+    PyObject *state = next_value(walk->state, &walk->state_cursor, param), *key, *value;
+    if (!state && !(state = get(walk->state, param))) return -1;
+    mix(walk, (uintptr_t)param);
+    mix_tensor(walk, param, NULL);
+    mix_tensor(walk, grad, param);
+    for (Py_ssize_t cursor = 0; PyDict_Next(state, &cursor, &key, &value);) {  // false for anything but a dict
+        mix(walk, PyUnicode_CheckExact(key) ? (uint64_t)PyObject_Hash(key) : 0);
+        mix_tensor(walk, value, NULL);
+    }
+    int failed = PyList_Append(walk->states, state);
+    Py_DECREF(state);
+    return failed;
+}
+
+PyObject *fingerprint(PyObject *Py_UNUSED(module), PyObject *args) {
+    Walk walk = {.visit = mix_parameter, .getter_is_usual = has_usual_getter()};
+    PyObject *params;
+    if (!PyArg_ParseTuple(args, "O!O", &PyList_Type, &params, &walk.state) || !(walk.states = PyList_New(0))) return NULL;
+    if (walk_parameters(&walk, params)) return Py_DECREF(walk.states), NULL;
+    return Py_BuildValue("KN", (unsigned long long)walk.digest, walk.states);
 }

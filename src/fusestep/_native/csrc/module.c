@@ -8,6 +8,8 @@ static PyMethodDef functions[] = {
     {"connect", (PyCFunction)(void (*)(void))connect_torch, METH_VARARGS | METH_KEYWORDS, NULL},
     {"plan_groups", (PyCFunction)(void (*)(void))plan_groups, METH_FASTCALL, NULL},
     {"plan_gradients", plan_gradients, METH_VARARGS, NULL},
+    {"plan_kinds", plan_kinds, METH_VARARGS, NULL},
+    {"fingerprint", fingerprint, METH_VARARGS, NULL},
     {"plan_lists", plan_lists, METH_VARARGS, NULL},
     {"free_gradients", free_gradients, METH_O, NULL},
     {"module_tensors", module_tensors, METH_VARARGS, NULL},

@@ -174,6 +174,8 @@ Signature *signature_for(const Group *group, PyObject *param);
 PyObject *plan_groups(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *plan_gradients(PyObject *module, PyObject *args);
 PyObject *plan_lists(PyObject *module, PyObject *args);
+PyObject *plan_kinds(PyObject *module, PyObject *args);
+PyObject *fingerprint(PyObject *module, PyObject *args);
 PyObject *free_gradients(PyObject *module, PyObject *params);
 
 // plan.c

@@ -1,0 +1,80 @@
+"""Every optimizer that timm and pytorch_optimizer have a name for, and a run of one beside itself."""
+
+import random
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+
+import fusestep
+from benchmarks.references import in_training, timm_optimizers
+from fusestep._runtime import records
+
+Constructor = Callable[..., torch.optim.Optimizer]
+
+PACKAGES = "timm", "pytorch_optimizer"
+SHAPES = [(24, 20)] * 32 + [(12, 6, 3, 3)] * 16 + [(20,)] * 32
+STEPS = 14  # RAdam changes its rule at the sixth, and Lookahead's period is up to six
+
+
+@cache
+def constructors(package: str) -> dict[str, Constructor]:
+    """Returns them by name. Each takes groups and a learning rate."""
+    if package == "timm":
+        with timm_optimizers() as timm:
+            return {name: partial(_of_timm, timm, name) for name in timm.list_optimizers()}
+    from pytorch_optimizer.optimizer import OPTIMIZERS
+
+    return {name: partial(_of_pytorch_optimizer, kind) for name, kind in sorted(OPTIMIZERS.items())}
+
+
+def _of_timm(timm: Any, name: str, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+    return timm.create_optimizer_v2(groups, name, lr=lr, weight_decay=0.01)
+
+
+def _of_pytorch_optimizer(kind: Any, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+    return in_training(kind(groups, lr=lr))
+
+
+class Run(NamedTuple):
+    """What some steps of an optimizer have left."""
+
+    optimizer: Any
+    first: torch.Tensor  # all weights before, in float64
+    last: torch.Tensor
+    steps_on_kernels: int
+
+
+def run(constructor: Constructor, dtype: torch.dtype, is_converted: bool, values: torch.dtype | None = None) -> Run:
+    """Takes steps under a scheduler, from weights and gradients that the dtype `values` holds exactly."""
+    generator = torch.Generator("cpu").manual_seed(0)
+
+    def drawn(scale: float) -> list[torch.Tensor]:
+        numbers = [torch.randn(shape, generator=generator, device="cpu") * scale for shape in SHAPES]
+        return [x.to(values or dtype).to(torch.get_default_device(), dtype) for x in numbers]
+
+    def weights() -> torch.Tensor:
+        return torch.cat([param.detach().cpu().double().flatten() for param in params])
+
+    torch.manual_seed(0)
+    random.seed(0)
+    params = list(map(torch.nn.Parameter, drawn(0.1)))
+    first, heard = weights(), list[records.Record]()
+    optimizer = constructor([{"params": params[:48]}, {"params": params[48:], "weight_decay": 0.0}], 0.01)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step + 1, 4) / 4 * 0.95**step)
+    if is_converted:
+        fusestep.convert(optimizer)
+    records.listeners.append(heard.append)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="timm|pytorch_optimizer|torch")
+            for _ in range(STEPS):
+                for param, grad in zip(params, drawn(0.03), strict=True):
+                    param.grad = grad
+                optimizer.step()
+                scheduler.step()
+    finally:
+        records.listeners.remove(heard.append)
+    return Run(optimizer, first, weights(), sum(record.on_kernels == len(params) for record in heard))

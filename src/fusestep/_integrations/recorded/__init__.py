@@ -1,0 +1,172 @@
+"""Gives any optimizer kernels and step options, by recording its own `step`. Begin with `stepping.py`."""
+
+import copy
+import copyreg
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fusestep._integrations.lookalikes import lookalike
+from fusestep._integrations.recorded.rehearsals import OUR_ATTRIBUTES
+from fusestep._integrations.recorded.stepping import Stepper
+from fusestep._runtime.measuring import NO_RESULT, StepResult
+from fusestep._runtime.options import AS_ADOPTED, check_options, read_options, without_auto_bits
+from fusestep._runtime.state.storage import Storage, checked_storages
+from fusestep._torch_internals.optimizers import hooked_on_demand, renew_step_wrapper
+from fusestep.optim._attributes import Computed, Option
+
+_SCALERS_ATTRIBUTES = "grad_scale", "found_inf"
+
+
+class Recorded:
+    """Is mixed into an optimizer's own class. It replaces `step`, and leaves all else to that class."""
+
+    original: ClassVar[type[Optimizer]]
+    _stepper: Stepper
+    _step_options: dict[str, Any]
+    _step_result: StepResult
+
+    @hooked_on_demand
+    def step(self, *args: Any, grad_norm: Tensor | float | None = None, **kwargs: Any) -> Any:
+        """Takes the class's own step, on kernels where it can. `grad_norm` is a norm to clip and skip by."""
+        attributes, chosen = vars(self), self._step_options
+        attributes["_step_result"] = NO_RESULT
+        scaling = {}
+        if "found_inf" in attributes or "grad_scale" in attributes:  # a class that knows of them would unscale again
+            scaling = {name: attributes.pop(name) for name in _SCALERS_ATTRIBUTES if name in attributes}
+        try:
+            options = read_options(
+                chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"], grad_norm, **scaling
+            )
+            return self._stepper.step(self, options, args, kwargs)
+        finally:
+            attributes.update(scaling)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Returns the class's own checkpoint, which has plain tensors under any `state_bits`."""
+        optimizer: Any = self
+        if not self._stepper.keeper.has_encoded:
+            return self.original.state_dict(optimizer, *args, **kwargs)
+        with optimizer.register_state_dict_post_hook(self._stepper.keeper.save, prepend=True):
+            return self.original.state_dict(optimizer, *args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Loads as the class does. Under `precision`, it keeps the digits that PyTorch's loader would round away."""
+        optimizer: Any = self
+        keeper, loaded = self._stepper.keeper, list[Any]()
+        if not keeper.is_active:
+            return self.original.load_state_dict(optimizer, *args, **kwargs)
+        with (
+            optimizer.register_load_state_dict_pre_hook(lambda _, checkpoint: loaded.append(checkpoint)),
+            optimizer.register_load_state_dict_post_hook(lambda _: keeper.load(self, loaded[-1])),
+        ):
+            return self.original.load_state_dict(optimizer, *args, **kwargs)
+
+    def _has_options(self) -> bool:
+        return any(self._step_options[name] != usual for name, usual in AS_ADOPTED.items())
+
+    def _pickled(self) -> Any:
+        state = self.__getstate__()
+        return (
+            {key: x for key, x in state.items() if key not in (*OUR_ATTRIBUTES, "step")}
+            if type(state) is dict
+            else state
+        )
+
+    def _rebuilt_from(self) -> tuple[Any, ...]:
+        keeper = self._stepper.keeper
+        dtypes = list(keeper.dtypes.items()) if keeper.has_encoded else None
+        return self.original, vars(type(self))["_shown"], dict(self._step_options), dtypes
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self._has_options():
+            return _blank, self._rebuilt_from(), self._pickled()
+        # So that it loads without fusestep.
+        return copyreg._reconstructor, (self.original, object, None), self._pickled()  # type: ignore[attr-defined] # noqa: SLF001
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = _blank(*copy.deepcopy(self._rebuilt_from(), memo))
+        twin.__setstate__(copy.deepcopy(self._pickled(), memo))
+        return twin
+
+
+def adopt(optimizer: Optimizer, options: Mapping[str, Any], *, in_disguise: bool = False) -> None:
+    """Makes an optimizer `Recorded`, in place, or changes the step options of one that is.
+
+    It raises ValueError for an option that cannot be honoured, and then changes nothing. `in_disguise` is for code that
+    does not know of fusestep: the options do not become attributes, and one that cannot be honoured gives a warning.
+    """
+    check_options(options)
+    adopted: Any = optimizer
+    attributes, kind, is_new = vars(optimizer), type(optimizer), not isinstance(optimizer, Recorded)
+    original: Any = kind if is_new else adopted.original
+    chosen: dict[str, Any] = (AS_ADOPTED if is_new else adopted._step_options) | without_auto_bits(options)
+    stepper, storage = Stepper() if is_new else adopted._stepper, Storage(chosen["precision"], chosen["state_bits"])
+    if not in_disguise:
+        if chosen["lazy"]:
+            raise ValueError(f"lazy=True needs one of fusestep's own rules, but {original.__name__} has its own step")
+        checked_storages([{"params": group["params"]} for group in optimizer.param_groups], chosen)
+    # The class may use these names for something else.
+    shown = (
+        () if in_disguise else tuple(name for name in AS_ADOPTED if not (name in attributes or hasattr(original, name)))
+    )
+
+    if is_new or not in_disguise:
+        optimizer.__class__ = _recorded_class(original, shown)
+    if is_new:
+        attributes.update(_stepper=stepper, _step_options=dict(AS_ADOPTED), _step_result=NO_RESULT)
+    if storage != Storage() and storage != stepper.keeper.storage and not in_disguise:
+        try:
+            stepper.check_storage(optimizer, storage)
+        except BaseException:
+            optimizer.__class__ = kind
+            for name in OUR_ATTRIBUTES if is_new else ():
+                del attributes[name]
+            raise
+    stepper.set_storage(optimizer, storage)
+    attributes["_step_options"].update(chosen)
+    if is_new:
+        renew_step_wrapper(optimizer)
+
+
+def reason_of(optimizer: Recorded) -> str | None:
+    """Returns why the last step was the class's own, or None if kernels took it."""
+    return optimizer._stepper.reason
+
+
+def foresee(optimizer: Recorded) -> str | None:
+    """Returns the same for the steps to come, and changes nothing. With gradients, it knows more."""
+    return optimizer._stepper.foresee(optimizer)
+
+
+class _StorageOption(Option[Any]):
+    def __set__(self, instance: Any, value: Any) -> None:
+        adopt(instance, {self.name: value})
+
+
+_RESULTS = {
+    "grad_norm": Computed(lambda optimizer: optimizer._step_result.grad_norm()),
+    "step_skipped": Computed(lambda optimizer: optimizer._step_result.skipped()),
+}
+
+
+@cache
+def _recorded_class(original: Any, shown: tuple[str, ...]) -> Any:
+    members: dict[str, Any] = {name: _StorageOption() if name in Storage._fields else Option() for name in shown}
+    members |= {name: result for name, result in _RESULTS.items() if not hasattr(original, name)}
+    # An object can change only to a class whose first base is laid out as its own, so the methods cannot be inherited.
+    members |= {name: method for name, method in vars(Recorded).items() if callable(method)}
+    return lookalike(original, (original, Recorded), members | {"_shown": shown})
+
+
+def _blank(original: Any, shown: tuple[str, ...], options: dict[str, Any], dtypes: Any) -> Any:
+    """Pickles call this by name, so it must stay in this module."""
+    optimizer, stepper = object.__new__(_recorded_class(original, shown)), Stepper()
+    stepper.keeper.storage = Storage(options["precision"], options["state_bits"])
+    stepper.keeper.dtypes, stepper.keeper.has_encoded = dict(dtypes or ()), dtypes is not None
+    stepper.keeper.is_active = stepper.keeper.storage != Storage()
+    vars(optimizer).update(_stepper=stepper, _step_options=options, _step_result=NO_RESULT)
+    return optimizer

@@ -1,0 +1,300 @@
+"""Takes each step of a recorded optimizer: by a replay if there is one or one can be learned, and else by its class."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from fusestep._compiler.frontend.recording.expressions import Unrecordable
+from fusestep._compiler.frontend.recording.formulas import Formula
+from fusestep._compiler.frontend.recording.recorder import Recorder, Restart
+from fusestep._compiler.passes.scaling import Pass, clip_factor, reciprocal
+from fusestep._integrations.recorded import learning
+from fusestep._integrations.recorded.rehearsals import LOSS, ClosureCalled, Rehearsal
+from fusestep._integrations.recorded.replays import Outcome, Replay
+from fusestep._integrations.recorded.storing import Keeper, signature_of
+from fusestep._native import _C, Path, Plan, Reason
+from fusestep._ops.gradients import gradients_of
+from fusestep._runtime import records
+from fusestep._runtime.distributed import sharding
+from fusestep._runtime.distributed.shards import is_distributed
+from fusestep._runtime.groups import name_of, params_of
+from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._runtime.measuring import is_set, measure
+from fusestep._runtime.options import PLAIN, StepOptions
+from fusestep._runtime.planning import plan_kinds
+from fusestep._runtime.state.storage import Storage
+from fusestep._runtime.step import step as run_step
+from fusestep._runtime.tensor_list import SCALE
+from fusestep._torch_internals.modes import is_recording
+from fusestep._torch_internals.recording import step_without_hooks
+
+_MOST_REPLAYS = 8
+_FREE_ATTEMPTS = 8  # to learn. After those, the pauses between attempts double
+_STEPS_FOR_AN_ATTEMPT = 32  # so many replays make up for one
+_UNSUITED = Reason.OVERLAP | Reason.STORAGE | Reason.INDIRECT | Reason.DEVICE | Reason.NO_KERNEL
+_FIRST_STEP = "its first step, which makes the state, is its own"
+
+
+class _Skipped(BaseException):
+    """Leaves the class's step from within its closure."""
+
+
+class Stepper:
+    """All that is known of one optimizer's steps."""
+
+    def __init__(self) -> None:
+        self.keeper = Keeper()
+        self.reason: str | None = _FIRST_STEP  # why the last step was the class's own
+        self._replays: list[tuple[Any, Replay]] = []  # each with its key, the most recently used first
+        self._varying: set[Any] = set()
+        self._attempts = 0.0
+        self._pause = 0  # steps until the next attempt
+        self._calls_closure_first: bool | None = None
+        self._has_stepped = self._has_warned = False
+
+    def check_storage(self, optimizer: Any, storage: Storage) -> None:
+        """Raises unless the optimizer's state can be stored so, for which its step has to be recorded."""
+        trial = Stepper()
+        trial.keeper.storage, trial.keeper.has_encoded = storage, self.keeper.has_encoded
+        trial.keeper.dtypes = dict(self.keeper.dtypes)
+        trial.keeper.look_at(params_of(optimizer.param_groups))
+        if trial.keeper.is_active and (reason := trial.foresee(optimizer)):
+            option = f"state_bits={storage.state_bits}" if storage.state_bits else f"precision={storage.precision!r}"
+            raise ValueError(
+                f"{option} needs a step that can be recorded, but {type(optimizer).__name__}'s cannot: {reason}"
+            )
+
+    def set_storage(self, optimizer: Any, storage: Storage) -> None:
+        """Gives the state back to the class. The next step converts it."""
+        if storage != self.keeper.storage:
+            if self.keeper.has_encoded:
+                self.keeper.decode(optimizer.state)
+            self.keeper.is_active = storage != Storage()
+            self.keeper.storage, self._replays, self._attempts, self._pause = storage, [], 0.0, 0
+
+    def step(self, optimizer: Any, options: StepOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Takes a step, and returns what the class's would."""
+        if self._pause:
+            self._pause -= 1
+            return self._step_as_class(optimizer, options, args, kwargs)
+        closure = args[0] if args else kwargs.get("closure")
+        if len(args) + len(kwargs) > (closure is not None or "closure" in kwargs or args == (None,)):
+            self.reason = "its step was given arguments"
+        elif closure is not None and not (callable(closure) and self._begins_with_closure(optimizer)):
+            self.reason = "it does not begin by calling its closure"
+        else:
+            loss = None
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+                args, kwargs = (_after_first_call(closure, loss),), {}
+            try:
+                result = self._step_on_kernels(optimizer, options, closure is not None)
+                self.reason, self._has_stepped = None, True
+                return loss if result is LOSS else result
+            except Unrecordable as refusal:
+                self.reason = str(refusal)
+        return self._step_as_class(optimizer, options, args, kwargs)
+
+    def foresee(self, optimizer: Any) -> str | None:
+        """Returns why a step would now be the class's own, or None. It changes nothing."""
+        try:
+            _check_attributes(optimizer)
+            self.keeper.look_at(params := params_of(optimizer.param_groups))
+            if any(param.grad is not None for param in params):
+                learning.learn(optimizer, self.keeper, self._varying, False)
+            else:
+                learning.check(optimizer, self.keeper, self._varying, False)
+        except Unrecordable as refusal:
+            return str(refusal)
+        return None
+
+    def _begins_with_closure(self, optimizer: Any) -> bool:
+        """Returns whether the closure can be called ahead of the step. Only then can its gradients be looked at."""
+        if self._calls_closure_first is None:
+            self._calls_closure_first = False
+
+            def stop() -> None:
+                raise ClosureCalled
+
+            with suppress(Unrecordable, Restart, Exception):
+                _check_attributes(optimizer)
+                rehearsal, recorder = Rehearsal(optimizer), Recorder(set())
+                actors = learning.actors_of(optimizer, self.keeper)
+                for tensor, _ in rehearsal.before.host_values:
+                    recorder.add_host_value(tensor)
+                try:
+                    rehearsal.run(recorder, actors, stop)  # it knows no parameter, and so refuses any use of one
+                except ClosureCalled:
+                    self._calls_closure_first = not recorder.refusal
+                finally:
+                    rehearsal.undo()
+        return self._calls_closure_first
+
+    def _step_on_kernels(self, optimizer: Any, options: StepOptions, has_closure: bool) -> Any:
+        """Raises `Unrecordable`, with nothing changed, if the step has to be the class's own."""
+        if is_recording():
+            raise Unrecordable("a tracer is recording")
+        try:
+            _check_attributes(optimizer)
+            groups, params = optimizer.param_groups, params_of(optimizer.param_groups)
+            digest, states = _C.fingerprint(params, optimizer.state)
+            key = digest, has_closure, [len(group["params"]) for group in groups]
+            has_shared_state = len(optimizer.state) > len(states) - states.count(None)
+            for at, (known, replay) in enumerate(self._replays):
+                if known == key:
+                    rehearsal = Rehearsal(optimizer, has_shared_state)
+                    if outcome := replay.rehearse(rehearsal, states, self.keeper, has_closure):
+                        self._replays.insert(0, self._replays.pop(at))
+                        self._attempts = max(self._attempts - 1 / _STEPS_FOR_AN_ATTEMPT, 0.0)
+                        return self._apply(optimizer, options, replay, rehearsal, outcome, states)
+        except Unrecordable:
+            self._count_attempt(has_failed=True)
+            raise
+
+        self.keeper.look_at(params)
+        if not (self._has_stepped or any(states) or self.keeper.is_active):
+            raise Unrecordable(_FIRST_STEP)  # whose kernels would serve only once
+        try:
+            replay, rehearsal = learning.learn(optimizer, self.keeper, self._varying, has_closure), Rehearsal(optimizer)
+            if not (outcome := replay.rehearse(rehearsal, states, self.keeper, has_closure)):
+                raise Unrecordable("it does something else each time that it runs")
+            result = self._apply(optimizer, options, replay, rehearsal, outcome, states)
+        except Unrecordable:
+            self._count_attempt(has_failed=True)
+            raise
+        self._replays = [(key, replay), *self._replays[: _MOST_REPLAYS - 1]]
+        self._count_attempt(has_failed=False)
+        return result
+
+    def _count_attempt(self, has_failed: bool) -> None:
+        """An attempt takes as long as many steps, so they must grow rare unless they pay."""
+        if self.keeper.is_active and not has_failed:
+            return
+        self._attempts += 3 if has_failed and not self._replays else 1
+        if self._attempts > _FREE_ATTEMPTS:
+            self._pause = 2 ** int(self._attempts - _FREE_ATTEMPTS + 3)
+            self.reason = self.reason if has_failed else "its operations change too often"
+
+    def _apply(
+        self, optimizer: Any, options: StepOptions, replay: Replay, rehearsal: Rehearsal, outcome: Outcome, states: Any
+    ) -> Any:
+        """Runs the kernels of a step that has been rehearsed. Unless they write, the rehearsal is taken back."""
+        keeper, groups, plan = self.keeper, optimizer.param_groups, None
+        with Uninterrupted():
+            try:
+                live = replay.with_new_state(outcome, states, keeper) if replay.makes_state else optimizer.state
+                plan = plan_kinds(
+                    replay.params, replay.kind_numbers, outcome.kinds, live, keeper.counters, options.passes
+                )
+                if plan.flagged_count:
+                    _check_suits(plan, groups)
+                optimizer._step_result = result = run_step(plan, options, groups, live, keeper.counters)
+                # The class counts its steps in Python, so the host has to know of a skip.
+                is_skipped = options.may_skip and is_set(result.statistics.skips())
+            except BaseException as error:
+                if plan and plan.has_written:
+                    raise
+                rehearsal.undo()
+                if isinstance(error, Exception):  # the class's own step may do without what is missing
+                    raise Unrecordable(str(error)) from error
+                raise
+            keeper.has_encoded |= keeper.is_active and plan.has_written
+            if is_skipped:
+                rehearsal.undo()
+                return outcome.result
+            if live is not optimizer.state:
+                for param, state in live.items():
+                    if state:
+                        optimizer.state.setdefault(param, {}).update(state)
+                states = list(map(optimizer.state.get, replay.params))
+            replay.store_numbers(outcome, states, optimizer.state, keeper)
+        if records.listeners:
+            records.report(plan, optimizer)
+        return outcome.result
+
+    def _step_as_class(
+        self, optimizer: Any, options: StepOptions, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Runs the class's own step, on gradients that are first unscaled and clipped in place."""
+        if self.keeper.is_active and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{type(optimizer).__name__} steps by itself, without precision and state_bits: {self.reason}",
+                stacklevel=2,
+            )
+        if self.keeper.has_encoded:
+            self.keeper.decode(optimizer.state)
+        step = step_without_hooks(optimizer.original)
+        if options is PLAIN:
+            result = step(optimizer, *args, **kwargs)
+        elif not callable(closure := args[0] if args else kwargs.get("closure")):
+            if not _prepare_gradients(optimizer, options):
+                return None
+            result = step(optimizer, *args, **kwargs)
+        else:
+            losses = []
+
+            def preparing() -> Any:
+                losses.append(closure())
+                if not _prepare_gradients(optimizer, options):
+                    raise _Skipped
+                return losses[-1]
+
+            try:
+                if self._begins_with_closure(optimizer):  # so that a skipped step is not even begun
+                    with torch.enable_grad():
+                        given = _after_first_call(preparing, preparing())
+                else:
+                    given = preparing
+                result = step(optimizer, given, *args[1:], **{k: x for k, x in kwargs.items() if k != "closure"})
+            except _Skipped:
+                return losses[0]
+        self._has_stepped = True
+        for listener in records.listeners:
+            count = sum(param.grad is not None for param in params_of(optimizer.param_groups))
+            listener(records.Record(optimizer, count, 0, True))
+        return result
+
+
+def _after_first_call(closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
+    """Returns a closure that has been called once already."""
+    pending = [loss]
+    return lambda: pending.pop() if pending else closure()
+
+
+def _check_attributes(optimizer: Any) -> None:
+    attributes = vars(optimizer)
+    if not (isinstance(attributes.get("state"), dict) and isinstance(attributes.get("param_groups"), list)):
+        raise Unrecordable("it keeps its state or its groups in another object")
+
+
+def _check_suits(plan: Plan, groups: Any) -> None:
+    """Raises for tensors that the graphs would not treat as the class does, or not as fast."""
+    for entry in plan.flagged():
+        if entry.reasons & _UNSUITED:
+            cause = (
+                "shares memory with another tensor" if entry.reasons & Reason.OVERLAP else "is out of a kernel's reach"
+            )
+            raise Unrecordable(f"{name_of(entry.param, groups, entry.group)}, its gradient or its state {cause}")
+
+
+def _prepare_gradients(optimizer: Any, options: StepOptions) -> bool:
+    """Measures, unscales and clips the gradients. Returns False, and changes none, if the step is to be skipped."""
+    groups, signature = optimizer.param_groups, signature_of(Formula((), (), (), 0))
+    params, numbers = params_of(groups), [index for index, group in enumerate(groups) for _ in group["params"]]
+    plan = plan_kinds(params, numbers, [(signature, (), index) for index in range(len(groups))], {})
+    ranks = sharding.localize(plan, options, groups, None) if is_distributed() else None
+    optimizer._step_result = result = measure(plan, options, groups, ranks)
+    statistics = result.statistics
+    if options.may_skip and is_set(statistics.skips()):
+        return False
+    factor = reciprocal(statistics.scale)
+    if options.passes & Pass.CLIP:
+        factor = factor * clip_factor(statistics.max_norm, statistics.unscaled_norm())
+    if not isinstance(factor, float) or factor != 1:
+        gradients_of(params, SCALE, Path.KERNEL).rewrite(factor)
+    return True

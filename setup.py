@@ -34,6 +34,8 @@ native = Extension(
     depends=glob("src/fusestep/_native/csrc/*.h"),
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
     py_limited_api=True,
-    extra_compile_args=[] if sys.platform == "win32" else ["-O2", "-std=c11", "-fvisibility=hidden", "-fno-plt"],
+    extra_compile_args=["/std:c11"]
+    if sys.platform == "win32"
+    else ["-O2", "-std=c11", "-fvisibility=hidden", "-fno-plt"],
 )
 setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp310"}})

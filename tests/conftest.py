@@ -10,7 +10,7 @@ from counting import Ran
 
 from fusestep import _native
 from fusestep._native import Path, devices
-from fusestep._runtime.device_support import has_gpu_kernels
+from fusestep._runtime.device_support import has_gpu_kernels, unsupported_reason
 
 COSTLY_FIXTURES = {"compiled", "on"}
 # `make check` runs the tests in these files and folders, and any others that are marked `core`.
@@ -37,6 +37,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    unsupported_reason(0)  # the host's probe compiles a kernel, which is no test's
     gc.freeze()  # or each full collection would walk all that was imported, and thousands of tests
     gc.set_threshold(20_000)  # Triton's interpreter makes and drops small objects by the million
 

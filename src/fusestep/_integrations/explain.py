@@ -97,7 +97,7 @@ def _path(entry: Entry, groups: Groups, is_fallback: bool, has_neighbours: bool)
     if entry.reasons and not (reasons and not entry.reasons & ~DEVICE_REASONS):
         reasons.append(_reason(entry))
     elif not reasons:
-        reasons.append(failure or devices.KERNELS_OFF or "a tracer is recording")
+        reasons.append(failure or device_support.unsupported_reason(0) or "a tracer is recording")
     if route is Route.PYTORCH:
         return "PyTorch's" + " fused" * (pytorch_step.form_of(entry, groups[entry.group]) == "fused"), reasons
     return route.name.lower() if route in (Route.SPARSE, Route.FOREACH) else "loop", reasons

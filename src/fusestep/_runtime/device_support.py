@@ -1,4 +1,4 @@
-"""Which devices have kernels. A GPU is probed when its first tensor turns up."""
+"""Which devices have kernels. Each is probed when its first tensor turns up."""
 
 import warnings
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends import triton
+from fusestep._backends.llvm.probe import probe
 from fusestep._backends.triton import jit
 from fusestep._native import PLAIN_TYPES, devices
 from fusestep._runtime.distributed.shards import local_part
@@ -15,8 +16,9 @@ from fusestep._torch_internals.modes import in_default_modes
 from fusestep._torch_internals.tensors import is_transformed
 
 allowed = 0 if devices.KERNELS_OFF else devices.ALL  # a bit for each device that is not known to lack kernels
-_reasons: dict[int, str | None] = {}  # for each GPU that has been probed: why it has no kernels, or None
-_warned: dict[int, str] = {}  # for each GPU that has been warned of, the reason
+known = 0  # `devices.HOST` once the host has been probed. A plan that has no other devices needs no questions
+_reasons: dict[int, str | None] = {}  # for each device that has been probed: why it has no kernels, or None
+_warned: dict[int, str] = {}  # for each device that has been warned of, the reason
 
 
 def has_gpu_kernels(tensor: Tensor) -> bool:
@@ -51,15 +53,16 @@ def is_capturing(number: int) -> bool:
 
 
 def unsupported_reason(number: int) -> str | None:
-    """Returns why a GPU has no kernels, or None if it has them."""
-    global allowed
+    """Returns why a device has no kernels, or None if it has them."""
+    global allowed, known
     if number not in _reasons:
-        reason = devices.KERNELS_OFF or (None if jit.is_installed() else "Triton is not installed")  # no warning
-        if not reason and is_capturing(number):  # the probe has to wait, and so has each kernel's own check
+        reason = devices.KERNELS_OFF or ("Triton is not installed" if number and not jit.is_installed() else None)
+        if not reason and number and is_capturing(number):  # the probe has to wait, and so has each kernel's own check
             return None
         _reasons[number] = reason or _probe(number)
         if _reasons[number]:
             allowed &= ~(1 << number)
+        known |= devices.HOST * (number == 0)
     return _reasons[number]
 
 
@@ -79,7 +82,7 @@ def failure_in(number: int, subject: str, check: Callable[[], str | None]) -> st
 
 
 def warn_of_fallback(number: int, reason: str) -> None:
-    """Warns once for each GPU, since one cause tends to break many kernels."""
+    """Warns once for each device, since one cause tends to break many kernels."""
     if number not in _warned:
         _warned[number] = reason
         warnings.warn(
@@ -95,4 +98,4 @@ def first_failure(device: torch.device) -> str | None:
 
 
 def _probe(number: int) -> str | None:
-    return failure_in(number, "Triton", partial(triton.probe, number))
+    return failure_in(number, "Triton", partial(triton.probe, number)) if number else failure_in(0, "LLVM", probe)

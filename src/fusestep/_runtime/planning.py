@@ -59,7 +59,7 @@ def plan_step(
     storage = options["precision"], options["state_bits"], options["lazy"]
     reader = _reader(rule, *storage, IGNORES_GROUPS in options, IGNORES_FLAGS in options)
     plan = _C.plan_groups(reader, groups, states, counters, allowed, writes_gradients, chosen, includes_all)
-    return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
+    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
 
 
 def plan_kinds(
@@ -79,7 +79,7 @@ def plan_kinds(
 def plan_gradients(graph: Graph, params: Iterable[Tensor], path: Path) -> Plan:
     """Plans a graph of one operand over the gradients that exist."""
     plan = _C.plan_gradients(signature_of(graph), params, (), path, 0 if is_recording() else device_support.allowed)
-    return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
+    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
 
 
 def plan_lists(
@@ -92,7 +92,7 @@ def plan_lists(
     """Plans a graph over a list of tensors for each of its operands."""
     allowed = 0 if is_recording() else device_support.allowed
     plan = _C.plan_lists(signature, lists, scalars, path, allowed, passes & Pass.STORE_UNSCALED != 0)
-    return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
+    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
 
 
 def plan_alone(entry: Entry, tensors: list[Any]) -> Plan:
@@ -107,9 +107,9 @@ def revise(plan: Plan, changes: list[tuple[int, list[Any], Signature | None]]) -
 
 
 def _on_supported_devices(plan: Plan) -> Plan:
-    """Probes each GPU that is new, and takes the kernels off those that fail."""
-    reasons = [device_support.unsupported_reason(number) for number in devices.gpus_in(plan.measured_devices)]
-    if any(reasons):
+    """Probes each device that is new, and takes the kernels off those that fail."""
+    numbers = (0,) * (plan.measured_devices & devices.HOST) + devices.gpus_in(plan.measured_devices)
+    if list(filter(device_support.unsupported_reason, numbers)):
         plan.revise([], device_support.allowed)
     return plan
 

@@ -1,0 +1,1 @@
+"""A package, or the folder `triton` would stand in for Triton where that is not installed."""

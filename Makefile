@@ -24,7 +24,7 @@ BUILD = $(if $(filter Linux,$(shell uname)),LDSHARED="$(CC) -shared") $(BIN)/pyt
 new_venv = (test -x $(1)/bin/python || $(PYTHON) -m venv $(1)) && $(1)/bin/pip install --quiet 'pip>=25.1'
 
 .PHONY: check lint test test-gpu test-interpreted simulator test-gpu-simulated test-gpu-share
-.PHONY: test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheel wheel-check clean
+.PHONY: test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheels wheel-check test-windows clean
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -124,14 +124,25 @@ test-triton-%: simulator
 	$(WITH_TRITON) $(PYTEST) tests/backends/test_triton_code.py $(ARGS)
 	$(WITH_TRITON) $(SIMULATED) $(PYTEST) --gpu -m "simulated and not exhaustive" tests/simulator $(GPU_TESTS) $(ARGS)
 
-# Puts the source distribution and a manylinux wheel in dist/. auditwheel refuses one that needs a newer glibc.
-wheel: $(VENV)/.wheel
+# Puts the source distribution and a wheel for each platform in dist/. Needs micromamba, for each platform's headers.
+wheels: export PATH := $(abspath $(BIN)):$(PATH)
+wheels: $(VENV)/.wheels
 	rm -rf build/wheel dist
 	$(BUILD)
-	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --strip --plat manylinux_2_17_$$(uname -m) --wheel-dir dist build/wheel/*.whl
-	$(BIN)/abi3audit --strict dist/*.whl
+	for platform in linux-64 linux-aarch64 osx-arm64 win-64; do .ci/cross-build build/wheel/*.whl $$platform dist || exit; done
+	abi3audit --strict dist/*.whl
+	for wheel in dist/*manylinux*.whl; do auditwheel show $$wheel | tr '\n' ' ' | grep -E 'tag: +"manylinux_2_(5|12|17)_' || exit; done
 	cp build/wheel/*.tar.gz dist/
-	bash .ci/check-wheel $(BIN)/python dist/*.whl
+	bash .ci/check-wheel $(BIN)/python dist/*manylinux*_$$(uname -m).whl
+
+# After `make wheels`, on x86-64 Debian or Ubuntu with `apt-get install wine wine64`.
+test-windows: export PATH := $(abspath $(BIN)):$(PATH)
+test-windows: $(VENV)/.wheels
+	.ci/windows install torch==2.13.0 --reinstall-package fusestep "$$(ls dist/*win_amd64.whl)[demo,trainers]" --group test
+	.ci/windows install $(WITHOUT_DEPENDENCIES)
+	.ci/windows python -m fusestep
+	.ci/windows python -m fusestep run examples/train_gpt.py --help
+	.ci/windows python -m pytest -q -n $(WORKERS) $(ARGS)
 
 wheel-check: $(INSTALLED)
 	rm -rf build/wheel
@@ -160,7 +171,7 @@ $(VENV)/.docs: Makefile pyproject.toml
 	$(BIN)/pip install --quiet --group docs
 	touch $@
 
-$(VENV)/.wheel: Makefile pyproject.toml
+$(VENV)/.wheels: Makefile pyproject.toml
 	$(call new_venv,$(VENV))
-	$(BIN)/pip install --quiet --group wheel
+	$(BIN)/pip install --quiet --group wheels
 	touch $@

@@ -2,6 +2,7 @@
 run on the GPU back end instead, and so do those in backends/triton/. SIMULATED_GPU gives `--gpu` its devices."""
 
 import gc
+import os
 
 import pytest
 import simulator  # before torch
@@ -81,6 +82,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.simulated)
             if is_variation(item):
                 item.add_marker(pytest.mark.exhaustive)
+        if os.name == "nt" and item.get_closest_marker("unix"):
+            item.add_marker(pytest.mark.skip("needs Unix"))
         for name in COSTLY_FIXTURES.intersection(item.fixturenames):  # their tests stay in one process
             item.add_marker(pytest.mark.xdist_group(name))
 

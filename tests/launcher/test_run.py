@@ -49,7 +49,7 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.unix] * (name == "fork")) for name in SCRIPTS])
 def test_a_script_does_what_it_does_under_python(name, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPTS[name])
     _, report = assert_as_python(tmp_path, "train.py", "--help", "--", "-m", input="typed")

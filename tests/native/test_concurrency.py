@@ -144,7 +144,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.unix), "spawn"])
 def test_hogwild_and_data_loader_workers(method, tmp_path):
     (tmp_path / "workers.py").write_text(WORKERS)
     subprocess.run([sys.executable, tmp_path / "workers.py", method], check=True)
@@ -175,6 +175,7 @@ in_child(lambda: (step(), in_child(step)))
 """
 
 
+@pytest.mark.unix
 def test_a_forked_worker_may_be_the_first_to_import_fusestep():
     subprocess.run([sys.executable, "-c", LATE_IMPORT], check=True)
 

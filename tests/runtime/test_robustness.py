@@ -15,8 +15,8 @@ from fusestep._backends.llvm import jit
 
 
 def run(code):
-    program = "import os, signal, threading, torch, fusestep\nsignal.alarm(120)\n" + textwrap.dedent(code)
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    program = "import os, signal, threading, torch, fusestep\n" + textwrap.dedent(code)
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -98,6 +98,7 @@ def test_another_thread_may_replace_data_while_kernels_run():
     """)
 
 
+@pytest.mark.unix
 def test_a_signal_handler_or_a_fork_may_come_in_the_middle_of_a_compile():
     run("""
         from fusestep._backends.llvm import jit

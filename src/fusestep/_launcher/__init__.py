@@ -8,6 +8,7 @@ loading OpenMP can pin this process to one core.
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -57,7 +58,9 @@ def launch(arguments: list[str], interpreter_options: list[str]) -> NoReturn:
     environment["FUSESTEP_RUN_OPTIONS"] = json.dumps({name: vars(args)[name] for name in _OPTIONS if name in args})
     command = [sys.executable, *interpreter_options, *["-m"] * args.is_module, *arguments[end - 1 :]]
     if os.name == "nt":  # where `exec` would return to the shell at once
-        sys.exit(subprocess.call(command, env=environment))
+        signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C too, and decides what follows
+        code = subprocess.call(command, env=environment)
+        sys.exit(code - (code >> 31 << 32))  # Python passes only a signed code on
     os.execve(sys.executable, command, environment)
 
 

@@ -11,6 +11,7 @@ launch_if_asked()  # before torch is imported
 from fusestep import optim
 from fusestep._integrations.adopting import convert
 from fusestep._integrations.backward import step_in_backward
+from fusestep._integrations.backward.offloading import offload_gradients
 from fusestep._integrations.explain import explain
 from fusestep._integrations.patching import patch
 from fusestep._integrations.scaler import GradScaler
@@ -38,6 +39,7 @@ __all__ = [
     "foreach",
     "get_norms",
     "get_total_norm",
+    "offload_gradients",
     "optim",
     "patch",
     "step_in_backward",

@@ -199,7 +199,10 @@ def test_ddp_is_refused(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
         model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
-        with pytest.raises(RuntimeError, match="yet to average"), step_in_backward(SGD.ours(model.parameters())):
+        with (
+            pytest.raises(RuntimeError, match="DDP and the older FSDP"),
+            step_in_backward(SGD.ours(model.parameters())),
+        ):
             model(torch.ones(2)).sum().backward()
     finally:
         torch.distributed.destroy_process_group()

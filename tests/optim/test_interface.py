@@ -48,7 +48,7 @@ def test_signatures_and_groups_are_pytorchs(case):
     assert issubclass(ours, theirs)
     assert signature(ours) == signature(theirs) + keywords(
         max_grad_norm=None, norm_type=2, nonfinite="propagate", precision="auto", state_bits="auto", lazy=False
-    )
+    ) + keywords(offload=False)
     assert signature(ours.step) == signature(theirs.step) + keywords(grad_norm=None)
     assert ours(parameters(1)).state_dict()["param_groups"] == theirs(parameters(1)).state_dict()["param_groups"]
 

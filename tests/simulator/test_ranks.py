@@ -11,6 +11,7 @@ from counting import Ran
 from ranks import World
 from support import ADAMW, LAMB, PACKAGED_TYPICAL, TYPICAL, Case
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
@@ -18,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 import fusestep
 from fusestep import optim
 from fusestep._backends import triton
+from fusestep._integrations.backward import buckets
 from fusestep._runtime import device_support
 from simulator import native
 
@@ -195,6 +197,86 @@ def compares_gradients():
 
 def test_ranks_compare_their_gradients_without_waiting(on_both):
     on_both(compares_gradients)
+
+
+@with_float32_products
+def trains_with_offload(engine, case, moves_gradients, dtype=torch.float32, options=None):
+    """Two batches a step. The last step is taken by a new optimizer, from a gathered checkpoint."""
+    reference, model = network(case).to(dtype), spread(engine, network(case).to(dtype))
+    options = {"max_grad_norm": LIMIT, **(options or {})}
+    peer = case.ours(groups_of(reference, case), **options)
+    optimizer = case.ours(groups_of(model, case), offload=True, **options)
+    for step, batches in enumerate(torch.randn(3, 2, 8, 3, dtype=dtype)):
+        if step == 2:
+            whole = StateDictOptions(full_state_dict=True)
+            checkpoint = get_optimizer_state_dict(model, optimizer, options=whole)
+            optimizer = case.ours(groups_of(model, case), offload=True, **options)
+            set_optimizer_state_dict(model, optimizer, checkpoint, options=whole)
+        for batch in batches:
+            reference(batch).square().mean().backward()
+            with fusestep.offload_gradients(optimizer) if moves_gradients else nullcontext():
+                model(batch.chunk(2)[dist.get_rank()].cuda()).square().mean().backward()
+        assert all((param.grad is None) == moves_gradients for param in model.parameters())
+        peer.step()
+        ran = Ran("cpu")
+        optimizer.step()
+        assert set(ran.updates()) == {"kernel"}
+        tolerance = 1e-4 if dtype is torch.float32 else 2**-6
+        assert LIMIT < peer.grad_norm == pytest.approx(optimizer.grad_norm.item(), rel=tolerance)
+        assert all(x.is_cpu for state in optimizer.state.values() for x in state.values())
+        optimizer.zero_grad()
+        peer.zero_grad()
+    torch.testing.assert_close(weights_of(model), weights_of(reference), rtol=tolerance, atol=tolerance / 10)
+
+
+@pytest.mark.parametrize(("engine", "moves_gradients"), [("ddp", False), ("fsdp", False), ("fsdp", True)])
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Prodigy", "MuonAdamW"])
+def test_offload(on_both, engine, moves_gradients, name):
+    on_both(trains_with_offload, engine, next(case for case in EVERY_OPTIMIZER if case.name == name), moves_gradients)
+
+
+def test_sharded_gradients_add_up_in_float32_on_the_host(on_both):
+    case = Case("AdamW", {"lr": 1e-3, "eps": 0.01})
+    on_both(trains_with_offload, "fsdp", case, True, torch.bfloat16, {"precision": "full"})
+
+
+@with_float32_products
+def steps_in_backward(engine, case, limit):
+    reference, model = network(case), spread(engine, network(case))
+    peer, optimizer = (case.ours(groups_of(each, case)) for each in (reference, model))
+    with mock.patch.multiple(buckets, CPU_BYTES=64, DEVICE_BYTES=64):
+        for batch in torch.randn(3, 8, 3):
+            reference(batch).square().mean().backward()
+            for param in reference.parameters() if limit else ():
+                nn.utils.clip_grad_norm_(param, limit)
+            peer.step()
+            peer.zero_grad()
+            loss = model(batch.chunk(2)[dist.get_rank()].cuda()).square().mean()
+            with fusestep.step_in_backward(optimizer, limit):
+                loss.backward()
+                assert len(optimizer.state) == len(peer.state)
+            assert all(param.grad is None for param in model.parameters())
+            optimizer.step()
+    torch.testing.assert_close(weights_of(model), weights_of(reference), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("engine", "name", "limit"),
+    [("fsdp", "AdamW", None), ("fsdp", "Lamb", LIMIT), ("fsdp", "MuonAdamW", None), ("offloaded", "AdamW", LIMIT)],
+)
+def test_step_in_backward_under_fsdp(on_both, engine, name, limit):
+    on_both(steps_in_backward, engine, next(case for case in EVERY_OPTIMIZER if case.name == name), limit)
+
+
+def refuses_blocks_under_ddp():
+    model = spread("ddp", network(ADAMW))
+    for block, offload in ((fusestep.offload_gradients, True), (fusestep.step_in_backward, False)):
+        with pytest.raises(RuntimeError, match="DDP"), block(ADAMW.ours(model.parameters(), offload=offload)):
+            pass
+
+
+def test_gradients_stay_for_ddp(on_both):
+    on_both(refuses_blocks_under_ddp)
 
 
 def sums_an_offloaded_gradient():

@@ -27,6 +27,7 @@ from fusestep._runtime.state.store import Hidden, Store
 from fusestep._torch_internals.optimizers import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep._torch_internals.tensors import base_of
 from fusestep.optim._base import Base
+from fusestep.optim._offload import set_offload
 
 
 def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = False) -> None:
@@ -48,6 +49,7 @@ def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = 
 
     store = Store(kind._rule, groups, states, present, optimizer._hidden if isinstance(optimizer, Base) else Hidden())
     with Uninterrupted():
+        set_offload(store, bool((present | chosen)["offload"]))
         conversion.assign(store, {name: chosen[name] for name in Storage._fields if name in chosen})
         if is_translated:
             _take_translated(optimizer, store)

@@ -165,6 +165,9 @@ class Plan:
         `...` stands for a tensor that will be made to suit. A plan that has one can be looked at, but not run.
         """
 
+    def select(self, positions: list[int], /) -> Plan:
+        """Returns a new plan of some entries."""
+
     def refuse(self, device: int, positions: list[int], /) -> None:
         """Sends those of some entries that are on a GPU off the kernels, for good. A norm still reads them."""
 

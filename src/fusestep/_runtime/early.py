@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._runtime.groups import Groups, name_among
+from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import settings_of
 
@@ -75,15 +76,22 @@ class EarlyStep:
 
 
 _unconfirmed: weakref.WeakSet[EarlyStep] = weakref.WeakSet()
+offloading: weakref.WeakSet[Twins] = weakref.WeakSet()  # those that `offload_gradients` has been used with
 
 
 def has_unconfirmed_steps() -> bool:
     """Returns whether `require_not_freed` could raise."""
-    return len(_unconfirmed) > 0
+    return len(_unconfirmed) + len(offloading) > 0
 
 
 def require_not_freed(params: list[Tensor]) -> None:
-    """Raises if a block has already applied these parameters' gradients, since clipping them would do nothing."""
+    """Raises if a block has applied or moved these parameters' gradients, since clipping them would do nothing."""
+    for twins in offloading:
+        if not {id(twin.param) for twin in twins.holding()}.isdisjoint(map(id, params)):
+            raise RuntimeError(
+                "offload_gradients has moved these gradients to the host, where only the step can clip them. Remove "
+                "this call, and set optimizer.max_grad_norm"
+            )
     for step in _unconfirmed:
         freed = {id(param) for param, _, _ in step.freed}
         if not freed.isdisjoint(map(id, params)) and all(param.grad is None for param, _, _ in step.freed):

@@ -16,7 +16,7 @@ from fusestep._runtime.distributed.reductions import spans_ranks
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import plan_alone
-from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Stage, Work
+from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Part, Stage, Work
 from fusestep._runtime.routing import Route, route
 
 
@@ -27,16 +27,20 @@ def run(
     groups: Groups = (),
     left_out: Collection[int] = (),
     then: Sequence[Stage] = (),
+    parts: Sequence[Part] = (),
 ) -> None:
     """Applies each entry's graph, as `Arguments` describes, and `then` runs some more stages.
 
-    `left_out` has the positions of flagged entries that the caller handles.
+    `left_out` has the positions of flagged entries that the caller handles. `parts` divide the plan, and run in turn.
     """
-    if plan.is_on_host and not then and not (plan.staged_devices and spans_ranks(plan)):
+    if plan.is_on_host and not (then or parts) and not (plan.staged_devices and spans_ranks(plan)):
         on_host.run(plan, passes, shared)
         if plan.has_written:
             return
-    program = compile_plan(plan, Arguments(passes, shared, groups), left_out)
+    arguments = Arguments(passes, shared, groups)
+    program = [] if parts else compile_plan(plan, arguments, left_out)
+    for before, part, after in parts:
+        program += before, *compile_plan(part, arguments), after
     with Uninterrupted():
         for stage in (*program, *then):
             plan.has_written |= stage.writes

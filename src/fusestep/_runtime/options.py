@@ -24,6 +24,7 @@ DEFAULT_OPTIONS: Final = {
     "precision": "auto",
     "state_bits": "auto",
     "lazy": False,
+    "offload": False,
 }
 """The arguments that every optimizer has beyond PyTorch's, and their defaults."""
 
@@ -62,6 +63,8 @@ def check_options(options: Mapping[str, Any]) -> None:
     chosen: dict[str, Any] = {**AS_ADOPTED, **without_auto_bits(options)}
     read_options(chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"])
     storage_of({}, chosen)
+    if not isinstance(chosen["offload"], bool):
+        raise TypeError(f"offload must be True or False, but is {chosen['offload']!r}")
 
 
 def differing_options(given: Mapping[str, Any]) -> dict[str, Any]:

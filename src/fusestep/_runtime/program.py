@@ -56,6 +56,14 @@ class OnCopies(NamedTuple):
     copied: Callable[[], AbstractContextManager[Stage | Nested]]  # makes the copies, and at its end stores them back
 
 
+class Part(NamedTuple):
+    """Some of a plan's entries, between two stages of their own, such as the copies that bring and return them."""
+
+    before: Stage
+    plan: Plan
+    after: Stage
+
+
 Work = Stage | Nested | OnCopies
 """What a batch becomes. `execution.py` turns all of it into stages."""
 

@@ -196,7 +196,9 @@ def _with_entries_at(tensor: Tensor, wanted: Tensor) -> Tensor:
         sources = is_old.cumsum_(0).sub_(1).clamp_(min=0)
         indices = indices.index_select(1, sources).index_copy_(1, places, wanted[:, new])
         values = values.index_select(0, sources).index_fill_(0, places, 0)
-    return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False, is_coalesced=True)
+    return torch.sparse_coo_tensor(
+        indices, values, tensor.shape, device=values.device, check_invariants=False, is_coalesced=True
+    )
 
 
 def _flat(indices: Tensor, shape: torch.Size) -> Tensor:

@@ -18,6 +18,7 @@ from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, measure
 from fusestep._runtime.norms import CPU, Norm, make, shared_path
+from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import plan_alone
 from fusestep._runtime.program import Arguments, Stage, likeness_of
@@ -29,15 +30,22 @@ from fusestep._runtime.validation import validate
 
 
 def step(
-    plan: Plan, options: StepOptions, groups: Groups, states: States, counters: Counters, rule: Rule | None = None
+    plan: Plan,
+    options: StepOptions,
+    groups: Groups,
+    states: States,
+    counters: Counters,
+    rule: Rule | None = None,
+    copies: Copies | None = None,
 ) -> StepResult:
     """Validates, measures and updates the entries of a plan. New state goes into `states` and `counters`.
 
-    With the `rule`, the plan is the whole of a step, and the state in the groups advances too.
+    With the `rule`, the plan is the whole of a step, and the state in the groups advances too. With `copies`, its
+    tensors are still on their way from a device.
     """
     ranks = sharding.localize(plan, options, groups, rule) if is_distributed() else None
     group_rule = rule if rule and rule.group_slots else None
-    if plan.is_on_host and options.statistics and not ranks:
+    if plan.is_on_host and options.statistics and not ranks and not copies:
         # With nothing to decide between the stages, C runs them in one call. An unusual norm stops it before it writes.
         order = options.order if options.measures else None
         after = partial(group_state.after_step, group_rule, groups) if group_rule else None
@@ -50,6 +58,8 @@ def step(
     if group_rule:
         group_state.prepare(group_rule, groups)
     if plan.flagged_count:  # C vouches for all other entries
+        if copies:  # first state may be a copy of the weights
+            copies.wait()
         unpack_foreign_loads(plan, groups, states, counters)
         validate(plan, groups)
         if options.measures and not options.passes & Pass.STORE_UNSCALED:  # unscaling needs them uncoalesced
@@ -57,7 +67,7 @@ def step(
 
     result, passes = NO_RESULT, options.passes
     if options is not PLAIN:
-        result = measure(plan, options, groups, ranks)
+        result = (copies.measure if copies else measure)(plan, options, groups, ranks)
         if options.may_skip:
             if _device_can_skip(plan, groups, result.statistics):
                 passes |= Pass.SKIP
@@ -82,7 +92,8 @@ def step(
             last.append(partial(group_state.advance, group_rule, groups, plan, result.statistics.skips()))
         if ranks:
             last.append(partial(ranks.bump_versions, plan))
-        execution.run(plan, passes, shared, groups, then=list(map(Stage, last)))
+        parts = copies.parts_of(plan) if copies else ()
+        execution.run(plan, passes, shared, groups, then=list(map(Stage, last)), parts=parts)
     return result
 
 

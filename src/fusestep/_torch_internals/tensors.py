@@ -26,6 +26,15 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def sharded_like(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor with another local tensor. `DTensor.from_local` would copy that to the mesh's device."""
+    spec = dtensor._spec
+    if local.dtype is not dtensor.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=local.dtype))
+    kind: type[torch.Tensor] = type(dtensor)
+    return kind(local, spec, requires_grad=False)  # type: ignore[call-overload, no-any-return]
+
+
 def shares_storage(tensor: torch.Tensor) -> bool:
     """Whether another tensor holds any of the same storage."""
     holders = 2  # the tensor, and the object for its storage

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from fusestep._runtime.options import AS_ADOPTED, check_options, without_auto_bits
 from fusestep._runtime.state import conversion
+from fusestep.optim._offload import set_offload
 
 _T = TypeVar("_T")
 
@@ -43,5 +44,16 @@ class StorageOption(Option[_T]):
             conversion.assign(instance._store(), without_auto_bits({self.name: value}))
             if value == "auto":
                 instance._hidden.asked.discard(self.name)
+        else:
+            super().__set__(instance, value)
+
+
+class OffloadOption(Option[bool]):
+    """Moves the existing state when it is assigned."""
+
+    def __set__(self, instance: Any, value: bool) -> None:
+        check_options({self.name: value})
+        if hasattr(instance, "param_groups"):
+            set_offload(instance._store(), value)
         else:
             super().__set__(instance, value)

@@ -22,10 +22,13 @@ from fusestep._runtime.failed_steps import FailedStep
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT, StepResult
+from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.options import (
     AS_ADOPTED,
     DEFAULT_OPTIONS,
+    FIND_INF,
     Nonfinite,
+    StepOptions,
     check_options,
     read_options,
     without_auto_bits,
@@ -39,7 +42,8 @@ from fusestep._torch_internals.checkpoints import metadata_of
 from fusestep._torch_internals.modes import uncompiled
 from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, is_profiling, leave_overflows_to
 from fusestep.optim import _constructor
-from fusestep.optim._attributes import Computed, Option, StorageOption
+from fusestep.optim._attributes import Computed, OffloadOption, Option, StorageOption
+from fusestep.optim._offload import on_twins
 from fusestep.optim._scaler_skips import AwaitedStep, await_step
 
 _OPTION_NAMES = tuple(DEFAULT_OPTIONS)
@@ -80,6 +84,7 @@ class Base(Optimizer):
         state_bits: keeps the state of tensors with at least 4,096 elements in 16 or 8 bits, rounded at random. None
             keeps it at full size. So does "auto", unless you load a checkpoint that has small state.
         lazy: a sparse gradient moves only its own rows and their state. Other rows neither decay nor follow momentum.
+        offload: keeps the state of a GPU's parameters in host memory, where the CPU steps it.
     """
 
     state_slots: ClassVar[Mapping[str, Slot | PerGroup]] = {}
@@ -98,6 +103,7 @@ class Base(Optimizer):
     precision = StorageOption[Precision]()
     state_bits = StorageOption[StateBits]()
     lazy = StorageOption[bool]()
+    offload = OffloadOption()
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
     _step_options: dict[str, Any]
@@ -204,8 +210,26 @@ class Base(Optimizer):
         )
         if self._early_step:
             self._early_step.confirm(options)
-        groups, hidden = self.param_groups, self._hidden
         self._follow_groups()
+        if chosen["offload"]:
+            self._update_on_host(options)
+        else:
+            self._update(options)
+        return loss
+
+    def _update_on_host(self, options: StepOptions) -> None:
+        listener = self._early_step
+        if getattr(self, "found_inf", FIND_INF) is not FIND_INF:
+            self._hidden.twins.refuse_scaler()
+        try:
+            with on_twins(self._store(), options) as copies:
+                self._update(options, copies)
+        finally:
+            if self._early_step is not listener:  # the step has failed, and has noted the stand-ins
+                self._early_step = FailedStep(self.param_groups)
+
+    def _update(self, options: StepOptions, copies: Copies | None = None) -> None:
+        groups, hidden, chosen = self.param_groups, self._hidden, self._step_options
         while True:  # a second time if the model has been cast
             plan = plan_step(self._rule, groups, self.state, chosen, options.passes, None, False, hidden.counters)
             dtypes = plan.gradient_dtypes
@@ -215,7 +239,7 @@ class Base(Optimizer):
         if rule and rule.group_slots:
             self._check_groups()
         try:
-            self._step_result = run_step(plan, options, groups, self.state, hidden.counters, rule)
+            self._step_result = run_step(plan, options, groups, self.state, hidden.counters, rule, copies)
         except Flattened as error:
             self._step_flattened(error)
         except Exception:
@@ -224,7 +248,6 @@ class Base(Optimizer):
             raise
         if records.listeners:
             records.report(plan, self)
-        return loss
 
     def _step_flattened(self, refusal: Flattened) -> None:
         """Steps parameters that an engine has flattened, though the rule needs their shapes."""
@@ -308,6 +331,8 @@ class Base(Optimizer):
         """Frees the gradients, or zeroes them in place, as `fusestep.zero_grad` does."""
         if self._early_step:
             self._early_step = self._early_step.before_zeroing(set_to_none)
+        if self._step_options["offload"]:
+            self._hidden.twins.drop_gradients()
         params = params_of(self.param_groups)
         if is_profiling():
             with torch.profiler.record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):

@@ -84,7 +84,7 @@ class AdamWScheduleFree(Base):
     def _switch(self, train_mode: bool) -> None:
         groups = [group for group in self.param_groups if group["train_mode"] != train_mode]
         moves: dict[tuple[float, Precision], list[Tensor]] = {}
-        states = {}
+        states, offloaded = {}, []
         for group in groups:
             beta1 = float(group["betas"][0])
             if not (started := [param for param in group["params"] if "z" in self.state.get(param, ())]):
@@ -94,7 +94,9 @@ class AdamWScheduleFree(Base):
             weight = 1 - beta1 if train_mode else 1 - 1 / beta1
             is_stochastic = storage_of(group, self._step_options).precision == "stochastic"
             for param in started:
-                alias, state = param.detach(), self.state[param]
+                state = self.state[param]
+                alias = param.detach().to(state["z"].device)
+                offloaded += [(param, alias)] if alias.device != param.device else []
                 alias.grad_dtype = None
                 alias.grad, states[alias] = state["z"], state
                 precision: Precision = "full" if WEIGHT_KEYS & state.keys() else "stochastic" if is_stochastic else None
@@ -104,6 +106,8 @@ class AdamWScheduleFree(Base):
                 mover = _TowardGradient([{"params": moves[w, p], "weight": w, "precision": p} for w, p in moves])
                 mover.state.update(states)
                 mover.step()
+            for param, alias in offloaded:
+                param.detach().copy_(alias)
             for group in groups:
                 group["train_mode"] = train_mode
 

@@ -24,6 +24,7 @@ class StepOptions(TypedDict, total=False):
     precision: Precision
     state_bits: StateBitsArgument
     lazy: bool
+    offload: bool
 
 
 class Options(StepOptions, total=False):

@@ -26,7 +26,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer, max_tensor_norm: float | 
 
     One block is one step, with the same result as `optimizer.step()`. That call and `zero_grad()` may stay in the loop,
     where they find nothing to do. What needs all gradients at once is refused: `max_grad_norm`, `nonfinite`, a loss
-    scaler, and distributed training.
+    scaler, and DDP. It works under `fully_shard`.
 
     Args:
         optimizer: one of fusestep's.

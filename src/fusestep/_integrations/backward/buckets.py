@@ -129,7 +129,7 @@ class Buckets:
 
     def _take_gradient(self, param: Any) -> Tensor:
         grad: Tensor = param.grad
-        self.freed.append((param, grad.dtype, grad.sparse_dim()))
+        self.freed.append((param, grad.dtype, grad.sparse_dim() if grad.is_sparse else 0))
         param.grad = None
         return grad
 

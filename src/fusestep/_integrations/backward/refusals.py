@@ -1,4 +1,4 @@
-"""What a step inside `backward()` cannot do right. All of these are found before anything is written."""
+"""What the blocks around `backward()` cannot do right. All of these are found before anything is written."""
 
 import gc
 import math
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fusestep._native import Path
-from fusestep._runtime.distributed.shards import is_distributed
+from fusestep._runtime.distributed.shards import is_distributed, is_split_over_ranks
+from fusestep._runtime.groups import params_of
+from fusestep._runtime.offload.twins import can_have_twin
 from fusestep._runtime.planning import checked_settings
 from fusestep._torch_internals.optimizers import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
 from fusestep.optim._base import Base
@@ -19,14 +21,14 @@ _claimed: dict[object, set[int]] = {}  # the parameters of each open block
 _harmless_factors: weakref.WeakKeyDictionary[Base, set[float]] = weakref.WeakKeyDictionary()  # known to be no scale
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise RuntimeError(f"step_in_backward cannot be used: {reason}")
+def _refuse(reason: str, name: str = "step_in_backward") -> NoReturn:
+    raise RuntimeError(f"{name} cannot be used: {reason}")
 
 
-def claim(params: list[Tensor], block: object) -> None:
+def claim(params: list[Tensor], block: object, name: str = "step_in_backward") -> None:
     """Reserves parameters for a block, until `release`. Raises if another block has one of them."""
     if not all(others.isdisjoint(map(id, params)) for others in list(_claimed.values())):
-        _refuse("some of these parameters are in such a block already, which will free their gradients")
+        _refuse("some of these parameters are in such a block already, which will free their gradients", name)
     _claimed[block] = set(map(id, params))
 
 
@@ -42,10 +44,9 @@ def check_optimizer(optimizer: Base) -> None:
         _refuse(
             f"nonfinite={optimizer._step_options['nonfinite']!r} needs to see all gradients before the first update"
         )
-    if is_distributed():
-        _refuse("a process group is running, and DDP or FSDP would have yet to average the gradients")
-    if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
-        _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
+    if optimizer._step_options["offload"]:
+        _refuse("backward() would wait for each step on the host. With offload=True, use fusestep.offload_gradients")
+    _check_other_readers(optimizer, params_of(optimizer.param_groups), "step_in_backward")
     settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options)
     if any(path is Path.DIFFERENTIABLE for _, path, _ in settings):
         _refuse("with differentiable=True, a step must be recorded outside backward()")
@@ -57,6 +58,29 @@ def check_optimizer(optimizer: Base) -> None:
     if any(each.graph.totals or each.first_graph.totals for each in specializations):
         _refuse("the rule takes a sum over all tensors, so it needs all gradients before the first update")
     optimizer._check_groups()
+
+
+def check_offloading(optimizer: Any) -> None:
+    """Raises unless the optimizer steps on the host, and is the only one to need its gradients."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
+    if not getattr(optimizer, "_step_options", {}).get("offload"):
+        remedy = "Pass offload=True to its constructor, or call fusestep.convert(optimizer, offload=True)"
+        _refuse(f"the optimizer does not step on the host. {remedy}", "offload_gradients")
+    if moved := list(filter(can_have_twin, params_of(optimizer.param_groups))):
+        _check_other_readers(optimizer, moved, "offload_gradients")
+
+
+def _check_other_readers(optimizer: Any, params: list[Tensor], name: str) -> None:
+    """Raises if other code will want these gradients after autograd's hooks. FSDP2 calls those when it is done."""
+    if is_distributed() and not all(is_split_over_ranks([param]) for param in params if param.requires_grad):
+        _refuse(
+            "a process group is running, and some parameters are not sharded by fully_shard. DDP and the older FSDP "
+            "average gradients only after they would be gone",
+            name,
+        )
+    if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
+        _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late", name)
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:

@@ -165,6 +165,24 @@ static PyObject *plan_revise(PyObject *self, PyObject *args) {
     return check_plan(plan) ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *plan_select(PyObject *self, PyObject *positions) {
+    const Plan *plan = (Plan *)self;
+    if (!PyList_Check(positions)) return PyErr_BadArgument(), NULL;
+    Plan *part = new_plan(plan->allowed_devices);
+    if (!part) return NULL;
+    part->writes_gradients = plan->writes_gradients;
+    for (Py_ssize_t i = 0; i < Py_SIZE(positions); i++) {
+        Py_ssize_t position = PyLong_AsSsize_t(PyList_GetItem(positions, i));
+        if (position < 0 || position >= plan->size) return Py_DECREF((PyObject *)part), PyErr_BadArgument(), NULL;
+        const Entry *entry = plan->entries + position;
+        PyObject **objects = add_entry(part, entry->signature, entry->param, entry->scalars, entry->group, entry->path);
+        if (!objects) return Py_DECREF((PyObject *)part), NULL;
+        for (int j = 0; j < entry->signature->count; j++) objects[j] = Py_XNewRef(plan->objects[entry->first + j]);
+    }
+    if (check_plan(part)) Py_CLEAR(part);
+    return (PyObject *)part;
+}
+
 static PyObject *plan_refuse(PyObject *self, PyObject *args) {
     Plan *plan = (Plan *)self;
     PyObject *positions;
@@ -211,6 +229,7 @@ static PyMethodDef methods[] = {
     {"unmeasured", plan_unmeasured, METH_NOARGS, NULL},
     {"params_and_gradients", plan_params_and_gradients, METH_NOARGS, NULL},
     {"revise", plan_revise, METH_VARARGS, NULL},
+    {"select", plan_select, METH_O, NULL},
     {"refuse", plan_refuse, METH_VARARGS, NULL},
     {"mark_written", plan_mark_written, METH_VARARGS, NULL},
     {"staged", plan_staged, METH_O, NULL},

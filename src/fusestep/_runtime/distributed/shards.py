@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._torch_internals.tensors import default_process_group, layout_of, local_of, sharding_placements
+from fusestep._torch_internals.tensors import (
+    default_process_group,
+    layout_of,
+    local_of,
+    sharded_like,
+    sharding_placements,
+)
 
 Layout = tuple[Any, tuple[Any, ...]] | None  # a mesh, and a placement for each of its dimensions; None if plain
 
@@ -54,9 +60,20 @@ def local_part(tensor: Tensor) -> Tensor:
     return local_of(tensor) if isinstance(tensor, _dtensor_type()) else tensor
 
 
+def with_local_part(like: Tensor, local: Tensor) -> Tensor:
+    """Returns the tensor that is sharded as `like` is, and of which this rank holds `local`, wherever that lies."""
+    return sharded_like(like, local) if isinstance(like, _dtensor_type()) else local
+
+
 def whole_of(tensor: Tensor) -> Tensor:
     """Returns all of a DTensor as a plain tensor, which all of its ranks must ask for, and anything else as it is."""
     return tensor.full_tensor() if any_sharded([tensor]) else tensor  # type: ignore[attr-defined]
+
+
+def are_sharded_alike(first: Tensor, second: Tensor) -> bool:
+    """Returns whether each rank holds the same part of both, as it does of two plain tensors."""
+    layouts = layouts_of([first, second])
+    return layouts[0] == layouts[1]
 
 
 def pairing_error(first: Tensor, second: Tensor) -> str | None:

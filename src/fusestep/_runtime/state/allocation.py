@@ -99,7 +99,8 @@ def make_all(store: Store) -> None:
         specialize = specializer(store.rule, group, index, storage_of(group, store.options))
         for param in group["params"]:
             wanted = dict.fromkeys(slots_of(specialize(param)).values())
-            _store(param, _made(wanted, Owner(param, group, positions)), store.states, store.hidden.counters)
+            owner = Owner(store.model_for(param), group, positions)
+            _store(param, _made(wanted, owner), store.states, store.hidden.counters)
 
 
 def slots_to_make(entry: Entry, group: Mapping[str, Any], states: States, counters: Counters) -> dict[Slot, Any]:

@@ -96,7 +96,7 @@ def _converted(store: Store, storages: list[Storage]) -> dict[Tensor, dict[str, 
             with naming_errors("the state", param, store.groups, index):
                 for key, slot in slots.items():
                     if state.get(key) is not None and slot != old_slots.get(key):
-                        state[key] = slot.load(state[key], Owner(param, group, positions))
+                        state[key] = slot.load(state[key], Owner(store.model_for(param), group, positions))
             converted[param] = state
     return converted
 

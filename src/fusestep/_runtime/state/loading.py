@@ -107,7 +107,7 @@ def load(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> 
         with torch.set_grad_enabled(bool(group.get("differentiable"))):
             for param, state in saved[index]:
                 with naming_errors("the loaded state", param, groups, index):
-                    state = _loaded_copy(state, specialize(param), Owner(param, group, positions))
+                    state = _loaded_copy(state, specialize(param), Owner(store.model_for(param), group, positions))
                 if COUNTER in state:
                     counters[param] = state.pop(COUNTER)
                 if state:

@@ -68,9 +68,11 @@ def _complete(
         if slot.is_optional and key not in state:
             counter = store.hidden.counters.get(owner.param) if slot.is_hidden else None
             state[key] = slot.make(owner) if counter is None else counter
+            state[key] = state[key].cpu() if store.options.get("offload") else state[key]
     count_key = specialization.encoding.count_key
     count = state.get(count_key, owner.group.get(count_key))
     if specialization.encoding.is_random and not adds_no_key and count_key != COUNTER and count is not None:
+        owner = owner._replace(param=store.model_for(owner.param))
         state[COUNTER], slots[COUNTER] = COUNTER_SLOT.load(count, owner), COUNTER_SLOT
 
 

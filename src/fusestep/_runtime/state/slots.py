@@ -198,7 +198,8 @@ class WeightPartSlot(ElementSlot):
         return super().convert(self._in_range(value), owner) if _fits(value, owner.param) else self.make(owner)
 
     def save(self, value: Any, owner: Owner) -> dict[str, Any]:
-        value = self._in_range(value) if _fits(value, owner.param) else self.make(owner)
+        has_shape = isinstance(value, Tensor) and value.shape == owner.param.shape  # it may be offloaded
+        value = self._in_range(value) if has_shape else self.make(owner)
         is_gathered = any_sharded([owner.param]) or is_flattened_by_fsdp(owner.param)
         is_widened = is_gathered and self.chosen_dtype is torch.int16  # which neither gloo nor NCCL can send
         return {self.key: value.to(torch.int32 if is_widened else self.chosen_dtype)}

@@ -10,6 +10,7 @@ from torch import Tensor
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.specialization import Specialization
 from fusestep._runtime.groups import Groups, name_of
+from fusestep._runtime.offload.twins import Twins, blank_for
 from fusestep._runtime.planning import kind_of, settings_of
 from fusestep._runtime.state.packing import BadState
 from fusestep._runtime.state.slots import Slot, plain_slots, slots_of
@@ -35,6 +36,7 @@ class Hidden:
     counters: Counters = field(default_factory=dict)  # for the random bits of a rule that counts no steps
     storages: list[Storage] = field(default_factory=list)  # of each group's state, while any group has its own
     gradient_dtypes: int = 0  # as the last plan had them. A change shows that the model may have been cast
+    twins: Twins = field(default_factory=Twins)  # under `offload`
 
 
 class Store(NamedTuple):
@@ -45,6 +47,10 @@ class Store(NamedTuple):
     states: States
     options: dict[str, Any]
     hidden: Hidden
+
+    def model_for(self, param: Tensor) -> Tensor:
+        """Returns the tensor whose shape, layout and device a parameter's state follows."""
+        return blank_for(param) if self.options.get("offload") else param
 
 
 def specializer(rule: Rule, group: Mapping[str, Any], index: int, storage: Storage) -> Callable[[Any], Specialization]:

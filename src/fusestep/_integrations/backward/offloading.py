@@ -1,0 +1,76 @@
+"""A `backward()` whose gradients go to the host as they arrive."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep._integrations.backward import refusals
+from fusestep._runtime import early
+from fusestep._runtime.groups import params_of
+from fusestep._runtime.offload.twins import Twins
+from fusestep._torch_internals.modes import uncompiled
+from fusestep._torch_internals.optimizers import check_before_clipping
+from fusestep._torch_internals.tensors import remove_accumulation_hooks
+
+
+@contextmanager
+def offload_gradients(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Inside it, `backward()` moves each gradient to the host as soon as it is complete, and frees it on the GPU.
+
+    The gradients of several blocks add up there, in float32. `optimizer.step()` then clips them by their total norm or
+    skips, as its options say, and uses them up. `optimizer.zero_grad()` drops them; the model's `zero_grad()` cannot.
+    Sparse gradients, and those of parameters on the CPU, stay in `p.grad`.
+
+    Args:
+        optimizer: one with `offload=True`.
+    """
+    block = _Block(optimizer)
+    try:
+        try:
+            block.open()
+            yield
+            block.is_finished = True
+        finally:
+            block.close()
+    finally:
+        block.close()  # again, in case Ctrl-C cut the first short
+
+
+class _Block:
+    @uncompiled
+    def __init__(self, optimizer: Any) -> None:
+        refusals.check_offloading(optimizer)
+        self.twins: Twins = optimizer._hidden.twins
+        self.twins.require_whole_gradients()
+        trainable = [param for param in params_of(optimizer.param_groups) if param.requires_grad]
+        self.twin_of = {id(twin.param): twin for twin in self.twins.of(trainable, optimizer.param_groups)}
+        self.params = [twin.param for twin in self.twin_of.values()]
+        self.has_gradients = self.is_finished = False
+        self._lock = threading.Lock()  # autograd has a thread for each GPU
+
+    @uncompiled
+    def open(self) -> None:
+        refusals.claim(self.params, self, "offload_gradients")
+        check_before_clipping(early.require_not_freed)
+        early.offloading.add(self.twins)
+        for param in self.params:
+            param.register_post_accumulate_grad_hook(self._move)
+
+    @uncompiled
+    def _move(self, param: Tensor) -> None:
+        if param.grad is not None and not param.grad.is_sparse:
+            with self._lock:
+                self.has_gradients = True
+                self.twins.take_gradient(self.twin_of[id(param)])
+
+    @uncompiled
+    def close(self) -> None:
+        """Undoes whatever the block has set up, however far that came. It may be called again."""
+        remove_accumulation_hooks(self.params, self._move)
+        self.twins.release_gradients()
+        self.twins.is_cut_short |= self.has_gradients and not self.is_finished
+        refusals.release(self)

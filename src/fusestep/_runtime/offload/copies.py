@@ -1,0 +1,116 @@
+"""One step's copies. A bucket is stepped while the later ones come from the device, and the earlier ones go back."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from fusestep._compiler.passes.scaling import Statistics
+from fusestep._native import Plan
+from fusestep._runtime.distributed.ranks import Ranks
+from fusestep._runtime.distributed.reductions import spans_ranks
+from fusestep._runtime.distributed.shards import local_part
+from fusestep._runtime.groups import Groups
+from fusestep._runtime.measuring import StepResult, measure
+from fusestep._runtime.offload import lanes
+from fusestep._runtime.offload.twins import Twin
+from fusestep._runtime.options import StepOptions
+from fusestep._runtime.planning import revise
+from fusestep._runtime.program import Part, Stage
+from fusestep._torch_internals.tensors import increment_versions
+
+BUCKET = 32 << 20  # bytes of weights, unless one tensor has more
+
+
+@dataclass
+class _Bucket:
+    members: list[tuple[Twin, Tensor]] = field(default_factory=list)  # each twin with its stand-in
+    size: int = 0
+    arrival: lanes.Done = field(default_factory=lanes.Done)
+    is_back: bool = False
+
+
+class Copies:
+    """Brings weights and gradients to their twins, and the weights back."""
+
+    def __init__(self, members: list[tuple[Twin, Tensor]], gradients: dict[int, Tensor]) -> None:
+        """`members` has each twin with its stand-in. `gradients` has those to copy, by their stand-in's identity."""
+        self._gradients = gradients
+        self.has_begun = False  # to write to the twins
+        self._buckets: list[_Bucket] = []
+        filling: dict[object, _Bucket] = {}
+        for twin, stand_in in members:
+            # A DTensor counts with its whole size, so all ranks have the same buckets.
+            device, size = twin.param.device, twin.param.numel() * twin.param.itemsize
+            if device not in filling or filling[device].size + size > BUCKET:
+                self._buckets.append(_Bucket())
+                filling[device] = self._buckets[-1]
+            filling[device].members.append((twin, stand_in))
+            filling[device].size += size
+
+    def start(self) -> None:
+        """Starts all copies to the host. They follow `backward()`, and whatever else has written the tensors."""
+        for device in {bucket.members[0][0].param.device for bucket in self._buckets}:
+            lanes.to_host(device).follow_device()
+        for bucket in self._buckets:
+            pairs = [(twin.weight, local_part(twin.param)) for twin, _ in bucket.members]
+            pairs += [(twin.grad, self._gradients[id(x)]) for twin, x in bucket.members if id(x) in self._gradients]
+            bucket.arrival = lanes.to_host(pairs[0][1].device).copy(pairs)
+
+    def wait(self) -> None:
+        """Returns when everything is on the host."""
+        for bucket in self._buckets:
+            bucket.arrival.hold_host()
+
+    def measure(self, plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | None) -> StepResult:
+        """Measures the gradients that are on a device there, which is quick, so that no bucket waits for the last."""
+        if self._gradients:
+            twins = {id(stand_in): twin for bucket in self._buckets for twin, stand_in in bucket.members}
+            changes = [
+                (entry.position, [local_part(twins[key].param), self._gradients[key], *entry.state], None)
+                for entry in plan.entries()
+                if (key := id(entry.param)) in self._gradients
+            ]
+            revise(plan := plan.select(list(range(plan.size))), changes)  # type: ignore[arg-type]
+        result = measure(plan, options, groups, ranks)
+        return result._replace(statistics=Statistics(*map(float, result.statistics)))  # for the host's kernels
+
+    def parts_of(self, plan: Plan) -> list[Part]:
+        """Returns a plan's entries in parts, each between the wait for its tensors and the copy of its weights."""
+        staged = plan.staged_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.is_staged}
+        # Sums over all tensors, stacks of matrices and collectives each take their entries together.
+        if plan.matrix_count or any(graph.totals for graph in staged) or (staged and spans_ranks(plan)):
+            return [self._part(plan, self._buckets)]
+        number_of = {id(x): number for number, bucket in enumerate(self._buckets) for _, x in bucket.members}
+        positions: dict[int, list[int]] = defaultdict(list)
+        for position, param in enumerate(plan.params_and_gradients()[0]):
+            positions[number_of.get(id(param), -1)].append(position)  # those with no twin wait for nothing
+        return [self._part(plan.select(positions[n]), self._buckets[max(n, 0) : n + 1]) for n in sorted(positions)]
+
+    def _part(self, plan: Plan, buckets: list[_Bucket]) -> Part:
+        before, after = (Stage(partial(action, buckets), writes=False) for action in (self._begin, self._send_back))
+        return Part(before, plan, after)
+
+    def begin(self) -> None:
+        """Prepares for code that may write any twin."""
+        self._begin(self._buckets)
+
+    def _begin(self, buckets: list[_Bucket]) -> None:
+        for bucket in buckets:
+            bucket.arrival.hold_host()
+        self.has_begun = True
+
+    def _send_back(self, buckets: list[_Bucket]) -> None:
+        # The device is done with the old weights, since their copy to the host came after all its work.
+        for bucket in (bucket for bucket in buckets if not bucket.is_back):
+            pairs = [(local_part(twin.param).detach(), local_part(stand_in)) for twin, stand_in in bucket.members]
+            lanes.to_device(pairs[0][0].device).copy(pairs).hold_device()
+            increment_versions([twin.param for twin, _ in bucket.members if twin.param is not local_part(twin.param)])
+            bucket.is_back = True
+
+    def finish(self) -> None:
+        """Ends the step, however far it came. The gradients may then be freed, and the device has what was written."""
+        self.wait()
+        if self.has_begun:
+            self._send_back(self._buckets)

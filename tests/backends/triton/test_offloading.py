@@ -1,0 +1,329 @@
+"""`offload=True` and `offload_gradients`, beside the same optimizer on a CPU copy of the model.
+
+The host's kernels step both, so their bits are equal wherever the norm is.
+"""
+
+import io
+import math
+import pickle
+from contextlib import nullcontext
+
+import pytest
+import torch
+from counting import Ran
+from support import ADAMW, PACKAGED_TYPICAL, PRODIGY, SCHEDULE_FREE, SGD, TYPICAL, Case
+
+import fusestep
+from fusestep import optim
+from fusestep._runtime.offload import copies, lanes, twins
+
+SHAPES = [(64, 80), (7,), (), (3, 5), (0,), (70, 64)]
+EVERY_OPTIMIZER = [*TYPICAL, *PACKAGED_TYPICAL, Case("RowWiseAdagrad", {"lr": 0.1}), Case("Muon", {"lr": 0.02})]
+
+pytestmark = pytest.mark.hardware
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(copies, "BUCKET", 256)
+    monkeypatch.setattr(twins, "GRADIENT_BUCKET", 256)
+
+
+class Pair:
+    """An offloaded optimizer, and its peer on the host."""
+
+    def __init__(self, case=ADAMW, dtype=torch.float32, shapes=SHAPES, **options):
+        if case.name in ("Muon", "RowWiseAdagrad"):
+            shapes = [shape for shape in shapes if len(shape) == 2]
+        self.on_host = [torch.randn(shape, device="cpu").to(dtype).requires_grad_() for shape in shapes]
+        self.params = [param.detach().to("cuda").requires_grad_() for param in self.on_host]
+        self.peer, self.optimizer = case.ours(self.on_host, **options), case.ours(self.params, offload=True, **options)
+
+    def backward(self, factor=1.0, offloads=False, scaler=None):
+        slopes = [(torch.randn(param.shape, device="cpu") * factor).to(param.dtype) for param in self.on_host]
+        for params in (self.on_host, self.params):
+            loss = sum((param * x.to(param.device)).float().sum() for param, x in zip(params, slopes, strict=True))
+            is_ours = params is self.params
+            with fusestep.offload_gradients(self.optimizer) if offloads and is_ours else nullcontext():
+                (scaler.scale(loss) if scaler and is_ours else loss).backward()
+
+    def step(self):
+        for optimizer in (self.peer, self.optimizer):
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def train(self, steps=3, **options):
+        for _ in range(steps):
+            self.backward(**options)
+            self.step()
+
+    def check(self, tolerance=0.0):
+        close = {"rtol": tolerance, "atol": tolerance, "check_device": False}
+        torch.testing.assert_close(self.params, self.on_host, **close)
+        torch.testing.assert_close(self.optimizer.state_dict()["state"], self.peer.state_dict()["state"], **close)
+        assert all(x.is_cpu for state in self.optimizer.state.values() for x in state.values())
+        assert list(map(id, self.optimizer.param_groups[0]["params"])) == list(map(id, self.params))
+        assert set(map(id, self.optimizer.state)) <= set(map(id, self.params))
+
+
+@pytest.mark.parametrize("rule", EVERY_OPTIMIZER, ids=lambda case: case.name)
+def test_every_optimizer(rule):
+    pair = Pair(rule, max_grad_norm=1.0)
+    pair.train(2, offloads=True)
+    pair.check()
+    pair.backward()
+    grads, ran = [param.grad.clone() for param in pair.params], Ran("cpu")
+    pair.optimizer.step()
+    assert set(ran.updates()) == {"kernel"} and "gpu kernel norm" in ran
+    torch.testing.assert_close([param.grad for param in pair.params], grads, rtol=0, atol=0)
+    pair.peer.step()
+    pair.check(1e-2 if rule.name == "Muon" else 1e-5)  # the device's norm may differ in its last bit
+    assert pair.optimizer.grad_norm.item() == pytest.approx(pair.peer.grad_norm.item())
+
+
+STORAGES = [
+    (torch.bfloat16, {}),
+    (torch.bfloat16, {"precision": "full"}),
+    (torch.float16, {"precision": "full"}),
+    (torch.bfloat16, {"state_bits": 8}),
+    (torch.float32, {"foreach": False}),
+    (torch.float32, {"fused": True}),
+    (torch.complex64, {}),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+@pytest.mark.parametrize(("kind", "options"), STORAGES, ids=str)
+def test_storages_and_their_checkpoints(kind, options):
+    """A checkpoint goes to an optimizer on the device and back, and the offloaded one allocates nothing there."""
+    pair = Pair(dtype=kind, **options)
+    pair.train(2)
+    on_device = ADAMW.ours(pair.params, **options)
+    on_device.load_state_dict(pair.optimizer.state_dict())
+    assert on_device.state[pair.params[0]]["exp_avg"].is_cuda
+    checkpoint, pair.optimizer = on_device.state_dict(), ADAMW.ours(pair.params, offload=True, **options)
+    torch.save(checkpoint, file := io.BytesIO())
+    checkpoint = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    pair.optimizer.load_state_dict(checkpoint)
+    pair.optimizer.state_dict()
+    assert torch.cuda.max_memory_allocated() == before
+    pair.train(2)
+    pair.check()
+
+
+def test_a_rule_with_no_count_keeps_its_random_bits():
+    pair = Pair(SGD, torch.bfloat16)
+    pair.train(2)
+    pair.optimizer = pickle.loads(pickle.dumps(pair.optimizer))
+    pair.params = pair.optimizer.param_groups[0]["params"]
+    pair.train(2)
+    pair.check()
+
+
+def test_options_are_assigned_in_the_middle_of_a_run():
+    pair = Pair(dtype=torch.bfloat16, precision="full")
+    pair.train(1)
+    pair.optimizer.state_bits = pair.peer.state_bits = 8
+    pair.check()
+    pair.optimizer.offload = False
+    assert all(x.is_cuda for state in pair.optimizer.state.values() for x in state.values() if x.dim())
+    fusestep.convert(pair.optimizer, offload=True)
+    pair.check()
+    for state in pair.optimizer.state.values():  # as Lightning does
+        state.update(
+            {key: value.to("cuda") for key, value in state.items() if key != "exp_avg" and key != "exp_avg_sq"}
+        )
+    pair.train(2)
+    pair.check()
+
+
+def test_state_that_a_constructor_makes_is_never_on_the_device():
+    params = [torch.ones(4096, requires_grad=True)]
+    torch.cuda.reset_peak_memory_stats()
+    assert optim.Adagrad(params, offload=True).state[params[0]]["sum"].is_cpu
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_weight_that_the_user_changes_is_never_overwritten(offloads):
+    pair = Pair()
+    pair.train(1)
+    for params in (pair.params, pair.on_host):
+        params[3].data = params[3].data.t().contiguous().t()
+    pair.backward(offloads=offloads)
+    for params in (pair.params, pair.on_host):
+        params[0].data.mul_(2)
+        params[1].data = params[1].data + 1
+    pair.step()
+    pair.check()
+
+
+def test_a_step_between_forward_and_backward_is_noticed():
+    pair = Pair()
+    pair.backward()
+    loss = pair.params[0].square().sum()
+    pair.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_skipping(offloads):
+    pair = Pair(nonfinite="skip")
+    for factor in (math.inf, 1.0, math.nan, 1.0):
+        pair.backward(factor, offloads)
+        pair.optimizer.step()
+        pair.peer.step()
+        assert pair.optimizer.step_skipped == (factor != 1)
+        fusestep.zero_grad(pair.params + pair.on_host)  # which does not reach the host's gradients
+        pair.check()
+    pair.optimizer.nonfinite = "raise"
+    pair.backward(math.inf, offloads)
+    with pytest.raises(RuntimeError, match="the gradient of parameter 0 is non-finite"):
+        pair.optimizer.step()
+    pair.check()
+
+
+@pytest.mark.parametrize(
+    ("kind", "offloads", "fused"),
+    [(fusestep.GradScaler, False, None), (fusestep.GradScaler, True, None), (torch.amp.GradScaler, False, True)],
+)
+def test_loss_scaling(kind, offloads, fused):
+    pair, scaler = Pair(max_grad_norm=1.0, fused=fused), kind("cuda", 1024.0)
+    for factor in (math.inf, 1.0, 1.0):
+        pair.backward(factor, offloads, scaler)
+        scaler.step(pair.optimizer)
+        scaler.update()
+        if factor == 1:
+            pair.peer.step()
+            assert offloads or torch.equal(pair.params[0].grad.cpu(), pair.on_host[0].grad)
+        fusestep.zero_grad(pair.params + pair.on_host)
+    assert scaler.get_scale() == 512
+    pair.check(1e-6)
+
+
+def test_odd_parameters_cost_their_neighbours_nothing():
+    """One with gaps, one listed twice, two over the same memory, a sparse gradient, no gradient, and two devices."""
+
+    def stepped(device, other, **options):
+        torch.manual_seed(0)
+        base, shared = torch.ones(4, 8, device=device), torch.ones(5, device=device)
+        params = [
+            base[:, :3],
+            torch.ones(3, device=device),
+            shared.detach(),
+            shared.detach(),
+            torch.ones(6, 2, device=device),
+        ]
+        params += [torch.ones(2, device=place) for place in (device, "cpu", other)]
+        with pytest.warns(UserWarning, match="duplicate"):
+            optimizer = optim.SGD(
+                [*params, params[1]], torch.tensor(0.5, device=device), 0.5, max_grad_norm=1, **options
+            )
+        for _ in range(2):
+            for param in (*params[:5], *params[6:]):
+                param.grad = torch.randn(param.shape, device="cpu").to(param.device)
+            params[4].grad = params[4].grad.to_sparse(1)
+            optimizer.step()
+        return [x.cpu() for x in (base, *params)], [optimizer.state[p]["momentum_buffer"].is_cpu for p in params[:5]]
+
+    weights, places = stepped("cuda:0", f"cuda:{torch.cuda.device_count() - 1}", offload=True)
+    torch.testing.assert_close(weights, stepped("cpu", "cpu")[0])
+    assert places == [True, True, False, False, True]
+
+
+def test_schedule_free_switches_modes():
+    pair = Pair(SCHEDULE_FREE, torch.bfloat16)
+    pair.train(2)
+    pair.optimizer.eval()
+    pair.peer.eval()
+    pair.check()
+
+
+def test_a_device_without_streams(monkeypatch):
+    monkeypatch.setattr(lanes, "has_streams", lambda device: False)
+    for name in ("to_host", "to_device"):
+        monkeypatch.setattr(lanes, name, lanes.Lane)
+    pair = Pair()
+    pair.train(2, offloads=True)
+    pair.check()
+
+
+def test_a_refused_step_changes_nothing():
+    pair = Pair()
+    pair.train(1)
+    pair.backward(offloads=True)
+    state = pair.optimizer.state[pair.params[-1]]
+    good, state["exp_avg"] = state["exp_avg"], torch.zeros(2, device="cpu")
+    with pytest.raises(RuntimeError, match="cannot step parameter 5: its state 'exp_avg'"):
+        pair.optimizer.step()
+    state["exp_avg"] = good
+    pair.check()
+    pair.step()
+    pair.check()
+    pair.backward()
+    with pytest.raises(RuntimeError, match="cannot capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        pair.optimizer.step()
+    pair.optimizer.param_groups[0]["differentiable"] = True
+    with pytest.raises(RuntimeError, match="cannot be differentiable"):
+        pair.optimizer.step()
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("full", 1 + 5 / 512), (None, 1 + 4 / 512)])
+def test_gradients_add_up_in_float32(precision, expected):
+    """In bfloat16, each small term would be lost. The last one comes from outside a block."""
+    param = torch.zeros(3, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = optim.SGD([param], 1.0, max_grad_norm=math.inf, norm_type=math.inf, precision=precision, offload=True)
+    for _ in range(2):
+        for term in (1, *[1 / 512] * 4):
+            with fusestep.offload_gradients(optimizer):
+                (param * term).sum().backward()
+            assert param.grad is None
+        (param / 512).sum().backward()
+        optimizer.step()
+        assert optimizer.grad_norm == expected
+    weights = param.clone()
+    optimizer.step()  # the gradients are used up
+    assert torch.equal(param, weights)
+
+
+def test_what_would_overlook_the_hosts_gradients_is_refused():
+    pair, scaler = Pair(PRODIGY), torch.amp.GradScaler("cuda", 1.0)
+    ours = fusestep.GradScaler("cuda", 1.0)
+    ours.scale(torch.ones(()))
+    pair.backward(offloads=True, scaler=scaler)
+    for clip in (fusestep.clip_grad_norm_, torch.nn.utils.clip_grad_norm_, fusestep.clip_grad_value_):
+        with pytest.raises(RuntimeError, match="max_grad_norm"):
+            clip(pair.params, 1.0)
+    for call in (scaler.step, ours.unscale_):
+        with pytest.raises(RuntimeError, match=r"Use fusestep\.GradScaler"):
+            call(pair.optimizer)
+    with pytest.raises(RuntimeError, match="gradients are waiting on the host"):
+        pair.optimizer.offload = False
+    with (
+        pytest.raises(RuntimeError, match="in such a block already"),
+        fusestep.offload_gradients(pair.optimizer),
+        fusestep.offload_gradients(pair.optimizer),
+    ):
+        pass
+    with pair.optimizer.register_step_pre_hook(lambda *_: None), pytest.raises(RuntimeError, match="pre-hook"):
+        pair.backward(offloads=True)
+    pair.on_host[0].grad = None
+    pair.optimizer.zero_grad()
+    pair.peer.zero_grad()
+    pair.train(2, offloads=True)
+    pair.check()
+
+
+def test_a_failed_backward_is_not_counted_twice():
+    pair = Pair()
+    with pytest.raises(torch.OutOfMemoryError), fusestep.offload_gradients(pair.optimizer):
+        pair.params[0].sum().backward()
+        raise torch.OutOfMemoryError
+    with pytest.raises(RuntimeError, match=r"Call optimizer\.zero_grad"):
+        pair.optimizer.step()
+    pair.optimizer.zero_grad()
+    pair.train(1, offloads=True)
+    pair.check()

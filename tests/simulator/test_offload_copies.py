@@ -1,0 +1,165 @@
+"""What offload's copies wait for, what they overlap with, and the memory that they leave on the device."""
+
+import sys
+from contextlib import nullcontext, suppress
+
+import pytest
+import torch
+from interrupting import run_until
+from torch import nn
+
+import fusestep
+from fusestep._backends import llvm
+from fusestep._runtime.offload import copies, lanes, twins
+from simulator import native
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(copies, "BUCKET", 1)
+    monkeypatch.setattr(twins, "GRADIENT_BUCKET", 1)
+
+
+def descends(blocks, sabotage=lambda: None):
+    """Returns whether three steps of SGD on a quadratic go where they should. `blocks` is their number in each."""
+    params = [torch.ones(512, requires_grad=True) for _ in range(3)]
+    optimizer = fusestep.optim.SGD(params, lr=0.5 / max(blocks, 1), offload=True)
+    for step in range(3):
+        if step == 1:
+            sabotage()
+        for _ in range(max(blocks, 1)):
+            with fusestep.offload_gradients(optimizer) if blocks else nullcontext():
+                sum(param.square().sum() / 2 for param in params).backward()
+            torch.empty(512)  # it takes over the memory that has been freed
+        optimizer.step()
+        optimizer.zero_grad()
+    return all(param.eq(0.125).all() for param in params)
+
+
+def take_out(monkeypatch, kind, method, caller):
+    """Makes a method that waits do nothing for one of its callers."""
+    wait = getattr(kind, method)
+    monkeypatch.setattr(kind, method, lambda self: sys._getframe(1).f_code.co_name == caller or wait(self))
+
+
+WAITS = {
+    "the step's copies for backward": (lanes.Lane, "follow_device", "start", 0),
+    "the kernels for their bucket": (lanes.Done, "hold_host", "_begin", 0),
+    "the forward pass for the weights": (lanes.Done, "hold_device", "_send_back", 0),
+    "a gradient's copy for its kernel": (lanes.Lane, "follow_device", "receive", 1),
+    "the allocator for a gradient's copy": (lanes.Done, "hold_device", "release_gradients", 1),
+    "the sum for an earlier gradient": (lanes.Done, "hold_host", "_add_latest", 2),
+    "the step for the last gradient": (lanes.Done, "hold_host", "total", 2),
+}
+
+
+def is_noticed(trial):
+    try:
+        is_right = trial()
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        assert "freed too early" in str(error)
+        is_right = False
+    with suppress(RuntimeError):
+        torch.cuda.synchronize()
+    return not is_right
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_each_wait_is_needed(name, monkeypatch):
+    *wait, blocks = WAITS[name]
+    assert not is_noticed(lambda: descends(blocks))
+    assert is_noticed(lambda: descends(blocks, sabotage=lambda: take_out(monkeypatch, *wait)))
+
+
+def test_first_state_waits_for_the_weights(monkeypatch):
+    def copies_the_weights():
+        param = torch.ones(512, requires_grad=True)
+        param.grad = torch.zeros(512)
+        optimizer = fusestep.optim.AdamWScheduleFree([param], offload=True)
+        optimizer.train()
+        optimizer.step()
+        return optimizer.state[param]["z"].eq(1).all()
+
+    assert not is_noticed(copies_the_weights)
+    take_out(monkeypatch, copies.Copies, "wait", "step")
+    assert is_noticed(copies_the_weights)
+
+
+def test_a_skipped_step_waits_before_its_gradients_are_freed(monkeypatch):
+    def skips():
+        param = torch.ones(512, requires_grad=True)
+        param.grad = torch.full((512,), torch.inf)
+        optimizer = fusestep.optim.SGD([param], nonfinite="skip", offload=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return torch.ones(512).eq(param).all()
+
+    assert not is_noticed(skips)
+    take_out(monkeypatch, copies.Copies, "wait", "finish")
+    assert is_noticed(skips)
+
+
+def test_the_host_never_waits_during_backward():
+    params = [torch.ones(512, requires_grad=True) for _ in range(3)]
+    optimizer = fusestep.optim.SGD(params, offload=True)
+    waits = native.waits()
+    with fusestep.offload_gradients(optimizer):
+        sum(param.sum() for param in params).backward()
+    assert native.waits() == waits
+    assert all(twin.grad.isnan().all() for twin in optimizer._hidden.twins.holding())  # no copy has had to run yet
+
+
+def test_a_bucket_is_stepped_while_the_others_travel(monkeypatch):
+    params = [torch.ones(512, requires_grad=True) for _ in range(3)]
+    optimizer, seen, run = fusestep.optim.SGD(params, 0.5, max_grad_norm=1e9, offload=True), [], llvm.run
+    sum(param.sum() for param in params).backward()
+
+    def watched(*arguments):
+        arrived = [twin.weight[0].item() for twin in optimizer._hidden.twins._twins.values()]
+        seen.append((sum(x == x for x in arrived), lanes.to_device(params[0].device).stream.query()))
+        run(*arguments)
+
+    torch.cuda.synchronize()
+    monkeypatch.setattr(llvm, "run", watched)
+    optimizer.step()
+    assert seen == [(1, True), (2, False), (3, False)]
+
+
+@pytest.mark.parametrize("offloads_gradients", [False, True])
+def test_memory(offloads_gradients, monkeypatch):
+    """bfloat16 AdamW, from before the model exists to after its second step."""
+    monkeypatch.setattr(copies, "BUCKET", bucket := 1 << 18)
+    monkeypatch.setattr(twins, "GRADIENT_BUCKET", bucket)
+    fusestep.get_total_norm(torch.ones(1, dtype=torch.bfloat16))  # its first-use check is not the step's
+    torch.cuda.reset_peak_memory_stats()
+    native.reset_pinned_peak()
+    on_device, on_host = torch.cuda.memory_allocated(), native.pinned_bytes()
+    model = nn.Sequential(*[nn.Linear(200, 200, dtype=torch.bfloat16) for _ in range(24)])
+    optimizer = fusestep.optim.AdamW(model.parameters(), max_grad_norm=1.0, offload=True)
+    for _ in range(2):
+        with fusestep.offload_gradients(optimizer) if offloads_gradients else nullcontext():
+            model(torch.ones(1, 200, dtype=torch.bfloat16)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    count, largest = sum(param.numel() for param in model.parameters()), model[0].weight.nbytes
+    peak, pinned = torch.cuda.max_memory_allocated() - on_device, native.peak_pinned_bytes() - on_host
+    state = sum(x.untyped_storage().nbytes() for state in optimizer.state.values() for x in state.values())
+    assert peak <= (2.2 * count + bucket + largest if offloads_gradients else 4.2 * count)
+    assert 4 * count <= pinned and pinned + state <= 1.1 * 8 * count
+
+
+def test_ctrl_c_leaves_a_whole_step_or_none():
+    params = [torch.zeros(4, requires_grad=True) for _ in range(2)]
+    optimizer = fusestep.optim.Adagrad(params, offload=True)
+    sum(param.sum() for param in params).backward()
+    optimizer.step()
+    for line in range(1, run_until(None, optimizer.step), 7):
+        before, count = params[0][0].item(), optimizer.state[params[0]]["step"].item()
+        run_until(line, optimizer.step)
+        assert (
+            list(map(id, optimizer.param_groups[0]["params"]))
+            == list(map(id, optimizer.state))
+            == list(map(id, params))
+        )
+        assert torch.equal(*params) and (params[0][0] != before) == (optimizer.state[params[1]]["step"].item() > count)

@@ -16,11 +16,15 @@ STYLES = {None: ("C0", "-"), 16: ("C1", "--"), 8: ("C3", ":")}  # for each `stat
 
 
 class Pretrained(nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, lora_rank: int | None) -> None:
         super().__init__()
         import transformers
 
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        if lora_rank:
+            import peft
+
+            self.model = peft.get_peft_model(self.model, peft.LoraConfig(r=lora_rank, target_modules="all-linear"))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.model(tokens, labels=tokens).loss
@@ -33,7 +37,12 @@ def train(
     torch.manual_seed(seed)
     model, split = make().train(), len(tokens) * 9 // 10
     windows, held_out = tokens[:split].unfold(0, CONTEXT + 1, 1), tokens[split:].unfold(0, CONTEXT + 1, CONTEXT + 1)
-    optimizer = fusestep.optim.AdamW(model.parameters(), args.lr, max_grad_norm=1.0, state_bits=state_bits)
+    if args.muon_lr:  # only Muon's momentum is small
+        matrices, others = fusestep.optim.MuonAdamW.split(model)
+        groups = [matrices | {"state_bits": state_bits}, others]
+        optimizer = fusestep.optim.MuonAdamW(groups, args.lr, muon_lr=args.muon_lr, max_grad_norm=1.0)
+    else:
+        optimizer = fusestep.optim.AdamW(model.parameters(), args.lr, max_grad_norm=1.0, state_bits=state_bits)
     losses = []
     for _ in range(args.steps):
         loss = model(windows[torch.randint(len(windows), (args.batch,))])
@@ -48,6 +57,8 @@ def train(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a name on the Hugging Face hub, or a folder. Default: the small GPT")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="trains only adapters of that model")
+    parser.add_argument("--muon-lr", type=float, help="trains with MuonAdamW, at this rate for Muon")
     parser.add_argument("--steps", type=int, default=300, help="default: %(default)s")
     parser.add_argument("--batch", type=int, default=8, help="default: %(default)s")
     parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
@@ -64,7 +75,7 @@ def main() -> None:
         tokens = transformers.AutoTokenizer.from_pretrained(args.model)(TEXT.decode(), verbose=False)["input_ids"]
 
     def make() -> nn.Module:
-        return Pretrained(args.model) if args.model else GPT(CONTEXT)
+        return Pretrained(args.model, args.lora) if args.model else GPT(CONTEXT)
 
     figure, smoothing = Figure(figsize=(7, 3.5), layout="constrained"), args.steps // 10 + 1
     axes = figure.subplots()
@@ -74,7 +85,8 @@ def main() -> None:
             print(f"seed {seed}, state_bits={state_bits}: held-out loss {held_out:.4f}", flush=True)
             smooth = [statistics.fmean(losses[: end + 1][-smoothing:]) for end in range(len(losses))]
             axes.plot(smooth, style, color=color, linewidth=1, label=None if seed else f"{state_bits=}")
-    axes.set(title=f"AdamW, lr={args.lr}, {args.seeds} seeds", xlabel="iteration", ylabel="training loss")
+    title = f"MuonAdamW, muon_lr={args.muon_lr}" if args.muon_lr else f"AdamW, lr={args.lr}"
+    axes.set(title=f"{title}, {args.seeds} seeds", xlabel="iteration", ylabel="training loss")
     axes.legend()
     args.plot.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.plot)

@@ -67,10 +67,16 @@ def test_the_trainer_trains_and_logs_as_it_would(options, tmp_path, monkeypatch,
     assert f"{TENSORS} of {TENSORS} parameters take kernels" in fusestep.explain(ours.optimizer)
 
 
-def test_the_trainer_takes_muon_and_adamw_as_one_optimizer_and_resumes_it(tmp_path, ran):
+def combined(model, **options):
+    matrices, others = optim.MuonAdamW.split(model)
+    return optim.Combined([optim.Muon([matrices], lr=0.02), optim.AdamW([others], **options)])
+
+
+@pytest.mark.parametrize("make", [optim.MuonAdamW, combined])
+def test_the_trainer_takes_muon_and_adamw_as_one_optimizer_and_resumes_it(make, tmp_path, ran):
     def trainer(**options):
         plain = trainer_in(tmp_path, max_grad_norm=0.2, **options)
-        optimizer = optim.MuonAdamW(plain.model, lr=0.01, eps=1e-4)
+        optimizer = make(plain.model, lr=0.01, eps=1e-4)
         return transformers.Trainer(
             plain.model, plain.args, train_dataset=plain.train_dataset, optimizers=(optimizer, None)
         )
@@ -467,12 +473,16 @@ class WithMuon(Regression):
         self.layer = nn.Sequential(nn.Linear(4, 6, bias=False), nn.Linear(6, 2, bias=False))
 
     def configure_optimizers(self):
-        return optim.MuonAdamW(self) if self.kind is optim.MuonAdamW else self.kind(self.parameters())
+        return self.kind(self) if self.kind in (optim.MuonAdamW, combined) else self.kind(self.parameters())
 
 
-@pytest.mark.parametrize(("kind", "kernels"), [(optim.MuonAdamW, 3), (torch.optim.Muon, 4)], ids=["one", "pytorchs"])
+@pytest.mark.parametrize(
+    ("kind", "kernels"),
+    [(optim.MuonAdamW, 3), (combined, 3), (torch.optim.Muon, 4)],
+    ids=["one", "combined", "pytorchs"],
+)
 def test_lightning_with_muon(kind, kernels, ran):
-    alone = fit(WithMuon(getattr(optim, kind.__name__)), gradient_clip_val=0.05)
+    alone = fit(WithMuon(getattr(optim, kind.__name__, kind)), gradient_clip_val=0.05)
     ran.clear()
     ours = fit(fusestep.take_over(WithMuon(kind)), gradient_clip_val=0.05)
     assert ran == {"kernel": 8 * kernels, "kernel norm": 8 * 2}

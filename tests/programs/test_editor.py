@@ -64,7 +64,7 @@ def orthogonalize(update):
 
 @pytest.mark.parametrize(
     ("kind", "group"),
-    [pytest.param(kind, {}, id=kind.__name__) for kind in OPTIMIZERS if kind is not optim.MuonAdamW]
+    [pytest.param(kind, {}, id=kind.__name__) for kind in OPTIMIZERS if kind not in (optim.MuonAdamW, optim.Combined)]
     + [pytest.param(optim.MuonAdamW, {"use_muon": flag}, id=f"MuonAdamW-{flag}") for flag in (False, True)],
 )
 def test_the_algorithm_in_the_help_is_the_one_that_runs(kind, group):

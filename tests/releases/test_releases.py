@@ -44,6 +44,7 @@ def test_public_signatures_still_hold(version):
     released, now = json.loads((FOLDER / f"{version}.json").read_text("utf-8")), public_signatures()
     if not hasattr(torch.optim, "swap_in_optimizer_params_and_state"):  # offered only where PyTorch has it
         del released["fusestep.optim.swap_in_optimizer_params_and_state"]
+    released.pop("fusestep.optim.MuonAdamW.update_rule", None)  # it runs Muon's and AdamW's: see the changelog
     if inspect.signature(torch.amp.GradScaler).parameters["device"].default is None:  # ours inherits the new default
         released["fusestep.GradScaler"][0] = ["device", "POSITIONAL_OR_KEYWORD", "None"]
     for name in (name for name in released if name.startswith("fusestep.optim.")):  # see the changelog's upgrade steps

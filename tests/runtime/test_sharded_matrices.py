@@ -6,9 +6,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from counting import Ran
 from ranks import World
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -142,3 +144,36 @@ def steps_views(shape, view, is_local):
 )
 def test_only_matrices_that_are_cut_need_communication(on, shape, view, is_local):
     on(steps_views, shape, view, is_local)
+
+
+def combines(folder):
+    def made(model):
+        matrices, others = optim.MuonAdamW.split(model)
+        last = torch.optim.Adam(others["params"][-2:], foreach=False)
+        parts = [optim.NorMuon([matrices]), optim.Lion(others["params"][:-2]), last]
+        return optim.Combined(parts, max_grad_norm=0.01, nonfinite="skip")
+
+    def train(model, optimizer, batch):
+        model(batch).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 5), nn.Linear(5, 3)).double()
+    model, mesh = copy.deepcopy(reference), init_device_mesh("cpu", (4,))
+    peer, ours = made(reference), made(fully_shard(model, mesh=mesh))
+    for step in range(3):
+        batch = torch.randn(8, 4, dtype=torch.float64)
+        train(reference, peer, batch)
+        train(model, ours, batch.chunk(4)[dist.get_rank()])
+        torch.testing.assert_close(ours.grad_norm, peer.grad_norm)
+        if step == 1:
+            dcp.save(get_optimizer_state_dict(model, ours), checkpoint_id=folder)
+            checkpoint = get_optimizer_state_dict(model, ours := made(model))
+            dcp.load(checkpoint, checkpoint_id=folder)
+            set_optimizer_state_dict(model, ours, checkpoint)
+    assert_same(model.parameters(), reference.parameters())
+
+
+def test_a_combination_trains_and_resumes_under_fsdp(on, tmp_path):
+    on(combines, tmp_path)

@@ -45,9 +45,10 @@ def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = 
         chosen = kind.implied_options(optimizer) | chosen
         groups = [group | kind.group_additions(optimizer, index) for index, group in enumerate(groups)]
         states = {p: kind._translate_state(dict(states[p]), p) for p in params_of(groups) if states.get(p)}
-    checked_settings(kind._rule, groups, present | chosen)
+    rule = optimizer._rule if isinstance(optimizer, Base) else kind._rule
+    checked_settings(rule, groups, present | chosen)
 
-    store = Store(kind._rule, groups, states, present, optimizer._hidden if isinstance(optimizer, Base) else Hidden())
+    store = Store(rule, groups, states, present, optimizer._hidden if isinstance(optimizer, Base) else Hidden())
     with Uninterrupted():
         set_offload(store, bool((present | chosen)["offload"]))
         conversion.assign(store, {name: chosen[name] for name in Storage._fields if name in chosen})

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._compiler.frontend.rule_by_group import IDLE
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
 from fusestep._runtime import device_support, kernel_check, pytorch_step
@@ -39,7 +40,8 @@ def _explain(optimizer: Any) -> str:
         return f"{title} is {owner} of fusestep's optimizers: it runs its own step, with no fusestep kernel."
 
     groups = optimizer.param_groups
-    names = [name_at(at, groups, index) for index, group in enumerate(groups) for at in range(len(group["params"]))]
+    stepped = [index for index, group in enumerate(groups) if optimizer._rule.of(group) is not IDLE]
+    names = [name_at(at, groups, index) for index in stepped for at in range(len(groups[index]["params"]))]
     plan, known = _foreseen_plan(optimizer)
     fallback = {entry.position for entry in plan.flagged()}
     lines = []

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from fusestep._integrations.foreign import in_lightning, is_instance
 from fusestep._runtime.groups import params_of
+from fusestep.optim._combined import Combined
 
 ACCELERATES_WRAPPER = "accelerate.optimizer.AcceleratedOptimizer"
 _LIGHTNINGS_WRAPPERS = [
@@ -32,6 +33,8 @@ def stepping_optimizers(optimizer: Any, outer: tuple[int, ...] = ()) -> list[Any
     One that has all of its parameters and more is such a wrapper too.
     """
     optimizer = innermost(optimizer)
+    if isinstance(optimizer, Combined):
+        return [optimizer, *(inner for part in optimizer._apart.values() for inner in stepping_optimizers(part, outer))]
     outer, params = (*outer, id(optimizer)), _param_ids(optimizer)
     held = [inner for inner in _held_optimizers(optimizer) if not (id(inner) in outer or _param_ids(inner) > params)]
     found = {id(inner): inner for each in held for inner in stepping_optimizers(each, outer)}

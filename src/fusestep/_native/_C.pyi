@@ -241,7 +241,9 @@ class Plan:
         """Returns a GPU's table of gradients."""
 
 def plan_groups(
-    reader: GroupReader,
+    # Or a key, the reader for each value that a group may have there, and a function that raises for any other group.
+    # Those readers may be such tuples again, or None to leave the group out.
+    reader: GroupReader | tuple[str, dict[Any, Any], Callable[[Any], object]],
     groups: Iterable[Mapping[str, Any]],
     state: Mapping[Tensor, Any],
     counters: Mapping[Tensor, Tensor] | None,

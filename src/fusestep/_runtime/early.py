@@ -38,8 +38,12 @@ class EarlyStep:
         _unconfirmed.add(self)
 
     def _numbers(self) -> list[list[float]]:
-        count = len(self.rule.scalars) - len(self.rule.group_slots)  # the step itself changes state in the group
-        return [[x for x in settings_of(self.rule, group)[0][:count] if isinstance(x, float)] for group in self.groups]
+        numbers = []
+        for group in self.groups:
+            rule = self.rule.of(group)
+            count = len(rule.scalars) - len(rule.group_slots)  # the step itself changes state in the group
+            numbers.append([x for x in settings_of(rule, group)[0][:count] if isinstance(x, float)])
+        return numbers
 
     def has_stepped_twice(self) -> bool:
         return self.repeats or any(id(param) in self.stepped_before for param, _, _ in self.freed)

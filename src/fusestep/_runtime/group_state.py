@@ -20,10 +20,13 @@ from fusestep._runtime.planning import settings_of
 
 def first_values(rule: Rule, group: Mapping[str, Any], earlier: Groups = ()) -> dict[str, Any]:
     """Returns the state that a group lacks. What belongs to the whole optimizer comes from the earlier groups."""
+    if not rule.group_slots:
+        return {}
     values = {}
+    rule, members = next(part for part in rule.partition([*earlier, group]) if part[1][-1] is group)
     for key, slot in rule.group_slots.items():
-        if isinstance(slot, PerOptimizer) and earlier:
-            values[key] = earlier[0][key]
+        if isinstance(slot, PerOptimizer) and len(members) > 1:
+            values[key] = members[0][key]
         elif key not in group:
             values[key] = group[slot.first] if isinstance(slot.first, str) else slot.first
     return values
@@ -35,7 +38,9 @@ def prepare(rule: Rule, groups: Groups) -> None:
         first = next(iter(group["params"]), None)
         if first is None or first.is_cpu:
             continue
-        for key in (key for key in rule.group_slots if not isinstance(group[key], Tensor) or group[key].is_cpu):
+        for key in (
+            key for key in rule.of(group).group_slots if not isinstance(group[key], Tensor) or group[key].is_cpu
+        ):
             if is_captured(first):
                 raise RuntimeError(
                     f"a CUDA graph is being captured, but the group's state {key!r} is on the CPU: construct with "
@@ -47,10 +52,14 @@ def prepare(rule: Rule, groups: Groups) -> None:
 
 def after_step(rule: Rule, groups: Groups, totals: Sequence[Number]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Returns each group with the state that follows a step, given the step's sums over all tensors."""
-    new = [_new_values(rule, group, index, totals) for index, group in enumerate(groups)]
-    shared = [key for key, slot in rule.group_slots.items() if isinstance(slot, PerOptimizer)]
-    common = {key: new[0].get(key, groups[0][key]) for key in shared}
-    return [(group, values | common) for group, values in zip(groups, new, strict=True)]
+    changes = []
+    for part, members in rule.partition(groups):
+        if part.group_slots:
+            new = [_new_values(part, group, index, totals) for index, group in enumerate(members)]
+            shared = [key for key, slot in part.group_slots.items() if isinstance(slot, PerOptimizer)]
+            common = {key: new[0].get(key, members[0][key]) for key in shared}
+            changes += [(group, values | common) for group, values in zip(members, new, strict=True)]
+    return changes
 
 
 def advance(rule: Rule, groups: Groups, plan: Plan | None = None, skips: Tensor | bool = False) -> None:

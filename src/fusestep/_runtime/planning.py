@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
+from fusestep._compiler.frontend.rule_by_group import IDLE, RuleByGroup
 from fusestep._compiler.frontend.shapes import TensorKind
 from fusestep._compiler.frontend.slots import Typed
 from fusestep._compiler.ir import CACHE_SIZE, GRAD, Domain, Graph, Operand, Role
@@ -57,7 +58,7 @@ def plan_step(
     allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
     rule.forget_stale_traces()
     storage = options["precision"], options["state_bits"], options["lazy"]
-    reader = _reader(rule, *storage, IGNORES_GROUPS in options, IGNORES_FLAGS in options)
+    reader = _readers(rule, *storage, IGNORES_GROUPS in options, IGNORES_FLAGS in options)
     plan = _C.plan_groups(reader, groups, states, counters, allowed, writes_gradients, chosen, includes_all)
     return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
 
@@ -177,6 +178,7 @@ def kind_of(tensor: Any) -> TensorKind:
 
 def settings_of(rule: Rule, group: Mapping[str, Any], options: Mapping[str, Any] = {}, index: int = -1) -> Settings:
     """Reads one group as a step with these step options would. With `index`, errors name the group."""
+    rule = rule.of(group)
     rule.forget_stale_traces()
     storage = options.get("precision"), options.get("state_bits"), options.get("lazy", False)
     return _reader(rule, *storage, IGNORES_GROUPS in options, IGNORES_FLAGS in options).read(group, index)
@@ -186,6 +188,15 @@ def checked_settings(rule: Rule, groups: Groups, options: Mapping[str, Any]) -> 
     """Reads all groups ahead of a step. Raises for bad values, and for parameters that cannot have the options."""
     checked_storages(groups, options)
     return [settings_of(rule, group, options, index) for index, group in enumerate(groups)]
+
+
+@cached_in_rule
+def _readers(rule: Rule, *storage: Any) -> Any:
+    """Returns a rule's reader, or for several rules what `plan_groups` chooses each group's reader by."""
+    if not isinstance(rule, RuleByGroup):
+        return _reader(rule, *storage)
+    readers = {choice: None if each is IDLE else _readers(each, *storage) for choice, each in rule.rules.items()}
+    return rule.key, readers, rule.of
 
 
 @cached_in_rule

@@ -24,12 +24,12 @@ _SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     """Whether a hook runs before or after this optimizer's step."""
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_pre_hooks
-        or _global_post_hooks
-    )
+    return bool(has_instance_hooks(optimizer) or _global_pre_hooks or _global_post_hooks)
+
+
+def has_instance_hooks(optimizer: Optimizer) -> bool:
+    """Whether such a hook was registered on this optimizer itself."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:

@@ -24,6 +24,7 @@ from fusestep.optim._ademamix import AdEMAMix as AdEMAMix
 from fusestep.optim._adopt import Adopt as Adopt
 from fusestep.optim._asgd import ASGD as ASGD
 from fusestep.optim._base import Base as Base
+from fusestep.optim._combined import Combined as Combined
 from fusestep.optim._constructor import spell_out_options
 from fusestep.optim._docstrings import add_shared_arguments
 from fusestep.optim._lamb import Lamb as Lamb

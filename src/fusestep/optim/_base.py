@@ -90,7 +90,7 @@ class Base(Optimizer):
     state_slots: ClassVar[Mapping[str, Slot | PerGroup]] = {}
     update_rule: Any  # to pyright, a method cannot override a ClassVar
 
-    _rule: ClassVar[Rule]
+    _rule: Rule  # the class's, except in `Combined`
     _sparse_error: ClassVar[Any] = staticmethod(lambda group: None)
     _default_options: ClassVar[Mapping[str, Any]] = {}  # those step options whose defaults differ
     _peak_lr_key: ClassVar[str | None] = None  # a hyperparameter that is `lr` unless it is given
@@ -268,8 +268,7 @@ class Base(Optimizer):
     def _check_groups(self) -> None:
         """Raises if an optimizer that keeps state in its groups must not step now."""
 
-    @staticmethod
-    def _method_of(group: Mapping[str, Any]) -> str:
+    def _method_of(self, group: Mapping[str, Any]) -> str:
         """Returns what `explain` calls a group's update, in an optimizer that has several."""
         return ""
 

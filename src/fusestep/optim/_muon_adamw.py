@@ -4,22 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from fusestep._runtime.planning import settings_of
+from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.frontend.rule_by_group import RuleByGroup
+from fusestep._runtime.planning import checked_settings, settings_of
 from fusestep._runtime.state import migrations
-from fusestep.optim import _constructor
+from fusestep._torch_internals.optimizers import leave_overflows_to
 from fusestep.optim._adam import AdamW
 from fusestep.optim._base import Base
 from fusestep.optim._muon import Muon
 from fusestep.optim._muon_groups import groups_of
 from fusestep.optim._muon_steps import (
     USUAL_VIEW,
-    Adjustment,
-    Flatten,
-    Polynomials,
-    Splits,
-    Steps,
-    Transposed,
     check_shapes,
 )
 from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, Coefficients
@@ -27,6 +24,25 @@ from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, State, Value
 
 _IN_BOTH = "lr", "weight_decay", "eps"  # each has a second default, for Muon's groups
+
+
+def _adamw(
+    param: Value,
+    grad: Value,
+    state: State,
+    *,
+    lr: Finite,
+    weight_decay: NonNegative,
+    eps: NonNegative,
+    betas: tuple[Fraction, Fraction],
+    amsgrad: bool,
+) -> Value:
+    """AdamW's rule, less the flags that these groups have never had."""
+    flags = {"amsgrad": amsgrad, "decoupled_weight_decay": True, "maximize": False}
+    return AdamW.update_rule(param, grad, state, lr=lr, weight_decay=weight_decay, eps=eps, betas=betas, **flags)
+
+
+_ADAMW = Rule(_adamw, AdamW.state_slots, AdamW._rule.sparse_error)
 
 
 class MuonAdamW(Base):
@@ -70,36 +86,7 @@ class MuonAdamW(Base):
     """
 
     state_slots = {**Muon.state_slots, **AdamW.state_slots}
-    _sparse_error = staticmethod(lambda group: (Muon if group["use_muon"] else AdamW)._rule.sparse_error(group))
-
-    @staticmethod
-    def update_rule(
-        param: Value,
-        grad: Value,
-        state: State,
-        *,
-        use_muon: bool,
-        lr: Finite,
-        weight_decay: NonNegative,
-        eps: NonNegative,
-        betas: tuple[Fraction, Fraction],
-        amsgrad: bool,
-        momentum: NonNegative,
-        nesterov: bool,
-        ns_steps: Steps,
-        adjust_lr_fn: Adjustment,
-        ns_coefficients: Polynomials = COEFFICIENTS,
-        flatten: Flatten = None,
-        splits: Splits = 1,
-        transposed: Transposed = False,
-    ) -> Value:
-        both = {"lr": lr, "weight_decay": weight_decay, "eps": eps}
-        if use_muon:
-            iteration = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
-            iteration |= {"flatten": flatten, "splits": splits, "transposed": transposed}
-            return Muon.update_rule(param, grad, state, momentum=momentum, nesterov=nesterov, **both, **iteration)
-        flags = {"amsgrad": amsgrad, "decoupled_weight_decay": True, "maximize": False}
-        return AdamW.update_rule(param, grad, state, betas=betas, **both, **flags)
+    _rule = RuleByGroup("use_muon", {True: Muon._rule, False: _ADAMW, None: _ADAMW})
 
     def __init__(
         self,
@@ -127,17 +114,18 @@ class MuonAdamW(Base):
         **options: Unpack[StepOptions],
     ) -> None:
         defaults = {name: value for name, value in locals().items() if name not in ("self", "params", "__class__")}
-        defaults |= _constructor.with_defaults(type(self), defaults.pop("options")) | {"use_muon": False}
+        defaults |= {"differentiable": False, "use_muon": False}
+        del defaults["options"]
         for name in (name for name, usual in USUAL_VIEW.items() if defaults[name] == usual):
             del defaults[name]  # `torch.distributed.checkpoint` would miss these keys in an older checkpoint
-        if muon_lr < 0:
-            raise ValueError(f"muon_lr must not be negative, but is {muon_lr}")
+        for name in (name for name in ("lr", "muon_lr") if isinstance(defaults[name], int | float)):
+            if defaults[name] < 0:  # as in PyTorch, only a group's may be
+                raise ValueError(f"{name} must not be negative, but is {defaults[name]}")
+        settings_of(_ADAMW, defaults)
         try:
-            settings_of(self._rule, defaults | {name: defaults[f"muon_{name}"] for name in _IN_BOTH})
+            settings_of(Muon._rule, defaults | {name: defaults[f"muon_{name}"] for name in _IN_BOTH})
         except (TypeError, ValueError) as error:
-            is_muons = str(error).startswith(_IN_BOTH)
-            settings_of(self._rule, defaults)
-            raise type(error)(f"muon_{error}" if is_muons else error) from None
+            raise type(error)(f"muon_{error}" if str(error).startswith(_IN_BOTH) else error) from None
         if isinstance(params, nn.Module):
             if defaults.keys() & USUAL_VIEW:
                 raise ValueError(
@@ -152,7 +140,10 @@ class MuonAdamW(Base):
                     "no parameter group says use_muon, so Muon would step nothing. Pass the model itself, or groups "
                     "such as {'params': matrices, 'use_muon': True}"
                 )
-        super().__init__(params, defaults)
+        self._construct({"options": options}, lambda: Optimizer.__init__(self, params, defaults))
+        checked_settings(self._rule, self.param_groups, self._step_options)
+        if fused:
+            leave_overflows_to(self)
 
     @staticmethod
     def split(model: nn.Module) -> list[dict[str, Any]]:
@@ -194,6 +185,5 @@ class MuonAdamW(Base):
             migrations.add_matrix_view(group)
         super().__setstate__(state)
 
-    @staticmethod
-    def _method_of(group: Mapping[str, Any]) -> str:
+    def _method_of(self, group: Mapping[str, Any]) -> str:
         return "Muon" if group["use_muon"] else "AdamW"

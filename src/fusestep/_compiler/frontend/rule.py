@@ -17,6 +17,7 @@ from fusestep._compiler.frontend.values import Value, sign_of
 from fusestep._compiler.ir import GRAD, PARAM, Domain, Graph, Op, Operand, Role
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Group = TypeVar("_Group", bound=Mapping[str, Any])
 _COMPILES_OFTEN = (
     "fusestep compiles this rule anew for each value of a number that it captures. Make the number a hyperparameter, "
     "and set it in the optimizer's param_groups"
@@ -91,6 +92,14 @@ class Rule:
         """Empties the cache if a global or captured value has changed. Call it before the cache is used for a step."""
         if self.captured and self.captured.have_changed():
             self.cache, self.captured = {}, captured_by(self.function)
+
+    def of(self, group: Mapping[str, Any]) -> "Rule":
+        """Returns the rule that steps a group. Only a `RuleByGroup` has others than itself."""
+        return self
+
+    def partition(self, groups: Sequence[_Group]) -> list[tuple["Rule", Sequence[_Group]]]:
+        """Returns the groups of each optimizer that it stands for, with that optimizer's rule."""
+        return [(self, groups)]
 
     def signs_of(self, scalars: Sequence[Any]) -> tuple[int, ...]:
         """Returns what a trace may know of the scalar arguments: each one's sign, or the number of a constant."""

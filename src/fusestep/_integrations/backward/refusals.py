@@ -81,6 +81,8 @@ def _check_other_readers(optimizer: Any, params: list[Tensor], name: str) -> Non
         )
     if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late", name)
+    if getattr(optimizer, "_apart", None):
+        _refuse("one of the combined optimizers has a step of its own, which would come too late", name)
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:

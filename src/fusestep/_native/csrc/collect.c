@@ -97,8 +97,24 @@ static int add_parameter(Walk *walk, PyObject *param, PyObject *grad, Py_ssize_t
     return failed;
 }
 
-static int add_group(Walk *walk, PyObject *options, PyObject *chosen) {
-    PyObject *params;
+// Returns the reader of a group, or None if the group is left out. The reference is borrowed.
+static PyObject *reader_of(PyObject *reader, PyObject *options) {
+    while (reader && PyTuple_CheckExact(reader) && Py_SIZE(reader) == 3) {
+        PyObject *refuse = PyTuple_GetItem(reader, 2), *choice = get(options, PyTuple_GetItem(reader, 0));
+        if (!choice) return NULL;
+        reader = PyDict_GetItem(PyTuple_GetItem(reader, 1), choice);
+        Py_DECREF(choice);
+        if (!reader) Py_XDECREF(PyObject_CallFunctionObjArgs(refuse, options, NULL));
+    }
+    if (reader && (reader == Py_None || Py_TYPE(reader) == reader_type)) return reader;
+    return PyErr_Occurred() ? NULL : (PyErr_BadArgument(), NULL);
+}
+
+static int add_group(Walk *walk, PyObject *readers, PyObject *options, PyObject *chosen) {
+    PyObject *params, *reader = reader_of(readers, options);
+    if (!reader || reader == Py_None) return !reader;
+    if (reader != walk->reader) walk->group.signs = 0;  // they would be another rule's
+    walk->reader = reader;
     if (chosen == Py_None) {
         params = PyObject_GetItem(options, params_name);
     } else {
@@ -115,15 +131,15 @@ static int add_group(Walk *walk, PyObject *options, PyObject *chosen) {
 
 PyObject *plan_groups(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
     enum { READER, GROUPS, STATE, COUNTERS, ALLOWED_DEVICES, WRITES_GRADIENTS, CHOSEN, INCLUDES_ALL, ARGUMENTS };
-    if (count != ARGUMENTS || Py_TYPE(args[READER]) != reader_type) return PyErr_BadArgument(), NULL;
-    Walk walk = {.visit = add_parameter, .getter_is_usual = has_usual_getter(), .reader = args[READER],
-                 .state = args[STATE], .counters = args[COUNTERS], .includes_all = args[INCLUDES_ALL] == Py_True};
+    if (count != ARGUMENTS) return PyErr_BadArgument(), NULL;
+    Walk walk = {.visit = add_parameter, .getter_is_usual = has_usual_getter(), .state = args[STATE],
+                 .counters = args[COUNTERS], .includes_all = args[INCLUDES_ALL] == Py_True};
     if (!(walk.plan = new_plan(PyLong_AsUnsignedLongLongMask(args[ALLOWED_DEVICES])))) return NULL;
     walk.plan->writes_gradients = args[WRITES_GRADIENTS] == Py_True;
     PyObject *groups = PySequence_Tuple(args[GROUPS]);
     int failed = !groups;
     for (; !failed && walk.group_index < Py_SIZE(groups); walk.group_index++)
-        failed = add_group(&walk, PyTuple_GetItem(groups, walk.group_index), args[CHOSEN]);
+        failed = add_group(&walk, args[READER], PyTuple_GetItem(groups, walk.group_index), args[CHOSEN]);
     Py_XDECREF(walk.group.scalars);
     Py_XDECREF(walk.group.kind);
     Py_XDECREF(groups);

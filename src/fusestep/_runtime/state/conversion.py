@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.dtypes import SIXTEEN_BITS
+from fusestep._compiler.frontend.rule_by_group import IDLE
 from fusestep._compiler.passes.codecs import AS_IS
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._native import HAS_16_BITS
@@ -65,7 +66,7 @@ def follow_cast(store: Store, gradient_dtypes: int) -> bool:
         specialize = specializer(store.rule, group, index, storage)
         for param in (param for param in group["params"] if storage.precision and param.itemsize > 2):
             state, rounded = store.states.get(param, {}), specialize(param).encoding.state
-            for key in state.keys() & store.rule.slots.keys():
+            for key in state.keys() & store.rule.of(group).slots.keys():
                 is_narrow = isinstance(state[key], Tensor) and state[key].dtype in SIXTEEN_BITS
                 if is_narrow and not rounded.get(key, AS_IS).is_random:
                     widened.append((state, key, state[key].detach().to(param.dtype)))
@@ -87,7 +88,7 @@ def _converted(store: Store, storages: list[Storage]) -> dict[Tensor, dict[str, 
     for index, (group, new) in enumerate(zip(store.groups, storages, strict=True)):
         old = known[index] if index < len(known) else storage_of({}, store.options)
         started = [param for param in group["params"] if store.states.get(param)]
-        if old == new or not started:
+        if old == new or not started or store.rule.of(group) is IDLE:
             continue
         before, after = (specializer(store.rule, group, index, storage) for storage in (old, new))
         for param in (param for param in started if not torch.nn.parameter.is_lazy(param)):

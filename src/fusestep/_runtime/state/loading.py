@@ -118,11 +118,11 @@ def load(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> 
 
 def _prepare_groups(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> None:
     """Gives the loaded groups what they keep of the optimizer's, and what they lack."""
-    rule = store.rule
-    # An older checkpoint may lack these. One that lacks others is of another optimizer.
-    optional = {slot.first for slot in rule.slots.values()}
-    optional |= {option.name for option in rule.hyperparameters if option.default is not Parameter.empty}
     for index, (group, present) in enumerate(zip(groups, store.groups, strict=True)):
+        rule = store.rule.of(group)
+        # An older checkpoint may lack these. One that lacks others is of another optimizer.
+        optional = {slot.first for slot in rule.slots.values()}
+        optional |= {option.name for option in rule.hyperparameters if option.default is not Parameter.empty}
         for key in (*PATH_KEYS, *store.hidden.asked & own_options(group, store.options).keys()):
             group.pop(key, None)
         group.update({key: present[key] for key in PATH_KEYS if key in present} | own_options(present, store.options))
@@ -133,7 +133,7 @@ def _prepare_groups(store: Store, groups: list[dict[str, Any]], states: dict[Any
                 f"the loaded parameter group {index} has no {next(iter(rule.group_slots))!r}, so its state is another "
                 "optimizer's and cannot continue here: load only the model's weights"
             )
-        group.update(group_state.first_values(rule, group, groups[:index]))
+        group.update(group_state.first_values(store.rule, group, groups[:index]))
         if "step" in rule.slots and "step" in group:
             _move_step_into_state(group, states, keep="step" in present)
 

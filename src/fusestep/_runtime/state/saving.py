@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._compiler.frontend.rule_by_group import IDLE
 from fusestep._compiler.passes.codecs import COUNTER
 from fusestep._compiler.passes.precision import AS_IN_PYTORCH, WEIGHT_KEYS
 from fusestep._compiler.specialization import Specialization
@@ -28,9 +29,11 @@ def save(store: Store, checkpoint: dict[str, Any]) -> dict[str, Any]:
     positions, states, without_key, has_codecs = positions_in(store.groups), checkpoint["state"], set(), False
     for index, (group, saved) in enumerate(zip(store.groups, checkpoint["param_groups"], strict=True)):
         storage, specialize = storage_of(group, store.options), None
+        if store.rule.of(group) is IDLE:
+            continue
         for key, param in zip(saved["params"], group["params"], strict=True):
             owner, state = Owner(param, group, positions), dict(states.get(key, {}))
-            slots = dict(plain_slots(store.rule, kind_of(param).ndim))
+            slots = dict(plain_slots(store.rule.of(group), kind_of(param).ndim))
             is_started = (state or param in store.hidden.counters) and not torch.nn.parameter.is_lazy(param)
             if is_started and storage.codecs_for(param, bool(group.get("differentiable"))) is not AS_IN_PYTORCH:
                 specialize, has_codecs = specialize or specializer(store.rule, group, index, storage), True

@@ -1,0 +1,118 @@
+"""Steps, saves and loads a part of `Combined` that has a step of its own. It keeps its own dict of state."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fusestep._compiler.frontend.rule_by_group import IDLE
+from fusestep._compiler.passes.scaling import Pass, clip_factor, reciprocal
+from fusestep._native import Path
+from fusestep._ops.gradients import gradients_of
+from fusestep._runtime.distributed import sharding
+from fusestep._runtime.distributed.shards import is_distributed
+from fusestep._runtime.groups import IGNORES_FLAGS, Groups, params_of
+from fusestep._runtime.measuring import StepResult, measure
+from fusestep._runtime.options import AS_ADOPTED, PLAIN, StepOptions, read_options
+from fusestep._runtime.planning import plan_step
+from fusestep._runtime.state.storage import IGNORES_GROUPS
+from fusestep._runtime.state.store import States
+from fusestep._runtime.tensor_list import SCALE
+from fusestep._runtime.validation import validate
+from fusestep._torch_internals.checkpoints import metadata_of, with_metadata
+from fusestep.optim._parts import PART
+
+_REST: Final = "parts"  # the key of a checkpoint that has, by their index, what parts save beyond groups and state
+
+
+def measure_all(groups: Groups, options: StepOptions) -> StepResult:
+    """Measures the gradients of all groups as a step would, and writes nothing."""
+    plan = plan_step(IDLE, groups, {}, AS_ADOPTED | {IGNORES_GROUPS: True, IGNORES_FLAGS: True})
+    ranks = sharding.localize(plan, options, groups, IDLE) if is_distributed() else None
+    if plan.flagged_count:
+        validate(plan, groups)
+    return measure(plan, options, groups, ranks)
+
+
+def by_measured_norm(options: StepOptions, result: StepResult) -> StepOptions:
+    """Returns the options of a step on some of those gradients, which is known not to be skipped."""
+    if options is PLAIN:
+        return options
+    clips, unscales = options.passes & Pass.CLIP, options.passes & Pass.UNSCALE
+    max_norm, norm = (options.max_norm, result.grad_norm()) if clips else (None, None)
+    return read_options(max_norm, options.order, "propagate", norm, options.scale if unscales else None)
+
+
+def step(part: Optimizer, states: States, options: StepOptions, result: StepResult) -> None:
+    """Unscales and clips a part's gradients in place, and takes its step."""
+    params, statistics = params_of(part.param_groups), result.statistics
+    if options.passes & Pass.UNSCALE:
+        gradients_of(params, SCALE, Path.KERNEL).rewrite(reciprocal(statistics.scale))
+    if options.passes & Pass.CLIP:
+        gradients_of(params, SCALE, Path.KERNEL).rewrite(clip_factor(statistics.max_norm, statistics.unscaled_norm()))
+    _follow(part, states)
+    try:
+        part.step()
+    finally:
+        _show(part, states)
+
+
+def _follow(part: Optimizer, states: States) -> None:
+    """Gives a part the state that users have assigned or deleted through the combination."""
+    for param in params_of(part.param_groups):
+        if (state := states.get(param)) is None:
+            part.state.pop(param, None)
+        else:
+            part.state[param] = state
+
+
+def _show(part: Optimizer, states: States) -> None:
+    states.update({key: state for key, state in part.state.items() if isinstance(key, Tensor)})
+
+
+def _keys_in(groups: Groups) -> list[Any]:
+    return [key for group in groups for key in group["params"]]
+
+
+def save(part: Optimizer, index: int, states: States, checkpoint: dict[str, Any]) -> None:
+    """Puts a part's own checkpoint into the combination's, in place of its live state."""
+    _follow(part, states)
+    saved = part.state_dict()
+    groups = [group for group in checkpoint["param_groups"] if group[PART] == index]
+    keys = dict(zip(_keys_in(saved.get("param_groups", ())), _keys_in(groups), strict=False))
+    for key in _keys_in(groups):
+        checkpoint["state"].pop(key, None)
+    for group, theirs in zip(groups, saved.get("param_groups", ()), strict=False):
+        group.update(theirs, params=group["params"])
+    rest = {name: value for name, value in saved.items() if name not in ("state", "param_groups")}
+    for key, state in saved.get("state", {}).items():
+        if key in keys:
+            checkpoint["state"][keys[key]] = state
+        else:  # it belongs to no parameter
+            rest.setdefault("state", {})[key] = state
+    if metadata := metadata_of(saved):
+        rest["_metadata"] = metadata
+    if rest:
+        checkpoint.setdefault(_REST, {})[index] = rest
+
+
+def taken_from(checkpoint: dict[str, Any], index: int) -> dict[str, Any]:
+    """Returns a part's own checkpoint, and takes its state out of the combination's."""
+    groups = [group for group in checkpoint["param_groups"] if group[PART] == index]
+    numbers = {key: number for number, key in enumerate(_keys_in(groups))}
+    rest = dict(checkpoint.get(_REST, {}).get(index, {}))
+    states = {numbers[key]: checkpoint["state"].pop(key) for key in numbers if key in checkpoint["state"]}
+    groups = [group | {"params": [numbers[key] for key in group["params"]]} for group in groups]
+    metadata = rest.pop("_metadata", None)
+    saved = rest | {"state": states | rest.get("state", {}), "param_groups": groups}
+    return with_metadata(saved, metadata) if metadata else saved
+
+
+def load(part: Optimizer, index: int, saved: Mapping[str, Any], groups: list[dict[str, Any]], states: States) -> None:
+    """Loads a part's own checkpoint, and puts its new groups and state among the combination's."""
+    part.load_state_dict(saved)  # type: ignore[arg-type]
+    positions = [position for position, group in enumerate(groups) if group[PART] == index]
+    for position, group in zip(positions, part.param_groups, strict=True):
+        groups[position], group[PART] = group, index
+    _show(part, states)

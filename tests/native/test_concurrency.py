@@ -14,7 +14,7 @@ from support import CASES, parameters, plan_of, snapshot, with_grad
 import fusestep
 from fusestep._backends import llvm as cpu
 from fusestep._backends.llvm import jit
-from fusestep._backends.llvm.emitter import F64, I32, Emitter
+from fusestep._backends.llvm.emitter import F64, I32, POINTER, Emitter
 from fusestep._runtime.norms import READ
 
 
@@ -93,8 +93,10 @@ def test_a_norm_holds_its_kernel_while_it_runs():
 def test_long_kernels_release_the_gil(count, size, holds_the_gil, threads):
     threads(count)
     module = ir.Module()
-    e = Emitter(module, "ask", F64, [])
-    e.ret(e.sitofp(e.call(ir.Function(module, ir.FunctionType(I32, []), "PyGILState_Check"), []), F64))
+    e = Emitter(module, "ask", ir.VoidType(), [POINTER])
+    answer = e.call(ir.Function(module, ir.FunctionType(I32, []), "PyGILState_Check"), [])
+    e.store(e.sitofp(answer, F64), e.item(e.function.args[0], POINTER, 1))
+    e.ret_void()
     library = jit.load(module, "ask")
     assert bool(plan_of(READ, [[torch.empty(size)]]).norm(lambda _: (library["ask"],), 2.0)) == holds_the_gil
 

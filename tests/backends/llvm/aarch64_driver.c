@@ -1,20 +1,17 @@
 // Is linked with one module of kernels, and calls them for check_aarch64.py. Each request on stdin is a Request and then,
-// for each buffer, a Span and its bytes. The reply is the function's result and each buffer's bytes after the call.
+// for each buffer, a Span and its bytes. The reply is each buffer's bytes after the call.
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-// A module defines only some of these.
-__attribute__((weak)) void scalar_stage(char *, char *, char *);
-__attribute__((weak)) void element_stage(char **, char *, int64_t, int64_t, int64_t);
-__attribute__((weak)) double reduce(char *, int64_t, int64_t, double);
+void scalar_stage(char *, char *, char *);
+void element_stage(char **, char *, int64_t, int64_t, int64_t);
 
-enum { SCALAR_STAGE, ELEMENT_STAGE, REDUCE };
+enum { SCALAR_STAGE, ELEMENT_STAGE };
 enum { MAX_BUFFERS = 64 };
 
 typedef struct {
     int64_t function, buffer_count, integers[3];
-    double real;
 } Request;
 
 typedef struct {
@@ -33,14 +30,11 @@ int main(void) {
         }
 
         const int64_t *n = request.integers;
-        double result = 0;
         switch (request.function) {
             case SCALAR_STAGE: scalar_stage(pointers[0], pointers[1], pointers[2]); break;
             case ELEMENT_STAGE: element_stage(pointers + 1, pointers[0], n[0], n[1], n[2]); break;
-            case REDUCE: result = reduce(pointers[0], n[0], n[1], request.real); break;
         }
 
-        fwrite(&result, sizeof result, 1, stdout);
         for (int i = 0; i < request.buffer_count; i++) {
             fwrite(buffers[i], 1, spans[i].size, stdout);
             free(buffers[i]);

@@ -10,7 +10,7 @@ import shutil
 import struct
 import subprocess
 from collections import Counter
-from ctypes import CFUNCTYPE, POINTER, c_double, c_int64, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_int64, c_void_p
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,7 @@ from llvmlite import binding as llvm
 from support import ADAMW, FLOATS, PACKAGED_TYPICAL, TYPICAL, Case, bits, forget_kernels, parameters, randomise_grads
 
 import fusestep
-from fusestep._backends.llvm import jit, map_kernel, norm_kernel
+from fusestep._backends.llvm import jit, map_kernel
 from fusestep._compiler.ir import Domain, Op
 from fusestep._native import Limit
 
@@ -30,7 +30,7 @@ TARGETS = {
     "neoverse-v1": jit.Target("aarch64-unknown-linux-gnu", "neoverse-v1", ("+neon", "+sve", "+bf16", "+fullfp16")),
 }
 EMULATED_CPUS = {"cortex-a53": "cortex-a53", "neoverse-v1": "max,sve256=on"}
-FUNCTIONS = "scalar_stage", "element_stage", "reduce"  # in the order of the driver's enum
+FUNCTIONS = "scalar_stage", "element_stage"  # in the order of the driver's enum
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # as from a callback
 
@@ -54,7 +54,9 @@ def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
             (data[at], *ranges.get(own.domain, (0, int(on_rows and own.domain.is_partial))), item_sizes[at])
             for at, own in enumerate(graph.operands)
         ]
-        if loops:
+        if loops and not data[len(spans)]:  # a norm, which has one result and needs no extents
+            spans[1:] = (data[1], 0, 1, 8), (0, 0, 0, 8)
+        elif loops:
             spans.append((extents := data[len(spans)], 0, loops.depth * (1 + len(loops.temporaries)), 8))
             lengths, *strides = torch.tensor((c_int64 * spans[-1][2]).from_address(extents)).view(-1, loops.depth)
             for own, steps in zip(loops.temporaries, strides, strict=True):
@@ -67,14 +69,6 @@ def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
     return {"scalar_stage": scalar_stage, "element_stage": element_stage}
 
 
-def norm_calls(call, order, dtype, target):
-    @CFUNCTYPE(c_double, c_void_p, c_int64, c_int64, c_double)
-    def reduce(data, begin, end, given_order):
-        return call("reduce", [(data, begin, end, dtype.itemsize)], begin, end, real=given_order)
-
-    return {"reduce": reduce}
-
-
 class Emulator:
     """Stands in for `jit.load`, with a process for each module."""
 
@@ -82,12 +76,12 @@ class Emulator:
         self.name, self.driver, self.folder = name, driver, folder
         self.processes, self.callbacks, self.calls = [], [], Counter()
 
-    def describing(self, build, calls_of):
+    def describing(self, build):
         """Returns a `build` whose module knows which memory its functions touch."""
 
         def build_described(*args):
             module = build(*args)
-            module.calls = lambda call: calls_of(call, *args)
+            module.calls = lambda call: map_calls(call, *args)
             return module
 
         return build_described
@@ -99,23 +93,21 @@ class Emulator:
         subprocess.run([COMPILER, "-no-pie", self.driver, program.with_suffix(".o"), "-lm", "-o", program], check=True)
         command = EMULATOR, "-cpu", EMULATED_CPUS[self.name], "-L", "/usr/aarch64-linux-gnu", program
         self.processes.append(process := subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        self.callbacks.append(callbacks := module.calls(lambda *args, **real: self.call(process, *args, **real)))
+        self.callbacks.append(callbacks := module.calls(lambda *args: self.call(process, *args)))
         return {name: ctypes.cast(callbacks[name], c_void_p).value for name in names}
 
-    def call(self, process, function, spans, *integers, real=0.0):
+    def call(self, process, function, spans, *integers):
         self.calls[function] += 1
-        process.stdin.write(struct.pack("5qd", FUNCTIONS.index(function), len(spans), *(*integers, 0, 0, 0)[:3], real))
+        process.stdin.write(struct.pack("5q", FUNCTIONS.index(function), len(spans), *(*integers, 0, 0, 0)[:3]))
         sent = []
         for pointer, first, end, item_size in spans:
             address = ((pointer or 0) + first * item_size) % 2**64
             sent.append((address, data := ctypes.string_at(address, (end - first) * item_size)))
             process.stdin.write(struct.pack("2q", first * item_size, len(data)) + data)
         process.stdin.flush()
-        (result,) = struct.unpack("d", process.stdout.read(8))
         for address, data in sent:
             if (new := process.stdout.read(len(data))) != data:
                 ctypes.memmove(address, new, len(new))
-        return result
 
     def close(self):
         for process in self.processes:
@@ -148,8 +140,7 @@ def compare(request, driver, tmp_path, monkeypatch, threads, ran):
         expected = results_of(function)
         monkeypatch.setattr(jit, "host", lambda: TARGETS[request.param])
         monkeypatch.setattr(jit, "load", emulator.load)
-        for kernel, calls_of in ((map_kernel, map_calls), (norm_kernel, norm_calls)):
-            monkeypatch.setattr(kernel, "build", emulator.describing(kernel.build, calls_of))
+        monkeypatch.setattr(map_kernel, "build", emulator.describing(map_kernel.build))
         for ours, theirs in zip(results_of(function), expected, strict=True):
             if roundings:
                 torch.testing.assert_close(ours, theirs, rtol=roundings * torch.finfo(ours.dtype).eps, atol=0)
@@ -228,7 +219,7 @@ def test_norms(compare):
         tensors = [torch.randn(9001).to(dtype) for dtype in FLOATS]
         return [fusestep.get_total_norm(tensor, order) for tensor in tensors for order in (1, 2, 3, math.inf)]
 
-    assert compare(run) == {"reduce"}
+    assert compare(run) == {"element_stage"}
 
 
 @pytest.mark.parametrize("options", [{}, {"state_bits": 8}], ids=str)
@@ -257,4 +248,4 @@ def test_the_c_librarys_functions_agree_within_its_error(function, compare):
         fusestep.foreach(function)(xs, ys)
         return xs
 
-    assert compare(run, roundings=4) == set(FUNCTIONS[:2])
+    assert compare(run, roundings=4) == set(FUNCTIONS)

@@ -9,7 +9,8 @@ from llvmlite import binding as llvm
 from support import ADAMW, CASES, FLOATS, every_float, forget_kernels, parameters, snapshot
 
 import fusestep
-from fusestep._backends.llvm import jit, map_kernel, norm_kernel
+from fusestep._backends.llvm import jit, map_kernel
+from fusestep._backends.llvm.loops import sum_of_powers
 
 X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
@@ -65,8 +66,10 @@ def test_vector_code_without_contraction_or_helpers(name, root, sum_, dtype):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target, graph = TARGETS[name], ADAMW.graph()
-    modules = map_kernel.build(graph, [dtype] * len(graph.operands), target), norm_kernel.build(2, dtype, target)
-    step, norm = (target.machine().emit_assembly(llvm.parse_assembly(str(module))) for module in modules)
+    squares, loops = sum_of_powers(2)
+    step = map_kernel.build(graph, [dtype] * len(graph.operands), target)
+    norm = map_kernel.build(squares, [dtype], target, False, loops)
+    step, norm = (target.machine().emit_assembly(jit.parse(module, target)) for module in (step, norm))
     assert re.search(root, step)
     assert re.search(sum_, norm)
     assert not re.search(r"fn?m(add|sub|la|ls)", step)

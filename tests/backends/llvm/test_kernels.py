@@ -10,10 +10,10 @@ from support import ADAMW, PATHS, bits, every_float, operands, parameters, some_
 
 import fusestep
 from fusestep._backends import llvm as cpu
-from fusestep._backends.llvm import jit, map_kernel, norm_kernel
+from fusestep._backends.llvm import jit, map_kernel
 from fusestep._compiler.frontend.tracer import Tracer
 
-LENGTHS = range(3 * norm_kernel.LANES + 2)
+LENGTHS = range(3 * 32 + 2)  # a norm's vectors have 32 lanes
 SENTINEL = 7.0
 
 

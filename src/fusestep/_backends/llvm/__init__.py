@@ -9,8 +9,8 @@ from functools import cache, lru_cache, partial
 from typing import Any
 
 from fusestep._backends.counters import counts
-from fusestep._backends.llvm import jit, map_kernel, norm_kernel
-from fusestep._backends.llvm.loops import Loops
+from fusestep._backends.llvm import jit, map_kernel
+from fusestep._backends.llvm.loops import Loops, sum_of_powers
 from fusestep._compiler.ir import CACHE_SIZE, Graph
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._native import DTYPES, Number, Plan, real_dtypes
@@ -47,8 +47,9 @@ def map_kernel_for(
 
 @cache
 def _norm_kernel(order: float | None, code: int) -> tuple[Any, ...]:
-    library = jit.load(norm_kernel.build(order, DTYPES[code].to_real(), jit.host()), "reduce")
-    return library["reduce"], library
+    graph, loops = sum_of_powers(order)
+    library = jit.load(map_kernel.build(graph, [DTYPES[code].to_real()], jit.host(), False, loops), "element_stage")
+    return library["element_stage"], library
 
 
 @lru_cache

@@ -12,7 +12,8 @@ from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, Emitter, lanes_of, like, vector
-from fusestep._compiler.ir import REDUCTIONS, Domain, Op
+from fusestep._compiler.frontend.tracer import Tracer
+from fusestep._compiler.ir import REDUCTIONS, Domain, Graph, Op, Operand, Role
 from fusestep._compiler.schedule import Sweep, Temporary
 
 
@@ -59,6 +60,15 @@ def loops_of(stage: Sweep, dims: list[int], width: int, in_float32: Container[in
         temporaries.append(Indexing(position, op, varies, not strides[0], temporary.node in in_float32))
         extents += strides
     return Loops(len(dims), width, stage.domain is not Domain.ELEMENT, tuple(temporaries)), bytes(extents)
+
+
+def sum_of_powers(order: float | None) -> tuple[Graph, Loops]:
+    """Returns the stage that sums `|x| ** order`, or finds the largest `|x|`. An order of None is its one uniform."""
+    tracer, elements, result = Tracer(), Operand(Role.TENSOR), Operand(Role.TENSOR, "result")
+    x, op = tracer.load(elements), {2: Op.SUM_SQUARES, math.inf: Op.AMAX}.get(order or 1, Op.SUM)
+    term = x if order == 2 else abs(x) if order else abs(x) ** tracer.scalar("order")
+    loops = Loops(1, 0, not order, (Indexing(1, op, (False,), True, False),))
+    return tracer.graph([elements, result], ["order"], {result: term}), loops
 
 
 class Nest:

@@ -109,6 +109,8 @@ def _element_stage(
     }
     working = torch.float64 if loops and loops.is_wide else working_dtype(per_element.values())
     widest, in_blocks = VECTOR_BYTES // working.itemsize, uses_blocks(graph)
+    if loops and loops.depth == 1 and len(graph.nodes) <= 2 and not on_rows:  # a plain sum waits for its additions
+        widest *= 2
     has_short_runs = on_rows or (loops and loops.depth > 1 and not in_blocks)
     widths = (widest, widest // 4, 1) if has_short_runs else (widest, 1)
     is_paired = set(per_element.values()) == {torch.bfloat16} and target.instruction_set == "AVX2"

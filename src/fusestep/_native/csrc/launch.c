@@ -10,8 +10,6 @@ enum {
     UNCACHED = 1 << 23,  // fewer elements may be in a core's cache, so each thread keeps to one stretch
 };
 
-typedef double (*Reduction)(const char *data, int64_t begin, int64_t end, double order);
-
 typedef struct {
     PyObject *owner;  // keeps the code in memory
     ScalarStage scalar_stage;
@@ -34,7 +32,7 @@ typedef struct Job {
     int64_t unit;
     void (*run)(const struct Job *, const Entry *, const Work *, int64_t begin, int64_t end);
     double *results;
-    Reduction reductions[FIRST_INTEGER];
+    ElementStage reductions[FIRST_INTEGER];
     double order;
 } Job;
 
@@ -210,10 +208,12 @@ static const double SMALLEST_SAFE_SUM = 1e-280;  // a smaller sum of powers may 
 
 static void reduce_entry(const Job *job, const Entry *entry, const Work *work, int64_t begin, int64_t end) {
     Py_ssize_t gradient = entry->first + entry->signature->gradient;
-    Reduction reduction = job->reductions[job->plan->dtypes[gradient]];
+    ElementStage reduction = job->reductions[job->plan->dtypes[gradient]];
     for (int64_t at = begin; at < end; at += NORM_BLOCK) {
         int64_t stop = end - at > NORM_BLOCK ? at + NORM_BLOCK : end;
-        job->results[work->results + at / NORM_BLOCK] = reduction(job->plan->data[gradient], at, stop, job->order);
+        double sum = 0;
+        reduction((char *[]){job->plan->data[gradient], (char *)&sum, NULL}, &job->order, at, stop, 0);
+        job->results[work->results + at / NORM_BLOCK] = sum;
     }
 }
 
@@ -222,7 +222,7 @@ static int find_reductions(Job *job, PyObject *kernel_for, PyObject **owners) {
     for (int dtype = 0; dtype < FIRST_INTEGER; dtype++) {
         if (!(job->plan->gradient_dtypes >> dtype & 1)) continue;
         owners[dtype] = PyObject_CallFunction(kernel_for, "i", dtype);
-        if (owners[dtype]) job->reductions[dtype] = (Reduction)address_in(owners[dtype], 0);
+        if (owners[dtype]) job->reductions[dtype] = (ElementStage)address_in(owners[dtype], 0);
         if (PyErr_Occurred()) return -1;
     }
     return 0;

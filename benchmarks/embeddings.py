@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from benchmarks import models
 from benchmarks.contenders import Kind, in_turn, ours, state_bytes, theirs
 from benchmarks.measuring import Call, each_after
-from benchmarks.races import OURS, Contender, Rows, changes, checked, fill_with_noise, timed
+from benchmarks.races import EXACT, OURS, ROUNDED, Contender, Rows, changes, checked, fill_with_noise, timed
 from examples.train_recommender import Tables, with_fusestep, with_pytorch
 from fusestep import optim
 from fusestep._backends import llvm
@@ -28,6 +28,7 @@ BATCHES = 512, 4096  # of the recommender
 RACES: dict[str, tuple[Kind, Kind]] = {
     "SparseAdam": (optim.SparseAdam, torch.optim.SparseAdam),
     "AdamW, lazy": (ours("AdamW", lazy=True), torch.optim.SparseAdam),
+    "AdamW, lazy, 8-bit": (ours("AdamW", lazy=True, state_bits=8), torch.optim.SparseAdam),
     "Adagrad": (optim.Adagrad, torch.optim.Adagrad),
     "SGD": (optim.SGD, torch.optim.SGD),
 }
@@ -71,10 +72,10 @@ def embeddings(args: argparse.Namespace) -> Rows:
     """A step on a sparse gradient of a table of 1M rows of 64, against PyTorch's SparseAdam, Adagrad or SGD."""
     for lookups in LOOKUPS:
         grads = _gradients(lookups, ROWS)
-        for label, (own, peer) in RACES.items():
-            makers = {OURS: partial(_cycling, own, grads), "PyTorch": partial(_cycling, peer, grads)}
+        for label, (kind, peer) in RACES.items():
+            makers = {OURS: partial(_cycling, kind, grads), "PyTorch": partial(_cycling, peer, grads)}
             with torch.sparse.check_sparse_tensor_invariants(False):
-                times = timed(checked(makers, _in_rows_of(grads[0])), args.seconds)
+                times = timed(checked(makers, _in_rows_of(grads[0]), ROUNDED if "8-bit" in label else EXACT), args.seconds)
             yield {"optimizer": label, "indices": f"{lookups:,} indices", "seconds": times}
 
 

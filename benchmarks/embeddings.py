@@ -75,7 +75,9 @@ def embeddings(args: argparse.Namespace) -> Rows:
         for label, (kind, peer) in RACES.items():
             makers = {OURS: partial(_cycling, kind, grads), "PyTorch": partial(_cycling, peer, grads)}
             with torch.sparse.check_sparse_tensor_invariants(False):
-                times = timed(checked(makers, _in_rows_of(grads[0]), ROUNDED if "8-bit" in label else EXACT), args.seconds)
+                times = timed(
+                    checked(makers, _in_rows_of(grads[0]), ROUNDED if "8-bit" in label else EXACT), args.seconds
+                )
             yield {"optimizer": label, "indices": f"{lookups:,} indices", "seconds": times}
 
 

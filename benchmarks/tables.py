@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks import embeddings, gpu, gpu_code, sharded, small_state, steps, trainer, training
+from benchmarks import embeddings, gpu, gpu_code, muon_variants, sharded, small_state, steps, trainer, training
 from benchmarks.layouts import Layout, across, each_peer, fastest_first, side_by_side
 from benchmarks.races import Rows
 
@@ -25,6 +25,7 @@ _PUBLISHED = [
     Table(steps.reductions, across("workload")),
     Table(small_state.state_bits, across("workload")),
     Table(steps.muon),
+    Table(muon_variants.muon_variants, fastest_first),
     Table(embeddings.embeddings, across("indices")),
     Table(trainer.around_step),
     Table(gpu.gpu_host, across("tensors"), _EMULATED),

@@ -16,6 +16,7 @@ from benchmarks import (
     layouts,
     measuring,
     models,
+    muon_variants,
     publishing,
     running,
     small_state,
@@ -53,6 +54,7 @@ def tiny(monkeypatch):
         measuring: {"TURN_SECONDS": 1e-6, "FEWEST_ROUNDS": 1},
         models: {"GPT2": gpt2, "SMOLLM2": models.SMOLLM2 | llama, "RECOMMENDER": (2, 50, 8)},
         embeddings: {"ROWS": 100, "LOOKUPS": (4, 8), "CYCLE": 16, "BATCHES": (4,), "_FbgemmTables": missing},
+        muon_variants: {"EXPERTS": (2, 8, 4)},
         small_state: {"SIZES": {"width": 64, "depth": 1}, "BATCHES": (1,), "WAYS": small_state.WAYS[:2]},
         steps: {
             "MATRICES": {"small": [(8, 24), (24, 8)]},

@@ -13,7 +13,10 @@ from benchmarks.workloads import WORKLOADS, among
 from fusestep import optim
 
 EXPERTS = 64, 128, 64
-VARIANTS = {"NorMuon": ours("NorMuon", weight_decay=0.1), "Polar Express": ours("Muon", ns_coefficients="polar_express")}
+VARIANTS = {
+    "NorMuon": ours("NorMuon", weight_decay=0.1),
+    "Polar Express": ours("Muon", ns_coefficients="polar_express"),
+}
 
 
 def muon_variants(args: argparse.Namespace) -> Rows:
@@ -47,5 +50,7 @@ def _stacked(params: list[Tensor]) -> Contender:
     return Contender(experts, ours("Muon", flatten=False)([stack]).step)
 
 
-def _halves(make: Callable[[list[Tensor], list[Tensor]], torch.optim.Optimizer]) -> Callable[..., torch.optim.Optimizer]:
+def _halves(
+    make: Callable[[list[Tensor], list[Tensor]], torch.optim.Optimizer],
+) -> Callable[..., torch.optim.Optimizer]:
     return lambda params: make(params[: len(params) // 2], params[len(params) // 2 :])

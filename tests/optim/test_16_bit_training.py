@@ -27,6 +27,7 @@ SMALL_STEPS = {
     "Lars": {"lr": 3e-3, "momentum": 0.9, "weight_decay": 1e-5},
     "Prodigy": {"d0": 1e-6, "growth_rate": 1.01},
     "Muon": {"lr": 3e-4, "weight_decay": 0},
+    "NorMuon": {"lr": 3e-4},
     "MuonAdamW": {"muon_lr": 3e-4},
 }
 NAMES = [
@@ -37,6 +38,8 @@ EVERY = sorted({*NAMES, *SMALL_STEPS} - {"Base"})
 
 def construct(label, param, **options):
     name = label.split()[0]
+    if name == "Combined":
+        return optim.Combined([construct("Lion", param)], **options)
     params = [{"params": [param], "use_muon": True}] if name == "MuonAdamW" else [param]
     return in_training(getattr(optim, name)(params, **SMALL_STEPS.get(label, {"lr": 3e-5}) | options))
 

@@ -15,6 +15,7 @@ from fusestep import optim
 
 ROOT = Path(__file__).parents[2]
 OPTIMIZERS = [name for name in optim.__all__ if optim.Base in getattr(getattr(optim, name), "__mro__", ())[1:]]
+OPTIMIZERS.remove("Combined")  # which takes no parameters. The manual's programs use it
 # Their names count as Any, as pyproject.toml tells mypy too. Reading their source would take most of the time.
 FRAMEWORKS = "accelerate", "lightning", "stable_baselines3", "transformers"
 

@@ -42,6 +42,7 @@ OPTIMIZERS = {
     "SparseAdam": {"lr": 0.1},
     "RowWiseAdagrad": {"lr": 0.1},
     "Muon": {"lr": 0.1},
+    "NorMuon": {"lr": 0.1},
     "MuonAdamW": {"muon_lr": 0.1},
 }
 PRECISIONS = {

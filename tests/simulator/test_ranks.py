@@ -25,7 +25,7 @@ from simulator import native
 
 LIMIT = 0.05  # low enough that every step clips
 EVERY_OPTIMIZER = [*TYPICAL, *PACKAGED_TYPICAL, Case("RowWiseAdagrad", {"lr": 0.1, "eps": 0.01})]
-EVERY_OPTIMIZER += [Case("Muon", {"lr": 0.02}), Case("MuonAdamW", {"eps": 0.01})]
+EVERY_OPTIMIZER += [Case("Muon", {"lr": 0.02}), Case("NorMuon", {}), Case("MuonAdamW", {"eps": 0.01})]
 
 pytestmark = pytest.mark.xdist_group("simulated ranks")
 with_float32_products = mock.patch("fusestep.optim._newton_schulz.has_bfloat16", lambda device: False)  # as on the host
@@ -65,7 +65,7 @@ def test_an_asynchronous_collective_needs_its_wait(on_both):
 def network(case):
     """Five rows split unevenly, and the last layer's one row leaves the second rank an empty shard."""
     torch.manual_seed(0)
-    layers = [nn.Linear(*sizes, bias=case.name != "Muon") for sizes in ((3, 8), (8, 5), (5, 1))]
+    layers = [nn.Linear(*sizes, bias=not case.name.endswith("Muon")) for sizes in ((3, 8), (8, 5), (5, 1))]
     return nn.Sequential(layers[0], nn.Tanh(), *layers[1:])
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks import embeddings, gpu, gpu_code, muon_variants, sharded, small_state, steps, trainer, training
+from benchmarks import embeddings, gpu, gpu_code, muon_variants, offload, sharded, small_state, steps, trainer, training
 from benchmarks.layouts import Layout, across, each_peer, fastest_first, side_by_side
 from benchmarks.races import Rows
 
@@ -40,6 +40,7 @@ _PUBLISHED = [
     Table(steps.unfused, across("workload")),
     Table(training.late),
     Table(small_state.backward),
+    Table(offload.offload_host),
     Table(steps.clip),
     Table(steps.first_steps),
     Table(steps.operations, across("workload")),
@@ -50,6 +51,7 @@ _ON_REQUEST = [
     Table(gpu.gpu_loop),
     Table(gpu.gpu_clip),
     Table(gpu.gpu_checks),
+    Table(offload.gpu_offload),
     Table(small_state.state_errors),
 ]
 

@@ -56,15 +56,15 @@ def stages(workers: int) -> list[Stage]:
     """A new optimizer or option needs nothing here: it is a line in gpu_report.CASES, and in the tests' own cases."""
     marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in path.read_text("utf-8")]
     contract = [file for path in marked if (file := path.relative_to(ROOT / "tests").as_posix()) not in BEYOND_MAPS]
-    first = [f"backends/triton/test_{name}.py" for name in ("training", "hardware")]
+    first = [f"backends/triton/test_{name}.py" for name in ("training", "hardware", "offloading")]
     kernels = [f"backends/triton/{path.name}" for path in sorted(ROOT.glob("tests/backends/triton/test_*.py"))]
     return [
         Stage("The device, and the contract in brief", 150, ["-m", "fusestep"]),
         Stage("A step, and its share of the bandwidth", 50, timings("gpu_step")),
         Stage("Training, a captured scaler, and FSDP2 on NCCL", 70, tests(first[0], workers=min(workers, 3))),
-        Stage("A step with a scheduler and fresh gradients; clipping", 60, timings("gpu_loop", "gpu_clip")),
+        Stage("A step in a loop; clipping; offload", 70, timings("gpu_loop", "gpu_clip", "gpu_offload")),
         Stage("Reductions, Muon, small state and sparse rows", 120, tests(*BEYOND_MAPS, workers=workers)),
-        Stage("Streams and graphs", 50, tests(first[1], workers=workers)),
+        Stage("Streams, graphs and offload", 60, tests(*first[1:], workers=workers)),
         Stage(
             "Kernels, their checks and launches", 120, tests(*(f for f in kernels if f not in first), workers=workers)
         ),

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from fusestep import optim
 from fusestep._backends.counters import counts
+from fusestep._integrations.backward.offloading import offload_gradients
 from fusestep._ops.norms import get_norms
 from fusestep._runtime import device_support
 from fusestep._runtime.options import DEFAULT_OPTIONS
@@ -81,6 +83,9 @@ def report(device: torch.device) -> bool:
     results.append(_attempt("get_norms".ljust(width), _compare_norms, device))
     print("AdamW beside fused=True; clipped, beside clip_grad_norm_ and fused=True", flush=True)
     results += [_attempt(name, _time, shapes, device) for name, shapes in WORKLOADS.items()]
+    name, shapes = list(WORKLOADS.items())[-1]
+    print(f"Clipped AdamW on {name}, beside the same without offload; backward() and the step", flush=True)
+    results += [_attempt(way.ljust(17), _compare_offload, shapes, device, way) for way in ("offload", "offload_gradients")]
     if failure := device_support.first_failure(device):
         print(f"  FAILED: {failure}")
     return all(results) and not failure
@@ -189,6 +194,28 @@ def _time(shapes: list[tuple[int, ...]], device: torch.device) -> tuple[bool, st
     plain = _in_turns(ours.step, theirs.step, device)
     ours.max_grad_norm = 1.0
     return True, f"{plain}; clipped {_in_turns(ours.step, clip_and_step, device)}"
+
+
+def _compare_offload(shapes: list[tuple[int, ...]], device: torch.device, way: str) -> tuple[bool, str]:
+    """Each gradient depends on the last step's weights, so a copy that comes too early or too late shows."""
+
+    def trained(offload: bool) -> tuple[list[Tensor], float]:
+        params = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
+        optimizer = optim.AdamW(params, 0.1, (0.0, 0.99), max_grad_norm=1.0, offload=offload)
+        for step in range(STEPS):
+            if step == STEPS // 2:  # the first ones compile, and pin memory
+                began = now(device)
+            for _ in range(2):
+                with offload_gradients(optimizer) if offload and way == "offload_gradients" else nullcontext():
+                    torch.stack([(param - step % 2).square().sum() for param in params]).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [param.detach() - 1 for param in params], (now(device) - began) / (STEPS - STEPS // 2)
+
+    (expected, peer), (found, seconds) = trained(False), trained(True)
+    shares = [(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(found, expected, strict=True)]
+    agrees, text = verdict(float(torch.stack(shares).max()), 1e-4)
+    return agrees, f"{text}  {seconds * 1e3:.0f} ms for two batches, against {peer * 1e3:.0f} ms"
 
 
 def _in_turns(ours: Callable[[], Any], theirs: Callable[[], Any], device: torch.device) -> str:

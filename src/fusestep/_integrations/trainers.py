@@ -20,6 +20,7 @@ def take_over(
     precision: Precision = None,
     state_bits: StateBits = None,
     lazy: bool = False,
+    offload: bool = False,
 ) -> _Owner:
     """Hands a framework's optimizers and its gradient clipping to fusestep, and returns `owner`.
 
@@ -32,10 +33,11 @@ def take_over(
         precision: how 16-bit parameters and their state are stored: "auto", "full" or "stochastic". None leaves the
             optimizer's own, which for one of PyTorch's loses small updates.
         state_bits: keeps the optimizer's state in 16 or 8 bits.
-        lazy: a sparse gradient moves only its own rows. `fusestep.optim.Base` describes all four in full.
+        lazy: a sparse gradient moves only its own rows.
+        offload: keeps the state of a GPU's parameters on the host. `fusestep.optim.Base` describes all five in full.
     """
     options = differing_options(
-        {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy}
+        {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "lazy": lazy, "offload": offload}
     )
     if is_instance(owner, "transformers.trainer.Trainer"):
         hugging_face.take_over_trainer(owner, options)

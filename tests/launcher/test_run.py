@@ -161,15 +161,16 @@ for value in (1.0, float("nan")):
     param.grad = torch.full_like(param, value)
     optimizer.step()
 state = optimizer.state[param]
-print(sys.argv[1:], int(state["step"]), state["exp_avg"].nbytes // 5000, "remainder" in state)
+print(sys.argv[1:], int(state["step"]), state["exp_avg"].nbytes // 5000, "remainder" in state, end=" ")
+print("offload: True" in repr(optimizer))
 """
 
 
 def test_step_options_come_before_the_script_and_reach_its_optimizers(tmp_path):
     (tmp_path / "train.py").write_text(WITH_OPTIONS)
-    options = "--state-bits", "8", "--precision=full", "-m", "--nonfinite", "skip"
+    options = "--state-bits", "8", "--precision=full", "-m", "--nonfinite", "skip", "--offload"
     result = python(tmp_path, *RUN, *options, "train", "--precision", "bf16")
-    assert result.stdout == "['--precision', 'bf16'] 1 1 True\n", result.stderr
+    assert result.stdout == "['--precision', 'bf16'] 1 1 True True\n", result.stderr
     assert result.stderr == "fusestep: torch.optim.adamw.AdamW: 1 step, 1 of 1 tensor update on kernels\n"
     refused = python(tmp_path, *RUN, "--state-bits", "4", "train.py")
     assert refused.returncode == 2 and "--state-bits: invalid choice: 4" in refused.stderr

@@ -19,7 +19,7 @@ _Optimizer = TypeVar("_Optimizer", bound=Optimizer)
 
 _NEEDS_CONSENT = (
     "fusestep has kernels for it, but they store its state in another format. To switch, pass state_bits=8 "
-    "(--state-bits 8 to run), or call fusestep.convert"
+    "(--state-bits 8 to run), or for a paged one offload=True, or call fusestep.convert"
 )
 
 
@@ -31,8 +31,8 @@ def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimiz
 
     Args:
         optimizer: of a class that fusestep has too, or of a subclass that leaves `step` alone.
-        options: `max_grad_norm`, `norm_type`, `nonfinite`, `precision`, `state_bits` and `lazy`. Those not given keep
-            their values. So `precision` stays PyTorch's rounding, None, unless you pass "auto".
+        options: `max_grad_norm`, `norm_type`, `nonfinite`, `precision`, `state_bits`, `lazy` and `offload`. Those not
+            given keep their values. So `precision` stays PyTorch's rounding, None, unless you pass "auto".
     """
     if unknown := options.keys() - DEFAULT_OPTIONS.keys():
         raise TypeError(f"convert() takes {', '.join(DEFAULT_OPTIONS)}, but got {min(unknown)}")
@@ -53,7 +53,6 @@ def convert(optimizer: _Optimizer, **options: "Unpack[StepOptions]") -> _Optimiz
 
 def reason_for_leaving(optimizer: Optimizer, options: Mapping[str, Any], in_disguise: bool) -> str | None:
     """Returns why an optimizer is not converted unless the user calls `convert`, or None."""
-    lacks_consent = (
-        not isinstance(optimizer, Base) and changes_format(type(optimizer)) and not options.get("state_bits")
-    )
+    has_consent = options.get("state_bits") or options.get("offload")
+    lacks_consent = not isinstance(optimizer, Base) and changes_format(type(optimizer)) and not has_consent
     return rule_refusal(optimizer, in_disguise) or (_NEEDS_CONSENT if lacks_consent else None)

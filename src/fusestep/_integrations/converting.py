@@ -27,7 +27,7 @@ from fusestep._runtime.state.store import Hidden, Store
 from fusestep._torch_internals.optimizers import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep._torch_internals.tensors import base_of
 from fusestep.optim._base import Base
-from fusestep.optim._offload import set_offload
+from fusestep.optim._offload import move_all_state
 
 
 def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = False) -> None:
@@ -50,10 +50,14 @@ def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = 
 
     store = Store(rule, groups, states, present, optimizer._hidden if isinstance(optimizer, Base) else Hidden())
     with Uninterrupted():
-        set_offload(store, bool((present | chosen)["offload"]))
+        if (offload := present["offload"]) and not chosen.get("offload", True):
+            move_all_state(groups, states, store.hidden.twins, to_host=False)
+        present["offload"] = chosen.get("offload", offload)  # so that converted state is made on the host
         conversion.assign(store, {name: chosen[name] for name in Storage._fields if name in chosen})
         if is_translated:
             _take_translated(optimizer, store)
+        if present["offload"]:
+            move_all_state(groups, optimizer.state, store.hidden.twins, to_host=True)
         _change_class(optimizer, kind, present | chosen, store.hidden)
 
 

@@ -10,13 +10,14 @@ from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
 from fusestep._runtime import device_support, kernel_check, pytorch_step
 from fusestep._runtime.distributed.sharding import keep_this_ranks_parts
-from fusestep._runtime.groups import Groups, name_at
+from fusestep._runtime.groups import Groups, name_at, params_of
 from fusestep._runtime.planning import plan_alone, plan_step, revise
 from fusestep._runtime.program import DEVICE_REASONS, Arguments
 from fusestep._runtime.routing import Route, route_of
 from fusestep._runtime.state.allocation import slots_to_make, with_state
 from fusestep._runtime.validation import entry_error, index_error
 from fusestep.optim._base import Base
+from fusestep.optim._offload import seen_from_host
 
 _FLAGS = {Path.FOREACH: "fused=False", Path.LOOP: "foreach=False", Path.DIFFERENTIABLE: "differentiable=True"}
 
@@ -42,14 +43,25 @@ def _explain(optimizer: Any) -> str:
     groups = optimizer.param_groups
     stepped = [index for index, group in enumerate(groups) if optimizer._rule.of(group) is not IDLE]
     names = [name_at(at, groups, index) for index in stepped for at in range(len(groups[index]["params"]))]
-    plan, known = _foreseen_plan(optimizer)
+    with seen_from_host(optimizer, [optimizer._hidden.counters], has_values=False):
+        plan, known = _foreseen_plan(optimizer)
     fallback = {entry.position for entry in plan.flagged()}
-    lines = []
+    lines, real = [], set(map(id, params_of(groups)))
     for name, entry in zip(names, plan.entries(), strict=True):
         path, reasons = known.get(entry.position) or _path(entry, groups, entry.position in fallback, len(fallback) > 1)
         waits = entry.grad is ... and entry.position not in known
         method = optimizer._method_of(groups[entry.group])
-        notes = "; ".join(filter(None, [method, *["once it has a gradient"] * waits, *reasons]))
+        notes = "; ".join(
+            filter(
+                None,
+                [
+                    method,
+                    *["on the host"] * (id(entry.param) not in real),
+                    *["once it has a gradient"] * waits,
+                    *reasons,
+                ],
+            )
+        )
         lines.append((name.removeprefix("parameter ").strip("'"), _describe(entry.param), path, notes))
     on_kernels = sum(line[2] == "kernel" for line in lines)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -85,7 +85,9 @@ def report(device: torch.device) -> bool:
     results += [_attempt(name, _time, shapes, device) for name, shapes in WORKLOADS.items()]
     name, shapes = list(WORKLOADS.items())[-1]
     print(f"Clipped AdamW on {name}, beside the same without offload; backward() and the step", flush=True)
-    results += [_attempt(way.ljust(17), _compare_offload, shapes, device, way) for way in ("offload", "offload_gradients")]
+    results += [
+        _attempt(way.ljust(17), _compare_offload, shapes, device, way) for way in ("offload", "offload_gradients")
+    ]
     if failure := device_support.first_failure(device):
         print(f"  FAILED: {failure}")
     return all(results) and not failure

@@ -59,7 +59,13 @@ class Patch:
         self.undo()
 
 
-def patch(*, nonfinite: Nonfinite = "propagate", precision: Precision = None, state_bits: StateBits = None) -> Patch:
+def patch(
+    *,
+    nonfinite: Nonfinite = "propagate",
+    precision: Precision = None,
+    state_bits: StateBits = None,
+    offload: bool = False,
+) -> Patch:
     """From now on, optimizers are converted when they are made, and PyTorch clips and zeroes with fusestep.
 
     An optimizer that fusestep cannot speed up runs as before, and a warning says why. Call `undo()` on the result, or
@@ -68,9 +74,12 @@ def patch(*, nonfinite: Nonfinite = "propagate", precision: Precision = None, st
     Args:
         nonfinite: what a NaN or infinite gradient does: "propagate", "skip" or "raise".
         precision: how 16-bit parameters and their state are stored: "auto", "full" or "stochastic".
-        state_bits: keeps the optimizers' state in 16 or 8 bits. `fusestep.optim.Base` describes all three in full.
+        state_bits: keeps the optimizers' state in 16 or 8 bits.
+        offload: keeps the state of a GPU's parameters on the host. `fusestep.optim.Base` describes all four in full.
     """
-    return patch_with(warn_left_alone, {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits})
+    return patch_with(
+        warn_left_alone, {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "offload": offload}
+    )
 
 
 def patch_with(on_other_step: Callable[[str, str], None], options: dict[str, Any]) -> Patch:

@@ -35,7 +35,7 @@ class GradScaler(torch.amp.GradScaler):
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale. For sharded ones, all ranks learn whether any has an overflow."""
         if self.is_enabled() and getattr(optimizer, "_step_options", {}).get("offload"):
-            optimizer._hidden.twins.refuse_scaler()  # type: ignore[attr-defined]
+            optimizer._twins.refuse_scaler()  # type: ignore[attr-defined]
         if not self._must_ask_ranks(optimizer) or (scale := loss_scale(self)) is None:
             super().unscale_(optimizer)
             return

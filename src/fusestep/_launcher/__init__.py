@@ -20,6 +20,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {  # the keywords of `patch`
     "state_bits": {"type": int, "choices": (8, 16), "help": "keep the optimizers' state in so many bits"},
     "precision": {"choices": ("auto", "full", "stochastic"), "help": "train 16-bit weights as float32 ones train"},
     "nonfinite": {"choices": ("propagate", "skip", "raise"), "help": "what a NaN or infinite gradient does"},
+    "offload": {"action": "store_true", "help": "keep the optimizers' state in host memory, and step on the CPU"},
 }
 
 
@@ -67,5 +68,5 @@ def launch(arguments: list[str], interpreter_options: list[str]) -> NoReturn:
 def _is_script(arguments: list[str], position: int) -> bool:
     """Returns whether a word is neither one of `run`'s options nor the value of one."""
     word, before = arguments[position], arguments[position - 1] if position else ""
-    is_value = before.startswith("--") and before[2:].replace("-", "_") in _OPTIONS
+    is_value = before.startswith("--") and "choices" in _OPTIONS.get(before[2:].replace("-", "_"), {})
     return not is_value and (word == "-" or not word.startswith("-"))

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 
 from fusestep._runtime.options import AS_ADOPTED, check_options, without_auto_bits
 from fusestep._runtime.state import conversion
-from fusestep.optim._offload import set_offload
+from fusestep.optim._offload import move_all_state
 
 _T = TypeVar("_T")
 
@@ -53,7 +53,6 @@ class OffloadOption(Option[bool]):
 
     def __set__(self, instance: Any, value: bool) -> None:
         check_options({self.name: value})
-        if hasattr(instance, "param_groups"):
-            set_offload(instance._store(), value)
-        else:
-            super().__set__(instance, value)
+        if hasattr(instance, "param_groups") and value != instance._step_options["offload"]:
+            move_all_state(instance.param_groups, instance.state, instance._twins, value)
+        super().__set__(instance, value)

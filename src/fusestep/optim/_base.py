@@ -23,6 +23,7 @@ from fusestep._runtime.groups import params_of
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.offload.copies import Copies
+from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import (
     AS_ADOPTED,
     DEFAULT_OPTIONS,
@@ -35,7 +36,7 @@ from fusestep._runtime.options import (
 )
 from fusestep._runtime.planning import checked_settings, plan_step, settings_of
 from fusestep._runtime.state import conversion, loading, migrations, saving
-from fusestep._runtime.state.storage import IGNORES_GROUPS, Storage, checked_storages
+from fusestep._runtime.state.storage import IGNORES_GROUPS, Storage, checked_storages, storage_of
 from fusestep._runtime.state.store import Hidden, Store, asked_in
 from fusestep._runtime.step import step as run_step
 from fusestep._torch_internals.checkpoints import metadata_of
@@ -177,6 +178,10 @@ class Base(Optimizer):
         return bool(self._hidden.storages) or any(self._step_options[name] != x for name, x in AS_ADOPTED.items())
 
     @Computed
+    def _twins(self) -> Twins:
+        return self._hidden.twins
+
+    @Computed
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, unscaled and before clipping. None if it was not measured."""
         return self._step_result.grad_norm()
@@ -220,13 +225,16 @@ class Base(Optimizer):
     def _update_on_host(self, options: StepOptions) -> None:
         listener = self._early_step
         if getattr(self, "found_inf", FIND_INF) is not FIND_INF:
-            self._hidden.twins.refuse_scaler()
+            self._twins.refuse_scaler()
         try:
-            with on_twins(self._store(), options) as copies:
+            with on_twins(self, options, [self._hidden.counters], self._has_full_precision) as copies:
                 self._update(options, copies)
         finally:
             if self._early_step is not listener:  # the step has failed, and has noted the stand-ins
                 self._early_step = FailedStep(self.param_groups)
+
+    def _has_full_precision(self, group: dict[str, Any]) -> bool:
+        return storage_of(group, self._step_options).precision == "full"
 
     def _update(self, options: StepOptions, copies: Copies | None = None) -> None:
         groups, hidden, chosen = self.param_groups, self._hidden, self._step_options
@@ -331,7 +339,7 @@ class Base(Optimizer):
         if self._early_step:
             self._early_step = self._early_step.before_zeroing(set_to_none)
         if self._step_options["offload"]:
-            self._hidden.twins.drop_gradients()
+            self._twins.drop_gradients()
         params = params_of(self.param_groups)
         if is_profiling():
             with torch.profiler.record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):

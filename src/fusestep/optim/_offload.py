@@ -1,7 +1,7 @@
 """The step of an optimizer with `offload=True`: its ordinary step, on the twins of its parameters."""
 
-from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,95 +12,128 @@ from fusestep._native import Path
 from fusestep._ops.gradients import gradients_of
 from fusestep._runtime.device_support import is_captured, is_plain
 from fusestep._runtime.distributed.shards import are_sharded_alike, local_part, with_local_part
-from fusestep._runtime.groups import params_of
+from fusestep._runtime.groups import Groups, params_of
 from fusestep._runtime.norms import CPU
 from fusestep._runtime.offload.copies import Copies
-from fusestep._runtime.offload.standing_in import move_state, standing_in
-from fusestep._runtime.offload.twins import Twin, can_have_twin, stand_in_for
+from fusestep._runtime.offload.standing_in import Tables, move_state, standing_in
+from fusestep._runtime.offload.twins import Twin, Twins, blank_for, can_have_twin, stand_in_for
 from fusestep._runtime.options import StepOptions
-from fusestep._runtime.state.storage import storage_of
-from fusestep._runtime.state.store import Store
 from fusestep._runtime.tensor_list import SCALE
 
 
-def set_offload(store: Store, value: bool) -> None:
-    """Sets the option, and moves the state that exists."""
-    if not value and store.hidden.twins.holding():
-        raise RuntimeError("gradients are waiting on the host: call step() or zero_grad() before you turn offload off")
-    if value or store.options["offload"]:
-        for param in filter(can_have_twin, params_of(store.groups)):
-            move_state(store.states.get(param, ()), param, CPU if value else param.device)
-    if not value:
-        store.hidden.twins = type(store.hidden.twins)()
-    store.options["offload"] = value
+def move_all_state(groups: Groups, states: Mapping[Tensor, Any], twins: Twins, to_host: bool) -> None:
+    """Follows a new value of `offload`."""
+    if not to_host:
+        twins.clear()
+    for param in filter(can_have_twin, params_of(groups)):
+        move_state(states.get(param, ()), param, CPU if to_host else param.device)
 
 
 @contextmanager
-def on_twins(store: Store, options: StepOptions, *tables: MutableMapping[Any, Any]) -> Iterator[Copies | None]:
+def seen_from_host(optimizer: Any, tables: Tables, has_values: bool) -> Iterator[None]:
+    """Under `offload`, shows the parameters as a step would see them, to code that writes none.
+
+    Only with `has_values` do the trainable ones have their values. Dense gradients never do.
+    """
+    params = filter(can_have_twin, params_of(optimizer.param_groups)) if optimizer._step_options["offload"] else ()
+    held, pairs = {id(twin.param) for twin in optimizer._twins.holding()}, []
+    with torch.inference_mode(False), torch.no_grad():
+        for param in {id(param): param for param in params}.values():
+            is_read = has_values and param.requires_grad
+            pairs.append(
+                (param, stand_in := stand_in_for(param, local_part(param).cpu()) if is_read else blank_for(param))
+            )
+            if param.grad is not None and param.grad.is_sparse:
+                stand_in.grad = param.grad.cpu()
+            elif param.grad is not None or id(param) in held:
+                stand_in.grad = torch.empty_like(stand_in, dtype=param.grad_dtype or param.dtype)
+    groups, tables = list(optimizer.param_groups), [optimizer.state, *tables]
+    with standing_in(groups, tables, pairs) if pairs else nullcontext():
+        try:
+            yield
+        finally:  # loading makes new ones, which need the real parameters back too
+            groups += optimizer.param_groups
+            tables.append(optimizer.state)
+
+
+@contextmanager
+def on_twins(
+    optimizer: Any,
+    options: StepOptions,
+    tables: Tables,
+    takes_float32: Callable[[dict[str, Any]], bool] = lambda group: False,
+    includes_idle: bool = False,
+) -> Iterator[Copies | None]:
     """Inside it, the optimizer has stand-ins on the host for its parameters. Gives None if none needs one.
 
-    Their values are still on their way: the caller steps them through the `Copies`. `tables` are any further dicts
-    whose keys are parameters.
+    Their values are still on their way: the caller steps them through the `Copies`.
+
+    Args:
+        optimizer: has `_twins`.
+        options: the step's.
+        tables: the optimizer's dicts whose keys are parameters, beside its state.
+        takes_float32: whether a group's step is to read a sum of 16-bit gradients unrounded.
+        includes_idle: whether the step may touch parameters that have no gradient.
     """
-    groups, twins = store.groups, store.hidden.twins
+    groups, states, twins = optimizer.param_groups, optimizer.state, optimizer._twins
     twins.require_whole_gradients()
     held = {id(twin.param) for twin in twins.holding()}
-    params = [param for param in params_of(groups) if id(param) in held or getattr(param, "grad", None) is not None]
-    if any(isinstance(param, Tensor) and not param.is_cpu for param in params):
-        _check(store, params)
+    params = [
+        param
+        for param in params_of(groups)
+        if isinstance(param, Tensor) and not param.is_cpu
+        if id(param) in held or param.grad is not None or (includes_idle and (param.requires_grad or states.get(param)))
+    ]
+    if params and any(group.get("differentiable") for group in groups):
+        raise RuntimeError("autograd cannot follow a step with offload=True, so it cannot be differentiable")
+    if params and is_captured(local_part(params[0])):
+        raise RuntimeError("a CUDA graph cannot capture a step with offload=True, which runs on the host")
     stepped = twins.of(params, groups)
     has_twin = {id(twin.param) for twin in stepped}
-    for param in (param for param in params if not param.is_cpu):  # trainers move state to the parameter's device
-        move_state(store.states.get(param, ()), param, CPU if id(param) in has_twin else param.device)
+    for param in params:  # trainers move state to the parameter's device
+        move_state(states.get(param, ()), param, CPU if id(param) in has_twin else param.device)
     if not stepped:
         yield None
         return
 
-    members, gradients = _with_stand_ins(store, stepped)
-    copies, pairs = Copies(members, gradients), [(twin.param, stand_in) for twin, stand_in in members]
+    exact = set(map(id, params_of(list(filter(takes_float32, groups))))) if held else set()
+    copies = Copies(stepped, _give_gradients(stepped, twins, exact))
     try:
         copies.start()
-        with standing_in(groups, (store.states, store.hidden.counters, *tables), pairs):
+        with standing_in(groups, [states, *tables], [(twin.param, twin.stand_in) for twin in stepped]):
             yield copies
         twins.drop_gradients()  # also after a skipped step, since the model's own `zero_grad()` cannot reach them
     finally:
         copies.finish()
         if copies.has_begun:
             twins.drop_gradients()
-    if copies.has_begun and options.passes & Pass.STORE_UNSCALED:  # the kernels have unscaled only the twins'
+    if copies.has_begun and options.passes & Pass.STORE_UNSCALED:  # the step has unscaled only the twins'
         gradients_of([twin.param for twin in stepped], SCALE, Path.KERNEL).rewrite(reciprocal(options.scale))
-
-
-def _check(store: Store, params: list[Tensor]) -> None:
-    if any(group.get("differentiable") for group in store.groups):
-        raise RuntimeError("autograd cannot follow a step with offload=True, so it cannot be differentiable")
-    if is_captured(local_part(params[0])):
-        raise RuntimeError("a CUDA graph cannot capture a step with offload=True, which runs on the host")
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _with_stand_ins(store: Store, stepped: list[Twin]) -> tuple[list[tuple[Twin, Tensor]], dict[int, Tensor]]:
-    """Returns each twin with a stand-in that has its gradient, and the gradients that have yet to be copied."""
-    members, gradients, exact = [], {}, set()
-    if any(twin.held > 1 or (twin.held and twin.param.grad is not None) for twin in stepped):
-        full = [group for group in store.groups if storage_of(group, store.options).precision == "full"]
-        exact = set(map(id, params_of(full)))
+def _give_gradients(stepped: list[Twin], twins: Twins, exact: set[int]) -> dict[int, Tensor]:
+    """Gives each stand-in its gradient. Returns those that have yet to be copied, by the stand-in's identity."""
     for twin in stepped:
         if twin.held and twin.param.grad is not None:  # from a `backward()` outside the blocks
-            store.hidden.twins.take_gradient(twin)
-    store.hidden.twins.release_gradients()
+            twins.take_gradient(twin)
+    twins.release_gradients()
+    on_device = {}
     for twin in stepped:
-        param, grad = twin.param, twin.param.grad
-        members.append((twin, stand_in := stand_in_for(param, twin.weight)))
-        stand_in.grad_dtype = None
-        if grad is None:
+        param, grad, stand_in = twin.param, twin.param.grad, twin.renewed_stand_in()
+        if twin.held:
             stand_in.grad = with_local_part(param, twin.total(is_exact=id(param) in exact))
+        elif grad is None:
+            continue
         elif _fits_twin(grad, param):
-            stand_in.grad, gradients[id(stand_in)] = with_local_part(param, twin.grad), local_part(grad)
-        else:
-            _set_unchecked(stand_in, grad.to(CPU))
-    return members, gradients
+            stand_in.grad, on_device[id(stand_in)] = with_local_part(param, twin.grad), local_part(grad)
+        elif grad.shape == param.shape:
+            stand_in.grad = grad.to(CPU)
+        else:  # which the step refuses, with the parameter's name
+            stand_in.grad = (wrong := torch.empty_like(stand_in))
+            wrong.data = grad.to(CPU)
+    return on_device
 
 
 def _fits_twin(grad: Tensor, param: Tensor) -> bool:
@@ -108,12 +141,3 @@ def _fits_twin(grad: Tensor, param: Tensor) -> bool:
     local = local_part(grad)
     is_dense = is_plain(local) and local.layout is torch.strided
     return is_dense and are_sharded_alike(param, grad) and (grad.shape, grad.device) == (param.shape, param.device)
-
-
-def _set_unchecked(stand_in: Tensor, grad: Tensor) -> None:
-    """Leaves a gradient of the wrong shape to the step, whose error names the parameter."""
-    if grad.shape == stand_in.shape:
-        stand_in.grad = grad
-    else:
-        stand_in.grad = (wrong := torch.empty_like(stand_in))
-        wrong.data = grad

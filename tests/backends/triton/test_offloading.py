@@ -7,6 +7,7 @@ import io
 import math
 import pickle
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from support import ADAMW, PACKAGED_TYPICAL, PRODIGY, SCHEDULE_FREE, SGD, TYPICA
 
 import fusestep
 from fusestep import optim
+from fusestep._integrations import recorded
 from fusestep._runtime.offload import copies, lanes, twins
 
 SHAPES = [(64, 80), (7,), (), (3, 5), (0,), (70, 64)]
@@ -61,7 +63,7 @@ class Pair:
         close = {"rtol": tolerance, "atol": tolerance, "check_device": False}
         torch.testing.assert_close(self.params, self.on_host, **close)
         torch.testing.assert_close(self.optimizer.state_dict()["state"], self.peer.state_dict()["state"], **close)
-        assert all(x.is_cpu for state in self.optimizer.state.values() for x in state.values())
+        assert all(getattr(x, "is_cpu", True) for state in self.optimizer.state.values() for x in state.values())
         assert list(map(id, self.optimizer.param_groups[0]["params"])) == list(map(id, self.params))
         assert set(map(id, self.optimizer.state)) <= set(map(id, self.params))
 
@@ -327,3 +329,107 @@ def test_a_failed_backward_is_not_counted_twice():
     pair.optimizer.zero_grad()
     pair.train(1, offloads=True)
     pair.check()
+
+
+def test_explain():
+    pair = Pair()
+    pair.train(1)
+    pair.backward(offloads=True)
+    title, *lines = fusestep.explain(pair.optimizer).splitlines()
+    assert title == "AdamW: 6 of 6 parameters take kernels"
+    assert all(line.endswith("kernel  on the host") for line in lines)
+    pair.step()
+    pair.check()
+
+
+class Momentum(torch.optim.Optimizer):
+    """Another package's class. If it `reads` a value, it cannot be recorded, and it also rebinds its weights."""
+
+    def __init__(self, params, reads=False):
+        super().__init__(params, {"reads": reads})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                state = self.state[param]
+                if not state:
+                    state.update(step=0, average=torch.zeros_like(param))
+                state["step"] += 1
+                state["average"].lerp_(param.grad, 0.5)
+                if group["reads"]:
+                    param.data = param - state["average"] * (param.grad.norm().item() > 0)
+                else:
+                    param.mul_(0.99).add_(state["average"], alpha=-0.1 / state["step"])
+        return loss
+
+
+class Adopted(NamedTuple):
+    reads: bool
+    name = "Momentum"
+
+    def ours(self, params, **options):
+        recorded.adopt(optimizer := Momentum(params, self.reads), options)
+        return optimizer
+
+
+MANY = [(64, 80), *[(3, 5)] * 100]
+
+
+@pytest.mark.parametrize(
+    ("reads", "kind", "options"),
+    [
+        (True, torch.float32, {"max_grad_norm": 1.0}),
+        (False, torch.float32, {"max_grad_norm": 1.0, "nonfinite": "skip"}),
+        (False, torch.bfloat16, {"precision": "full", "state_bits": 8}),
+    ],
+    ids=str,
+)
+def test_an_adopted_optimizer(reads, kind, options, monkeypatch):
+    monkeypatch.setattr(copies, "BUCKET", 2048)
+    pair = Pair(Adopted(reads), kind, SHAPES if reads else MANY, **options)
+    pair.train(2, offloads=True)
+    pair.check()
+    assert (recorded.foresee(pair.optimizer) is None) != reads
+
+    checkpoint, pair.optimizer = pair.optimizer.state_dict(), Adopted(reads).ours(pair.params, offload=True, **options)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    pair.optimizer.load_state_dict(checkpoint)
+    assert torch.cuda.max_memory_allocated() == before
+    (peer := Adopted(reads).ours(pair.on_host, **options)).load_state_dict(pair.peer.state_dict())
+    pair.peer = peer
+    pair.train(1)
+    if "nonfinite" in options:
+        pair.train(1, factor=math.inf)
+    pair.backward()
+    ran = Ran("cpu")
+    assert pair.optimizer.step(lambda: 7) == 7
+    assert reads or ran["kernel"] >= len(MANY)
+    assert (recorded.reason_of(pair.optimizer) is None) != reads
+    pair.peer.step()
+    pair.check(1e-6)
+    pair.optimizer.offload = False
+    assert pair.optimizer.state[pair.params[0]]["average"].is_cuda
+
+
+def test_a_closure_sees_the_real_parameters():
+    optimizer = Adopted(True).ours([param := torch.ones(3, requires_grad=True)], offload=True)
+
+    def closure():
+        assert optimizer.param_groups[0]["params"][0] is param
+        (loss := param.sum()).backward()
+        return loss
+
+    assert optimizer.step(closure) == 3 and param.eq(0.5).all()
+
+
+def test_a_class_that_keeps_its_parameters_elsewhere_is_refused():
+    params = [torch.ones(3, requires_grad=True)]
+    for kept in (list(params), {id(params[0]): "weight"}, Momentum(params)):
+        (optimizer := Momentum(params)).kept = kept
+        with pytest.raises(ValueError, match="reaches its parameters through its attribute 'kept'"):
+            recorded.adopt(optimizer, {"offload": True})
+        assert type(optimizer) is Momentum

@@ -44,7 +44,7 @@ class _Block:
     @uncompiled
     def __init__(self, optimizer: Any) -> None:
         refusals.check_offloading(optimizer)
-        self.twins: Twins = optimizer._hidden.twins
+        self.twins: Twins = optimizer._twins
         self.twins.require_whole_gradients()
         trainable = [param for param in params_of(optimizer.param_groups) if param.requires_grad]
         self.twin_of = {id(twin.param): twin for twin in self.twins.of(trainable, optimizer.param_groups)}

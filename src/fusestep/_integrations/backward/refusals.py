@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fusestep._integrations.recorded import Recorded
 from fusestep._native import Path
 from fusestep._runtime.distributed.shards import is_distributed, is_split_over_ranks
 from fusestep._runtime.groups import params_of
@@ -79,7 +80,7 @@ def _check_other_readers(optimizer: Any, params: list[Tensor], name: str) -> Non
             "average gradients only after they would be gone",
             name,
         )
-    if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
+    if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) not in (Base.step, Recorded.step):
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late", name)
     if getattr(optimizer, "_apart", None):
         _refuse("one of the combined optimizers has a step of its own, which would come too late", name)

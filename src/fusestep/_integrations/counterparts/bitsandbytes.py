@@ -40,7 +40,8 @@ class _Bitsandbytes(Counterpart):
 
     @staticmethod
     def implied_options(optimizer: Any) -> dict[str, Any]:
-        return {"state_bits": 8} if optimizer.args.optim_bits == 8 else {}
+        small = {"state_bits": 8} if optimizer.args.optim_bits == 8 else {}
+        return small | ({"offload": True} if optimizer.is_paged else {})
 
     @staticmethod
     def group_additions(optimizer: Any, index: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+import warnings
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, ClassVar
@@ -10,15 +11,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep._integrations.lookalikes import lookalike
+from fusestep._integrations.recorded import offloading
 from fusestep._integrations.recorded.rehearsals import OUR_ATTRIBUTES
 from fusestep._integrations.recorded.stepping import Stepper
 from fusestep._runtime.measuring import NO_RESULT, StepResult
-from fusestep._runtime.options import AS_ADOPTED, check_options, read_options, without_auto_bits
+from fusestep._runtime.offload.twins import Twins
+from fusestep._runtime.options import AS_ADOPTED, FIND_INF, check_options, read_options, without_auto_bits
 from fusestep._runtime.state.storage import Storage, checked_storages
 from fusestep._torch_internals.optimizers import hooked_on_demand, renew_step_wrapper
 from fusestep.optim._attributes import Computed, Option
+from fusestep.optim._offload import move_all_state, seen_from_host
 
 _SCALERS_ATTRIBUTES = "grad_scale", "found_inf"
+_STORED = (*Storage._fields, "offload")  # the options that change existing state
 
 
 class Recorded:
@@ -41,9 +46,23 @@ class Recorded:
             options = read_options(
                 chosen["max_grad_norm"], chosen["norm_type"], chosen["nonfinite"], grad_norm, **scaling
             )
-            return self._stepper.step(self, options, args, kwargs)
+            if not chosen["offload"]:
+                return self._stepper.step(self, options, args, kwargs)
+            if scaling.get("found_inf", FIND_INF) is not FIND_INF:
+                self._twins.refuse_scaler()
+            return offloading.step(self, options, args, kwargs)
         finally:
             attributes.update(scaling)
+
+    @Computed
+    def _twins(self) -> Twins:
+        return self._stepper.twins
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        """Does what the class does, and drops the gradients that `offload_gradients` has moved."""
+        optimizer: Any = self
+        self._stepper.twins.drop_gradients()
+        return self.original.zero_grad(optimizer, *args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the class's own checkpoint, which has plain tensors under any `state_bits`."""
@@ -55,6 +74,10 @@ class Recorded:
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Loads as the class does. Under `precision`, it keeps the digits that PyTorch's loader would round away."""
+        with seen_from_host(self, self._stepper.keeper.tables(), has_values=True):  # state goes where they are
+            return self._load_checkpoint(*args, **kwargs)
+
+    def _load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         optimizer: Any = self
         keeper, loaded = self._stepper.keeper, list[Any]()
         if not keeper.is_active:
@@ -109,6 +132,11 @@ def adopt(optimizer: Optimizer, options: Mapping[str, Any], *, in_disguise: bool
         if chosen["lazy"]:
             raise ValueError(f"lazy=True needs one of fusestep's own rules, but {original.__name__} has its own step")
         checked_storages([{"params": group["params"]} for group in optimizer.param_groups], chosen)
+    if chosen["offload"] and (reason := offloading.refusal(optimizer)):
+        if not in_disguise:
+            raise ValueError(reason)
+        warnings.warn(reason, stacklevel=2)
+        chosen["offload"] = False
     # The class may use these names for something else.
     shown = (
         () if in_disguise else tuple(name for name in AS_ADOPTED if not (name in attributes or hasattr(original, name)))
@@ -126,6 +154,8 @@ def adopt(optimizer: Optimizer, options: Mapping[str, Any], *, in_disguise: bool
             for name in OUR_ATTRIBUTES if is_new else ():
                 del attributes[name]
             raise
+    if chosen["offload"] != adopted._step_options["offload"]:
+        move_all_state(optimizer.param_groups, optimizer.state, stepper.twins, chosen["offload"])
     stepper.set_storage(optimizer, storage)
     attributes["_step_options"].update(chosen)
     if is_new:
@@ -155,7 +185,7 @@ _RESULTS = {
 
 @cache
 def _recorded_class(original: Any, shown: tuple[str, ...]) -> Any:
-    members: dict[str, Any] = {name: _StorageOption() if name in Storage._fields else Option() for name in shown}
+    members: dict[str, Any] = {name: _StorageOption() if name in _STORED else Option() for name in shown}
     members |= {name: result for name, result in _RESULTS.items() if not hasattr(original, name)}
     # An object can change only to a class whose first base is laid out as its own, so the methods cannot be inherited.
     members |= {name: method for name, method in vars(Recorded).items() if callable(method)}

@@ -23,6 +23,8 @@ from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.groups import name_of, params_of
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import is_set, measure
+from fusestep._runtime.offload.copies import Copies
+from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import plan_kinds
 from fusestep._runtime.state.storage import Storage
@@ -30,6 +32,7 @@ from fusestep._runtime.step import step as run_step
 from fusestep._runtime.tensor_list import SCALE
 from fusestep._torch_internals.modes import is_recording
 from fusestep._torch_internals.recording import step_without_hooks
+from fusestep.optim._offload import seen_from_host
 
 _MOST_REPLAYS = 8
 _FREE_ATTEMPTS = 8  # to learn. After those, the pauses between attempts double
@@ -46,7 +49,8 @@ class Stepper:
     """All that is known of one optimizer's steps."""
 
     def __init__(self) -> None:
-        self.keeper = Keeper()
+        self.keeper, self.twins = Keeper(), Twins()
+        self.copies: Copies | None = None  # during a step with `offload`
         self.reason: str | None = _FIRST_STEP  # why the last step was the class's own
         self._replays: list[tuple[Any, Replay]] = []  # each with its key, the most recently used first
         self._varying: set[Any] = set()
@@ -83,14 +87,14 @@ class Stepper:
         closure = args[0] if args else kwargs.get("closure")
         if len(args) + len(kwargs) > (closure is not None or "closure" in kwargs or args == (None,)):
             self.reason = "its step was given arguments"
-        elif closure is not None and not (callable(closure) and self._begins_with_closure(optimizer)):
+        elif closure is not None and not (callable(closure) and self.begins_with_closure(optimizer)):
             self.reason = "it does not begin by calling its closure"
         else:
             loss = None
             if closure is not None:
                 with torch.enable_grad():
                     loss = closure()
-                args, kwargs = (_after_first_call(closure, loss),), {}
+                args, kwargs = (after_first_call(closure, loss),), {}
             try:
                 result = self._step_on_kernels(optimizer, options, closure is not None)
                 self.reason, self._has_stepped = None, True
@@ -101,6 +105,10 @@ class Stepper:
 
     def foresee(self, optimizer: Any) -> str | None:
         """Returns why a step would now be the class's own, or None. It changes nothing."""
+        with seen_from_host(optimizer, self.keeper.tables(), has_values=True):
+            return self._foresee(optimizer)
+
+    def _foresee(self, optimizer: Any) -> str | None:
         try:
             _check_attributes(optimizer)
             self.keeper.look_at(params := params_of(optimizer.param_groups))
@@ -112,7 +120,7 @@ class Stepper:
             return str(refusal)
         return None
 
-    def _begins_with_closure(self, optimizer: Any) -> bool:
+    def begins_with_closure(self, optimizer: Any) -> bool:
         """Returns whether the closure can be called ahead of the step. Only then can its gradients be looked at."""
         if self._calls_closure_first is None:
             self._calls_closure_first = False
@@ -155,6 +163,8 @@ class Stepper:
             self._count_attempt(has_failed=True)
             raise
 
+        if self.copies:  # learning reads the weights
+            self.copies.wait()
         self.keeper.look_at(params)
         if not (self._has_stepped or any(states) or self.keeper.is_active):
             raise Unrecordable(_FIRST_STEP)  # whose kernels would serve only once
@@ -192,7 +202,9 @@ class Stepper:
                 )
                 if plan.flagged_count:
                     _check_suits(plan, groups)
-                optimizer._step_result = result = run_step(plan, options, groups, live, keeper.counters)
+                optimizer._step_result = result = run_step(
+                    plan, options, groups, live, keeper.counters, copies=self.copies
+                )
                 # The class counts its steps in Python, so the host has to know of a skip.
                 is_skipped = options.may_skip and is_set(result.statistics.skips())
             except BaseException as error:
@@ -228,6 +240,8 @@ class Stepper:
             )
         if self.keeper.has_encoded:
             self.keeper.decode(optimizer.state)
+        if self.copies:
+            self.copies.begin()
         step = step_without_hooks(optimizer.original)
         if options is PLAIN:
             result = step(optimizer, *args, **kwargs)
@@ -245,9 +259,9 @@ class Stepper:
                 return losses[-1]
 
             try:
-                if self._begins_with_closure(optimizer):  # so that a skipped step is not even begun
+                if self.begins_with_closure(optimizer):  # so that a skipped step is not even begun
                     with torch.enable_grad():
-                        given = _after_first_call(preparing, preparing())
+                        given = after_first_call(preparing, preparing())
                 else:
                     given = preparing
                 result = step(optimizer, given, *args[1:], **{k: x for k, x in kwargs.items() if k != "closure"})
@@ -260,7 +274,7 @@ class Stepper:
         return result
 
 
-def _after_first_call(closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
+def after_first_call(closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
     """Returns a closure that has been called once already."""
     pending = [loss]
     return lambda: pending.pop() if pending else closure()

@@ -25,7 +25,7 @@ BUCKET = 32 << 20  # bytes of weights, unless one tensor has more
 
 @dataclass
 class _Bucket:
-    members: list[tuple[Twin, Tensor]] = field(default_factory=list)  # each twin with its stand-in
+    twins: list[Twin] = field(default_factory=list)
     size: int = 0
     arrival: lanes.Done = field(default_factory=lanes.Done)
     is_back: bool = False
@@ -34,28 +34,29 @@ class _Bucket:
 class Copies:
     """Brings weights and gradients to their twins, and the weights back."""
 
-    def __init__(self, members: list[tuple[Twin, Tensor]], gradients: dict[int, Tensor]) -> None:
-        """`members` has each twin with its stand-in. `gradients` has those to copy, by their stand-in's identity."""
+    def __init__(self, twins: list[Twin], gradients: dict[int, Tensor]) -> None:
+        """`gradients` has those to copy, by their stand-in's identity."""
         self._gradients = gradients
         self.has_begun = False  # to write to the twins
         self._buckets: list[_Bucket] = []
         filling: dict[object, _Bucket] = {}
-        for twin, stand_in in members:
+        for twin in twins:
             # A DTensor counts with its whole size, so all ranks have the same buckets.
             device, size = twin.param.device, twin.param.numel() * twin.param.itemsize
             if device not in filling or filling[device].size + size > BUCKET:
                 self._buckets.append(_Bucket())
                 filling[device] = self._buckets[-1]
-            filling[device].members.append((twin, stand_in))
+            filling[device].twins.append(twin)
             filling[device].size += size
 
     def start(self) -> None:
         """Starts all copies to the host. They follow `backward()`, and whatever else has written the tensors."""
-        for device in {bucket.members[0][0].param.device for bucket in self._buckets}:
+        for device in {bucket.twins[0].param.device for bucket in self._buckets}:
             lanes.to_host(device).follow_device()
         for bucket in self._buckets:
-            pairs = [(twin.weight, local_part(twin.param)) for twin, _ in bucket.members]
-            pairs += [(twin.grad, self._gradients[id(x)]) for twin, x in bucket.members if id(x) in self._gradients]
+            pairs = [(twin.weight, local_part(twin.param)) for twin in bucket.twins]
+            grads = [(twin.grad, self._gradients.get(id(twin.stand_in))) for twin in bucket.twins]
+            pairs += [(target, grad) for target, grad in grads if grad is not None]
             bucket.arrival = lanes.to_host(pairs[0][1].device).copy(pairs)
 
     def wait(self) -> None:
@@ -66,7 +67,7 @@ class Copies:
     def measure(self, plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | None) -> StepResult:
         """Measures the gradients that are on a device there, which is quick, so that no bucket waits for the last."""
         if self._gradients:
-            twins = {id(stand_in): twin for bucket in self._buckets for twin, stand_in in bucket.members}
+            twins = {id(twin.stand_in): twin for bucket in self._buckets for twin in bucket.twins}
             changes = [
                 (entry.position, [local_part(twins[key].param), self._gradients[key], *entry.state], None)
                 for entry in plan.entries()
@@ -82,7 +83,7 @@ class Copies:
         # Sums over all tensors, stacks of matrices and collectives each take their entries together.
         if plan.matrix_count or any(graph.totals for graph in staged) or (staged and spans_ranks(plan)):
             return [self._part(plan, self._buckets)]
-        number_of = {id(x): number for number, bucket in enumerate(self._buckets) for _, x in bucket.members}
+        number_of = {id(twin.stand_in): n for n, bucket in enumerate(self._buckets) for twin in bucket.twins}
         positions: dict[int, list[int]] = defaultdict(list)
         for position, param in enumerate(plan.params_and_gradients()[0]):
             positions[number_of.get(id(param), -1)].append(position)  # those with no twin wait for nothing
@@ -104,9 +105,9 @@ class Copies:
     def _send_back(self, buckets: list[_Bucket]) -> None:
         # The device is done with the old weights, since their copy to the host came after all its work.
         for bucket in (bucket for bucket in buckets if not bucket.is_back):
-            pairs = [(local_part(twin.param).detach(), local_part(stand_in)) for twin, stand_in in bucket.members]
+            pairs = [(local_part(twin.param).detach(), local_part(twin.stand_in)) for twin in bucket.twins]
             lanes.to_device(pairs[0][0].device).copy(pairs).hold_device()
-            increment_versions([twin.param for twin, _ in bucket.members if twin.param is not local_part(twin.param)])
+            increment_versions([twin.param for twin in bucket.twins if twin.param is not local_part(twin.param)])
             bucket.is_back = True
 
     def finish(self) -> None:

@@ -11,11 +11,11 @@ from fusestep._runtime.groups import Groups
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.state.coded import CodedTensor
 
-_Tables = Sequence[MutableMapping[Any, Any]]
+Tables = Sequence[MutableMapping[Any, Any]]  # each key may be a parameter, or a tuple that has one
 
 
 @contextmanager
-def standing_in(groups: Groups, tables: _Tables, pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
+def standing_in(groups: Groups, tables: Tables, pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Inside it, the second of each pair is in the groups, and is a key of the tables, in place of the first.
 
     Assigning to `param.data` would be simpler, but on another device that drops the hooks of DDP.
@@ -32,8 +32,12 @@ def standing_in(groups: Groups, tables: _Tables, pairs: list[tuple[Tensor, Tenso
         raise
 
 
-def _replace(groups: Groups, tables: _Tables, others: Mapping[int, Tensor]) -> None:
+def _replace(groups: Groups, tables: Tables, others: Mapping[int, Tensor]) -> None:
     """Changes the lists and dicts in place, since other code may hold them."""
+
+    def replaced(key: Any) -> Any:
+        return tuple(map(replaced, key)) if type(key) is tuple else others.get(id(key), key)
+
     with Uninterrupted():
         for group in groups:
             params = [others.get(id(param), param) for param in group["params"]]
@@ -42,7 +46,7 @@ def _replace(groups: Groups, tables: _Tables, others: Mapping[int, Tensor]) -> N
             else:
                 group["params"] = params
         for table in tables:
-            items = [(others.get(id(key), key), value) for key, value in table.items()]
+            items = [(replaced(key), value) for key, value in table.items()]
             table.clear()
             table.update(items)
 

@@ -56,9 +56,19 @@ class Twin:
 
     def __init__(self, param: Tensor, weight: Tensor, grad: Tensor) -> None:
         self.param, self.form, self.weight, self.grad = param, _form_of(param), weight, grad
+        self.stand_in = stand_in_for(param, weight)
         self.held = 0  # how many gradients have left the device since the last step. The latest is in `grad`
         self._arrival = lanes.Done()  # of that one
         self._earlier: Tensor | None = None  # the sum of the others
+
+    def renewed_stand_in(self) -> Tensor:
+        """Returns the stand-in, with no gradient. It is the same object at each step, whatever the last did to it."""
+        stand_in = self.stand_in
+        stand_in.grad = stand_in.grad_dtype = None
+        if local_part(stand_in).data_ptr() != self.weight.data_ptr():
+            local_part(stand_in).data = self.weight
+        vars(stand_in).update(vars(self.param))
+        return stand_in.requires_grad_(self.param.requires_grad)
 
     def receive(self, grad: Tensor) -> lanes.Done:
         """Starts to copy one more gradient, which must stay on the device until that is done."""
@@ -141,6 +151,12 @@ class Twins:
                 "offload_gradients has moved the gradients to the host, where only the step itself can unscale them. "
                 "Use fusestep.GradScaler, and call its step() with no unscale_(). To clip, set optimizer.max_grad_norm"
             )
+
+    def clear(self) -> None:
+        """Frees all twins."""
+        if self.holding():
+            raise RuntimeError("gradients are waiting on the host: call step() or zero_grad() before offload = False")
+        self._twins = {}
 
     def drop_gradients(self) -> None:
         self.is_cut_short = False

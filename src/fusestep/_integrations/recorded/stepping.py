@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -289,7 +290,9 @@ def _check_attributes(optimizer: Any) -> None:
 def _check_suits(plan: Plan, groups: Any) -> None:
     """Raises for tensors that the graphs would not treat as the class does, or not as fast."""
     for entry in plan.flagged():
-        if entry.reasons & _UNSUITED:
+        # State that has yet to be encoded, as after loading, stands for both its codes and its grids.
+        is_unencoded = any(first is second is not None for first, second in pairwise(entry.state))
+        if entry.reasons & _UNSUITED & ~(Reason.OVERLAP * is_unencoded):
             cause = (
                 "shares memory with another tensor" if entry.reasons & Reason.OVERLAP else "is out of a kernel's reach"
             )

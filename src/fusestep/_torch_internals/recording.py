@@ -78,9 +78,9 @@ def _name_of(function: Any) -> Name:
 
 
 def is_bookkeeping(function: Any) -> bool:
-    """Returns whether a function that takes no tensors only sets autograd's mode, makes a device, or profiles."""
+    """Returns whether a function that takes no tensors only sets autograd's mode, profiles, or names a type."""
     is_profilers = getattr(function, "__module__", None) == "torch._ops.profiler"
-    return is_profilers or function is torch._C._set_grad_enabled or function is torch.device
+    return is_profilers or function in (torch._C._set_grad_enabled, torch.device, torch.promote_types)
 
 
 def runs_global_hooks(args: Sequence[Any]) -> bool:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep._backends.dtypes import widest_dtype
+from fusestep._compiler.ir.stacks import has_bfloat16, is_thin
 from fusestep._torch_internals.tensors import narrows_float32_products
 from fusestep.optim._value import Value, map_matrices
 
@@ -31,9 +31,6 @@ _POLAR_EXPRESS = (
 _LARGEST_ERROR = 0.125  # the Gram matrix is recomputed before its rounding error can grow past this
 _MOST_STRIPS, _LEAST_STRIP_ROWS = 4, 128  # with fewer rows, a strip's product is inefficient
 _CALL_OVERHEAD = 1 << 23  # the fixed cost of a matrix product on a CPU, in multiply-adds
-# A matrix is thin if its shorter side is at most this. On a CPU, float32 is then faster than bfloat16: its products
-# have less overhead, and more steps can share a Gram matrix.
-_LARGEST_THIN_SIDE = 64
 
 
 def orthogonalize(
@@ -159,17 +156,5 @@ def _longest_run(x: Tensor, slopes: list[float]) -> int:
 
 def product_dtype(stack: Tensor) -> torch.dtype:
     """Returns bfloat16 for a float32 stack where that is faster, and else the stack's own dtype."""
-    is_thin = stack.is_cpu and min(stack.shape[1:]) <= _LARGEST_THIN_SIDE
-    is_faster = stack.dtype is torch.float32 and has_bfloat16(stack.device) and not is_thin
+    is_faster = stack.dtype is torch.float32 and has_bfloat16(stack.device) and not is_thin(stack)
     return torch.bfloat16 if is_faster else stack.dtype
-
-
-@cache
-def has_bfloat16(device: torch.device) -> bool:
-    """Returns whether a device multiplies bfloat16 matrices in hardware. An unknown one is taken to."""
-    if device.type == "cpu":
-        features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-        return torch.backends.mkldnn.is_available() and any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16")))
-    if device.type == "cuda" and not torch.version.hip:
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return True

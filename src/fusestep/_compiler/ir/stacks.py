@@ -1,12 +1,15 @@
 """What a `MatrixCall` means for real tensors: it finds their matrices, and replaces those with its results."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep._compiler.ir.graph import MatrixCall, MatrixView
+
+_LARGEST_THIN_SIDE = 64
 
 
 def split_error(view: MatrixView, shape: torch.Size) -> str | None:
@@ -61,3 +64,19 @@ def _checked(returned: Any, outputs: int, shape: tuple[int, ...]) -> list[Tensor
             found = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(f"the function of map_matrices must return its stack's shape {shape}, but gave {found}")
     return results
+
+
+def is_thin(stack: Tensor) -> bool:
+    """Returns whether a CPU multiplies these matrices faster in float32 than in bfloat16, which has more overhead."""
+    return stack.is_cpu and min(stack.shape[1:]) <= _LARGEST_THIN_SIDE
+
+
+@cache
+def has_bfloat16(device: torch.device) -> bool:
+    """Returns whether a device multiplies bfloat16 matrices in hardware. An unknown one is taken to."""
+    if device.type == "cpu":
+        features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+        return torch.backends.mkldnn.is_available() and any(map(features.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    if device.type == "cuda" and not torch.version.hip:
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return True

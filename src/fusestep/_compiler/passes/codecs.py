@@ -80,12 +80,14 @@ def with_codecs(graph: Graph, declared: Mapping[str, Slot], encoding: Encoding) 
         """The operand's codec, and the operands in which that stores it."""
         if operand == PARAM:
             return encoding.weight, [PARAM, *(stored[key] for key in encoding.weight.buffers())]
+        if operand == GRAD:  # which a recorded step may overwrite
+            return AS_IS, [GRAD]
         if not isinstance(slot := declared[operand.key], PerElement):
             return AS_IS, [stored[operand.key]]
         codec = encoding.state.get(operand.key, AS_IS)
         return codec, [stored[key] for key in codec.slots(operand.key, slot)]
 
-    parts = {operand: parts_of(operand) for operand in (PARAM, *map(operand_of, declared, declared.values()))}
+    parts = {operand: parts_of(operand) for operand in (PARAM, GRAD, *map(operand_of, declared, declared.values()))}
     decoded = {operand: codec.decode(*map(tracer.load, kept_in)) for operand, (codec, kept_in) in parts.items()}
     results = tracer.inline(graph, decoded)
 

@@ -8,32 +8,40 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
+from fusestep._compiler.frontend.recording.recorder import Form
 
-_OPERATION = 2.5  # one of the class's, on a tiny tensor
-_ELEMENT = {True: 1.5e-4, False: 4e-6}  # in one operation, on a CPU and on a GPU
+# A call on a tiny tensor and the Python around it, on a CPU and on a GPU.
+_OPERATION = {Form.SINGLE: (3.0, 8.0), Form.FOREACH: (2.0, 0.6), Form.STACKED: (0.0, 0.0)}
+_ELEMENT = 1.5e-4, 4e-6  # in one operation
 _KERNEL_AS_OPERATIONS = 3  # a kernel takes as long for an element as so many operations
+_THEIR_PARAMETER = 2.0
 
 _REPLAY = 120.0
 _ROLE = 20.0  # for each parameter that stands for a kind
 _CALL = 2.5  # for each call that is followed, with the class's own Python
-_PARAMETER = 0.5
-_MARGIN = 1.3
+_PARAMETER, _MATRIX = 0.5, 8.0
+_MARGIN = 1.2
 
 _USUAL_OPERATIONS, _USUAL_CALLS = 12, 20
 
+Operations = Mapping[tuple[int | None, Form, int], int]  # how many there are, by their parameter, form and size
 
-def check_gain(params: Sequence[Tensor], operations: Mapping[int | None, float], calls: int, roles: int) -> None:
-    """Raises unless a replay clearly pays. `operations` has those of each parameter, by its position."""
-    theirs, ours = 0.0, _REPLAY + _ROLE * roles + _CALL * calls + _PARAMETER * len(params)
-    for position, param in enumerate(params):
-        if count := operations.get(position):
-            elements = param.numel() * _ELEMENT[param.is_cpu]
-            theirs += count * (_OPERATION + elements)
-            ours += _KERNEL_AS_OPERATIONS * elements
+
+def check_gain(params: Sequence[Tensor], operations: Operations, calls: int, roles: int, matrices: int = 0) -> None:
+    """Raises unless a replay clearly pays. It follows so many calls, for so many parameters."""
+    theirs, ours = 0.0, _REPLAY + _ROLE * roles + _CALL * calls + _PARAMETER * len(params) + _MATRIX * matrices
+    for (position, form, size), count in operations.items():
+        if position is not None:
+            on_gpu = not params[position].is_cpu
+            theirs += count * (_OPERATION[form][on_gpu] + size * _ELEMENT[on_gpu])
+    for param in (params[position] for position in {key[0] for key in operations} if position is not None):
+        theirs += _THEIR_PARAMETER
+        ours += _KERNEL_AS_OPERATIONS * param.numel() * _ELEMENT[not param.is_cpu]
     if theirs < _MARGIN * ours:
-        raise Unrecordable("its own step is as fast, for so few tensors of each kind")
+        raise Unrecordable("its own step is as fast, on so few tensors")
 
 
 def check_likely_gain(params: Sequence[Tensor], kinds: int) -> None:
     """Does the same for a usual optimizer, before anything is recorded."""
-    check_gain(params, dict.fromkeys(range(len(params)), _USUAL_OPERATIONS), _USUAL_CALLS * (kinds + 1), kinds + 1)
+    operations: Operations = {(at, Form.SINGLE, param.numel()): _USUAL_OPERATIONS for at, param in enumerate(params)}
+    check_gain(params, operations, _USUAL_CALLS * (kinds + 1), kinds + 1)

@@ -4,7 +4,8 @@ The class's step is rehearsed three times: for real on small copies, then for al
 kinds, and then for one parameter of each kind, which must do just what it did among the others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +26,16 @@ from fusestep._runtime.distributed.shards import is_split_over_ranks, local_part
 from fusestep._runtime.groups import name_among
 
 
+@contextmanager
+def _refusing_on_error() -> Iterator[None]:
+    """A graph that cannot be built or compiled must not cost the user the class's own step."""
+    try:
+        yield
+    except Exception as error:
+        raise Unrecordable(f"no kernel could be made of it: {error}") from error
+
+
+@_refusing_on_error()
 def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) -> Replay:
     """Returns the replay of the optimizer's next step."""
     actors = check(optimizer, keeper, varying, has_closure)
@@ -54,7 +65,8 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
     if any(graph.is_staged for graph in graphs) and is_split_over_ranks(params):
         raise Unrecordable("it takes sums over parameters that are sharded")
     if not keeper.is_active:
-        costs.check_gain(params, whole.recorder.operations, len(short.recorder.calls), len(positions))
+        with_products = sum(len(alike) for alike, graph in zip(members, graphs, strict=True) if graph.matrix_calls)
+        costs.check_gain(params, whole.recorder.operations, len(short.recorder.calls), len(positions), with_products)
     elif any(key in WEIGHT_KEYS for part in short.parts for key in part.actor.state):
         raise Unrecordable("its state has a key that `precision` needs")
     kinds = [Kind(alike, keeper.codecs_for(params[alike[0]]), parts[alike[0]]) for alike in members]
@@ -62,6 +74,7 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
     return Replay(params, kinds, roles, short.recorder.tape(), [at for part in short.parts for at in part.positions])
 
 
+@_refusing_on_error()
 def check(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) -> list[Actor]:
     """Looks at the tensors and tries the step out, which needs no gradients. Returns all parameters."""
     groups, actors = optimizer.param_groups, actors_of(optimizer, keeper)

@@ -119,11 +119,10 @@ class _Writer:
             for name, symbol in results.items()
             if name.startswith(STATE) and name in used
         )
-        has_axes = any(kind.lacks for kind in state) or any(
-            term.op is Extra.PRODUCT or (term.op in REDUCTIONS and term.label[0]) for term in self.terms
-        )
+        has_axes = any(kind.lacks for kind in state) or any(t.op in REDUCTIONS and t.label[0] for t in self.terms)
         ndim = subject.param.dim() if has_axes else 0
         terms = tuple(self.terms) if has_axes else tuple(_for_any_ndim(term, subject.param) for term in self.terms)
+        terms = tuple(_checked_product(term, subject.param) if term.op is Extra.PRODUCT else term for term in terms)
         return Formula(terms, outputs, state, ndim), list(self.scalars)
 
     def _position(self, expression: Expression) -> int:
@@ -172,6 +171,13 @@ def _terms_by_owner(total: Expression) -> dict[int | None, list[Expression]]:
         else:
             terms.setdefault(term.owner, []).append(term)
     return terms
+
+
+def _checked_product(term: Term, param: Tensor) -> Term:
+    rows, *columns = axes_of(param.shape)
+    if not term.label.sides <= {rows.bit, sum(axis.bit for axis in columns if axis.size > 1)}:
+        raise Unrecordable("it multiplies matrices whose rows are not their parameter's first dimension")
+    return term._replace(label=term.label._replace(sides=frozenset()))
 
 
 def _for_any_ndim(term: Term, param: Tensor) -> Term:

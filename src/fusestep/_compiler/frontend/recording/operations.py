@@ -324,13 +324,14 @@ def _to(input: Symbol, *args: Any, copy: bool = False, non_blocking: bool = Fals
             dtype = target
         elif isinstance(target, str | torch.device):
             device = _device(target)
-        elif target not in (None, torch.preserve_format):
+        elif target not in (None, torch.preserve_format, torch.contiguous_format):
             raise TypeError(f"{target!r} is neither a dtype nor a device")
-    if not copy and (dtype, device) == (input.dtype, input.device):
+    is_contiguous = kwargs.get("memory_format") is torch.contiguous_format
+    if not copy and (dtype, device) == (input.dtype, input.device) and (input.is_contiguous or not is_contiguous):
         return input
     if device != input.device and input.count > 1 and input.expression.owner is not None:
         raise Unrecordable("it moves tensors between devices")
-    result = input.copy(dtype)
+    result = input.copy(dtype, is_contiguous)
     result.device = device
     return result
 
@@ -368,6 +369,17 @@ def _reshape(input: Symbol, *sizes: Any, shape: Sequence[int] = ()) -> Symbol:
     return input.reshaped(_sizes(sizes or shape))
 
 
+@_operation("as_strided")
+def _as_strided(input: Symbol, size: Sequence[int], stride: Sequence[int]) -> Symbol:
+    """Takes only strides that fill the memory, in any order of dimensions."""
+    order = sorted(range(len(size)), key=lambda dim: -stride[dim])
+    in_memory = input.view([axis.size for axis in input.cell.order], [(axis,) for axis in input.cell.order])
+    result = in_memory.reshaped([size[dim] for dim in order]).permuted([order.index(dim) for dim in range(len(size))])
+    if any(length > 1 and found != wanted for length, found, wanted in zip(size, result.strides, stride, strict=True)):
+        raise TypeError("these strides leave gaps")
+    return result
+
+
 @_operation("flatten")
 def _flatten(input: Symbol, start_dim: int = 0, end_dim: int = -1) -> Symbol:
     shape = input.shape or (1,)
@@ -402,11 +414,9 @@ def _expand_as(input: Symbol, other: Symbol) -> Symbol:
 
 
 @_operation("getitem")
-def _get_item(input: Symbol | Stack, index: Any) -> Symbol:
-    if isinstance(input, Stack) and isinstance(index, int):
-        return _unbind(input)[index]
+def _get_item(input: Symbol, index: Any) -> Symbol:
     indices = index if isinstance(index, tuple) else (index,)
-    if isinstance(input, Stack) or any(x is not None and x is not ... and x != slice(None) for x in indices):
+    if any(x is not None and x is not ... and x != slice(None) for x in indices):
         raise TypeError("a graph has no indices")
     for at, item in enumerate(indices):
         if item is None:
@@ -416,14 +426,16 @@ def _get_item(input: Symbol | Stack, index: Any) -> Symbol:
 
 @_operation("stack")
 def _stack(tensors: Sequence[Symbol], dim: int = 0) -> Stack:
-    if dim or any(symbol.count != 1 for symbol in tensors):
-        raise TypeError("only single numbers can be stacked")
+    if dim:
+        raise TypeError("a stack's members lie along its first dimension")
     dtype = reduce(torch.promote_types, [symbol.dtype for symbol in tensors])
-    return Stack([symbol.copy(dtype) for symbol in tensors])
+    return Stack([symbol.copy(dtype, is_contiguous=True) for symbol in tensors])
 
 
 @_operation("unbind")
 def _unbind(input: Stack, dim: int = 0) -> tuple[Symbol, ...]:
+    if dim or input.is_padded:
+        raise TypeError("these are not a stack's members")
     return tuple(member.view(member.shape, member.dims) for member in input.members)
 
 
@@ -452,11 +464,14 @@ def _filled_with(number: float, *sizes: Any, size: Sequence[int] = (), **options
     return _full(_sizes(sizes or size), number, **options)
 
 
-def _tensor(data: Any, **options: Any) -> Symbol:
-    return _full([1], *data, **options) if isinstance(data, list | tuple) else _full([], data, **options)
+def _tensor(data: Any, **options: Any) -> Symbol | Stack:
+    if not isinstance(data, list | tuple):
+        return _full([], data, **options)
+    options["dtype"] = options.get("dtype") or _promoted(data)
+    return Stack([_full([], number, **options) for number in data])
 
 
-FACTORIES: dict[str, Callable[..., Symbol]] = {"full": _full, "tensor": _tensor, "as_tensor": _tensor}
+FACTORIES: dict[str, Callable[..., Any]] = {"full": _full, "tensor": _tensor, "as_tensor": _tensor}
 """Those that take no tensor."""
 
 for _name, _number in {"zeros": 0.0, "empty": 0.0, "ones": 1.0}.items():
@@ -505,7 +520,7 @@ def _reduced(
 
 def _over_stack(stack: Stack, term: Callable[[Expression], Expression], dim: Dims, keepdim: bool) -> Symbol:
     """Returns the sum of a term of each member, not yet rounded."""
-    if keepdim or (dim is not None and len(stack.shape) > 1):
+    if keepdim or (dim is not None and len(stack.shape) > 1) or math.prod(stack.shape[1:]) != 1:
         raise TypeError("a stack is reduced as a whole")
     total = reduce(add, [term(member.expression) for member in stack.members])
     return Symbol(Cell(total, ()), (), (), _floating(stack.dtype), stack.device)
@@ -581,6 +596,16 @@ def _dot(input: Symbol, other: Symbol) -> Symbol:
     if len(input.shape) != 1 or len(other.shape) != 1:
         raise TypeError("these are not vectors")
     return _sum(_map(Expression.__mul__, input, other, is_exact=True))
+
+
+@_operation("normalize")
+def _normalize(input: Symbol, p: float = 2, dim: int = 1, eps: Operand = 1e-12) -> Symbol:
+    return _div(input, _clamp(_vector_norm(input, p, dim, True), eps))
+
+
+@_operation("cosine_similarity")
+def _cosine_similarity(x1: Symbol, x2: Symbol, dim: int = 1, eps: Operand = 1e-8) -> Symbol:
+    return _sum(_map(Expression.__mul__, _normalize(x1, 2, dim, eps), _normalize(x2, 2, dim, eps)), dim)
 
 
 def _spread(

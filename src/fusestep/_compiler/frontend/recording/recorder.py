@@ -1,8 +1,10 @@
 """Intercepts the PyTorch calls of a step, and records what they compute."""
 
 import inspect
+import math
 import os
 from collections import Counter
+from enum import Enum, auto
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,17 +21,29 @@ from fusestep._compiler.frontend.recording.operations import (
     TapeInt,
     expression_of,
 )
+from fusestep._compiler.frontend.recording.products import PRODUCTS
+from fusestep._compiler.frontend.recording.stacks import ON_STACKS, applies_to_members, as_stack
 from fusestep._compiler.frontend.recording.symbols import Cell, Stack, Symbol, loaded
 from fusestep._compiler.frontend.recording.tapes import Call, HostValues, StandIn, Tape, is_host_value, tensors_in
 from fusestep._compiler.ir import GRAD, PARAM
 from fusestep._torch_internals.recording import is_bookkeeping, name_of, runs_global_hooks
 
-_READ_SIZES = frozenset({"shape", "size", "numel", "nelement", "len", "nbytes", "is_contiguous"})
+_READ_LAYOUT = frozenset({"is_contiguous", "stride"})
+_READ_SIZES = _READ_LAYOUT | {"shape", "size", "numel", "nelement", "len", "nbytes"}
 _READ_FACTS = _READ_SIZES | {"dtype", "device", "layout", "dim", "ndim", "ndimension", "element_size", "itemsize"}
 _READ_FACTS |= {"requires_grad", "is_leaf", "grad_fn", "is_complex", "is_floating_point", "is_nested", "is_quantized"}
 _READ_FACTS |= {"get_device", "is_sparse", "is_sparse_csr", "is_cpu", "is_cuda", "is_meta", "is_mps", "is_xla"}
 _READ_VALUES = frozenset({"item", "tolist", "numpy", "array", "bool()", "float()", "int()", "index", "equal", "format"})
+_OPERATIONS = OPERATIONS | PRODUCTS
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class Form(Enum):
+    """How the recorded code has called an operation, which decides what that costs it."""
+
+    SINGLE = auto()
+    FOREACH = auto()
+    STACKED = auto()
 
 
 class Restart(BaseException):
@@ -49,7 +63,7 @@ class Recorder(TorchFunctionMode):
         self.symbols: dict[int, Symbol | Stack] = {}  # by their tensors' identities
         self.gradients: dict[int, Symbol | None] = {}  # by their parameters'
         self.reads_sizes = False
-        self.operations: Counter[int | None] = Counter()  # on each parameter's tensors
+        self.operations: Counter[tuple[int | None, Form, int]] = Counter()  # by their parameter, form and size
         self.refusal: Unrecordable | Restart | None = None  # in case the recorded code catches everything
         self.calls: list[Call] = []
         self.arguments: list[Any] = []
@@ -107,8 +121,7 @@ class Recorder(TorchFunctionMode):
         options = dict(zip(kwargs, self._converted(kwargs.values()), strict=True))
         if name in _READ_FACTS:
             self.reads_sizes |= name in _READ_SIZES
-            is_layout = name == "is_contiguous" and isinstance(operands[0], Symbol) and not kwargs
-            result = operands[0].is_contiguous if is_layout else function(*args, **kwargs)
+            result = _layout_of(name, *operands, **options) if name in _READ_LAYOUT else function(*args, **kwargs)
         else:
             for tensor in tensors_in([args[:1] * (writes or name == "setitem"), kwargs.get("out")]):
                 self._check_is_symbol(tensor)
@@ -129,7 +142,10 @@ class Recorder(TorchFunctionMode):
                 made = FACTORIES[name](*args, **kwargs)
             except TypeError:
                 return False
-            if made.count != 1 or made.device.type != "cpu":
+            if isinstance(made, Stack) and len(made.members) > 1 and _calling_line() not in self.varying:
+                self.varying.add(_calling_line())  # a number for each parameter, even where there is only one
+                raise Restart
+            if math.prod(made.shape) != 1 or made.device.type != "cpu":
                 return False
         elif not tensors_in([*args, *kwargs.values()]):
             return False
@@ -175,15 +191,19 @@ class Recorder(TorchFunctionMode):
             return self.gradients.get(id(operands[0].tensor))
         if name in ("grad=", "data="):
             return self._assign(name, *operands)
-        if name not in OPERATIONS:
+        if name not in _OPERATIONS:
             raise Unrecordable(f"it reads a tensor's value with {name}" if name in _READ_VALUES else f"it calls {name}")
         if is_foreach:
             count = len(next(x for x in operands if isinstance(x, tuple)))
             results = self._for_each(name, writes, operands, options, count, tuple)
             return list(operands[0]) if writes else tuple(results)
+        if name == "getitem" and isinstance(operands[0], Symbol) and (empty := as_stack(operands[0])):
+            operands[0] = self.symbols[id(empty.tensor)] = empty
         stack = next((x for x in (*operands, *options.values()) if isinstance(x, Stack)), None)
-        if stack is None or name not in ELEMENTWISE:
-            return self._apply_once(name, writes, operands, options)
+        if stack and name in ON_STACKS:
+            return ON_STACKS[name](*operands, **options)
+        if not (stack and applies_to_members(name, operands, options)):
+            return self._apply_once(name, writes, operands, options, Form.SINGLE)
         members = self._for_each(name, writes, operands, options, len(stack.members), Stack)
         is_same = isinstance(operands[0], Stack) and members == operands[0].members
         return options.get("out") or (operands[0] if is_same else Stack(members))
@@ -191,28 +211,29 @@ class Recorder(TorchFunctionMode):
     def _for_each(
         self, name: str, writes: bool, operands: list[Any], options: dict[str, Any], count: int, kind: type
     ) -> list[Any]:
+        """Applies an operation to each member of its lists, or of its stacks."""
+
         def member(value: Any, index: int) -> Any:
             if isinstance(value, Symbol) and value.count > 1:
-                raise TypeError("a stack pairs with single numbers only")
-            return value if not isinstance(value, kind) else value.members[index] if kind is Stack else value[index]  # type: ignore[attr-defined, index]
+                raise TypeError("a list of tensors pairs with single numbers only")
+            if isinstance(value, Stack) and kind is Stack:
+                return value.members[index]
+            return value[index] if isinstance(value, tuple) and kind is tuple else value
 
         # The foreach forms name some arguments in the plural.
         options = {{"scalars": "value", "weights": "weight"}.get(key, key): value for key, value in options.items()}
-        return [
-            self._apply_once(
-                name,
-                writes,
-                [member(x, index) for x in operands],
-                {key: member(x, index) for key, x in options.items()},
-            )
-            for index in range(count)
-        ]
+        form, results = Form.STACKED if kind is Stack else Form.FOREACH, []
+        for index in range(count):
+            chosen = {key: member(value, index) for key, value in options.items()}
+            results.append(self._apply_once(name, writes, [member(x, index) for x in operands], chosen, form))
+        return results
 
-    def _apply_once(self, name: str, writes: bool, operands: list[Any], options: dict[str, Any]) -> Any:
-        target = operands[0] if writes else options.pop("out", None)
-        result = OPERATIONS[name](*operands, **options)
+    def _apply_once(self, name: str, writes: bool, operands: list[Any], options: dict[str, Any], form: Form) -> Any:
+        target = options.pop("out", None) or (operands[0] if writes else None)
+        result = _OPERATIONS[name](*operands, **options)
         if isinstance(result, Symbol):
-            self.operations[result.expression.owner] += 1
+            is_view = bool(operands) and result.cell is getattr(operands[0], "cell", None)
+            self.operations[result.expression.owner, form, 0 if is_view else result.count] += 1
             if result.dtype is torch.float64 and result.count > 1 and not self._has_float64:
                 raise Unrecordable("it computes in float64")
         if target is None:
@@ -258,6 +279,18 @@ class Recorder(TorchFunctionMode):
             symbolic.tensor = real
             self.symbols[id(real)] = symbolic
         return symbolic.tensor
+
+
+def _layout_of(name: str, symbol: Any, dim: int | None = None, memory_format: Any = None) -> Any:
+    """Answers for a tensor's strides, which a stand-in does not have."""
+    if isinstance(symbol, Stack) or (symbol.count > 1 and not symbol.cell.order):
+        raise Unrecordable(f"it calls {name} on a tensor that is not laid out by its parameter")
+    if name == "stride":
+        return symbol.strides if dim is None else symbol.strides[dim]
+    if memory_format in (None, torch.contiguous_format):
+        return symbol.is_contiguous
+    ndim = 4 if memory_format is torch.channels_last else 5
+    return len(symbol.shape) == ndim and symbol.permuted([0, *range(2, ndim), 1]).is_contiguous
 
 
 def _calling_line() -> tuple[str, int]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cache, lru_cache
 from inspect import Parameter
 from typing import Annotated, Any
 
@@ -14,12 +14,14 @@ from fusestep._compiler.frontend.hyperparameters import REAL, Hyperparameter, Ra
 from fusestep._compiler.frontend.integers import bits_of
 from fusestep._compiler.frontend.recording.expressions import Extra, Unrecordable
 from fusestep._compiler.frontend.recording.formulas import STATE, Formula, StateKind, Term
+from fusestep._compiler.frontend.recording.matrix_programs import Region, region_of
 from fusestep._compiler.frontend.rule import Rule, Trace
 from fusestep._compiler.frontend.shapes import TensorKind
 from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, Reduced, Scalar, Slot, operand_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.ir import CACHE_SIZE, GRAD, PARAM, REDUCTIONS, Domain, Node, Op
+from fusestep._compiler.ir.graph import MatrixCall, ScalarName
 from fusestep._native import Limit
 
 _NEGATIVE = Range("negative", -math.inf, 0.0)
@@ -111,14 +113,24 @@ class _Lowering:
         self.operands = {operand.name: operand for operand in (PARAM, GRAD, *map(operand_of, slots, slots.values()))}
 
     def trace(self) -> Trace:
-        values: list[Value] = []
-        for term in self.formula.terms:
-            values.append(self._value(term, [values[arg] for arg in term.args]))
+        terms, region = self.formula.terms, region_of(self.formula)
+
+        @cache
+        def value_at(position: int) -> Any:
+            if region and position in region.inside:
+                return self._result_of(region, position, list(map(value_at, region.stacks)))
+            return self._value(terms[position], list(map(value_at, terms[position].args)))
+
+        for position, term in enumerate(terms):
+            if term.op is Op.TOTAL:  # which every parameter adds to, whether or not it reads it
+                value_at(position)
         outputs = {
-            self.operands[name]: self._within(values[position], self.operands[name].domain)
+            self.operands[name]: self._within(value_at(position), self.operands[name].domain)
             for name, position in self.formula.outputs
         }
         graph = self.tracer.graph(list(self.operands.values()), self.scalars, outputs)
+        if graph.totals and graph.matrix_calls:
+            raise Unrecordable("it both multiplies matrices and takes a sum over all parameters")
         return Trace(graph, self.slots, Tracer().graph([PARAM], self.scalars, {}))
 
     def _value(self, term: Term, args: list[Value]) -> Any:
@@ -141,6 +153,13 @@ class _Lowering:
             kept = (Rounding.ALL, Rounding.WEIGHTS) if op is Extra.ROUND_WEIGHT else (Rounding.ALL,)
             return _rounded(args[0], label) if self.rounding in kept else args[0]
         return tracer.apply(op, *args)
+
+    def _result_of(self, region: Region, position: int, stacks: list[Value]) -> Any:
+        numbers = [self.formula.terms[at] for at in region.numbers]
+        arguments = [ScalarName(self.scalars[label]) if op is Op.SCALAR else float(label) for op, _, label in numbers]
+        call = MatrixCall(region.program, tuple(arguments), len(region.results))
+        label = str(region.results.index(position))
+        return self.tracer.record(Node(Op.MATRIX_CALL, (), Domain.ELEMENT, label=label, call=call), stacks)
 
     def _reduced(self, op: Any, value: Value, kept: int, gone: int) -> Any:
         tracer = self.tracer

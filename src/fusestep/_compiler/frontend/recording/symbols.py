@@ -76,6 +76,18 @@ class Symbol:
     def is_contiguous(self) -> bool:
         return not self.cell.order or varying_axes(self.dims) == self.cell.order
 
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Its strides, if it is dense. A dimension of size 1 gets that of a contiguous tensor."""
+        order = self.cell.order
+        return tuple(
+            math.prod(axis.size for axis in order[order.index(axes[-1]) + 1 :])
+            if axes
+            else math.prod(self.shape[at + 1 :])
+            for at, dim in enumerate(self.known_dims)
+            for axes in [varying_axes([dim])]
+        )
+
     def view(self, shape: Iterable[int], dims: Iterable[Dim]) -> Symbol:
         """Returns another tensor over the same memory."""
         self.cell.has_views = True
@@ -137,17 +149,27 @@ class Symbol:
 
 
 class Stack:
-    """Stands for the vector that `torch.stack` makes of one number from each parameter."""
+    """Stands for a tensor whose first dimension goes over parameters, as from `torch.stack`.
 
-    __slots__ = "members", "tensor"
+    Members that are smaller than others are padded with zeros. One that is made of `zeros` has yet to get its members.
+    """
 
-    def __init__(self, members: list[Symbol]) -> None:
-        self.members = members
+    __slots__ = "members", "tensor", "zeros"
+
+    def __init__(self, members: list[Symbol], zeros: Symbol | None = None) -> None:
+        self.members, self.zeros = members, zeros
         self.tensor: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.members), *self.members[0].shape
+        if self.zeros:
+            return self.zeros.shape
+        return len(self.members), *map(max, zip(*[member.shape for member in self.members], strict=True))
+
+    @property
+    def is_padded(self) -> bool:
+        shape = self.shape[1:]
+        return any(member.shape != shape for member in self.members)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -35,7 +35,13 @@ def _of_timm(timm: Any, name: str, groups: list[dict[str, Any]], lr: float) -> t
 
 
 def _of_pytorch_optimizer(kind: Any, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
-    return in_training(kind(groups, lr=lr))
+    """Some classes need more than that. Those that need a model, a Hessian or a closure raise at some point."""
+    needs = {"num_iterations": 1000} if kind.__name__ == "Ranger21" else {}
+    for group in groups:
+        group["lr"] = lr
+        if "Muon" in kind.__name__ or kind.__name__ == "AdaGO":
+            group["use_muon"] = all(param.dim() > 1 for param in group["params"])
+    return in_training(kind(groups, lr=lr, **needs))
 
 
 class Run(NamedTuple):

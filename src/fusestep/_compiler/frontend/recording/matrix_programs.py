@@ -24,7 +24,7 @@ _ARITHMETIC: dict[Any, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class MatrixProgram:
-    """A function for `map_matrices`. The values of its terms follow those of its arguments: stacks, and then numbers."""
+    """A function for `map_matrices`. Its terms' values follow its arguments, which are stacks and then numbers."""
 
     terms: tuple[Term, ...]
     results: tuple[int, ...]

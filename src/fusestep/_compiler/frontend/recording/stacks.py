@@ -41,7 +41,7 @@ def member_of(stack: Stack, index: Any) -> Symbol:
         (rows,) = slices
         if rows.start or rows.step:
             raise TypeError("a graph has no indices")
-        shape = (len(range(shape[0])[rows]), *shape[1:])
+        shape = (slice.indices(rows, shape[0])[1], *shape[1:])
     if (member := stack.members[number]) is None:
         assert stack.zeros
         zeros = stack.zeros

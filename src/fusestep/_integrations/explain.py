@@ -43,7 +43,7 @@ def _explain(optimizer: Any) -> str:
     groups = optimizer.param_groups
     stepped = [index for index, group in enumerate(groups) if optimizer._rule.of(group) is not IDLE]
     names = [name_at(at, groups, index) for index in stepped for at in range(len(groups[index]["params"]))]
-    with seen_from_host(optimizer, [optimizer._hidden.counters], has_values=False):
+    with seen_from_host(optimizer, has_values=False):
         plan, known = _foreseen_plan(optimizer)
     fallback = {entry.position for entry in plan.flagged()}
     lines, real = [], set(map(id, params_of(groups)))

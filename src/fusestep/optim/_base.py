@@ -222,16 +222,20 @@ class Base(Optimizer):
             self._update(options)
         return loss
 
-    def _update_on_host(self, options: StepOptions) -> None:
+    def _update_on_host(self, options: StepOptions, includes_idle: bool = False) -> None:
         listener = self._early_step
         if getattr(self, "found_inf", FIND_INF) is not FIND_INF:
             self._twins.refuse_scaler()
         try:
-            with on_twins(self, options, [self._hidden.counters], self._has_full_precision) as copies:
+            with on_twins(self, options, self._has_full_precision, includes_idle) as copies:
                 self._update(options, copies)
         finally:
             if self._early_step is not listener:  # the step has failed, and has noted the stand-ins
                 self._early_step = FailedStep(self.param_groups)
+
+    def _parameter_tables(self) -> list[dict[Any, Any]]:
+        """Returns the dicts whose keys are parameters."""
+        return [self.state, self._hidden.counters]
 
     def _has_full_precision(self, group: dict[str, Any]) -> bool:
         return storage_of(group, self._step_options).precision == "full"

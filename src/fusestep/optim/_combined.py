@@ -6,6 +6,7 @@ its rule: one plan then steps them all. Only a part that has a step of its own i
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
@@ -23,6 +24,7 @@ from fusestep._runtime.state.store import Hidden, Store
 from fusestep._torch_internals.optimizers import is_called_on_overflow, leave_overflows_to, note_step_for_schedulers
 from fusestep.optim import _apart, _constructor, _parts
 from fusestep.optim._base import Base
+from fusestep.optim._offload import move_all_state, offload_refusal, seen_from_host
 from fusestep.optim._parts import PART
 from fusestep.optim._typing import StepOptions as Keywords
 from fusestep.optim._typing import Unpack
@@ -38,7 +40,7 @@ class Combined(Base):
     optimizer takes its own step after that, on gradients that were unscaled and clipped in place.
 
     A step option that you give here holds for all. Without it, each keeps its `precision`, `state_bits` and `lazy`,
-    and a `max_grad_norm`, `norm_type` or `nonfinite` that one of them has holds for all.
+    and a `max_grad_norm`, `norm_type`, `nonfinite` or `offload` that one of them has holds for all.
 
     Args:
         optimizers: of different parameters. They stay available as the attribute `optimizers`.
@@ -65,6 +67,8 @@ class Combined(Base):
                 _parts.hand_over(part, index, index in apart, store)
             self._link(parts, apart)
             conversion.remember(self._store(), checked_storages(self.param_groups, shared))
+            if shared["offload"]:
+                move_all_state(self.param_groups, self.state, self._twins, to_host=True)
         if all(map(is_called_on_overflow, parts)):
             leave_overflows_to(self)
 
@@ -89,11 +93,25 @@ class Combined(Base):
     def _groups_of(self, index: int) -> list[dict[str, Any]]:
         return [group for group in self.param_groups if group[PART] == index]
 
+    def _update_on_host(self, options: StepOptions, includes_idle: bool = False) -> None:
+        for reason in filter(None, map(offload_refusal, self._apart.values())):
+            raise RuntimeError(reason)
+        super()._update_on_host(options, includes_idle=bool(self._apart))
+
+    def _parameter_tables(self) -> list[dict[Any, Any]]:
+        tables = super()._parameter_tables()
+        for part in self._apart.values():
+            tables += part._parameter_tables() if hasattr(part, "_parameter_tables") else [part.state]
+        return tables
+
+    def _has_full_precision(self, group: dict[str, Any]) -> bool:
+        return group[PART] not in self._apart and super()._has_full_precision(group)
+
     def _update(self, options: StepOptions, copies: Copies | None = None) -> None:
         if not self._apart:
             return super()._update(options, copies)
         if copies:
-            raise RuntimeError(f"optimizers[{min(self._apart)}] has a step of its own, so Combined cannot offload")
+            copies.begin()
         self._pass_on_storage()
         result = NO_RESULT if options is PLAIN else _apart.measure_all(self.param_groups, options)
         if not is_set(result.statistics.skips()):
@@ -176,8 +194,9 @@ class Combined(Base):
             return checkpoint
 
         def load_others(_: Optimizer) -> None:
-            for index, part in self._apart.items():
-                _apart.load(part, index, others[index], self.param_groups, self.state)
+            with seen_from_host(self, has_values=True) if self._apart else nullcontext():
+                for index, part in self._apart.items():
+                    _apart.load(part, index, others[index], self.param_groups, self.state)
 
         before = [(part, dict(vars(part))) for part in self._apart.values()]
         try:

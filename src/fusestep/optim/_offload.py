@@ -1,11 +1,13 @@
 """The step of an optimizer with `offload=True`: its ordinary step, on the twins of its parameters."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
 
 from fusestep._compiler.passes.scaling import Pass, reciprocal
 from fusestep._native import Path
@@ -15,10 +17,36 @@ from fusestep._runtime.distributed.shards import are_sharded_alike, local_part, 
 from fusestep._runtime.groups import Groups, params_of
 from fusestep._runtime.norms import CPU
 from fusestep._runtime.offload.copies import Copies
-from fusestep._runtime.offload.standing_in import Tables, move_state, standing_in
+from fusestep._runtime.offload.standing_in import move_state, standing_in
 from fusestep._runtime.offload.twins import Twin, Twins, blank_for, can_have_twin, stand_in_for
 from fusestep._runtime.options import StepOptions
 from fusestep._runtime.tensor_list import SCALE
+
+_DEEPEST = 4  # containers within containers
+
+
+def offload_refusal(optimizer: Any) -> str | None:
+    """Returns why the class could reach a device's parameters past their stand-ins, or None."""
+    identities = set(map(id, filter(can_have_twin, params_of(optimizer.param_groups))))
+    swapped = {id(x) for group in optimizer.param_groups for x in (group, group["params"])} | {id(optimizer.state)}
+
+    def leads_there(value: Any, depth: int) -> bool:
+        if isinstance(value, Tensor) or type(value) is int:
+            return (id(value) if isinstance(value, Tensor) else value) in identities
+        if isinstance(value, Optimizer):
+            return value is not optimizer
+        inside: Iterable[Any] = value.parameters() if isinstance(value, Module) else ()
+        if isinstance(value, dict | list | tuple | set) and id(value) not in swapped:
+            inside = [*value, *value.values()] if isinstance(value, dict) else value
+        return depth < _DEEPEST and any(leads_there(item, depth + 1) for item in inside)
+
+    for name, value in vars(optimizer).items() if identities else ():
+        if leads_there(value, 0):
+            kind = type(optimizer).__name__
+            return (
+                f"offload=True cannot be used, since {kind} also reaches its parameters through its attribute {name!r}"
+            )
+    return None
 
 
 def move_all_state(groups: Groups, states: Mapping[Tensor, Any], twins: Twins, to_host: bool) -> None:
@@ -30,7 +58,7 @@ def move_all_state(groups: Groups, states: Mapping[Tensor, Any], twins: Twins, t
 
 
 @contextmanager
-def seen_from_host(optimizer: Any, tables: Tables, has_values: bool) -> Iterator[None]:
+def seen_from_host(optimizer: Any, has_values: bool) -> Iterator[None]:
     """Under `offload`, shows the parameters as a step would see them, to code that writes none.
 
     Only with `has_values` do the trainable ones have their values. Dense gradients never do.
@@ -47,20 +75,19 @@ def seen_from_host(optimizer: Any, tables: Tables, has_values: bool) -> Iterator
                 stand_in.grad = param.grad.cpu()
             elif param.grad is not None or id(param) in held:
                 stand_in.grad = torch.empty_like(stand_in, dtype=param.grad_dtype or param.dtype)
-    groups, tables = list(optimizer.param_groups), [optimizer.state, *tables]
+    groups, tables = list(optimizer.param_groups), optimizer._parameter_tables()
     with standing_in(groups, tables, pairs) if pairs else nullcontext():
         try:
             yield
         finally:  # loading makes new ones, which need the real parameters back too
             groups += optimizer.param_groups
-            tables.append(optimizer.state)
+            tables += optimizer._parameter_tables()
 
 
 @contextmanager
 def on_twins(
     optimizer: Any,
     options: StepOptions,
-    tables: Tables,
     takes_float32: Callable[[dict[str, Any]], bool] = lambda group: False,
     includes_idle: bool = False,
 ) -> Iterator[Copies | None]:
@@ -69,9 +96,8 @@ def on_twins(
     Their values are still on their way: the caller steps them through the `Copies`.
 
     Args:
-        optimizer: has `_twins`.
+        optimizer: has `_twins`, and `_parameter_tables()` for its dicts whose keys are parameters.
         options: the step's.
-        tables: the optimizer's dicts whose keys are parameters, beside its state.
         takes_float32: whether a group's step is to read a sum of 16-bit gradients unrounded.
         includes_idle: whether the step may touch parameters that have no gradient.
     """
@@ -100,7 +126,7 @@ def on_twins(
     copies = Copies(stepped, _give_gradients(stepped, twins, exact))
     try:
         copies.start()
-        with standing_in(groups, [states, *tables], [(twin.param, twin.stand_in) for twin in stepped]):
+        with standing_in(groups, optimizer._parameter_tables(), [(twin.param, twin.stand_in) for twin in stepped]):
             yield copies
         twins.drop_gradients()  # also after a skipped step, since the model's own `zero_grad()` cannot reach them
     finally:

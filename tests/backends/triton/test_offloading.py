@@ -17,6 +17,7 @@ from support import ADAMW, PACKAGED_TYPICAL, PRODIGY, SCHEDULE_FREE, SGD, TYPICA
 import fusestep
 from fusestep import optim
 from fusestep._integrations import recorded
+from fusestep._runtime.groups import params_of
 from fusestep._runtime.offload import copies, lanes, twins
 
 SHAPES = [(64, 80), (7,), (), (3, 5), (0,), (70, 64)]
@@ -64,7 +65,7 @@ class Pair:
         torch.testing.assert_close(self.params, self.on_host, **close)
         torch.testing.assert_close(self.optimizer.state_dict()["state"], self.peer.state_dict()["state"], **close)
         assert all(getattr(x, "is_cpu", True) for state in self.optimizer.state.values() for x in state.values())
-        assert list(map(id, self.optimizer.param_groups[0]["params"])) == list(map(id, self.params))
+        assert list(map(id, params_of(self.optimizer.param_groups))) == list(map(id, self.params))
         assert set(map(id, self.optimizer.state)) <= set(map(id, self.params))
 
 
@@ -433,3 +434,68 @@ def test_a_class_that_keeps_its_parameters_elsewhere_is_refused():
         with pytest.raises(ValueError, match="reaches its parameters through its attribute 'kept'"):
             recorded.adopt(optimizer, {"offload": True})
         assert type(optimizer) is Momentum
+
+
+class Together(NamedTuple):
+    """Two rules, and with `own_steps` also an adopted class and a plain one."""
+
+    own_steps: bool
+    name = "Combined"
+
+    def ours(self, params, **options):
+        parts = [optim.Adagrad(params[:1]), SCHEDULE_FREE.ours(params[1 : 3 if self.own_steps else None])]
+        parts += [Adopted(True).ours(params[3:5]), Momentum(params[5:])] if self.own_steps else []
+        return optim.Combined(parts, **options)
+
+
+@pytest.mark.parametrize("own_steps", [False, True])
+def test_combined_optimizers(own_steps):
+    pair = Pair(Together(own_steps), max_grad_norm=1.0)
+    pair.train(2, offloads=True)
+    checkpoint = pair.optimizer.state_dict()
+    pair.optimizer = Together(own_steps).ours(pair.params, max_grad_norm=1.0, offload=True)
+    pair.optimizer.load_state_dict(checkpoint)
+    pair.check()
+    pair.train(2)
+    for optimizer in (pair.optimizer, pair.peer):
+        optimizer.eval()
+    pair.check(1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Paged optimizers", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("name", "options"), [("adamw_torch", {"offload": True}), ("paged_adamw_8bit", {"state_bits": 8})]
+)
+def test_the_trainer_clips_accumulates_and_resumes(name, options, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("bitsandbytes" if "paged" in name else "accelerate")
+
+    def trained(use_cpu, resumed=None):
+        torch.manual_seed(0)
+        rows = [{"inputs": row, "labels": row} for row in torch.randn(16, 64)]
+        usual = {"max_steps": 4, "learning_rate": 0.01, "save_steps": 2, "gradient_accumulation_steps": 2}
+        quiet = {"logging_steps": 1, "report_to": "none", "disable_tqdm": True, "per_device_train_batch_size": 2}
+        arguments = transformers.TrainingArguments(
+            tmp_path / str(use_cpu), optim=name, use_cpu=use_cpu, **usual | quiet
+        )
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        trainer = fusestep.take_over(transformers.Trainer(Regression(), arguments, train_dataset=rows), **options)
+        trainer.train(resume_from_checkpoint=resumed)
+        return trainer
+
+    with torch.device("cpu"):  # as a script has it
+        expected = trained(True).model.weight
+        for resumed in (None, str(tmp_path / "True" / "checkpoint-2")):
+            trainer = trained(False, resumed)
+            assert trainer.model.weight.is_cuda and trainer.optimizer.state[trainer.model.weight]["exp_avg"].is_cpu
+            torch.testing.assert_close(
+                trainer.model.weight.cpu(), expected, rtol=0, atol=0.005 if "8" in name else 1e-5
+            )
+
+
+class Regression(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(64, 64)
+
+    def forward(self, inputs, labels):
+        return {"loss": (super().forward(inputs) - labels).square().sum()}

@@ -20,7 +20,7 @@ from fusestep._runtime.options import AS_ADOPTED, FIND_INF, check_options, read_
 from fusestep._runtime.state.storage import Storage, checked_storages
 from fusestep._torch_internals.optimizers import hooked_on_demand, renew_step_wrapper
 from fusestep.optim._attributes import Computed, Option
-from fusestep.optim._offload import move_all_state, seen_from_host
+from fusestep.optim._offload import move_all_state, offload_refusal, seen_from_host
 
 _SCALERS_ATTRIBUTES = "grad_scale", "found_inf"
 _STORED = (*Storage._fields, "offload")  # the options that change existing state
@@ -58,6 +58,9 @@ class Recorded:
     def _twins(self) -> Twins:
         return self._stepper.twins
 
+    def _parameter_tables(self: Any) -> list[dict[Any, Any]]:
+        return [self.state, self._stepper.keeper.counters, self._stepper.keeper.dtypes]
+
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         """Does what the class does, and drops the gradients that `offload_gradients` has moved."""
         optimizer: Any = self
@@ -74,7 +77,7 @@ class Recorded:
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Loads as the class does. Under `precision`, it keeps the digits that PyTorch's loader would round away."""
-        with seen_from_host(self, self._stepper.keeper.tables(), has_values=True):  # state goes where they are
+        with seen_from_host(self, has_values=True):  # state goes where they are
             return self._load_checkpoint(*args, **kwargs)
 
     def _load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +135,7 @@ def adopt(optimizer: Optimizer, options: Mapping[str, Any], *, in_disguise: bool
         if chosen["lazy"]:
             raise ValueError(f"lazy=True needs one of fusestep's own rules, but {original.__name__} has its own step")
         checked_storages([{"params": group["params"]} for group in optimizer.param_groups], chosen)
-    if chosen["offload"] and (reason := offloading.refusal(optimizer)):
+    if chosen["offload"] and (reason := offload_refusal(optimizer)):
         if not in_disguise:
             raise ValueError(reason)
         warnings.warn(reason, stacklevel=2)

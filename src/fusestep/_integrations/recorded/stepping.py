@@ -106,7 +106,7 @@ class Stepper:
 
     def foresee(self, optimizer: Any) -> str | None:
         """Returns why a step would now be the class's own, or None. It changes nothing."""
-        with seen_from_host(optimizer, self.keeper.tables(), has_values=True):
+        with seen_from_host(optimizer, has_values=True):
             return self._foresee(optimizer)
 
     def _foresee(self, optimizer: Any) -> str | None:

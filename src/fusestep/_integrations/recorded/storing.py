@@ -37,10 +37,6 @@ class Keeper:
         is_asked = self.storage != Storage()
         self.is_active = is_asked and (self.has_encoded or any(self.codecs_for(p) is not AS_IN_PYTORCH for p in params))
 
-    def tables(self) -> list[dict[Any, Any]]:
-        """Returns its dicts whose keys have parameters."""
-        return [self.counters, self.dtypes]
-
     def codecs_for(self, param: Tensor) -> Codecs:
         return self.storage.codecs_for(param, False)
 

@@ -13,6 +13,7 @@ from benchmarks.races import OURS, ROUNDED, Contender, Makers, Rows, checked, ti
 from benchmarks.workloads import WORKLOADS, among
 
 STORAGES = {'precision="full"': {"precision": "full"}, "none": {}, "state_bits=8": {"state_bits": 8}}
+STORAGES |= {"both": {"precision": "full", "state_bits": 8}}
 
 
 def offload_host(args: argparse.Namespace) -> Rows:

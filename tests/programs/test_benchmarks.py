@@ -17,6 +17,7 @@ from benchmarks import (
     measuring,
     models,
     muon_variants,
+    offload,
     publishing,
     running,
     small_state,
@@ -62,6 +63,7 @@ def tiny(monkeypatch):
             "BEYOND_CACHES": 0,
             "UNFUSED": ("RMSprop", "Lion"),
         },
+        offload: {"deepspeed_adamw": torch.optim.AdamW},
         training: {
             "STEPS_BEFORE": (2,),
             "_compiled": missing,

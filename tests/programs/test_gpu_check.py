@@ -7,7 +7,8 @@ import pytest
 import torch
 from gpu_check import Stage
 
-from benchmarks import gpu
+from benchmarks import gpu, offload
+from benchmarks.tables import TABLES
 
 
 def test_a_stage_that_fails_or_hangs_hides_no_other(tmp_path):
@@ -36,10 +37,10 @@ def test_a_failed_test_is_reported_even_if_pytest_never_ends(tmp_path):
 def test_the_stages_name_files_and_tables_that_exist():
     for stage in gpu_check.stages(workers=2):
         assert all((gpu_check.ROOT / word).is_file() for word in stage.arguments if word.startswith("tests/"))
-        assert all(callable(getattr(gpu, word)) for word in stage.arguments if word.startswith("gpu_"))
+        assert all(word in TABLES for word in stage.arguments if word.startswith("gpu_"))
 
 
-@pytest.mark.parametrize("table", [gpu.gpu_step, gpu.gpu_loop, gpu.gpu_clip])
+@pytest.mark.parametrize("table", [gpu.gpu_step, gpu.gpu_loop, gpu.gpu_clip, offload.gpu_offload])
 def test_the_gpus_tables_on_the_cpu(table, monkeypatch):
     monkeypatch.setattr(gpu, "DEVICE", "cpu")
     rows = table(argparse.Namespace(workloads=["policy"], optimizers=["AdamW"], dtype=torch.float32, seconds=0))

@@ -23,7 +23,7 @@ COUNTS = {
     "docs/clipping.md": {"kernel": 48, "kernel norm": 48},
     "docs/muon.md": None,
     "docs/sparse.md": {"kernel": 3, "kernel norm": 3},
-    "docs/memory.md": {"kernel": 4},
+    "docs/memory.md": {"kernel": 6, "kernel norm": 4},
     "docs/state-bits.md": None,
     "docs/gpu.md": {"kernel": 2, "kernel norm": 2},
     "docs/tutorial.md": {"kernel": 200 * 4 + 10 + 2 + 2 + 4, "kernel norm": 200 * 4 + 8},
@@ -161,3 +161,17 @@ def test_the_manual_has_every_public_name():
     assert set(optim.rules.__all__) <= set(re.findall(r"\w+", reference))
     choices = " ".join(row[1] for row in table("docs/usage.md", "Choose an optimizer"))
     assert ours - {"Base", "functional", "rules", "swa_utils"} <= set(re.findall(r"\w+", choices))
+
+
+def test_the_table_of_memory():
+    """Its state is measured. The weights and gradients, on the device or as twins, are a parameter's size each."""
+    rows = re.search(r"(\n\|.*)+", (ROOT / "docs/memory.md").read_text("utf-8"))[0].strip().splitlines()[2:]
+    for weights, choice, device, host, _ in (row.replace("`", "").strip("| ").split(" | ") for row in rows):
+        options = {name: eval(value) for name, value in re.findall(r"(\w+)=([^ ,]+)", choice)}
+        param = torch.zeros(1 << 14, dtype=getattr(torch, weights), requires_grad=True)
+        param.grad = torch.ones_like(param)
+        (optimizer := optim.AdamW([param], **options)).step()
+        state = sum(value.nbytes for value in optimizer.state[param].values()) / len(param)
+        on_device = param.itemsize * (1 if "step_in_backward" in choice or "offload_gradients" in choice else 2)
+        expected = (on_device, state + 2 * param.itemsize) if "offload" in options else (on_device + state, 0)
+        assert (int(device), int(host.split(",")[0])) == tuple(round(7 * size) for size in expected), choice

@@ -133,6 +133,7 @@ def install(capability: tuple[int, int]) -> None:
     for name in ("memory_stats", "memory_allocated", "max_memory_allocated", "reset_peak_memory_stats"):
         replacements[name] = with_index(getattr(accelerator, name))
     vars(torch.cuda).update(replacements)
+    vars(torch.cuda.random).update({name: replacements[name] for name in ("get_rng_state", "set_rng_state")})
     torch._C._cuda_getCurrentRawStream = native.current_stream
     install_storages()
 

@@ -48,6 +48,8 @@ def check_optimizer(optimizer: Base) -> None:
     if optimizer._step_options["offload"]:
         _refuse("backward() would wait for each step on the host. With offload=True, use fusestep.offload_gradients")
     _check_other_readers(optimizer, params_of(optimizer.param_groups), "step_in_backward")
+    if getattr(optimizer, "_apart", None):
+        _refuse("one of the combined optimizers has a step of its own, which would come too late")
     settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options)
     if any(path is Path.DIFFERENTIABLE for _, path, _ in settings):
         _refuse("with differentiable=True, a step must be recorded outside backward()")
@@ -82,8 +84,6 @@ def _check_other_readers(optimizer: Any, params: list[Tensor], name: str) -> Non
         )
     if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) not in (Base.step, Recorded.step):
         _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late", name)
-    if getattr(optimizer, "_apart", None):
-        _refuse("one of the combined optimizers has a step of its own, which would come too late", name)
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:

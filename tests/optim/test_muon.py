@@ -510,7 +510,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("kind", [optim.Muon, optim.NorMuon])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.gpu] * (name in ("stack", "convolution"))) for name in VIEWS]
+    "name", [pytest.param(name, marks=[pytest.mark.gpu] * (name == "convolution")) for name in VIEWS]
 )
 def test_each_matrix_of_a_parameter_steps_as_it_would_alone(kind, name, ran):
     """The first matrix has no gradient, like an expert that got no token, and the others' differ in size."""

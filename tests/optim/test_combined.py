@@ -290,6 +290,10 @@ def test_groups_are_added_and_state_is_reset_through_the_combination():
     combined.step()
     assert [group["lr"] for group in combined.param_groups] == [1e-3, 0.5, 0.5]
     assert [combined.state[param]["step"] for param in (a, b, c)] == [1, 1, 1]
+    part, group = combined.optimizers[0], {"params": parameters(2)}
+    for call in (part.state_dict, lambda: part.load_state_dict({}), lambda: part.add_param_group(group)):
+        with pytest.raises(RuntimeError, match="is a part of a Combined"):
+            call()
     combined.param_groups[0]["part"] = 5
     with pytest.raises(ValueError, match="part must be one of 0, 1, but is 5"):
         combined.step()

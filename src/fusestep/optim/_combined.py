@@ -78,12 +78,15 @@ class Combined(Base):
         self._passed_on = {name: self._step_options[name] for name in Storage._fields}
         rules = {at: IDLE if at in self._apart else part._rule for at, part in enumerate(self.optimizers)}  # type: ignore[attr-defined]
         self._rule = RuleByGroup(PART, rules)
+        for _, part in self._in_plan():
+            part.register_state_dict_pre_hook(_parts.refuse_alone)
+            part.register_load_state_dict_pre_hook(_parts.refuse_alone)
         self._share()
 
     def _share(self) -> None:
         """Shows each part in the plan its groups and the state, both of which loading replaces."""
         for index, part in self._in_plan():
-            part.param_groups, part.state = self._groups_of(index), self.state
+            part.param_groups, part.state = _parts.SharedGroups(self._groups_of(index)), self.state
             part._step_options = self._step_options
             note_step_for_schedulers(part)
 
@@ -153,15 +156,20 @@ class Combined(Base):
             raise ValueError(f"a new group must say which of the {len(self.optimizers)} optimizers gets it, as 'part'")
         part, taken = self.optimizers[param_group[PART]], set(params_of(self.param_groups))
         with Uninterrupted():
-            part.add_param_group(param_group)
-            if not taken.isdisjoint(param_group["params"]):
-                part.param_groups.pop()
-                raise ValueError("some parameters appear in more than one parameter group")
-            siblings = self._groups_of(param_group[PART])
-            for name in () if param_group[PART] in self._apart else siblings[0].keys() & Storage._fields:
-                if all(group.get(name) == siblings[0][name] for group in siblings):  # the part's own value
-                    param_group.setdefault(name, siblings[0][name])
-            self.param_groups.append(param_group)
+            siblings, is_apart = self._groups_of(param_group[PART]), param_group[PART] in self._apart
+            if not is_apart:
+                part.param_groups = list(siblings)
+                for name in siblings[0].keys() & Storage._fields:
+                    if all(group.get(name) == siblings[0][name] for group in siblings):  # the part's own value
+                        param_group.setdefault(name, siblings[0][name])
+            try:
+                part.add_param_group(param_group)
+                if not taken.isdisjoint(param_group["params"]):
+                    part.param_groups.pop()
+                    raise ValueError("some parameters appear in more than one parameter group")
+                self.param_groups.append(param_group)
+            finally:
+                self._share()
 
     def train(self) -> None:
         """Calls `train()` of the optimizers that have modes, as schedule-free ones do."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Final
+from typing import Any, Final, NoReturn
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
@@ -20,6 +20,20 @@ from fusestep.optim._base import Base
 
 PART: Final = "part"
 """The key under which a group has the index of its optimizer."""
+
+
+def refuse_alone(*_: Any) -> NoReturn:
+    """Raises for what would change or save one part behind the combination's back."""
+    raise RuntimeError("this optimizer is a part of a Combined: save, load and add groups through that")
+
+
+class SharedGroups(list[dict[str, Any]]):
+    """A part's groups. The combination would never step one that was added here."""
+
+    append = refuse_alone
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 def checked(optimizers: Iterable[Optimizer]) -> list[Optimizer]:

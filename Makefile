@@ -39,10 +39,10 @@ test: lint
 	$(PYTEST) $(ARGS)
 	test -n '$(ARGS)' -o "$$(uname)" != Linux || $(MAKE) test-gpu
 
-# The simulator's share, and in Triton's interpreter the tests that are not left to the simulator.
+# CI's share of the GPU tests: some on the simulator, and the others in Triton's interpreter.
 test-gpu: $(INSTALLED)
 	if $(BIN)/python -c 'import torch; exit(torch.backends.cuda.is_built())'; then \
-	    $(MAKE) test-gpu-share && $(MAKE) test-interpreted ARGS='-m "not simulated"'; \
+	    $(MAKE) test-gpu-share && $(MAKE) test-interpreted ARGS='-m "not simulated and not exhaustive"'; \
 	else \
 	    echo "The simulator needs a CPU build of torch, so its tests are left out." && $(MAKE) test-interpreted; \
 	fi

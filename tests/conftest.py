@@ -21,6 +21,9 @@ CORE |= {"test_layouts.py", "test_checkpoints.py", "test_explain.py"}
 SIMULATED = {"simulator", "triton", "integrations", "test_contract.py", "test_layouts.py", "test_lazy.py"}
 SIMULATED |= {"test_averaging.py", "test_clipping.py", "test_norms.py", "test_zeroing.py"}
 SIMULATED |= {"test_state_edits.py", "test_storage.py"}
+# Most of a GPU test's time goes into compiling, so CI runs only these with every optimizer.
+FOR_EVERY_OPTIMIZER = {"test_follows_the_reference", "test_every_optimizer_offloaded_with_clipping"}
+FOR_EVERY_OPTIMIZER |= {"test_scaling_clipping_and_skipping"}
 
 
 def pytest_addoption(parser):
@@ -50,12 +53,17 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def is_variation(item):
-    """Returns whether a test has an optimizer's rarer options, or a rarer dtype for any optimizer but AdamW."""
-    from support import ADAMW, CASES, PACKAGED, PACKAGED_TYPICAL, TYPICAL  # it needs the default device to be set
+    """Returns whether a GPU test has an optimizer or a dtype that CI leaves out."""
+    import support  # it needs the default device to be set
 
     given = item.callspec.params if hasattr(item, "callspec") else {}
-    common = (TYPICAL + PACKAGED_TYPICAL) if given.get("dtype", torch.float32) is torch.float32 else [ADAMW]
-    return id(given.get("case")) in set(map(id, CASES + PACKAGED)) - set(map(id, common))
+    dtype, chosen = given.get("dtype", torch.float32), [support.ADAMW, support.ADAFACTOR]
+    if item.originalname in FOR_EVERY_OPTIMIZER:
+        chosen = support.TYPICAL + support.PACKAGED_TYPICAL
+    elif dtype not in (torch.float32, torch.bfloat16) and item.path.parent.name != "triton":
+        return True
+    left_out = set(map(id, support.CASES + support.PACKAGED))
+    return id(given.get("case")) in left_out - set(map(id, chosen if dtype is torch.float32 else [support.ADAMW]))
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
@@ -78,8 +86,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.core)
         if SIMULATED & places or item.get_closest_marker("hardware"):
             item.add_marker(pytest.mark.simulated)
-            if is_variation(item):
-                item.add_marker(pytest.mark.exhaustive)
+        if is_gpu_run(config) and is_variation(item):
+            item.add_marker(pytest.mark.exhaustive)
         for name in COSTLY_FIXTURES.intersection(item.fixturenames):  # their tests stay in one process
             item.add_marker(pytest.mark.xdist_group(name))
 

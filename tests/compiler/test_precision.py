@@ -111,6 +111,7 @@ def test_bytes_a_parameter(precision, size):
 
 @every_path
 @pytest.mark.parametrize("precision", [None, "full", "stochastic"])
+@pytest.mark.exhaustive
 def test_a_small_decay_is_not_lost(path, precision):
     param = torch.ones(1000, dtype=BF16)
     param.grad = torch.zeros_like(param)
@@ -184,6 +185,7 @@ def draws(optimizer):
 
 @pytest.mark.parametrize("odds", [0.0, 2**-7, 0.3, 0.5])
 @pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.exhaustive
 def test_stochastic_rounding_is_unbiased_and_uncorrelated(odds, sign, ran):
     count = 20_000
     optimizer = Constant(parameters(count, count, dtype=BF16), sign * (1 + odds * 2**-7), precision="stochastic")

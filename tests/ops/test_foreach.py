@@ -44,7 +44,7 @@ EXACT = {
 
 @pytest.mark.parametrize("name", EXACT)
 @pytest.mark.parametrize("path", Path, ids=lambda path: path.name)
-@pytest.mark.parametrize("stage", ["elements", "scalars", "mixed"])
+@pytest.mark.parametrize("stage", ["elements", pytest.param("scalars", marks=pytest.mark.exhaustive), "mixed"])
 def test_each_function_treats_nan_and_infinity_as_pytorch_does(name, path, stage, ran):
     x, y = torch.tensor(list(itertools.product(EDGES, EDGES)), dtype=torch.float64).T.contiguous()
     expected, result, tracer = EXACT[name](x, y), x.clone(), Tracer()

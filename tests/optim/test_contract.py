@@ -58,6 +58,7 @@ def test_follows_the_reference(case, path, dtype, ran):
 
 @with_rates_of_their_own
 @every_path
+@pytest.mark.exhaustive
 def test_groups_keep_their_own_options_and_dtypes(case, path, ran):
     def groups(params):
         return [

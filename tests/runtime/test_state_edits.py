@@ -99,7 +99,11 @@ def step(optimizer, sign, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("edit", EDITS)
-@pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})], ids=["AdamW", "SGD"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("AdamW", {}), pytest.param("SGD", {"momentum": 0.9}, marks=pytest.mark.exhaustive)],
+    ids=["AdamW", "SGD"],
+)
 def test_an_edit_has_its_effect(name, options, edit, storage, ran):
     (dtype, chosen), found = STORAGES[storage], []
     for package, own, more in ((optim, dtype, chosen), (torch.optim, torch.float32, {})):
@@ -128,6 +132,7 @@ def test_a_step_puts_assigned_state_back_into_its_storage(storage):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "state_bits"), [("AdamW", 16), ("Adagrad", 8)])
+@pytest.mark.exhaustive
 def test_a_tensor_that_is_pruned_until_it_is_small_gets_full_size_state(name, state_bits, ran):
     distances = []
     for own in (state_bits, None):

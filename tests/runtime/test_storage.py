@@ -136,6 +136,7 @@ STORAGES = [
 @pytest.mark.parametrize("case", [SGD, ADAMW, SCHEDULE_FREE], ids=lambda case: case.name)
 @pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.float16], ids=str)
 @pytest.mark.parametrize("options", STORAGES, ids=str)
+@pytest.mark.exhaustive
 def test_with_no_option_a_run_goes_on_as_it_was_saved(case, dtype, options):
     unbroken = train(case.ours([*weights(1, dtype), torch.randn(5).to(dtype).requires_grad_()], **options), range(2))
     checkpoint, optimizers = saved(unbroken), [pickle.loads(pickle.dumps(unbroken))]

@@ -87,7 +87,7 @@ def test_a_checkpoint_loads(place, device):
     [("AdamW", {}), ("NAdam", {}), ("AdamW", {"state_bits": 8}), ("Prodigy", {}), ("Lamb", {"nonfinite": "skip"})],
     ids=str,
 )
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)], ids=str)
 def test_state_dict_waits_once_however_many_parameters_there_are(name, options, dtype):
     optimizer = getattr(fusestep.optim, name)(parameters(*[4096] * 5, dtype=dtype), **options)
     optimizer.step()

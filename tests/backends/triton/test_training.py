@@ -56,10 +56,12 @@ def check_training(ran, prepare):
     assert ran == dict.fromkeys(["kernel", "kernel norm"], STEPS * len(list(twin.parameters())))
 
 
+@pytest.mark.exhaustive
 def test_a_gpt_trains_as_with_pytorch(ran):
     check_training(ran, lambda model: None)
 
 
+@pytest.mark.exhaustive
 def test_fsdp2_on_one_rank(ran, tmp_path, monkeypatch):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

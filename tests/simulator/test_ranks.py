@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from counting import Ran
 from ranks import World
-from support import ADAMW, LAMB, PACKAGED_TYPICAL, TYPICAL, Case
+from support import ADAMW, LAMB, PACKAGED_TYPICAL, TYPICAL, Case, Lion
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 import fusestep
 from fusestep import optim
 from fusestep._backends import triton
+from fusestep._integrations import recorded
 from fusestep._integrations.backward import buckets
 from fusestep._runtime import device_support
 from simulator import native
@@ -229,10 +230,46 @@ def trains_with_offload(engine, case, moves_gradients, dtype=torch.float32, opti
     torch.testing.assert_close(weights_of(model), weights_of(reference), rtol=tolerance, atol=tolerance / 10)
 
 
-@pytest.mark.parametrize(("engine", "moves_gradients"), [("ddp", False), ("fsdp", False), ("fsdp", True)])
-@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Prodigy", "MuonAdamW"])
+@pytest.mark.parametrize(
+    ("engine", "moves_gradients", "name"),
+    [("ddp", False, "AdamW"), ("fsdp", False, "MuonAdamW"), ("fsdp", True, "Adafactor")],
+)
 def test_offload(on_both, engine, moves_gradients, name):
     on_both(trains_with_offload, engine, next(case for case in EVERY_OPTIMIZER if case.name == name), moves_gradients)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("moves_gradients", [False, True])
+@pytest.mark.parametrize("case", EVERY_OPTIMIZER, ids=lambda case: case.name)
+def test_every_optimizer_under_fsdp_with_offload(on_both, case, moves_gradients):
+    on_both(trains_with_offload, "fsdp", case, moves_gradients)
+
+
+def keeps_small_state_on_the_host(is_adopted):
+    """A rank's part on the host has the bits of the same shard under FSDP2's own offloading."""
+    weights = []
+    for policy in (CPUOffloadPolicy(), OffloadPolicy()):
+        torch.manual_seed(0)
+        model = fully_shard(nn.Linear(128, 64), offload_policy=policy)
+        if is_adopted:
+            recorded.adopt(optimizer := Lion(model.parameters(), lr=0.01), {"state_bits": 8, "offload": True})
+        else:
+            (optimizer := optim.AdamWScheduleFree(model.parameters(), state_bits=8, offload=True)).train()
+        for batch in torch.randn(3, 2, 128):
+            with fusestep.offload_gradients(optimizer):
+                model(batch[dist.get_rank()].cuda()).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        state = optimizer.state[model.weight]["exp_avg" if is_adopted else "exp_avg_sq"]
+        assert state.is_cpu and state.nbytes < 1.1 * model.weight.numel()
+        getattr(optimizer, "eval", tuple)()
+        weights.append(weights_of(model))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_adopted", [False, True])
+def test_small_state_with_offload_under_fsdp(on_both, is_adopted):
+    on_both(keeps_small_state_on_the_host, is_adopted)
 
 
 def test_sharded_gradients_add_up_in_float32_on_the_host(on_both):

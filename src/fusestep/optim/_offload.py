@@ -1,7 +1,7 @@
 """The step of an optimizer with `offload=True`: its ordinary step, on the twins of its parameters."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -63,7 +63,10 @@ def seen_from_host(optimizer: Any, has_values: bool) -> Iterator[None]:
 
     Only with `has_values` do the trainable ones have their values. Dense gradients never do.
     """
-    params = filter(can_have_twin, params_of(optimizer.param_groups)) if optimizer._step_options["offload"] else ()
+    if not optimizer._step_options["offload"]:
+        yield
+        return
+    params = filter(can_have_twin, params_of(optimizer.param_groups))
     held, pairs = {id(twin.param) for twin in optimizer._twins.holding()}, []
     with torch.inference_mode(False), torch.no_grad():
         for param in {id(param): param for param in params}.values():
@@ -76,7 +79,7 @@ def seen_from_host(optimizer: Any, has_values: bool) -> Iterator[None]:
             elif param.grad is not None or id(param) in held:
                 stand_in.grad = torch.empty_like(stand_in, dtype=param.grad_dtype or param.dtype)
     groups, tables = list(optimizer.param_groups), optimizer._parameter_tables()
-    with standing_in(groups, tables, pairs) if pairs else nullcontext():
+    with standing_in(groups, tables, pairs):
         try:
             yield
         finally:  # loading makes new ones, which need the real parameters back too

@@ -344,7 +344,7 @@ def test_explain():
 
 
 class Momentum(torch.optim.Optimizer):
-    """Another package's class. If it `reads` a value, it cannot be recorded, and it also rebinds its weights."""
+    """Another package's class. If it `reads` a value, it cannot be recorded, and it keeps the old tensors."""
 
     def __init__(self, params, reads=False):
         super().__init__(params, {"reads": reads})
@@ -361,7 +361,9 @@ class Momentum(torch.optim.Optimizer):
                 state["step"] += 1
                 state["average"].lerp_(param.grad, 0.5)
                 if group["reads"]:
-                    param.data = param - state["average"] * (param.grad.norm().item() > 0)
+                    change = param.grad - state.get("last_grad", 0) + param - state.get("last_weight", param)
+                    state.update(last_grad=param.grad, last_weight=param.data)
+                    param.data = param - (state["average"] + change / 4) * (param.grad.norm().item() > 0)
                 else:
                     param.mul_(0.99).add_(state["average"], alpha=-0.1 / state["step"])
         return loss
@@ -424,7 +426,7 @@ def test_a_closure_sees_the_real_parameters():
         (loss := param.sum()).backward()
         return loss
 
-    assert optimizer.step(closure) == 3 and param.eq(0.5).all()
+    assert optimizer.step(closure) == 3 and param.eq(0.25).all()
 
 
 def test_a_class_that_keeps_its_parameters_elsewhere_is_refused():

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep._integrations.backward import refusals
+from fusestep._integrations.wrappers import innermost
 from fusestep._runtime import early
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.offload.twins import Twins
@@ -28,7 +29,7 @@ def offload_gradients(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     Args:
         optimizer: one with `offload=True`.
     """
-    block = _Block(optimizer)
+    block = _Block(innermost(optimizer))
     try:
         try:
             block.open()

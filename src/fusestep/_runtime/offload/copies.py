@@ -94,8 +94,10 @@ class Copies:
         return Part(before, plan, after)
 
     def begin(self) -> None:
-        """Prepares for code that may write any twin."""
+        """Prepares for another package's step. It may write any twin, and keep a gradient until the next step."""
         self._begin(self._buckets)
+        for stand_in in (twin.stand_in for bucket in self._buckets for twin in bucket.twins):
+            stand_in.grad = None if stand_in.grad is None else stand_in.grad.clone()
 
     def _begin(self, buckets: list[_Bucket]) -> None:
         for bucket in buckets:
@@ -115,3 +117,5 @@ class Copies:
         self.wait()
         if self.has_begun:
             self._send_back(self._buckets)
+        for twin in (twin for bucket in self._buckets for twin in bucket.twins):
+            twin.stand_in.grad = None

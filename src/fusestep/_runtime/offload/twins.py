@@ -62,11 +62,11 @@ class Twin:
         self._earlier: Tensor | None = None  # the sum of the others
 
     def renewed_stand_in(self) -> Tensor:
-        """Returns the stand-in, with no gradient. It is the same object at each step, whatever the last did to it."""
+        """Returns the stand-in, with no gradient. It is the same object at each step."""
         stand_in = self.stand_in
         stand_in.grad = stand_in.grad_dtype = None
         if local_part(stand_in).data_ptr() != self.weight.data_ptr():
-            local_part(stand_in).data = self.weight
+            self.weight = local_part(stand_in).detach()  # a step has assigned `.data`, and may have kept the old one
         vars(stand_in).update(vars(self.param))
         return stand_in.requires_grad_(self.param.requires_grad)
 

@@ -257,32 +257,32 @@ def test_a_hyperparameter_may_be_one_of_some_strings():
         optimizer.step()
 
 
-@pytest.mark.parametrize("then", ["zero_grad", "new gradients", "more gradient", "a checkpoint"])
+@pytest.mark.parametrize("then", ["zero_grad", "new gradients", "a checkpoint"])
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
 @pytest.mark.parametrize("failing_shape", [(3, 5), (4, 4)], ids=["first bucket", "later bucket"])
-def test_a_retry_after_the_function_failed_gives_one_step_or_is_refused(failing_shape, then, monkeypatch):
+def test_a_retry_after_the_function_failed_gives_one_step_or_is_refused(failing_shape, error, then, monkeypatch):
     def function(stack, *_):
         if stack.shape[1:] == failing_shape and next(failures, False):
-            raise torch.OutOfMemoryError
+            raise error
         return stack
 
     monkeypatch.setattr(matrices, "HOST_BUCKET", 16)
     params, failures = parameters((3, 5), (4, 4)), iter([True])
     optimizer, start = optimizer_of(function, params), [param.detach().clone() for param in params]
     checkpoint = optimizer.state_dict()
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(error):
         optimizer.step()
     if failing_shape == (4, 4):
         before = snapshot(optimizer)
         for _ in range(2):
             with pytest.raises(RuntimeError, match="would update those twice"):
                 optimizer.step()
+            torch.nn.utils.clip_grad_norm_(params, 0.5)  # which a loop's retry does again
         assert snapshot(optimizer) == before
     if then == "zero_grad":
         optimizer.zero_grad()
     if then in ("zero_grad", "new gradients"):
         randomise_grads(params)
-    elif then == "more gradient":
-        params[0].grad += 1
     else:
         optimizer.load_state_dict(checkpoint)
         for param, old in zip(params, start, strict=True):

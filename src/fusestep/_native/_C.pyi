@@ -154,6 +154,7 @@ class Plan:
     is_on_host: bool  # whether the host's kernels take every entry
     totals: Tensor | None  # the sums over all entries, once a stage in Python has taken them
     has_written: bool
+    is_half_done: bool  # whether its program has stopped between its first write and its end
 
     def entries(self) -> list[Entry]: ...
     def flagged(self) -> list[Entry]: ...

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fusestep._backends import llvm
 from fusestep._backends.aten import foreach, interpreter
 from fusestep._backends.llvm import program as on_host
+from fusestep._backends.table import backends_of
 from fusestep._compiler.passes.scaling import Pass, with_passes
 from fusestep._native import Entry, Number, Path, Plan, devices
 from fusestep._runtime import kernel_check, matrices, pytorch_step, sparse, staged
@@ -43,8 +43,9 @@ def run(
         program += before, *compile_plan(part, arguments), after
     with Uninterrupted():
         for stage in (*program, *then):
-            plan.has_written |= stage.writes
+            plan.is_half_done = plan.has_written = plan.has_written or stage.writes
             stage.run()
+        plan.is_half_done = False
 
 
 def compile_plan(plan: Plan, arguments: Arguments, left_out: Collection[int] = ()) -> list[Stage]:
@@ -79,11 +80,8 @@ def _run_on_copies(work: OnCopies) -> None:
 
 def _on_kernels(plan: Plan, arguments: Arguments) -> Iterator[Stage]:
     passes, shared, _ = arguments
-    if plan.host_count:
-        llvm.prepare(plan, passes)
-        yield Stage(partial(llvm.run, plan, passes, shared))
-    for gpu in devices.gpus_in(plan.mapped_devices):
-        yield Stage(kernel_check.prepare(plan, gpu, passes, shared))
+    for device, backend in backends_of(plan.mapped_devices):
+        yield Stage(backend.prepare(plan, device, passes, shared, partial(kernel_check.admit, plan, device, passes)))
     if plan.staged_devices > devices.HOST:
         kernel_check.admit_staged(plan, passes)
 

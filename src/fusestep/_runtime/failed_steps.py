@@ -20,20 +20,18 @@ class FailedStep:
 
     def __init__(self, groups: Groups) -> None:
         self._before = [
-            (param, weakref.ref(param.grad), writes_to(param), writes_to(param.grad))
-            for param in params_of(groups)
-            if param.grad is not None
+            (param, weakref.ref(param.grad), writes_to(param)) for param in params_of(groups) if param.grad is not None
         ]
 
     def confirm(self, options: StepOptions) -> None:
-        """Raises if neither a gradient nor a weight has changed since."""
+        """Raises if no gradient has been replaced since, and no weight written. A retry may have clipped again."""
         if self._before and all(
-            param.grad is not None and param.grad is grad() and writes == [writes_to(param), writes_to(param.grad)]
-            for param, grad, *writes in self._before
+            param.grad is not None and param.grad is grad() and writes == writes_to(param)
+            for param, grad, writes in self._before
         ):
             raise RuntimeError(
                 "the last step failed after it had updated some of the parameters, and the same gradients would "
-                "update those twice. Call zero_grad() and go on with the next batch, or load a checkpoint"
+                "update those twice. Call optimizer.zero_grad() and go on with the next batch, or load a checkpoint"
             )
 
     def before_zeroing(self, set_to_none: bool) -> None:

@@ -64,7 +64,7 @@ def path_of(group: Mapping[str, Any], ignores_flags: bool = False) -> Path:
 
 
 def stays_on_device(tensor: Tensor, group: Mapping[str, Any]) -> bool:
-    """Returns whether the group's scalars belong on this tensor's device, and not with the host."""
+    """Returns whether step counts and a tensor `lr` are kept on this tensor's device, and not on the CPU."""
     if group.get("capturable") and not tensor.is_cpu:
         return True
     return has_gpu_kernels(tensor) and path_of(group) is Path.KERNEL

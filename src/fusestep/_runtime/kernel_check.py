@@ -9,14 +9,13 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from fusestep._backends import triton
 from fusestep._backends.counters import counts
 from fusestep._backends.triton import stages as triton_stages
 from fusestep._compiler.ir import Domain, Graph
 from fusestep._compiler.passes.matrix_calls import split_at_calls
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import schedule
-from fusestep._native import Entry, Number, Plan, devices, real_dtypes
+from fusestep._native import Entry, Plan, devices, real_dtypes
 from fusestep._runtime import device_support
 from fusestep._runtime.kernel_trials import compare_map, compare_norm
 
@@ -29,17 +28,12 @@ _failed: WeakKeyDictionary[Graph, dict[tuple[int, bytes], str]] = WeakKeyDiction
 _norm_failures: dict[tuple[int, float, int], str | None] = {}
 
 
-def prepare(plan: Plan, gpu: int, passes: int, shared: tuple[Number, ...]) -> Callable[[], None]:
-    """Returns the function that launches one GPU's kernels. The entries of one that fails join `plan.flagged()`."""
-    return triton.prepare(plan, gpu, passes, shared, partial(_admit, plan, gpu, passes))
-
-
 def admit_staged(plan: Plan, passes: int) -> None:
     """Checks the programs of a plan's staged entries on GPUs. The entries of one that fails join `plan.flagged()`."""
     for gpu in devices.gpus_in(plan.staged_devices):
         for (graph, codes), shapes in triton_stages.shapes_by_kernel(plan, gpu).items():
             schedule(with_passes(graph, passes))  # an error here is the rule's, and no failure of a kernel
-            _admit(plan, gpu, passes, graph, codes, triton_stages.ndim_of(graph, shapes))
+            admit(plan, gpu, passes, graph, codes, triton_stages.ndim_of(graph, shapes))
 
 
 def can_measure(plan: Plan, gpu: int, order: float) -> bool:
@@ -62,7 +56,7 @@ def failure_of(entry: Entry) -> str | None:
     return None
 
 
-def _admit(plan: Plan, gpu: int, passes: int, graph: Graph, codes: bytes, ndim: int = 1) -> bool:
+def admit(plan: Plan, gpu: int, passes: int, graph: Graph, codes: bytes, ndim: int = 1) -> bool:
     """Returns whether a kernel may run. If not, it has taken that kernel's entries off the plan's kernels."""
     if (gpu, codes, passes, ndim) in _passed.get(graph, ()):
         return True

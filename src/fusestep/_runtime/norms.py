@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fusestep._backends import llvm, triton
 from fusestep._backends.aten import norm as operations
 from fusestep._backends.aten.tensors import as_real, coalesced, dense_of
 from fusestep._backends.dtypes import LARGEST_FLOAT16, NORM_DTYPES, widest_dtype, working_dtype
+from fusestep._backends.table import backends_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import Operand, Role
 from fusestep._native import HAS_COMPLEX, Entry, Number, Path, Plan, devices
@@ -120,17 +120,12 @@ def _kernel_norm(plan: Plan, order: float) -> Norm | None:
     if not (order == 2 or (order > 0 and not plan.gradient_dtypes & HAS_COMPLEX)):
         return None
     dtype, parts = NORM_DTYPES[plan.gradient_dtypes], []
-    if plan.measured_devices & devices.HOST or not plan.measured_devices:
-        if (value := llvm.norm(plan, order)) is None:
+    for number, backend in backends_of(plan.measured_devices or devices.HOST):
+        is_sound = not number or kernel_check.can_measure(plan, number, order)
+        if not (found := is_sound and backend.norm(plan, number, order)):
             return None
-        if plan.measured_devices <= devices.HOST:
-            return make(Norm, (value, dtype, CPU, None, None))
-        parts.append(Norm(value, dtype))
-    for number in devices.gpus_in(plan.measured_devices):
-        if not kernel_check.can_measure(plan, number, order):
-            return None
-        on_gpu = triton.norm(plan, number, order)
-        parts.append(Norm(on_gpu.norm, dtype, on_gpu.norm.device, on_gpu.probe, on_gpu.rounded))
+        value, probe, rounded = found
+        parts.append(make(Norm, (value, dtype, value.device if number else CPU, probe, rounded)))
     return parts[0] if len(parts) == 1 else _joined(parts, order, _first_device(plan))
 
 

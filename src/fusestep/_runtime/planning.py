@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._backends.table import backends_of
 from fusestep._compiler.frontend.rule import Rule, cached_in_rule
 from fusestep._compiler.frontend.rule_by_group import IDLE, RuleByGroup
 from fusestep._compiler.frontend.shapes import TensorKind
@@ -109,8 +110,8 @@ def revise(plan: Plan, changes: list[tuple[int, list[Any], Signature | None]]) -
 
 def _on_supported_devices(plan: Plan) -> Plan:
     """Probes each device that is new, and takes the kernels off those that fail."""
-    numbers = (0,) * (plan.measured_devices & devices.HOST) + devices.gpus_in(plan.measured_devices)
-    if list(filter(device_support.unsupported_reason, numbers)):
+    reasons = [device_support.unsupported_reason(number) for number, _ in backends_of(plan.measured_devices)]
+    if any(reasons):
         plan.revise([], device_support.allowed)
     return plan
 

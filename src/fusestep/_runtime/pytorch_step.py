@@ -27,7 +27,7 @@ _COPIED_ELEMENTS = 1 << 26  # at most, of scaled gradients. One launch of PyTorc
 
 
 def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
-    """Returns which form of PyTorch's step takes a fallback entry, or None if fusestep's operations do."""
+    """Returns which form of PyTorch's step takes a flagged entry, or None if fusestep's operations do."""
     reasons, specialization, tensors = entry.reasons, entry.specialization, entry.tensors
     is_opaque = reasons == Reason.OPAQUE and not (tensors[0].is_cpu or tensors[0].is_cuda)  # on MPS, say
     if not (is_opaque or (reasons & Reason.NO_KERNEL and not reasons & ~DEVICE_REASONS)):
@@ -77,7 +77,7 @@ def may_fuse(entry: Entry, group: Mapping[str, Any]) -> bool:
 
 
 def takes(entry: Entry, group: Mapping[str, Any], passes: int) -> bool:
-    """Returns whether PyTorch's step takes a fallback entry, with these passes around it."""
+    """Returns whether PyTorch's step takes a flagged entry, with these passes around it."""
     form = form_of(entry, group) if entry.reasons & (Reason.NO_KERNEL | Reason.OPAQUE) else None
     return form is not None and (not passes & Pass.SKIP or _obeys_scalers(form, entry.local))
 
@@ -125,7 +125,7 @@ def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number
         params = [_with_gradient(entry.local, grad) for entry, grad in zip(batch, grads, strict=True)]
         states = [dict(zip(keys, entry.state, strict=True)) for entry in batch]
         step_as(rule.pytorch_class(group), options | {"params": params}, states, scaling)
-        if form == "fused":  # which does not
+        if form == "fused":  # PyTorch's fused operations do not count their writes
             increment_versions(params)
     counts["pytorch"] += len(entries)
 

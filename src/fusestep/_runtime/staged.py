@@ -1,7 +1,7 @@
-"""Runs the entries whose graphs have reductions, and so take several stages.
+"""Runs the entries whose graphs have reductions, and so take several sweeps.
 
-A *total* is a sum over all entries, and each entry contributes one *term* to it. Programs that write nothing find the
-terms first. The programs that update the entries then read the totals.
+A *total* is a sum over all entries, and each entry contributes one *term* to it. A stage that writes nothing finds the
+terms first. The stage that updates the entries then reads the totals.
 """
 
 from collections.abc import Iterator
@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten import stages as on_operations
-from fusestep._backends.llvm import stages as on_host
-from fusestep._backends.triton import stages as on_gpu
+from fusestep._backends.table import backends_of
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._compiler.schedule import Schedule, Temporary
-from fusestep._native import Entry, Number, Plan, devices
+from fusestep._native import Entry, Number, Plan
 from fusestep._runtime.distributed import reductions
 from fusestep._runtime.program import Batch, Stage
 
 
-class Stages(Protocol):
+class Sweeps(Protocol):
     """One back end's entries, ready to run.
 
-    A back end makes them from `of_terms`, which asks for the programs that find terms, and `wholes`: the whole shape of
+    A back end makes them from `of_terms`, which asks for schedules that find terms, and `wholes`: the whole shape of
     each of the plan's parameters, or None unless some are sharded.
     """
 
@@ -33,17 +32,17 @@ class Stages(Protocol):
         """The entries' positions in the plan."""
 
     @property
-    def programs(self) -> list[Schedule]: ...
+    def schedules(self) -> list[Schedule]: ...
 
     @property
     def terms(self) -> Any:
-        """For programs of terms that have run: a row for each entry, with its term of each total."""
+        """For schedules of terms that have run: a row for each entry, with its term of each total."""
 
-    def run(self, stage: int | None, totals: Tensor | None) -> None:
-        """Runs the stage with this number for each entry that has one, or with None all stages."""
+    def run(self, sweep: int | None, totals: Tensor | None, /) -> None:
+        """Runs the sweep with this number for each entry that has one, or with None all sweeps."""
 
     def values_of(self, index: int, temporary: Temporary) -> Tensor:
-        """Returns the memory of one entry's temporary, between two stages of a sharded plan."""
+        """Returns the memory of one entry's temporary, between two sweeps of a sharded plan."""
 
 
 def build(batch: Batch) -> Iterator[Stage]:
@@ -51,11 +50,11 @@ def build(batch: Batch) -> Iterator[Stage]:
     plan, (passes, shared, _), others = batch
     if counts := {len(graph.totals) for graph in plan.staged_graphs() | {entry.graph for entry in others}} - {0}:
         _check_totals(counts, others)
-        yield Stage(partial(_sum_terms, plan, _stages_of(plan, others, passes, shared, True)), False, is_early=True)
-    yield Stage(partial(_run, plan, _stages_of(plan, others, passes, shared, False)))
+        yield Stage(partial(_sum_terms, plan, _sweeps_of(plan, others, passes, shared, True)), False, is_early=True)
+    yield Stage(partial(_run, plan, _sweeps_of(plan, others, passes, shared, False)))
 
 
-def _sum_terms(plan: Plan, parts: list[Stages]) -> None:
+def _sum_terms(plan: Plan, parts: list[Sweeps]) -> None:
     terms = _terms_of(plan, parts)
     plan.totals = terms.cumsum(0)[-1] if terms.is_cpu else terms.sum(0)  # a CPU's `sum` may vary with its threads
 
@@ -72,10 +71,10 @@ def _check_totals(counts: set[int], others: list[Entry]) -> None:
 
 def terms_of(plan: Plan) -> Tensor:
     """Returns a row for each entry, in the plan's order, with its term of each total. It writes nothing."""
-    return _terms_of(plan, _stages_of(plan, plan.flagged(), 0, (), True))
+    return _terms_of(plan, _sweeps_of(plan, plan.flagged(), 0, (), True))
 
 
-def _terms_of(plan: Plan, parts: list[Stages]) -> Tensor:
+def _terms_of(plan: Plan, parts: list[Sweeps]) -> Tensor:
     _run(plan, parts)
     first, *rest = (part.terms for part in parts)
     rows: Tensor = torch.cat([first, *(terms.to(first) for terms in rest)]) if rest else first
@@ -85,20 +84,20 @@ def _terms_of(plan: Plan, parts: list[Stages]) -> Tensor:
     return rows[torch.tensor(positions, device="cpu").argsort().to(rows.device, non_blocking=True)]
 
 
-def _stages_of(
+def _sweeps_of(
     plan: Plan, others: list[Entry], passes: int, shared: tuple[Number, ...], of_terms: bool
-) -> list[Stages]:
+) -> list[Sweeps]:
     wholes = [param.shape for param in plan.params_and_gradients()[0]] if reductions.spans_ranks(plan) else None
-    parts: list[Stages] = [on_host.Stages(plan, passes, shared, of_terms, wholes)] if plan.staged_devices & 1 else []
-    parts += [
-        on_gpu.Stages(plan, gpu, passes, shared, of_terms, wholes) for gpu in devices.gpus_in(plan.staged_devices)
+    kernels = backends_of(plan.staged_devices)
+    parts: list[Sweeps] = [
+        backend.sweeps(plan, device, passes, shared, of_terms, wholes) for device, backend in kernels
     ]
     if others:
-        parts.append(on_operations.Stages(others, passes & ~Pass.STORE_UNSCALED, shared, of_terms, wholes))
+        parts.append(on_operations.Sweeps(others, passes & ~Pass.STORE_UNSCALED, shared, of_terms, wholes))
     return parts
 
 
-def _run(plan: Plan, parts: list[Stages]) -> None:
+def _run(plan: Plan, parts: list[Sweeps]) -> None:
     if not reductions.spans_ranks(plan):
         for part in parts:
             part.run(None, plan.totals)
@@ -106,16 +105,16 @@ def _run(plan: Plan, parts: list[Stages]) -> None:
     # Ranks go from sweep to sweep together, and in between complete the reductions that span them.
     params = plan.params_and_gradients()[0]
     entries = {
-        position: (part, index, program)
+        position: (part, index, schedule)
         for part in parts
-        for index, (position, program) in enumerate(zip(part.positions, part.programs, strict=True))
+        for index, (position, schedule) in enumerate(zip(part.positions, part.schedules, strict=True))
     }
-    for number in range(max(len(program.sweeps) for _, _, program in entries.values())):
+    for number in range(max(len(schedule.sweeps) for _, _, schedule in entries.values())):
         for part in parts:
             part.run(number, plan.totals)
         reductions.complete(
             reductions.LocalResult(part.values_of(index, temporary), temporary.op, groups)
-            for position, (part, index, program) in sorted(entries.items())
-            for sweep in program.sweeps[number : number + 1]
+            for position, (part, index, schedule) in sorted(entries.items())
+            for sweep in schedule.sweeps[number : number + 1]
             for temporary, groups in reductions.spanning_ranks(sweep, params[position])
         )

@@ -119,7 +119,7 @@ def _makes_state(plan: Plan) -> bool:
 
 
 def _factor_may_be_tiny(statistics: Statistics) -> bool:
-    """Errs towards True, which costs one more multiplication and changes no result."""
+    """Returns whether the clipping factor could underflow. A needless True only costs a multiplication."""
     norm, scale = statistics.norm, statistics.norm_scale
     if isinstance(norm, float) and isinstance(scale, float):
         return norm > largest_norm_for_one_factor(statistics.max_norm, scale)

@@ -254,8 +254,8 @@ class Base(Optimizer):
             self._step_result = run_step(plan, options, groups, self.state, hidden.counters, rule, copies)
         except Flattened as error:
             self._step_flattened(error)
-        except Exception:
-            if plan.has_written:
+        except BaseException:
+            if plan.is_half_done:
                 self._early_step = FailedStep(groups)
             raise
         if records.listeners:

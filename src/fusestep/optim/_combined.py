@@ -122,7 +122,7 @@ class Combined(Base):
             try:
                 for part in self._apart.values():
                     _apart.step(part, self.state, options, result)
-            except Exception:
+            except BaseException:
                 self._early_step = FailedStep(self.param_groups)
                 raise
         self._step_result = result

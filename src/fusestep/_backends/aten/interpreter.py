@@ -29,7 +29,7 @@ def run(graph: Graph, scalars: Sequence[Number], tensors: Sequence[Tensor], indi
 def evaluate_into(
     graph: Graph, scalars: Sequence[Number], tensors: Sequence[Any], indices: Tensor | None = None
 ) -> None:
-    """Does the same without counting it. Operands that are only read may be broadcast, or be floats."""
+    """Applies the graph to an entry, or a piece of one. Operands that are only read may be broadcast, or be floats."""
     device = tensors[0].device
     working = working_dtype(tensors[position].dtype for position in graph.operands_in(Domain.ELEMENT))
     state = {position: tensors[position] for position in graph.operands_in(Domain.TENSOR)}

@@ -21,7 +21,7 @@ _REDUCE: dict[Op, Callable[[Tensor, list[int], torch.dtype], Tensor]] = {
 }
 
 
-class Stages:
+class Sweeps:
     """The programs of some entries that no kernel takes. `_runtime/staged.py` describes the interface."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Stages:
     ) -> None:
         self.entries, self.shared, self.wholes, self.of_terms = entries, shared, wholes, of_terms
         self.positions = [entry.position for entry in entries]
-        self.programs = [(schedule_terms if of_terms else schedule)(with_passes(e.graph, passes)) for e in entries]
+        self.schedules = [(schedule_terms if of_terms else schedule)(with_passes(e.graph, passes)) for e in entries]
         self.values: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry's temporaries, by their nodes
         self._terms: list[dict[int, Tensor]] = [{} for _ in entries]  # of each entry, by the total's number
 
@@ -46,7 +46,7 @@ class Stages:
         return torch.stack(terms).view(len(self.entries), -1)
 
     def run(self, stage: int | None, totals: Tensor | None) -> None:
-        for index, (entry, program) in enumerate(zip(self.entries, self.programs, strict=True)):
+        for index, (entry, program) in enumerate(zip(self.entries, self.schedules, strict=True)):
             with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
                 for sweep in program.sweeps if stage is None else program.sweeps[stage : stage + 1]:
                     self._run_stage(index, sweep, totals)

@@ -16,9 +16,10 @@ from fusestep._compiler.passes.scaling import with_passes
 from fusestep._native import DTYPES, Number, Plan, real_dtypes
 
 
-def prepare(plan: Plan, passes: int) -> None:
-    """Compiles the kernels that `run` will need."""
+def prepare(plan: Plan, host: int, passes: int, shared: tuple[Number, ...], admit: object) -> Callable[[], None]:
+    """Compiles the host's kernels, and returns the function that runs them. None of them needs to be admitted."""
     plan.map(map_kernel_for, passes)
+    return partial(run, plan, passes, shared)
 
 
 def run(plan: Plan, passes: int, shared: tuple[Number, ...]) -> None:
@@ -27,11 +28,12 @@ def run(plan: Plan, passes: int, shared: tuple[Number, ...]) -> None:
     counts["cpu kernel"] += plan.host_count
 
 
-def norm(plan: Plan, order: float) -> float | None:
+def norm(plan: Plan, host: int, order: float) -> tuple[float, None, None] | None:
     """Returns the norm of the host's gradients, or None if its sum of powers leaves float64's range."""
-    if (value := plan.norm(norm_kernels(order), order)) is not None:
-        counts["cpu kernel norm"] += plan.measured_host_count
-    return value
+    if (value := plan.norm(norm_kernels(order), order)) is None:
+        return None
+    counts["cpu kernel norm"] += plan.measured_host_count
+    return value, None, None
 
 
 @lru_cache(CACHE_SIZE)

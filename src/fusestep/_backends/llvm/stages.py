@@ -37,11 +37,11 @@ class _Compiled(NamedTuple):
     kernels: list[Any]  # the code at the addresses in `encoded`, which a cache may drop or replace at any time
 
 
-class Stages:
+class Sweeps:
     """The programs of a plan's entries on the host. Making it compiles them."""
 
     def __init__(
-        self, plan: Plan, passes: int, shared: tuple[Number, ...], of_terms: bool, wholes: list[torch.Size] | None
+        self, plan: Plan, host: int, passes: int, shared: tuple[Number, ...], of_terms: bool, wholes: Any
     ) -> None:
         self.plan, self.shared = plan, shared
         self.positions, self.compiled = plan.host_programs(partial(compile_for, passes, of_terms, wholes is not None))
@@ -51,7 +51,7 @@ class Stages:
             self.shards = [(bytearray(), array("q", [len(wholes[at]), *wholes[at]]).tobytes()) for at in self.positions]
 
     @property
-    def programs(self) -> list[Schedule]:
+    def schedules(self) -> list[Schedule]:
         return [compiled.program for compiled in self.compiled]
 
     def run(self, stage: int | None, totals: Tensor | None) -> None:

@@ -31,7 +31,7 @@ class _Layout(NamedTuple):
     length: int  # of the workspace
 
 
-class Stages:
+class Sweeps:
     """The programs of a plan's entries on one GPU. Making it uploads their tables and loads their kernels."""
 
     @untransformed
@@ -46,7 +46,7 @@ class Stages:
     ) -> None:
         self.plan, self.gpu, self.device, self.of_terms = plan, gpu, (device := devices.device_at(gpu)), of_terms
         self.positions: list[int] = []
-        self.programs: list[Schedule] = []
+        self.schedules: list[Schedule] = []
         self.places: list[tuple[Tensor, Shape, dict[int, int]]] = []
         self.launches: dict[int, list[jit.Launch]] = defaultdict(list)  # by sweep
         self.locate, alike = scalar_locator(device), shapes_by_kernel(plan, gpu, wholes)
@@ -64,7 +64,7 @@ class Stages:
                     more = upload(words, device), workspace, totals
                     self.launches[number] += launches_of(sweep, codes, table, scalars, device, ndim, more)
                 self.positions += entries
-                self.programs += [program] * len(entries)
+                self.schedules += [program] * len(entries)
                 self.places += zip([workspace] * len(entries), layout.shapes, layout.starts, strict=True)
 
     @untransformed

@@ -104,7 +104,7 @@ typedef struct {
     Rows *rows;          // a list, of the entries that have any
     unsigned long long allowed_devices;
     int gradient_dtypes;  // a bit for each code among the measured entries
-    char writes_gradients, is_on_host, has_written;
+    char writes_gradients, is_on_host, has_written, is_half_done;
 } Plan;
 
 // The memory of one tensor.

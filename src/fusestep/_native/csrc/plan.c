@@ -219,6 +219,7 @@ static PyMemberDef members[] = {
     {"gradient_dtypes", T_INT, offsetof(Plan, gradient_dtypes), READONLY, NULL},
     {"is_on_host", T_BOOL, offsetof(Plan, is_on_host), READONLY, NULL},
     {"totals", T_OBJECT, offsetof(Plan, totals), 0, NULL},
+    {"is_half_done", T_BOOL, offsetof(Plan, is_half_done), 0, NULL},
     {"has_written", T_BOOL, offsetof(Plan, has_written), 0, NULL},
     {NULL, 0, 0, 0, NULL},
 };

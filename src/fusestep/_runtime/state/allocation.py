@@ -104,7 +104,7 @@ def make_all(store: Store) -> None:
 
 
 def slots_to_make(entry: Entry, group: Mapping[str, Any], states: States, counters: Counters) -> dict[Slot, Any]:
-    """Returns those of a fallback entry's slots that are missing or stale, each with None or with its stale value."""
+    """Returns those of a flagged entry's slots that are missing or stale, each with None or with its stale value."""
     if entry.reasons in (0, Reason.NO_KERNEL) or (entry.reasons == _COUNTS_ON_HOST and not group.get("fused")):
         return {}
     state, wanted = states.get(entry.param, {}), {}

@@ -2,12 +2,12 @@ import sys
 
 import pytest
 
-from fusestep._integrations import degrading
+from fusestep._integrations import notices
 
 
 @pytest.fixture(autouse=True)
 def nothing_said_yet(monkeypatch):
-    monkeypatch.setattr(degrading, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
 
 
 @pytest.fixture(autouse=True)

@@ -103,25 +103,25 @@ def wrapped(params):
     return optimizer
 
 
-def with_attribute(params):
-    optimizer = torch.optim.SGD(params)
-    optimizer.max_grad_norm = [1.0, 2.0]
-    return optimizer
+@pytest.mark.parametrize("owner", ["object", "class"])
+def test_an_attribute_with_the_name_of_an_option_keeps_its_meaning(owner):
+    kind = type("Limited", (torch.optim.SGD,), {"max_grad_norm": 5} if owner == "class" else {})
+    optimizer = kind([param := with_grad(torch.tensor([30.0]))], lr=1)
+    vars(optimizer).update({"max_grad_norm": 5} if owner == "object" else {})
+    convert(optimizer, max_grad_norm=2.0).step()
+    assert (param.item(), optimizer.max_grad_norm) == (pytest.approx(-2), 5)
 
 
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (OwnStep, {}, "cannot convert test_converting.OwnStep: it has its own step"),
-        (torch.optim.LBFGS, {}, "cannot convert torch.optim.lbfgs.LBFGS"),
-        (wrapped, {}, "other code has replaced its `step`"),
-        (with_attribute, {}, "attribute max_grad_norm, which would change meaning"),
-        (type("Limited", (torch.optim.SGD,), {"max_grad_norm": 5}), {}, "would change meaning"),
+        (wrapped, {"max_grad_norm": 1}, "cannot give torch.optim.sgd.SGD max_grad_norm: other code has replaced"),
+        (OwnStep, {"lazy": True}, "lazy=True needs one of fusestep's own rules"),
+        (lambda params: torch.optim.LBFGS(parameters(5000)), {"state_bits": 8}, "needs a step that can be recorded"),
         (list, {}, "must be a torch.optim.Optimizer"),
         (torch.optim.SGD, {"lr": 1}, "but got lr"),
         (torch.optim.SGD, {"max_grad_norm": 0}, "max_grad_norm must be positive"),
         (torch.optim.SGD, {"precision": "half"}, "precision must be"),
-        (lambda params: torch.optim.SGD([{"params": params, "momentum": -1}]), {}, "group 0, momentum must be"),
     ],
 )
 def test_refusals_change_nothing(make, options, message):
@@ -172,7 +172,7 @@ def test_patches_nest_and_undo_whole():
     inner.undo()
     made = torch.optim.AdamW(parameters(1))
     assert torch.nn.utils.get_total_norm is fusestep.get_total_norm
-    assert type(OwnStep(parameters(1))) is OwnStep
+    assert not isinstance(OwnStep(parameters(1)), optim.Base)
     assert type(optim.AdamW(parameters(1))) is optim.AdamW
     outer.undo()
     assert [dict(vars(owner)) for owner in owners] == before
@@ -262,8 +262,7 @@ def test_a_wrapper_that_shares_its_groups(ran):
     assert param.item() == pytest.approx(-1)
     assert ran == {"kernel": 1, "kernel norm": 1}
     assert fusestep.explain(outer) == fusestep.explain(outer.inner)
-    with pytest.raises(TypeError, match="If it wraps another optimizer, convert that one"):
-        convert(outer)
+    assert convert(outer, max_grad_norm=3.0).inner.max_grad_norm == 3 and type(outer) is Sharpness
 
 
 def test_gradients_that_are_discarded_are_neither_measured_nor_applied():

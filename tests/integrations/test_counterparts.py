@@ -105,8 +105,8 @@ def test_prodigy_changes_hands_in_a_run_by_conversion_checkpoint_and_pickle(ran)
 
 def test_prodigy_with_a_setting_that_the_rule_lacks_runs_its_own_step(recwarn):
     with fusestep.patch():
-        moved = train(prodigy(slice_p=2), range(3))
-    assert torch.equal(moved, train(prodigy(slice_p=2), range(3)))
+        moved = train(prodigy(slice_p=2), range(4))
+    assert torch.equal(moved, train(prodigy(slice_p=2), range(4)))
     assert "slice_p" in str(recwarn.pop(UserWarning).message)
 
 
@@ -242,3 +242,25 @@ def test_the_trainer_goes_on_from_a_checkpoint_of_bitsandbytes(name, way, tmp_pa
 def test_take_over_alone_names_the_flag(tmp_path):
     with pytest.warns(UserWarning, match="leaves bitsandbytes.optim.adamw.AdamW as it is: .* state_bits=8"):
         fusestep.take_over(trainer_in(tmp_path, optim="adamw_8bit", max_steps=1)).train()
+
+
+def test_an_8_bit_optimizer_skips_in_its_own_format_until_it_is_converted(ran):
+    optimizer = patched(lambda: bnb.AdamW8bit(new_parameters()), nonfinite="skip")
+    for steps, key in (range(2), "state1"), (range(2, 4), "exp_avg"):
+        train(optimizer, steps)
+        params_of(optimizer)[-1].grad[0] = torch.nan
+        optimizer.step()
+        assert all(key in state and state["step"] == steps.stop for state in optimizer.state.values())
+        assert ("--state-bits 8" in fusestep.explain(optimizer)) == (key == "state1")
+        assert ran["kernel"] == (0 if key == "state1" else 2 * 3)
+        fusestep.convert(optimizer)
+        ran.clear()
+
+
+def test_an_option_that_needs_the_rule_names_the_flag(tmp_path):
+    with pytest.raises(ValueError, match=r"cannot give bitsandbytes.* precision: .* pass state_bits=8"):
+        fusestep.take_over(trainer_in(tmp_path, optim="adamw_8bit"), precision="auto").train()
+
+
+def test_a_paged_optimizer_is_offloaded():
+    assert [fusestep.convert(kind(new_parameters())).offload for kind in (bnb.PagedLion, bnb.Lion)] == [True, False]

@@ -62,6 +62,6 @@ def test_explaining_changes_nothing_and_foretells_the_step(ran):
 
 
 def test_other_optimizers():
-    assert "LBFGS is PyTorch's own, and not one of fusestep's" in fusestep.explain(fusestep.optim.LBFGS(parameters(3)))
+    assert fusestep.explain(torch.optim.SGD(parameters(3))).endswith("not been converted. Pass it to fusestep.convert")
     with pytest.raises(TypeError, match="optimizer must be"):
         fusestep.explain(torch.nn.Linear(1, 1))

@@ -66,10 +66,10 @@ def timm_optim():
 
 
 TAKEN = ["sgd", "momentum", "adam", "adamw", "nadam", "radamw", "adamax", "adadelta", "adagrad", "rmsprop"]
-LEFT = {"lamb": "timm.optim.lamb.Lamb", "lion": "timm.optim.lion.Lion", "lookahead_lars": "timm.optim.lars.Lars"}
+RECORDED = ["lamb", "lion", "lookahead_lars"]  # on so few tensors their own step is as fast
 
 
-@pytest.mark.parametrize("name", [*TAKEN, "lookahead_adamw", *LEFT])
+@pytest.mark.parametrize("name", [*TAKEN, "lookahead_adamw", *RECORDED])
 def test_timms_factory_under_patch(name, timm_optim, recwarn, ran):
     results = []
     for context in (fusestep.patch, torch.enable_grad):
@@ -82,8 +82,8 @@ def test_timms_factory_under_patch(name, timm_optim, recwarn, ran):
                 optimizer.step()
         results.append([list(model.parameters()), optimizer.state_dict()["state"]])
     torch.testing.assert_close(*results)
-    assert left_alone(recwarn) == ([LEFT[name]] if name in LEFT else [])
-    assert ran == ({} if name in LEFT else {"kernel": 7 * 6})
+    assert not left_alone(recwarn)
+    assert ran == ({} if name in RECORDED else {"kernel": 7 * 6})
 
 
 def test_timms_factory_takes_fusesteps_classes_and_options(timm_optim, ran):
@@ -125,9 +125,8 @@ def test_transformers_adafactor_under_patch(recwarn, ran):
     assert not left_alone(recwarn)
 
 
-def test_a_subclass_with_its_own_part_of_the_step_is_not_converted():
+def test_a_subclass_with_its_own_part_of_the_step_is_not_put_on_the_rule():
     class Constant(transformers.Adafactor):
         _get_lr = staticmethod(lambda group, state: 0.1)
 
-    with pytest.raises(TypeError, match="it has its own step"):
-        fusestep.convert(Constant(parameters(3)))
+    assert not isinstance(fusestep.convert(Constant(parameters(3))), optim.Base)

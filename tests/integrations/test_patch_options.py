@@ -45,7 +45,7 @@ def test_a_bad_option_patches_nothing():
 
 
 def test_an_option_that_one_optimizer_cannot_have_is_named_and_the_script_goes_on():
-    with pytest.warns(UserWarning, match="cannot give .*Adam state_bits: .* differentiable"), patch(state_bits=8):
+    with pytest.warns(UserWarning, match="without an option .* state_bits=8 .* differentiable"), patch(state_bits=8):
         optimizer = torch.optim.Adam(parameters(5000), differentiable=True)
     assert convert(optimizer).state_bits is None
 

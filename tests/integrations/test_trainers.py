@@ -311,48 +311,21 @@ def test_the_trainer_resumes_with_small_state(tmp_path):
     assert list(map(bits, resumed.model.parameters())) == list(map(bits, unbroken.model.parameters()))
 
 
-class OwnStep(torch.optim.SGD):
-    def step(self, closure=None):
-        return super().step(closure)
-
-
-def test_an_optimizer_without_kernels_is_left_and_clipping_is_still_taken(tmp_path, recwarn, ran):
-    logs = []
-    for wrap in (fusestep.take_over, lambda trainer: trainer):
-        trainer = wrap(trainer_in(tmp_path, max_grad_norm=0.1))
-        trainer.optimizer_cls_and_kwargs = OwnStep, {"lr": 1.0}
-        trainer.train()
-        logs.append(logged(trainer))
-    assert left_alone(recwarn) == [f"{__name__}.OwnStep"]
-    assert ran == {"kernel norm": 4 * TENSORS, "kernel": 4 * TENSORS}
-    torch.testing.assert_close(*logs, rtol=1e-4, atol=0)
-
-
-def test_lightning_too_leaves_such_an_optimizer_and_takes_its_clipping(recwarn, ran):
-    class Own(Regression):
-        def configure_optimizers(self):
-            return OwnStep(self.parameters(), lr=1.0)
-
-    theirs = fit(Own(None), gradient_clip_val=0.05)
-    ours = fit(fusestep.take_over(Own(None)), gradient_clip_val=0.05)
-    assert left_alone(recwarn) == [f"{__name__}.OwnStep"]
-    assert ran == {"kernel norm": 16, "kernel": 16}
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
 def test_an_accelerator_converts_what_it_can_and_warns_once_of_the_rest(recwarn):
     accelerator, params = fusestep.take_over(accelerate.Accelerator(cpu=True)), list(nn.Linear(2, 2).parameters())
-    given = torch.optim.LBFGS(params), torch.optim.SGD(params), torch.optim.LBFGS(params)
+    given = [torch.optim.SGD(params) for _ in range(3)]
+    given[0].step = given[2].step = lambda: None
     kinds = [type(prepared.optimizer) for prepared in accelerator.prepare(*given)]
-    assert kinds == [torch.optim.LBFGS, optim.SGD, torch.optim.LBFGS]
-    assert left_alone(recwarn) == ["torch.optim.lbfgs.LBFGS"]
+    assert kinds == [torch.optim.SGD, optim.SGD, torch.optim.SGD]
+    assert left_alone(recwarn) == ["torch.optim.sgd.SGD"]
 
 
 @pytest.mark.parametrize("options", [{"precision": "full"}, {"nonfinite": "skip"}], ids=str)
 def test_what_would_be_ignored_is_refused(options, tmp_path, monkeypatch):
     trainer = trainer_in(tmp_path)
-    trainer.optimizer_cls_and_kwargs = OwnStep, {}
-    with pytest.raises(TypeError, match=r"cannot convert .*OwnStep"):
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+    trainer.optimizer.step = lambda: None
+    with pytest.raises(ValueError, match=f"cannot give .*SGD {min(options)}: other code has replaced its `step`"):
         fusestep.take_over(trainer, **options).train()
     with pytest.raises(TypeError, match=r"use fusestep\.convert"):
         fusestep.take_over(torch.optim.SGD([torch.ones(1)]))

@@ -147,8 +147,8 @@ def test_training_is_patched_in_workers_too_and_the_report_names_what_was_not(tm
     assert re.sub(r"process \d+", "process N", result.stderr).splitlines() == [
         "fusestep (process N): torch.optim.sgd.SGD: 1 step, 1 of 1 tensor update on kernels",
         "fusestep: torch.optim.adam.Adam: 5 steps, 5 of 10 tensor updates on kernels",
+        "fusestep: __main__.Signed took no kernels in 5 steps: its own step is as fast, on so few tensors",
         "fusestep: torch.optim.rmsprop.RMSprop took no kernels in 5 steps: fusestep.explain(optimizer) says why",
-        "fusestep: __main__.Signed took no kernels in 5 steps: it has its own step",
         "fusestep: clipping: 5 calls, 15 of 15 gradients on kernels",
     ]
 

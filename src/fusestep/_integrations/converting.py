@@ -42,7 +42,7 @@ def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = 
     else:
         present = AS_ADOPTED | {IGNORES_FLAGS: True} | ({IGNORES_GROUPS: True} if in_disguise else {})
     if is_translated := issubclass(kind, Counterpart) and not isinstance(optimizer, Base):
-        chosen = kind.implied_options(optimizer) | chosen
+        chosen = without_auto_bits(kind.implied_options(optimizer)) | chosen
         groups = [group | kind.group_additions(optimizer, index) for index, group in enumerate(groups)]
         states = {p: kind._translate_state(dict(states[p]), p) for p in params_of(groups) if states.get(p)}
     rule = optimizer._rule if isinstance(optimizer, Base) else kind._rule

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from fusestep._compiler.frontend.rule_by_group import IDLE
+from fusestep._integrations.adopting import why_no_kernels
+from fusestep._integrations.recorded import Recorded, foresee
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import PLAIN_TYPES, Entry, Path, Plan, Reason, devices
 from fusestep._runtime import device_support, kernel_check, pytorch_step
@@ -26,7 +28,8 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     """Returns a line for each parameter: the path of its next step, and the reason where that is not a kernel.
 
     Nothing is changed. Gradients have a say in the path, so call it after `backward()`.
-    For a wrapper, such as Opacus's, the lines are those of the optimizers inside it.
+    For a wrapper, such as Opacus's, the lines are those of the optimizers inside it. Another package's optimizer gets
+    one line, which names the operation and the place in its code that keep its step from being recorded.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
@@ -35,10 +38,13 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
 
 def _explain(optimizer: Any) -> str:
     title = type(optimizer).__name__
+    if isinstance(optimizer, Recorded):
+        count, refusal = sum(param.requires_grad for param in params_of(optimizer.param_groups)), foresee(optimizer)
+        if refusal:
+            return f"{title}: 0 of {count} parameters take kernels: {why_no_kernels(optimizer, refusal)}"
+        return f"{title}: {count} of {count} parameters take kernels, from a recording of its own step"
     if not isinstance(optimizer, Base):
-        is_pytorchs = type(optimizer).__module__.startswith("torch.")
-        owner = "PyTorch's own, and not one" if is_pytorchs else "not one"
-        return f"{title} is {owner} of fusestep's optimizers: it runs its own step, with no fusestep kernel."
+        return f"{title} runs its own step: {why_no_kernels(optimizer)}"
 
     groups = optimizer.param_groups
     stepped = [index for index, group in enumerate(groups) if optimizer._rule.of(group) is not IDLE]

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
+from fusestep._integrations.adopting import adopt_all_in
 from fusestep._integrations.foreign import is_stock, wrap
 from fusestep._integrations.modes import Modes
+from fusestep._integrations.notices import leave_clipping_to
 from fusestep._integrations.watchers import can_take_clipping
 from fusestep._integrations.wrappers import innermost
 from fusestep._ops import zeroing
@@ -23,7 +24,6 @@ from fusestep._ops.modules import ParameterSnapshot
 from fusestep._runtime.distributed.shards import as_plain_tensor
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import OVERFLOWED
-from fusestep.optim._base import Base
 
 _NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
 # The methods that read the weights or replace them.
@@ -36,7 +36,7 @@ def take_over_accelerator(accelerator: Any, options: dict[str, Any]) -> None:
     if engine:
         leave_clipping_to(engine, options)
     for optimizer in accelerator._optimizers:
-        convert_if_supported(optimizer, options, keep_type=bool(engine))
+        adopt_all_in(optimizer, options, in_disguise=bool(engine))
     _take_over_clipping(accelerator)
     # An engine may never call `prepare_optimizer`.
     wrap(accelerator, "prepare" if engine else "prepare_optimizer", _prepare, options, bool(engine))
@@ -48,10 +48,10 @@ def _engine_of(accelerator: Any) -> str | None:
     return None if kind == "NO" or kind.startswith("MULTI_") or accelerator.is_fsdp2 else kind
 
 
-def _prepare(prepare: Callable[..., Any], options: dict[str, Any], keep_type: bool, *args: Any, **kwargs: Any) -> Any:
+def _prepare(prepare: Callable[..., Any], options: dict[str, Any], in_disguise: bool, *args: Any, **kwargs: Any) -> Any:
     for value in (*args, *kwargs.values()):
         if isinstance(value, torch.optim.Optimizer):
-            convert_if_supported(value, options, keep_type)
+            adopt_all_in(value, options, in_disguise=in_disguise)
     return prepare(*args, **kwargs)
 
 
@@ -109,7 +109,7 @@ def _create_optimizer(create: Callable[..., Any], trainer: Any, options: dict[st
 
 def _convert_optimizer(trainer: Any, options: dict[str, Any]) -> None:
     if trainer.optimizer is not None:
-        convert_if_supported(trainer.optimizer, options, keep_type=bool(_engine_of(trainer.accelerator)))
+        adopt_all_in(trainer.optimizer, options, in_disguise=bool(_engine_of(trainer.accelerator)))
 
 
 class _AfterBackward:
@@ -121,7 +121,7 @@ class _AfterBackward:
 
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self.trainer, self.options = trainer, options
-        self.deferred: tuple[Base, Tensor] | None = None  # the optimizer that will clip, and the tensor for its norm
+        self.deferred: tuple[Any, Tensor] | None = None  # the optimizer that will clip, and the tensor for its norm
         self._forget_model()
 
     def _forget_model(self) -> None:
@@ -175,7 +175,7 @@ class _AfterBackward:
         return callback.deferred[1]
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        if self.deferred and (norm := self.deferred[0].grad_norm) is not None:
+        if self.deferred and (norm := self.deferred[0]._step_result.grad_norm()) is not None:
             self.deferred[1].copy_(norm)
         self._release()
         # The Trainer calls `zero_grad` next. The method is replaced for that call alone, and only if no other
@@ -204,7 +204,7 @@ class _AfterBackward:
             and self._has_the_models_gradients(optimizer)
         )
 
-    def _has_the_models_gradients(self, optimizer: Base) -> bool:
+    def _has_the_models_gradients(self, optimizer: Any) -> bool:
         """Whether the model's gradients and the optimizer's are the same ones."""
         params, stepped = self._parameters(self.trainer.model_wrapped), params_of(optimizer.param_groups)
         if self.unshared is None or len(stepped) != len(self.stepped) or not all(map(is_, stepped, self.stepped)):

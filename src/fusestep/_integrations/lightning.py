@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fusestep._integrations.degrading import convert_if_supported, leave_clipping_to
+from fusestep._integrations.adopting import adopt_all_in
 from fusestep._integrations.foreign import class_name, in_lightning, is_instance, is_stock, wrap
 from fusestep._integrations.modes import Modes, has_modes
+from fusestep._integrations.notices import leave_clipping_to
 from fusestep._integrations.watchers import can_take_clipping
 from fusestep._ops.clipping import clip_grad_norm_
 from fusestep._torch_internals.optimizers import is_called_on_overflow
@@ -41,7 +42,7 @@ def _configure_optimizers(configure: Callable[[], Any], options: dict[str, Any],
     while pending:
         item = pending.pop()
         if isinstance(item, Optimizer):
-            convert_if_supported(item, options, keep_type=has_engine)
+            adopt_all_in(item, options, in_disguise=has_engine)
             if has_modes(item):
                 _switch_modes_in(trainer, module)
         elif isinstance(item, Mapping | list | tuple):
@@ -71,7 +72,9 @@ def _clip_in_the_step(
     _remove_limit(optimizer)
     by_norm = (gradient_clip_val or 0) > 0 and (gradient_clip_algorithm or "norm") == "norm" and _clips_as_usual(module)
     # The step leaves `p.grad` unclipped, which would matter to a module that keeps it for the next one.
-    if by_norm and can_take_clipping(optimizer) and is_stock(module, "optimizer_zero_grad", *_PACKAGES):
+    # A recorded step has read its options before it calls the closure.
+    can_clip = isinstance(optimizer, Base) and can_take_clipping(optimizer)
+    if by_norm and can_clip and is_stock(module, "optimizer_zero_grad", *_PACKAGES):
         _limited.add(optimizer)
         optimizer.max_grad_norm = gradient_clip_val
     elif by_norm and not is_called_on_overflow(optimizer):  # whose gradients may still be scaled

@@ -8,6 +8,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -18,10 +19,10 @@ from torch.optim import Optimizer
 
 from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
-from fusestep._integrations.adopting import reason_for_leaving
-from fusestep._integrations.converting import put_on_rule
-from fusestep._integrations.degrading import warn_left_alone, warn_once
+from fusestep._integrations.adopting import adopt, warn_if_not_recorded, why_no_kernels
 from fusestep._integrations.foreign import class_name
+from fusestep._integrations.notices import warn_left_alone, warn_once
+from fusestep._integrations.recorded import Recorded
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._ops import clipping, zeroing
 from fusestep._runtime.options import Nonfinite, differing_options
@@ -31,20 +32,16 @@ from fusestep.optim._base import Base
 
 _FUNCTIONS = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
 
-_handles: list["Patch"] = []
+_handles: dict["Patch", tuple[dict[str, Any], bool]] = {}  # each with its options, and whether it warns
 _replaced: list[tuple[Any, str, Any]] = []
 
 
 class Patch:
     """Holds until `undo()`, or the end of its `with` block. With several, the last one to end restores PyTorch."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
-        self.options = options
-
     def undo(self) -> None:
         """Ends this patch. Calling it again does nothing."""
-        if self in _handles:
-            _handles.remove(self)
+        _handles.pop(self, None)
         while _replaced and not _handles:
             owner, name, value = _replaced.pop()
             if value is None:
@@ -77,14 +74,12 @@ def patch(
         state_bits: keeps the optimizers' state in 16 or 8 bits.
         offload: keeps the state of a GPU's parameters on the host. `fusestep.optim.Base` describes all four in full.
     """
-    return patch_with(
-        warn_left_alone, {"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "offload": offload}
-    )
+    return patch_with({"nonfinite": nonfinite, "precision": precision, "state_bits": state_bits, "offload": offload})
 
 
-def patch_with(on_other_step: Callable[[str, str], None], options: dict[str, Any]) -> Patch:
-    """Patches. Each step of an optimizer that is left as it is calls `on_other_step(class name, reason)`."""
-    handle = Patch(differing_options(options))
+def patch_with(options: dict[str, Any], on_other_step: Callable[[str, str], None] | None = None) -> Patch:
+    """Patches. In place of a warning, each step of an optimizer that is left calls `on_other_step(class, reason)`."""
+    handle, options = Patch(), differing_options(options)
     if not _handles:
         kinds = {id(kind): kind for kind in _with_subclasses(Optimizer)}  # in a set, a disguise would hide its original
         for kind in kinds.values():
@@ -95,8 +90,8 @@ def patch_with(on_other_step: Callable[[str, str], None], options: dict[str, Any
                 if hasattr(module, name):
                     _replace(module, name, getattr(clipping, name))
         _replace(Module, "zero_grad", _zeroing(Module.zero_grad))
-        _replace(Optimizer, AFTER_STEP, calling_after_step(_watcher(on_other_step)))
-    _handles.append(handle)
+        _replace(Optimizer, AFTER_STEP, calling_after_step(_watcher(on_other_step or warn_left_alone)))
+    _handles[handle] = options, on_other_step is None
     return handle
 
 
@@ -126,21 +121,25 @@ def _convert_what_it_makes(kind: type) -> None:
     def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
         construct(self, *args, **kwargs)
         if type(self).__init__ is __init__ and _handles and not isinstance(self, Base):
-            _adopt(self, _handles[-1].options)
+            _adopt(self, *next(reversed(_handles.values())))
 
     # Factories pick their arguments with `inspect.getfullargspec`, which does not follow `__wrapped__`.
     __init__.__signature__ = inspect.signature(construct)  # type: ignore[attr-defined]
     _replace(kind, "__init__", __init__)
 
 
-def _adopt(optimizer: Optimizer, options: dict[str, Any]) -> None:
-    """The script must run even where an option cannot be honoured: it may be meant for another of its optimizers."""
-    if not reason_for_leaving(optimizer, options, in_disguise=True):
-        try:
-            put_on_rule(optimizer, options, in_disguise=True)
-        except ValueError as error:
-            warn_once(f"fusestep cannot give {class_name(optimizer)} {' and '.join(options)}: {error}")
-            _adopt(optimizer, {})
+def _adopt(optimizer: Optimizer, options: dict[str, Any], warns: bool) -> None:
+    """The script must run even where an option cannot be honoured: it may be meant for another optimizer."""
+    if _is_wrapper(optimizer):  # those inside it have been adopted by themselves
+        return
+    try:
+        adopt(optimizer, options, in_disguise=True)
+    except ValueError as error:
+        warn_once(f"fusestep goes on without an option for {class_name(optimizer)}: {error}")
+        with suppress(ValueError):
+            adopt(optimizer, {"nonfinite": options.get("nonfinite", "propagate")}, in_disguise=True)
+    if warns and isinstance(optimizer, Recorded):
+        warn_if_not_recorded(optimizer)
 
 
 def _zeroing(theirs: Callable[[Module, bool], None]) -> Callable[..., None]:
@@ -155,11 +154,11 @@ def _zeroing(theirs: Callable[[Module, bool], None]) -> Callable[..., None]:
 
 
 def _watcher(on_other_step: Callable[[str, str], None]) -> Callable[[Optimizer], None]:
-    """Returns the function to call after each step. A constructor is too early to tell an optimizer from a wrapper."""
+    """Returns the function to call after each step."""
     reasons: dict[int, str | None] = {}
 
     def watch(optimizer: Optimizer) -> None:
-        if isinstance(optimizer, Base):
+        if isinstance(optimizer, Base | Recorded):
             return
         if (key := id(optimizer)) not in reasons:
             reasons[key] = _reason_for_leaving(optimizer)
@@ -171,9 +170,9 @@ def _watcher(on_other_step: Callable[[str, str], None]) -> Callable[[Optimizer],
 
 
 def _reason_for_leaving(optimizer: Optimizer) -> str | None:
-    """Returns why an optimizer was not converted, or None for a wrapper: those inside it are named by themselves."""
-    if stepping_optimizers(optimizer)[0] is not optimizer:
-        return None
-    return (
-        reason_for_leaving(optimizer, {}, True) or "it was not constructed under the patch. Pass it to fusestep.convert"
-    )
+    """Returns why an optimizer was not adopted, or None for a mere wrapper: those inside it are named by themselves."""
+    return why_no_kernels(optimizer) if stepping_optimizers(optimizer)[0] is optimizer else None
+
+
+def _is_wrapper(optimizer: Optimizer) -> bool:
+    return any(inner is not optimizer for inner in stepping_optimizers(optimizer))

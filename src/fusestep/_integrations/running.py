@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from fusestep._integrations.adopting import why_no_kernels
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.patching import patch_with
+from fusestep._integrations.recorded import Recorded, reason_of
 from fusestep._runtime.records import Record, listeners
 
 
@@ -15,6 +17,7 @@ class _Tally:
     calls: int = 0
     tensors: int = 0
     on_kernels: int = 0
+    reason: str | None = None  # why the last step of a recorded optimizer was its own
 
     def add(self, record: Record) -> None:
         self.calls += bool(record.tensors) and record.is_new_call
@@ -29,9 +32,13 @@ class _Report:
         self.other_steps: Counter[tuple[str, str]] = Counter()  # by the class, and the reason that it was left alone
 
     def add(self, record: Record) -> None:
-        if record.optimizer is not None:
-            self.steps[class_name(record.optimizer)].add(record)
-        if record.optimizer is None or record.optimizer._step_options["max_grad_norm"] is not None:
+        if (optimizer := record.optimizer) is not None:
+            tally = self.steps[class_name(optimizer)]
+            tally.add(record)
+            if isinstance(optimizer, Recorded):
+                tally.reason = None if record.on_kernels else why_no_kernels(optimizer, reason_of(optimizer))
+                record = record._replace(on_kernels=record.tensors)  # kernels clip for its own step too
+        if optimizer is None or optimizer._step_options["max_grad_norm"] is not None:
             self.clipping.add(record)
 
     def lines(self, is_main: bool) -> list[str]:
@@ -46,15 +53,17 @@ def start(options: dict[str, Any]) -> Callable[[bool], list[str]]:
     """Patches for good. Returns a function that gives the report's lines, told whether this is the main process."""
     report = _Report()
     listeners.append(report.add)
-    patch_with(lambda name, reason: report.other_steps.update([(name, reason)]), options)
+    patch_with(options, lambda name, reason: report.other_steps.update([(name, reason)]))
     return report.lines
 
 
 def _line(name: str, tally: _Tally, call: str, tensor: str) -> str:
+    calls = _count(tally.calls, call)
     if not tally.on_kernels:
-        hint = ": fusestep.explain(optimizer) says why" * (call == "step")
-        return f"{name} took no kernels in {_count(tally.calls, call)}{hint}"
-    return f"{name}: {_count(tally.calls, call)}, {tally.on_kernels:,} of {_count(tally.tensors, tensor)} on kernels"
+        hint = f": {tally.reason or 'fusestep.explain(optimizer) says why'}" * (call == "step")
+        return f"{name} took no kernels in {calls}{hint}"
+    ending = f". The last step was its own: {tally.reason}" if tally.reason else ""
+    return f"{name}: {calls}, {tally.on_kernels:,} of {_count(tally.tensors, tensor)} on kernels{ending}"
 
 
 def _count(number: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from fusestep._compiler.passes.scaling import Statistics
+from fusestep._integrations.recorded import Recorded
 from fusestep._integrations.watchers import is_watched
 from fusestep._native import Path
 from fusestep._ops.gradients import gradients_of
@@ -27,8 +28,8 @@ from fusestep.optim._base import Base
 class GradScaler(torch.amp.GradScaler):
     """`torch.amp.GradScaler`, with the same arguments, methods, `state_dict` and sequence of scales.
 
-    With one of fusestep's optimizers, the step finds infinities while it measures the gradients, and unscales them
-    while it updates. Any other optimizer is handled as PyTorch's scaler handles it.
+    With an optimizer that is fusestep's or has been converted, the step finds infinities while it measures the
+    gradients, and unscales them while it updates. Any other optimizer is handled as PyTorch's scaler handles it.
     """
 
     @uncompiled
@@ -52,7 +53,7 @@ class GradScaler(torch.amp.GradScaler):
     @uncompiled
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Steps the optimizer on unscaled gradients, or changes nothing if one of them is NaN or infinite."""
-        if not (self.is_enabled() and isinstance(optimizer, Base)):
+        if not (self.is_enabled() and isinstance(optimizer, Base | Recorded)):
             if self._must_ask_ranks(optimizer):  # for a fused optimizer, PyTorch would look for overflows by itself
                 self.unscale_(optimizer)
             return super().step(optimizer, *args, **kwargs)
@@ -84,7 +85,7 @@ class GradScaler(torch.amp.GradScaler):
         finally:
             for name in scaling:
                 delattr(optimizer, name)
-        _record(self, optimizer, OptState.STEPPED, optimizer.step_skipped, scale)
+        _record(self, optimizer, OptState.STEPPED, optimizer._step_result.skipped(), scale)
         return result
 
 

@@ -19,7 +19,7 @@ _LIGHTNINGS_WRAPPERS = [
 def innermost(optimizer: Any) -> Any:
     """Returns the optimizer inside the wrappers that are known only to pass a step on."""
     if is_instance(optimizer, "torch.distributed.optim.zero_redundancy_optimizer.ZeroRedundancyOptimizer"):
-        return optimizer.optim
+        return getattr(optimizer, "optim", None)  # with `overlap_with_ddp`, there is none at first
     if is_instance(optimizer, ACCELERATES_WRAPPER, *_LIGHTNINGS_WRAPPERS):
         return innermost(optimizer.optimizer)
     return optimizer

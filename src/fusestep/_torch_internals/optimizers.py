@@ -32,6 +32,11 @@ def has_instance_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def has_hook_tables(optimizer: Optimizer) -> bool:
+    """Whether `Optimizer`'s constructor has run on it, which some subclasses leave out."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
 def has_step_pre_hooks(optimizer: Optimizer) -> bool:
     """Whether a hook runs before it."""
     return bool(optimizer._optimizer_step_pre_hooks or _global_pre_hooks)

@@ -3,7 +3,7 @@
 import copy
 import copyreg
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, ClassVar
 
@@ -18,9 +18,10 @@ from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import AS_ADOPTED, FIND_INF, check_options, read_options, without_auto_bits
 from fusestep._runtime.state.storage import Storage, checked_storages
-from fusestep._torch_internals.optimizers import hooked_on_demand, renew_step_wrapper
+from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, renew_step_wrapper
 from fusestep.optim._attributes import Computed, Option
 from fusestep.optim._offload import move_all_state, offload_refusal, seen_from_host
+from fusestep.optim._scaler_skips import await_step
 
 _SCALERS_ATTRIBUTES = "grad_scale", "found_inf"
 _STORED = (*Storage._fields, "offload")  # the options that change existing state
@@ -30,6 +31,7 @@ class Recorded:
     """Is mixed into an optimizer's own class. It replaces `step`, and leaves all else to that class."""
 
     original: ClassVar[type[Optimizer]]
+    param_groups: list[dict[str, Any]]
     _stepper: Stepper
     _step_options: dict[str, Any]
     _step_result: StepResult
@@ -165,6 +167,22 @@ def adopt(optimizer: Optimizer, options: Mapping[str, Any], *, in_disguise: bool
         renew_step_wrapper(optimizer)
 
 
+def release(optimizer: Any) -> dict[str, Any]:
+    """Gives an optimizer its own class back, and returns the step options that it had."""
+    optimizer._stepper.set_storage(optimizer, Storage())
+    options: dict[str, Any] = optimizer._step_options
+    optimizer.__class__ = optimizer.original
+    for name in OUR_ATTRIBUTES:
+        del vars(optimizer)[name]
+    renew_step_wrapper(optimizer)
+    return options
+
+
+def on_giving_up(optimizer: Recorded, listener: Callable[[Any, str], None]) -> None:
+    """Has `listener(optimizer, reason)` called when several steps in a row could not be recorded."""
+    optimizer._stepper.on_giving_up = listener
+
+
 def reason_of(optimizer: Recorded) -> str | None:
     """Returns why the last step was the class's own, or None if kernels took it."""
     return optimizer._stepper.reason
@@ -181,6 +199,7 @@ class _StorageOption(Option[Any]):
 
 
 _RESULTS = {
+    "_step_supports_amp_scaling": ScalerStepListener(await_step),
     "grad_norm": Computed(lambda optimizer: optimizer._step_result.grad_norm()),
     "step_skipped": Computed(lambda optimizer: optimizer._step_result.skipped()),
 }

@@ -10,6 +10,8 @@ from torch import Tensor
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.frontend.recording.recorder import Form
 
+NO_GAIN = "its own step is as fast, on so few tensors"
+
 # A call on a tiny tensor and the Python around it, on a CPU and on a GPU.
 _OPERATION = {Form.SINGLE: (3.0, 8.0), Form.FOREACH: (2.0, 0.6), Form.STACKED: (0.0, 0.0)}
 _ELEMENT = 1.5e-4, 4e-6  # in one operation
@@ -38,7 +40,7 @@ def check_gain(params: Sequence[Tensor], operations: Operations, calls: int, rol
         theirs += _THEIR_PARAMETER
         ours += _KERNEL_AS_OPERATIONS * param.numel() * _ELEMENT[not param.is_cpu]
     if theirs < _MARGIN * ours:
-        raise Unrecordable("its own step is as fast, on so few tensors")
+        raise Unrecordable(NO_GAIN)
 
 
 def check_likely_gain(params: Sequence[Tensor], kinds: int) -> None:

@@ -38,6 +38,7 @@ from fusestep.optim._offload import seen_from_host
 _MOST_REPLAYS = 8
 _FREE_ATTEMPTS = 8  # to learn. After those, the pauses between attempts double
 _STEPS_FOR_AN_ATTEMPT = 32  # so many replays make up for one
+_STEPS_BEFORE_GIVING_UP = 4  # the first few may differ from all others
 _UNSUITED = Reason.OVERLAP | Reason.STORAGE | Reason.INDIRECT | Reason.DEVICE | Reason.NO_KERNEL
 _FIRST_STEP = "its first step, which makes the state, is its own"
 
@@ -59,6 +60,8 @@ class Stepper:
         self._pause = 0  # steps until the next attempt
         self._calls_closure_first: bool | None = None
         self._has_stepped = self._has_warned = False
+        self.on_giving_up: Callable[[Any, str], None] | None = None
+        self._steps_as_class = 0  # in a row
 
     def check_storage(self, optimizer: Any, storage: Storage) -> None:
         """Raises unless the optimizer's state can be stored so, for which its step has to be recorded."""
@@ -98,7 +101,7 @@ class Stepper:
                 args, kwargs = (after_first_call(closure, loss),), {}
             try:
                 result = self._step_on_kernels(optimizer, options, closure is not None)
-                self.reason, self._has_stepped = None, True
+                self.reason, self._has_stepped, self._steps_as_class = None, True, 0
                 return loss if result is LOSS else result
             except Unrecordable as refusal:
                 self.reason = str(refusal)
@@ -218,6 +221,7 @@ class Stepper:
             keeper.has_encoded |= keeper.is_active and plan.has_written
             if is_skipped:
                 rehearsal.undo()
+                optimizer._step_result = result  # which is among the attributes that were put back
                 return outcome.result
             if live is not optimizer.state:
                 for param, state in live.items():
@@ -268,7 +272,9 @@ class Stepper:
                 result = step(optimizer, given, *args[1:], **{k: x for k, x in kwargs.items() if k != "closure"})
             except _Skipped:
                 return losses[0]
-        self._has_stepped = True
+        self._has_stepped, self._steps_as_class = True, self._steps_as_class + 1
+        if self.on_giving_up and self._steps_as_class == _STEPS_BEFORE_GIVING_UP:
+            self.on_giving_up(optimizer, str(self.reason))
         for listener in records.listeners:
             count = sum(param.grad is not None for param in params_of(optimizer.param_groups))
             listener(records.Record(optimizer, count, 0, True))

@@ -11,12 +11,9 @@ from support import left_alone, parameters
 from fusestep import convert, optim, patch
 
 
-class Preset(torch.optim.SGD):
-    pass
-
-
 class OwnStep(torch.optim.SGD):
     def step(self):
+        self.first = self.param_groups[0]["params"][0].sum().item()
         super().step()
 
 
@@ -43,11 +40,13 @@ def csr(params):
 @pytest.mark.parametrize(
     ("make", "name", "reason"),
     [
-        (Preset, "test_degrading.Preset", "is a subclass"),
-        (OwnStep, "test_degrading.OwnStep", "its own step"),
+        (OwnStep, "test_notices.OwnStep", "test_notices.py:16"),
         (csr, "torch.optim.sgd.SGD", "parameter 0 is torch.sparse_csr"),
-        (lambda params: torch.optim.SGD([{"params": params, "momentum": -0.5}]), "torch.optim.sgd.SGD", "momentum"),
-        (lambda params: pickle.loads(pickle.dumps(torch.optim.SGD(params))), "torch.optim.sgd.SGD", "not constructed"),
+        (
+            lambda params: pickle.loads(pickle.dumps(torch.optim.SGD(params))),
+            "torch.optim.sgd.SGD",
+            "not been converted",
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
@@ -56,11 +55,11 @@ def test_an_optimizer_that_is_left_trains_as_it_would(make, name, reason, recwar
     for context in (patch, torch.enable_grad):
         torch.manual_seed(0)
         with context():
-            optimizer = make(parameters((3, 3)))
-            (param,) = optimizer.param_groups[0]["params"]
+            optimizer = make(parameters((3, 3), *[1] * 60))
+            param = optimizer.param_groups[0]["params"][0]
             param.grad = torch.ones(3, 3) if param.grad is None else param.grad
-            optimizer.step()
-            optimizer.step()
+            for _ in range(6):
+                optimizer.step()
         assert not isinstance(optimizer, optim.Base)
         results.append(param.detach().to_dense())
     assert torch.equal(*results)
@@ -69,12 +68,12 @@ def test_an_optimizer_that_is_left_trains_as_it_would(make, name, reason, recwar
     assert not ran
 
 
-@pytest.mark.parametrize(("own", "names"), [(0, []), (1, ["test_degrading.Several"])])
-def test_a_wrapper_is_named_only_if_it_has_parameters_of_its_own(own, names, recwarn, ran):
+@pytest.mark.parametrize(("extra", "names"), [(0, []), (1, ["test_notices.Several"])])
+def test_a_wrapper_is_named_only_if_it_has_parameters_of_its_own(extra, names, recwarn, ran):
     first, second = parameters(2, 2)
     with patch():
-        Several([first, second, *parameters(*[2] * own)], [torch.optim.SGD([first]), OwnStep([second])]).step()
-    assert left_alone(recwarn) == ["test_degrading.OwnStep", *names]
+        Several([first, second, *parameters(*[2] * extra)], [torch.optim.SGD([first]), OwnStep([second])]).step()
+    assert left_alone(recwarn) == names
     assert ran == {"kernel": 1}
 
 
@@ -94,8 +93,8 @@ def test_a_method_that_was_replaced_on_pytorchs_class_is_still_called(owner, nam
         optimizer.zero_grad()
     assert calls == [optimizer]
     assert left_alone(recwarn) == ["torch.optim.adam.Adam"]
-    with pytest.raises(TypeError, match=f"replaced `{name}` on PyTorch's class"):
-        convert(optimizer)
+    with pytest.raises(ValueError, match=f"replaced `{name}` on PyTorch's class"):
+        convert(optimizer, nonfinite="skip")
 
 
 @pytest.mark.parametrize("subject", [lambda: torch.optim.AdamW, lambda: torch.optim.AdamW.__init__])

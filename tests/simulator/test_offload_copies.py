@@ -6,10 +6,13 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 from interrupting import run_until
+from support import Lion
 from torch import nn
 
 import fusestep
 from fusestep._backends import llvm
+from fusestep._integrations import recorded
+from fusestep._integrations.recorded import learning
 from fusestep._runtime.offload import copies, lanes, twins
 from simulator import native
 
@@ -163,3 +166,19 @@ def test_ctrl_c_leaves_a_whole_step_or_none():
             == list(map(id, params))
         )
         assert torch.equal(*params) and (params[0][0] != before) == (optimizer.state[params[1]]["step"].item() > count)
+
+
+def test_a_recording_is_checked_on_weights_that_have_arrived(monkeypatch):
+    """On the NaN of new memory, a wrong recording would agree with its class."""
+
+    def sees_the_weights():
+        params, seen = [torch.ones(4096, requires_grad=True)], []
+        monkeypatch.setattr(learning, "try_out", lambda _, samples, *rest: seen.append(samples[0].param.eq(1).all()))
+        recorded.adopt(optimizer := Lion(params), {"offload": True, "state_bits": 16}, in_disguise=True)
+        params[0].sum().backward()
+        optimizer.step()
+        return seen[0]
+
+    assert not is_noticed(sees_the_weights)
+    take_out(monkeypatch, copies.Copies, "wait", "_step_on_kernels")
+    assert is_noticed(sees_the_weights)

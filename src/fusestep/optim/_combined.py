@@ -24,7 +24,7 @@ from fusestep._runtime.state.store import Hidden, Store
 from fusestep._torch_internals.optimizers import is_called_on_overflow, leave_overflows_to, note_step_for_schedulers
 from fusestep.optim import _apart, _constructor, _parts
 from fusestep.optim._base import Base
-from fusestep.optim._offload import move_all_state, offload_refusal, seen_from_host
+from fusestep.optim._offload import move_all_state, offload_refusal, seen_from_host, switching_to
 from fusestep.optim._parts import PART
 from fusestep.optim._typing import StepOptions as Keywords
 from fusestep.optim._typing import Unpack
@@ -173,13 +173,16 @@ class Combined(Base):
 
     def train(self) -> None:
         """Calls `train()` of the optimizers that have modes, as schedule-free ones do."""
-        for part in self.optimizers:
-            getattr(part, "train", tuple)()
+        self._switch("train")
 
     def eval(self) -> None:
         """Calls `eval()` of the optimizers that have modes."""
-        for part in self.optimizers:
-            getattr(part, "eval", tuple)()
+        self._switch("eval")
+
+    def _switch(self, mode: str) -> None:
+        with switching_to(self, mode) if any(hasattr(part, mode) for part in self._apart.values()) else nullcontext():
+            for part in self.optimizers:
+                getattr(part, mode, tuple)()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns one checkpoint in PyTorch's format, with the groups and the state of all."""

@@ -1,7 +1,7 @@
 """The step of an optimizer with `offload=True`: its ordinary step, on the twins of its parameters."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fusestep._ops.gradients import gradients_of
 from fusestep._runtime.device_support import is_captured, is_plain
 from fusestep._runtime.distributed.shards import are_sharded_alike, local_part, with_local_part
 from fusestep._runtime.groups import Groups, params_of
+from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.norms import CPU
 from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.offload.standing_in import move_state, standing_in
@@ -58,19 +59,23 @@ def move_all_state(groups: Groups, states: Mapping[Tensor, Any], twins: Twins, t
 
 
 @contextmanager
-def seen_from_host(optimizer: Any, has_values: bool) -> Iterator[None]:
-    """Under `offload`, shows the parameters as a step would see them, to code that writes none.
+def seen_from_host(optimizer: Any, has_values: bool, writes: bool = False) -> Iterator[None]:
+    """Under `offload`, shows the parameters as a step would see them, to code outside a step.
 
-    Only with `has_values` do the trainable ones have their values. Dense gradients never do.
+    Only with `has_values` do those that are trained have their values, and with `writes` the device gets them back.
+    Dense gradients never have theirs.
     """
     if not optimizer._step_options["offload"]:
         yield
         return
     params = filter(can_have_twin, params_of(optimizer.param_groups))
-    held, pairs = {id(twin.param) for twin in optimizer._twins.holding()}, []
+    held, optimizer._twins.mode = {id(twin.param) for twin in optimizer._twins.holding()}, None
+    pairs: list[tuple[Tensor, Tensor]] = []
+    read = []
     with torch.inference_mode(False), torch.no_grad():
         for param in {id(param): param for param in params}.values():
-            is_read = has_values and param.requires_grad
+            is_read = has_values and (param.requires_grad or optimizer.state.get(param))
+            read += [len(pairs)] if is_read else []
             pairs.append(
                 (param, stand_in := stand_in_for(param, local_part(param).cpu()) if is_read else blank_for(param))
             )
@@ -85,6 +90,18 @@ def seen_from_host(optimizer: Any, has_values: bool) -> Iterator[None]:
         finally:  # loading makes new ones, which need the real parameters back too
             groups += optimizer.param_groups
             tables += optimizer._parameter_tables()
+            with Uninterrupted():
+                for param, stand_in in (pairs[at] for at in read if writes):
+                    local_part(param).detach().copy_(local_part(stand_in).detach())
+
+
+@contextmanager
+def switching_to(optimizer: Any, mode: str) -> Iterator[None]:
+    """Goes around another package's `train()` or `eval()`, which may move the weights toward their state."""
+    # Trainers call `train()` for each batch, and only a change of mode is worth the copies.
+    with nullcontext() if optimizer._twins.mode == mode else seen_from_host(optimizer, has_values=True, writes=True):
+        yield
+    optimizer._twins.mode = mode
 
 
 @contextmanager

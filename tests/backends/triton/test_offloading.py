@@ -368,6 +368,11 @@ class Momentum(torch.optim.Optimizer):
                     param.mul_(0.99).add_(state["average"], alpha=-0.1 / state["step"])
         return loss
 
+    @torch.no_grad()
+    def eval(self):
+        for param, state in self.state.items():
+            param.add_(state["average"])
+
 
 class Adopted(NamedTuple):
     reads: bool
@@ -413,6 +418,8 @@ def test_an_adopted_optimizer(reads, kind, options, monkeypatch):
     assert reads or ran["kernel"] >= len(MANY)
     assert (recorded.reason_of(pair.optimizer) is None) != reads
     pair.peer.step()
+    pair.optimizer.eval()
+    pair.peer.eval()
     pair.check(1e-6)
     pair.optimizer.offload = False
     assert pair.optimizer.state[pair.params[0]]["average"].is_cuda
@@ -501,3 +508,23 @@ class Regression(torch.nn.Linear):
 
     def forward(self, inputs, labels):
         return {"loss": (super().forward(inputs) - labels).square().sum()}
+
+
+@pytest.mark.parametrize("name", ["SparseAdam", "AdamW"])
+def test_a_sparse_gradient_stays_until_the_step(name):
+    def trained(device):
+        torch.manual_seed(0)
+        table, scale = (torch.randn(shape, device="cpu").to(device).requires_grad_() for shape in ((9, 4), (4,)))
+        params, options = ([table], {}) if name == "SparseAdam" else ([table, scale], {"lazy": True})
+        optimizer = getattr(optim, name)(params, 0.1, max_grad_norm=1.0, offload=True, **options)
+        for rows in ([1, 1, 3], [3, 8, 0]):
+            with fusestep.offload_gradients(optimizer):
+                looked_up = torch.nn.functional.embedding(torch.tensor(rows, device=device), table, sparse=True)
+                (looked_up * scale).square().sum().backward()
+            assert table.grad.is_sparse
+            optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer.state[table]["exp_avg"].is_cpu
+        return table.cpu(), scale.cpu()
+
+    torch.testing.assert_close(trained("cuda"), trained("cpu"))

@@ -5,6 +5,7 @@ import copyreg
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
+from inspect import isfunction
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -209,6 +210,11 @@ _RESULTS = {
 def _recorded_class(original: Any, shown: tuple[str, ...]) -> Any:
     members: dict[str, Any] = {name: _StorageOption() if name in _STORED else Option() for name in shown}
     members |= {name: result for name, result in _RESULTS.items() if not hasattr(original, name)}
+    members |= {
+        mode: offloading.switch(original, mode)
+        for mode in ("train", "eval")
+        if isfunction(getattr(original, mode, None))
+    }
     # An object can change only to a class whose first base is laid out as its own, so the methods cannot be inherited.
     members |= {name: method for name, method in vars(Recorded).items() if callable(method)}
     return lookalike(original, (original, Recorded), members | {"_shown": shown})

@@ -108,6 +108,7 @@ class Twins:
         self._in_flight: deque[tuple[Tensor, lanes.Done]] = deque()
         self._bytes_in_flight = 0
         self.is_cut_short = False  # whether the held gradients include a part of a `backward()` that failed
+        self.mode: str | None = None  # the last call of `train()` or `eval()`, while that is known to hold
 
     def __reduce__(self) -> Any:
         return Twins, ()

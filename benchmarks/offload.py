@@ -12,8 +12,8 @@ from benchmarks.contenders import Builder, deepspeed_adamw, ours, parameters, st
 from benchmarks.races import OURS, ROUNDED, Contender, Makers, Rows, checked, timed
 from benchmarks.workloads import WORKLOADS, among
 
-STORAGES = {'precision="full"': {"precision": "full"}, "none": {}, "state_bits=8": {"state_bits": 8}}
-STORAGES |= {"both": {"precision": "full", "state_bits": 8}}
+STORAGES = {"none": {}, 'precision="full"': {"precision": "full"}, "state_bits=8": {"state_bits": 8}}
+STORAGES |= {'precision="full", state_bits=8': {"precision": "full", "state_bits": 8}}
 
 
 def offload_host(args: argparse.Namespace) -> Rows:

@@ -27,6 +27,9 @@ def test_bad_arguments():
     for optimizer in (optim.AdamW(params), torch.optim.AdamW(params)):
         with pytest.raises(RuntimeError, match="offload=True"), fusestep.offload_gradients(optimizer):
             pass
+    (wrapper := torch.optim.SGD(params)).inner = optim.SGD(params, offload=True)
+    with pytest.raises(RuntimeError, match="SGD wraps another optimizer"), fusestep.offload_gradients(wrapper):
+        pass
     with pytest.raises(TypeError, match=r"must be a torch\.optim\.Optimizer"), fusestep.offload_gradients(params):
         pass
     with (

@@ -379,8 +379,7 @@ class Adopted(NamedTuple):
     name = "Momentum"
 
     def ours(self, params, **options):
-        recorded.adopt(optimizer := Momentum(params, self.reads), options)
-        return optimizer
+        return fusestep.convert(Momentum(params, self.reads), **options)
 
 
 MANY = [(64, 80), *[(3, 5)] * 100]
@@ -438,10 +437,10 @@ def test_a_closure_sees_the_real_parameters():
 
 def test_a_class_that_keeps_its_parameters_elsewhere_is_refused():
     params = [torch.ones(3, requires_grad=True)]
-    for kept in (list(params), {id(params[0]): "weight"}, Momentum(params)):
+    for kept in (list(params), {id(params[0]): "weight"}, {"all": [params]}):
         (optimizer := Momentum(params)).kept = kept
         with pytest.raises(ValueError, match="reaches its parameters through its attribute 'kept'"):
-            recorded.adopt(optimizer, {"offload": True})
+            fusestep.convert(optimizer, offload=True)
         assert type(optimizer) is Momentum
 
 

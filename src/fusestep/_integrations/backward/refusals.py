@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep._integrations.recorded import Recorded
+from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import Path
 from fusestep._runtime.distributed.shards import is_distributed, is_split_over_ranks
 from fusestep._runtime.groups import params_of
@@ -68,6 +69,8 @@ def check_offloading(optimizer: Any) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but is {torch.typename(optimizer)}")
     if not getattr(optimizer, "_step_options", {}).get("offload"):
+        if stepping_optimizers(optimizer)[0] is not optimizer:
+            _refuse(f"{type(optimizer).__name__} wraps another optimizer, and may read p.grad", "offload_gradients")
         remedy = "Pass offload=True to its constructor, or call fusestep.convert(optimizer, offload=True)"
         _refuse(f"the optimizer does not step on the host. {remedy}", "offload_gradients")
     if moved := list(filter(can_have_twin, params_of(optimizer.param_groups))):

@@ -13,18 +13,18 @@ from fusestep._compiler.frontend.recording.recorder import Form
 NO_GAIN = "its own step is as fast, on so few tensors"
 
 # A call on a tiny tensor and the Python around it, on a CPU and on a GPU.
-_OPERATION = {Form.SINGLE: (3.0, 8.0), Form.FOREACH: (2.0, 0.6), Form.STACKED: (0.0, 0.0)}
+_OPERATION = {Form.SINGLE: (2.4, 8.0), Form.FOREACH: (1.2, 0.6), Form.STACKED: (0.0, 0.0)}
 _ELEMENT = 1.5e-4, 4e-6  # in one operation
-_KERNEL_AS_OPERATIONS = 3  # a kernel takes as long for an element as so many operations
-_THEIR_PARAMETER = 2.0
+_KERNEL_AS_OPERATIONS = 2  # a kernel takes as long for an element as so many operations
+_THEIR_PARAMETER = 0.5
 
-_REPLAY = 120.0
-_ROLE = 20.0  # for each parameter that stands for a kind
-_CALL = 2.5  # for each call that is followed, with the class's own Python
-_PARAMETER, _MATRIX = 0.5, 8.0
+_REPLAY = 100.0
+_ROLE = 15.0  # for each parameter that stands for a kind
+_CALL = 4.0  # for each call that is followed, with the class's own Python
+_PARAMETER, _MATRIX = 0.6, 8.0
 _MARGIN = 1.2
 
-_USUAL_OPERATIONS, _USUAL_CALLS = 12, 20
+_USUAL_OPERATIONS, _USUAL_CALLS = 12, 15
 
 Operations = Mapping[tuple[int | None, Form, int], int]  # how many there are, by their parameter, form and size
 

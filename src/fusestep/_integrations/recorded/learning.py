@@ -4,6 +4,7 @@ The class's step is rehearsed three times: for real on small copies, then for al
 kinds, and then for one parameter of each kind, which must do just what it did among the others.
 """
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -35,7 +36,20 @@ def _refusing_on_error() -> Iterator[None]:
         raise Unrecordable(f"no kernel could be made of it: {error}") from error
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A recording's many short-lived objects would set off a full collection, which takes longer than it does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @_refusing_on_error()
+@_without_collections()
 def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) -> Replay:
     """Returns the replay of the optimizer's next step."""
     actors = check(optimizer, keeper, varying, has_closure)

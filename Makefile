@@ -24,7 +24,7 @@ BUILD = $(if $(filter Linux,$(shell uname)),LDSHARED="$(CC) -shared") $(BIN)/pyt
 new_venv = (test -x $(1)/bin/python || $(PYTHON) -m venv $(1)) && $(1)/bin/pip install --quiet 'pip>=25.1'
 
 .PHONY: check lint test test-gpu test-interpreted simulator test-gpu-simulated test-gpu-share
-.PHONY: test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheels wheel-check test-windows clean
+.PHONY: test-packages test-deepspeed test-aarch64 gpu-check docs demo bench soak sanitize test-versions wheels wheel-check test-windows clean
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -59,6 +59,10 @@ test-gpu-simulated: simulator
 
 test-gpu-share: simulator
 	$(SIMULATED) $(PYTEST) --gpu -m "simulated and not exhaustive" tests/simulator $(GPU_TESTS) $(ARGS)
+
+# Every optimizer of timm and pytorch_optimizer beside itself. The suite runs a share of them.
+test-packages: $(INSTALLED)
+	ALL_PACKAGES=1 OMP_NUM_THREADS=1 $(PYTEST) tests/integrations/test_recorded_packages.py $(ARGS)
 
 # DeepSpeed gets a folder of its own, since transformers and Lightning import it wherever they find it.
 test-deepspeed: $(INSTALLED)

@@ -37,6 +37,7 @@ nav:
   - usage.md
   - migration.md
   - trainers.md
+  - any-optimizer.md
   - Features:
       - clipping.md
       - muon.md

@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
-from benchmarks.layouts import FORMATS, Cells, Record, against, fastest_peer, own_time
+from benchmarks.layouts import FORMATS, Cells, Record, against, fastest_peer, own_time, spread_over
 from benchmarks.races import OURS
 
 MODELS = "policy network", "LoRA on GPT-2", "GPT-2"
+RECORDED = "lora", "resnet50"
 PEERS = {"default": "PyTorch", "foreach": "PyTorch", "fused": "fused=True"}  # where a label alone says too little
 
 
@@ -50,6 +51,15 @@ def notes(tables: dict[str, list[Record]]) -> str:
     if gains := [f"{against(row['seconds'], 'fused')} ({row['model']})" for row in tables.get("iteration", [])]:
         text += f" Whole iterations, against AdamW with `fused=True`: {', '.join(gains)}."
     return text
+
+
+def on_recording(records: list[Record]) -> str:
+    """Returns the sentences above the table of other packages' optimizers."""
+    _, *rows = spread_over("workload")(records)
+    medians = " and ".join(f"{median} on {workload}" for workload, _, _, median, *_ in rows if workload in RECORDED)
+    text = "[Other packages' optimizers](docs/any-optimizer.md) are recorded from their own code. Over"
+    text += f" {rows[0][1]} names of timm and pytorch_optimizer, the median gain is {medians}."
+    return f"{text} Three of timm's on a small transformer, against their own step and `torch.compile`:"
 
 
 def chart_data(records: list[Record], is_loaded: bool) -> str:

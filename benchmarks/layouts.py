@@ -1,6 +1,9 @@
 """Lays a table's records out as cells of text. All formatting of numbers is here."""
 
+import re
+import statistics
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from benchmarks.races import OURS, Times
@@ -25,7 +28,7 @@ def _three_digits(value: float) -> str:
 
 # The format of each key that holds a number.
 FORMATS: dict[str, Callable[[float], str]] = {
-    "time": duration,
+    **dict.fromkeys(("time", "adopting", "compiling"), duration),
     **dict.fromkeys(("time with ten times the rows", "largest step", "size of a late update"), multiple),
     **dict.fromkeys(("share of the memory limit", "denormal"), "{:.0%}".format),
     **dict.fromkeys(("error of the distance", "on equal scales"), "{:,.1%}".format),
@@ -104,6 +107,31 @@ def across(key: str) -> Layout:
     return layout
 
 
+def spread_over(key: str) -> Layout:
+    """A row for each value of a label, with the spread of its records' ratios to their fastest peers."""
+
+    def layout(records: list[Record]) -> Cells:
+        rows = []
+        for value in dict.fromkeys(record[key] for record in records):
+            chosen = [record for record in records if record[key] == value]
+            ratios = sorted(
+                (times[peer] / times[OURS], record["optimizer"])
+                for record in chosen
+                if (peer := fastest_peer(times := record["seconds"]))
+            )
+            row = {key: value, "names": str(len(ratios)), "on kernels": str(sum(x["on kernels"] for x in chosen))}
+            if ratios:
+                row["median"] = f"**{multiple(statistics.median(ratio for ratio, _ in ratios))}**"
+                row |= {label: f"{multiple(ratios[at][0])} {ratios[at][1]}" for label, at in (("least", 0), ("most", -1))}
+                row["adopting: median, most"] = ", ".join(
+                    duration(pick([max(record["adopting"], 0) for record in chosen])) for pick in (statistics.median, max)
+                )
+            rows.append(row)
+        return _cells(rows)
+
+    return layout
+
+
 def side_by_side(records: list[Record]) -> Cells:
     """A row for each record. Where it has a list, the cell has those of its values that differ."""
 
@@ -116,3 +144,14 @@ def side_by_side(records: list[Record]) -> Cells:
 def markdown(cells: Cells) -> str:
     heading, *rows = ("| " + " | ".join(row) + " |" for row in cells)
     return "\n".join([heading, "|---" * len(cells[0]) + "|", *rows])
+
+
+def filled(page: Path, places: dict[str, str]) -> str:
+    """Returns a page's text, with some content between each `<!-- name -->` and `<!-- /name -->`."""
+    text = page.read_text("utf-8")
+    for name, content in places.items():
+        place = re.search(rf"^<!-- {name} -->\n(.*?)^<!-- /{name} -->$", text, re.MULTILINE | re.DOTALL)
+        if not place:
+            raise ValueError(f"{page.name} lacks the lines <!-- {name} --> and <!-- /{name} -->")
+        text = f"{text[: place.start(1)]}\n{content}\n\n{text[place.end(1) :]}"
+    return text

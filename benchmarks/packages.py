@@ -1,19 +1,27 @@
-"""Every optimizer that timm and pytorch_optimizer have a name for, and a run of one beside itself."""
+"""Every optimizer that timm and pytorch_optimizer have a name for, and which of them take kernels.
+
+`python -m benchmarks.packages` writes the table of docs/any-optimizer.md. The tests run the same steps.
+"""
 
 import random
+import re
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 import fusestep
+from benchmarks.layouts import filled, markdown
 from benchmarks.references import in_training, timm_optimizers
 from fusestep._runtime import records
 
 Constructor = Callable[..., torch.optim.Optimizer]
 
+PAGE = Path(__file__).parent.parent / "docs/any-optimizer.md"
 PACKAGES = "timm", "pytorch_optimizer"
 SHAPES = [(24, 20)] * 32 + [(12, 6, 3, 3)] * 16 + [(20,)] * 32
 STEPS = 14  # RAdam changes its rule at the sixth, and Lookahead's period is up to six
@@ -24,7 +32,8 @@ def constructors(package: str) -> dict[str, Constructor]:
     """Returns them by name. Each takes groups and a learning rate."""
     if package == "timm":
         with timm_optimizers() as timm:
-            return {name: partial(_of_timm, timm, name) for name in timm.list_optimizers()}
+            names = timm.list_optimizers(exclude_filters=["bnb*", "fused*"])  # those are other packages' classes
+            return {name: partial(_of_timm, timm, name) for name in names}
     from pytorch_optimizer.optimizer import OPTIMIZERS
 
     return {name: partial(_of_pytorch_optimizer, kind) for name, kind in sorted(OPTIMIZERS.items())}
@@ -51,6 +60,11 @@ class Run(NamedTuple):
     first: torch.Tensor  # all weights before, in float64
     last: torch.Tensor
     steps_on_kernels: int
+
+    @property
+    def takes_kernels(self) -> bool:
+        """The first step makes the state, and is the class's own."""
+        return self.steps_on_kernels >= STEPS - 1
 
 
 def run(constructor: Constructor, dtype: torch.dtype, is_converted: bool, values: torch.dtype | None = None) -> Run:
@@ -84,3 +98,25 @@ def run(constructor: Constructor, dtype: torch.dtype, is_converted: bool, values
     finally:
         records.listeners.remove(heard.append)
     return Run(optimizer, first, weights(), sum(record.on_kernels == len(params) for record in heard))
+
+
+def listed(package: str) -> list[str]:
+    """Returns the names that the manual says take kernels."""
+    row = re.search(rf"^\| {package} .*? \| (.*?) \|", PAGE.read_text("utf-8"), re.MULTILINE)
+    return row[1].split(", ") if row else []
+
+
+def _row(package: str) -> list[str]:
+    names: dict[bool | None, list[str]] = {True: [], False: [], None: []}
+    for name, constructor in constructors(package).items():
+        try:
+            names[run(constructor, torch.float32, True).takes_kernels].append(name)
+        except Exception:  # the tests show that it raises without fusestep too
+            names[None].append(name)
+    counts = f"{len(names[True])} of {len(constructors(package))}"
+    return [f"{package} {metadata.version(package)}: {counts}", *map(", ".join, names.values())]
+
+
+if __name__ == "__main__":
+    heading = ["package", "take kernels", "run their own step", "not tried: they need a model, a closure or more"]
+    PAGE.write_text(filled(PAGE, {"names": markdown([heading, *map(_row, PACKAGES)])}), "utf-8")

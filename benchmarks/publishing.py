@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import headline
-from benchmarks.layouts import markdown
+from benchmarks.layouts import filled, markdown
 from benchmarks.running import Result
 from benchmarks.tables import PUBLISHED, TABLES
 
@@ -42,17 +42,7 @@ def pages(results: dict[str, Result]) -> dict[Path, str]:
     """Returns the text of each page, with the figures that these results give."""
     tables = {name: _table(name, results.get(name)) for name in PUBLISHED}
     parts = {"docs/performance.md": tables | {"setup": _setups(results)}, "README.md": {"headline": _headline(results)}}
-    return {ROOT / page: _filled(ROOT / page, places) for page, places in parts.items()}
-
-
-def _filled(page: Path, places: dict[str, str]) -> str:
-    text = page.read_text("utf-8")
-    for name, content in places.items():
-        place = re.search(rf"^<!-- {name} -->\n(.*?)^<!-- /{name} -->$", text, re.MULTILINE | re.DOTALL)
-        if not place:
-            raise ValueError(f"{page.name} lacks the lines <!-- {name} --> and <!-- /{name} -->")
-        text = f"{text[: place.start(1)]}\n{content}\n\n{text[place.end(1) :]}"
-    return text
+    return {ROOT / page: filled(ROOT / page, places) for page, places in parts.items()}
 
 
 def _table(name: str, result: Result | None) -> str:
@@ -101,7 +91,10 @@ def _headline(results: dict[str, Result]) -> str:
         return UNMEASURED
     result, rows = results["after_backward"], {name: result["rows"] for name, result in results.items()}
     notes = f"{headline.notes(rows)} Measured with {_machine(result['setup'])}."
-    return f"{warning(result)}{markdown(headline.table(result['rows']))}\n\n{_wrapped(notes)}"
+    parts = [f"{warning(result)}{markdown(headline.table(result['rows']))}", _wrapped(notes)]
+    if "recorded" in rows and "recorded_compiled" in rows:
+        parts += [_wrapped(headline.on_recording(rows["recorded"])), _table("recorded_compiled", results["recorded_compiled"])]
+    return "\n\n".join(parts)
 
 
 def _wrapped(text: str) -> str:

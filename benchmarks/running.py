@@ -24,7 +24,7 @@ from fusestep.optim._newton_schulz import has_bfloat16
 Result = dict[str, Any]  # a table's records under "rows", and what they were measured on
 
 PACKAGES = "torch llvmlite triton transformers peft deepspeed bitsandbytes torchao timm torch-optimi prodigyopt"
-PACKAGES += " schedulefree fbgemm-gpu-cpu"
+PACKAGES += " pytorch_optimizer schedulefree fbgemm-gpu-cpu"
 
 
 def measure(name: str, args: argparse.Namespace) -> Result:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks import embeddings, gpu, gpu_code, muon_variants, offload, sharded, small_state, steps, trainer, training
-from benchmarks.layouts import Layout, across, each_peer, fastest_first, side_by_side
+from benchmarks import recorded
+from benchmarks.layouts import Layout, across, each_peer, fastest_first, side_by_side, spread_over
 from benchmarks.races import Rows
 
 
@@ -22,6 +23,9 @@ _EMULATED = (("FUSESTEP_BACKEND", "triton"),)
 # The manual's tables, the most important first.
 _PUBLISHED = [
     Table(training.after_backward, fastest_first),
+    Table(recorded.recorded, spread_over("workload")),
+    Table(recorded.recorded_compiled),
+    Table(recorded.recorded_products, across("workload")),
     Table(steps.reductions, across("workload")),
     Table(small_state.state_bits, across("workload")),
     Table(steps.muon),

@@ -19,6 +19,7 @@ from benchmarks import (
     muon_variants,
     offload,
     publishing,
+    recorded,
     running,
     small_state,
     steps,
@@ -55,6 +56,14 @@ def tiny(monkeypatch):
         measuring: {"TURN_SECONDS": 1e-6, "FEWEST_ROUNDS": 1},
         models: {"GPT2": gpt2, "SMOLLM2": models.SMOLLM2 | llama, "RECOMMENDER": (2, 50, 8)},
         embeddings: {"ROWS": 100, "LOOKUPS": (4, 8), "CYCLE": 16, "BATCHES": (4,), "_FbgemmTables": missing},
+        recorded: {
+            "CHOSEN": {"timm": ["lion"]},
+            "COMPILED": ("lion",),
+            "TRANSFORMER": [(16, 8)] * 64,
+            "WITH_PRODUCTS": {"small": [(16, 8)] * 16},
+            "WORKLOADS": {"policy": [(16, 8)] * 64},
+            "_compiled": missing,
+        },
         muon_variants: {"EXPERTS": (2, 8, 4)},
         small_state: {"SIZES": {"width": 64, "depth": 1}, "BATCHES": (1,), "WAYS": small_state.WAYS[:2]},
         steps: {

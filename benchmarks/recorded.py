@@ -1,0 +1,118 @@
+"""Tables about other packages' optimizers, whose own step is recorded."""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+import fusestep
+from benchmarks import packages
+from benchmarks.contenders import on_shapes, parameters, stepping
+from benchmarks.measuring import seconds_of
+from benchmarks.races import OURS, ROUNDED, Contender, Rows, checked, timed
+from benchmarks.workloads import WORKLOADS, Shapes, among, mlp, transformer_layers
+from fusestep._integrations.recorded import Recorded, reason_of
+
+CHOSEN: dict[str, list[str]] = {}  # names in place of all that the manual lists
+COMPILED = "lion", "adabelief", "lamb"
+TRANSFORMER = transformer_layers(256, 2)
+_RESNET_20 = [(16, 3), *[(16, 16)] * 6, (32, 16), *[(32, 32)] * 5, (64, 32), *[(64, 64)] * 5]
+WITH_PRODUCTS = {
+    "lora": WORKLOADS["lora"],
+    "ResNet-20": [shape for sides in _RESNET_20 for shape in ((*sides, 3, 3), sides[:1], sides[:1])] + mlp(64, 10),
+}
+RATE, SETTLING = 1e-4, 8  # by so many steps, every rule has shown its usual forms
+
+
+def recorded(args: argparse.Namespace) -> Rows:
+    """Each recorded name of timm and pytorch_optimizer, against the faster of its own loop and foreach paths."""
+    names = CHOSEN or {package: packages.listed(package) for package in packages.PACKAGES}
+    for workload in among(args, "lora", "resnet50", "mlp"):
+        for package, name in ((package, name) for package in names for name in names[package]):
+            kind = partial(_made, packages.constructors(package)[name])
+            if row := _race(kind, WORKLOADS[workload], args.seconds / 5):
+                yield {"optimizer": f"{package}'s {name}", "workload": workload} | row
+
+
+def _made(constructor: packages.Constructor, params: list[torch.Tensor], **flags: bool) -> Any:
+    optimizer = constructor([{"params": params}], RATE)
+    for group in optimizer.param_groups:
+        group.update(flags)
+    return optimizer
+
+
+def _race(kind: Callable[..., Any], shapes: Shapes, seconds: float) -> dict[str, Any] | None:
+    """Returns None for a class that fusestep has a rule for. `make test-packages` compares the results."""
+    ours = kind(parameters(shapes))
+    converting = seconds_of(partial(fusestep.convert, ours))
+    if not isinstance(ours, Recorded):
+        return None
+    first = [seconds_of(ours.step) for _ in range(SETTLING)]
+    usual = statistics.median(first)
+    paths = {"loop": False, "foreach": True} if "foreach" in ours.defaults else {"own": None}
+    peers = {label: kind(parameters(shapes), foreach=flag) for label, flag in paths.items()}
+    for peer in peers.values():
+        peer.step()
+        _catch_up(peer)
+    row = {"seconds": timed({OURS: ours.step} | {label: peer.step for label, peer in peers.items()}, seconds)}
+    return row | {"adopting": converting + sum(first) - SETTLING * usual, "on kernels": reason_of(ours) is None}
+
+
+def _catch_up(optimizer: Any) -> None:
+    """Sets its step counts as if it had settled too, which on a large model would take longer than the race."""
+    for holder in (*optimizer.param_groups, *optimizer.state.values()):
+        if isinstance(holder, dict) and "step" in holder:
+            holder["step"] += SETTLING - 1
+
+
+def _converted(kind: Callable[..., Any], params: list[torch.Tensor]) -> Any:
+    return fusestep.convert(kind(params))
+
+
+def _compiled(kind: Callable[..., Any], params: list[torch.Tensor]) -> Contender:
+    return Contender(params, torch.compile(kind(params).step))
+
+
+def recorded_compiled(args: argparse.Namespace) -> Rows:
+    """Three of timm's, against their own step and torch.compile, with what each takes before it is fast."""
+    for name in COMPILED:
+        torch.compiler.reset()
+        kind, waits = partial(_made, packages.constructors("timm")[name]), dict[str, float]()
+        builders = {
+            OURS: stepping(partial(_converted, kind)),
+            "loop": stepping(partial(kind, foreach=False)),
+            "foreach": stepping(partial(kind, foreach=True)),
+            "torch.compile": partial(_compiled, kind),
+        }
+        builders = {label: partial(_timing, build, waits, label) for label, build in builders.items()}
+        steps = checked(on_shapes(TRANSFORMER, builders))
+        for step in (step for step in steps.values() if callable(step) for _ in range(SETTLING - 2)):
+            step()
+        row = {"optimizer": name, "adopting": waits[OURS], "compiling": waits.get("torch.compile", "missing")}
+        yield {"optimizer": name, "seconds": timed(steps, args.seconds)} | row
+
+
+def _timing(build: Any, waits: dict[str, float], label: str, params: list[torch.Tensor]) -> Contender:
+    """Builds a contender that adds the time of its first steps to `waits`."""
+    step, left = build(params).step, SETTLING
+
+    def counted() -> None:
+        nonlocal left
+        if (left := left - 1) < 0:
+            step()
+        else:
+            waits[label] = waits.get(label, 0.0) + seconds_of(step)
+
+    return Contender(params, counted)
+
+
+def recorded_products(args: argparse.Namespace) -> Rows:
+    """timm's Muon, whose Newton-Schulz iteration is recorded too, against its own step."""
+    kind = partial(_made, packages.constructors("timm")["muon"])
+    for workload, shapes in WITH_PRODUCTS.items():
+        makers = on_shapes(shapes, {OURS: stepping(partial(_converted, kind)), "timm": stepping(kind)})
+        times = timed(checked(makers, tolerance=ROUNDED), args.seconds)
+        yield {"optimizer": "timm's Muon", "workload": workload, "seconds": times}

@@ -1,0 +1,565 @@
+"""A class's own step on kernels, beside the same class by itself."""
+
+import copy
+import ctypes
+import gc
+import io
+import pickle
+import random
+import re
+import weakref
+
+import pytest
+import torch
+from interrupting import run_until
+from support import bits, started_scaler
+
+import fusestep
+from fusestep._backends.llvm import jit
+from fusestep._integrations.recorded import learning, reason_of
+
+pytestmark = pytest.mark.gpu
+COUNT, STEPS = 48, 5
+SHAPES = [(6, 4)] * COUNT
+
+
+class Momentum(torch.optim.Optimizer):
+    """Subclasses replace `update`, or a part of it."""
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        with torch.enable_grad():
+            loss = closure and closure()
+        self.begin()
+        for group in self.param_groups:
+            for position, param in enumerate(group["params"]):
+                if param.grad is not None:
+                    state = self.state[param]
+                    if not state:
+                        state.update(step=0, momentum=torch.zeros_like(param))
+                    state["step"] += 1
+                    self.update(param, state, self.rate(group, param, position, state["step"]))
+        return loss
+
+    def begin(self):
+        pass
+
+    def rate(self, group, param, position, step):
+        return group["lr"] / (1 - 0.9**step)
+
+    def update(self, param, state, rate):
+        state["momentum"].mul_(0.9).add_(param.grad, alpha=0.1)
+        param.mul_(1 - 0.01 * rate).sub_(state["momentum"], alpha=rate)
+
+
+class Adam(Momentum):
+    def update(self, param, state, rate):
+        if "square" not in state:
+            state["square"] = torch.zeros_like(param)
+        state["momentum"].lerp_(param.grad, 0.1)
+        state["square"].lerp_(param.grad * param.grad, 0.01)
+        param.addcdiv_(state["momentum"], (state["square"] / (1 - 0.99 ** state["step"])).sqrt() + 1e-8, value=-rate)
+
+
+class Reading(Momentum):
+    def update(self, param, state, rate):
+        super().update(param, state, rate / max(param.grad.norm().item(), 1))
+
+
+def variant(**members):
+    return type("Variant", (Momentum,), members)
+
+
+def pair(kind, shapes=SHAPES, dtype=torch.float32, lr=0.1, **options):
+    """Returns a converted optimizer and a plain one, on equal parameters."""
+    weights = [torch.randn(shape).to(dtype) for shape in shapes]
+    ours, theirs = (kind([torch.nn.Parameter(x.clone()) for x in weights], lr) for _ in range(2))
+    return fusestep.convert(ours, **options), theirs
+
+
+def params_of(optimizer):
+    return optimizer.param_groups[0]["params"]
+
+
+def set_gradients(*optimizers, scale=1.0):
+    for params in zip(*map(params_of, optimizers), strict=True):
+        grad = torch.randn(params[0].shape) * scale
+        for param in params:
+            param.grad = torch.empty_like(param).copy_(grad)
+
+
+def train(*optimizers, steps=STEPS):
+    for step in range(steps):
+        set_gradients(*optimizers)
+        state = torch.get_rng_state()
+        for optimizer in optimizers:
+            torch.set_rng_state(state)
+            random.seed(step)
+            optimizer.step()
+
+
+def all_of(optimizer):
+    params = params_of(optimizer)
+    groups = [{key: x for key, x in group.items() if key != "params"} for group in optimizer.param_groups]
+    shared = {key: x for key, x in optimizer.state.items() if isinstance(key, str)}
+    return params, [p.grad for p in params], [optimizer.state.get(p, {}) for p in params], groups, shared
+
+
+def assert_same(ours, theirs, **tolerances):
+    torch.testing.assert_close(all_of(ours), all_of(theirs), **tolerances)
+
+
+def on_kernels(ran, steps, count=COUNT):
+    """The check of a new recording runs kernels too, on a few copies."""
+    return steps * count <= ran["kernel"] < (steps + 1) * count
+
+
+# What is recorded.
+
+
+def _rebinding(self, param, state, rate):
+    state["momentum"] = 0.9 * state["momentum"] + 0.1 * param.grad
+    param.data = param.data - rate * state["momentum"]
+
+
+def _swapping(self, param, state, rate):
+    state["momentum"], state["last"] = state.get("last", param.grad).clone(), state["momentum"].add_(param.grad)
+    param.sub_(state["momentum"] + state["last"], alpha=rate)
+
+
+def _overwriting(self, param, state, rate):
+    param.grad.add_(param, alpha=0.01)
+    Momentum.update(self, param, state, rate)
+
+
+def _through_views(self, param, state, rate):
+    state["momentum"].view(-1).mul_(0.9).add_(param.grad.flatten())
+    param.t().sub_(state["momentum"].T / param.grad.square().mean(0).sqrt()[:, None], alpha=rate)
+
+
+def _old_forms(self, param, state, rate):
+    state["momentum"].mul_(0.9).add_(0.1, param.grad.data)
+    param.data.addcdiv_(-rate, state["momentum"], param.grad.abs() + 1)
+
+
+def _changing(self, param, state, rate):
+    Momentum.update(self, param, state, rate)
+    if state["step"] % 2:
+        param.lerp_(state.setdefault("slow", param.clone()), 0.5)
+
+
+def _with_a_norm_in_state(self, param, state, rate):
+    if "norm" not in state:
+        state["norm"] = torch.zeros((), device=param.device)
+    state["norm"].lerp_(param.grad.norm(), 0.5)
+    param.sub_(state["momentum"].lerp_(param.grad / state["norm"], 0.1), alpha=rate)
+
+
+def _counting_outside(self):
+    self.calls = getattr(self, "calls", 0) + 1
+    self.state.setdefault("k", torch.zeros(1, device="cpu")).add_(1)
+    self.param_groups[0].setdefault("history", []).append(self.calls)
+
+
+def _summing(self):
+    total = torch.zeros(1, device=params_of(self)[0].device)
+    for param in params_of(self):
+        total += param.grad.square().sum()
+    for param in params_of(self):
+        param.grad /= total.sqrt()
+
+
+RECORDED = {
+    "rebound state and data": {"update": _rebinding},
+    "swapped state": {"update": _swapping},
+    "an overwritten gradient": {"update": _overwriting},
+    "views": {"update": _through_views},
+    "old signatures": {"update": _old_forms},
+    "operations that change": {"update": _changing},
+    "a norm in the state": {"update": _with_a_norm_in_state},
+    "a running sum over all tensors": {"begin": _summing},
+    "counts outside the state": {
+        "begin": _counting_outside,
+        "rate": lambda self, *_: 0.1 / self.calls / self.state["k"].item(),
+    },
+}
+
+
+@pytest.mark.filterwarnings("ignore:This overload")
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_step_is_recorded(name, ran):
+    ours, theirs = pair(variant(**RECORDED[name]))
+    train(ours, theirs)
+    assert reason_of(ours) is None
+    assert on_kernels(ran, STEPS - 1)
+    assert_same(ours, theirs)
+    assert getattr(ours, "calls", 0) == getattr(theirs, "calls", 0)
+
+
+def test_parameters_that_the_step_tells_apart_are_different_kinds(ran):
+    def rate(self, group, param, position, step):
+        return (0.1 if self.names[param].endswith("bias") else 0.2) / param.shape[0] * getattr(param, "factor", 1)
+
+    ours, theirs = pair(variant(rate=rate), [(6, 4), (3, 4)] * COUNT)
+    for optimizer in (ours, theirs):
+        optimizer.names = {p: "bias" if at % 3 else "weight" for at, p in enumerate(params_of(optimizer))}
+        params_of(optimizer)[7].factor = 3
+    train(ours, theirs)
+    assert on_kernels(ran, STEPS - 1, 2 * COUNT)
+    assert_same(ours, theirs)
+
+
+def test_a_gradient_in_another_order_and_a_reshape_that_copies():
+    def update(self, param, state, rate):
+        flat = state["momentum"].reshape(len(param), -1).add_(param.grad.flatten(1))  # no view under channels_last
+        param.sub_(flat.view_as(param) + state["momentum"], alpha=rate)
+
+    ours, theirs = pair(variant(update=update), [(4, 3, 2, 2)] * COUNT)
+    for param in params_of(ours)[::2] + params_of(theirs)[::2]:
+        param.data = param.data.contiguous(memory_format=torch.channels_last)
+    train(ours, theirs)
+    assert reason_of(ours) is None
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_kahan_summation_keeps_its_roundings(dtype, ran):
+    def update(self, param, state, rate):
+        lost = state["momentum"].sub_(param.grad * 2**-14)
+        before = param.clone()
+        lost.add_(before.sub_(param.add_(lost)))
+
+    ours, theirs = pair(variant(update=update), dtype=dtype)
+    train(ours, theirs)
+    assert on_kernels(ran, STEPS - 1)
+    assert_same(ours, theirs, rtol=0, atol=0)
+
+
+@pytest.mark.cpu
+def test_a_scheduler_causes_no_compiling_and_hooks_and_closures_run_once(monkeypatch, ran):
+    ours, theirs = pair(Momentum)
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(x, lambda step: step / 10) for x in (ours, theirs)]
+    calls = []
+    ours.register_step_pre_hook(lambda *_: calls.append("before"))
+    ours.register_step_post_hook(lambda *_: calls.append("after"))
+
+    def closure():
+        calls.append(len(params_of(ours)))
+        set_gradients(ours, theirs)
+        return calls
+
+    for step in range(STEPS):
+        if step == 2:
+            monkeypatch.setattr(jit, "load", None)
+        assert ours.step(closure) is calls
+        theirs.step()
+        for scheduler in schedulers:
+            scheduler.step()
+    assert calls == ["before", COUNT, "after"] * STEPS
+    assert on_kernels(ran, STEPS - 1)
+    assert_same(ours, theirs)
+
+
+EDITS = {
+    "a count": lambda optimizer, param: optimizer.state[param].update(step=100),
+    "no state": lambda optimizer, param: optimizer.state.pop(param),
+    "no gradient": lambda optimizer, param: setattr(param, "grad", None),
+    "a sparse gradient": lambda optimizer, param: setattr(param, "grad", param.grad.to_sparse()),
+    "shared state": lambda optimizer, param: optimizer.state[param].update(momentum=param.grad),
+    "a copied checkpoint": lambda optimizer, param: optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict())),
+    "a parameter less": lambda optimizer, param: params_of(optimizer).pop(),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_between_steps_is_followed(name):
+    ours, theirs = pair(Momentum)
+    train(ours, theirs, steps=3)
+    set_gradients(ours, theirs)
+    for optimizer in (ours, theirs):
+        EDITS[name](optimizer, params_of(optimizer)[5])
+        optimizer.step()
+    assert_same(ours, theirs)
+    train(ours, theirs, steps=2)
+    assert reason_of(ours) is None
+    assert_same(ours, theirs)
+
+
+@pytest.mark.cpu
+def test_a_parameter_that_was_replaced_is_let_go():
+    ours, _ = pair(Momentum)
+    train(ours, steps=3)
+    old = weakref.ref(params_of(ours)[0])
+    params_of(ours)[0] = torch.nn.Parameter(torch.ones(6, 4))
+    ours.state[params_of(ours)[0]] = ours.state.pop(old())
+    train(ours, steps=1)
+    gc.collect()
+    assert old() is None
+
+
+# What is not.
+
+CALLS = 0
+
+
+def _counting_globally(self):
+    global CALLS
+    CALLS += 1
+
+
+def _from_a_neighbour(self, param, state, rate):
+    Momentum.update(self, param, state, rate)
+    param.add_(params_of(self)[0].grad, alpha=0.01)
+
+
+def _aliasing(self, param, state, rate):
+    Momentum.update(self, param, state, rate)
+    state["last"] = param.grad
+
+
+def _keeping(self, param, state, rate):
+    Momentum.update(self, param, state, rate)
+    self.last_norm = param.norm()
+
+
+def _noisy(self, param, state, rate):
+    Momentum.update(self, param, state, rate)
+    param.add_(torch.randn_like(param), alpha=0.01)
+
+
+REFUSED = {
+    r"reads a tensor's value with item, at .*test_recorded.py:\d+": {"rate": lambda self, group, param, *_: 0.1 / param.norm().item()},
+    "calls randn_like": {"update": _noisy},
+    "draws random numbers": {"rate": lambda *_: random.random()},
+    "depends on which others": {"rate": lambda self, group, *_: 1 / len(group["params"])},
+    "combines the values of several": {"update": _from_a_neighbour},
+    "share memory": {"update": _aliasing},
+    "outside its parameters' state": {"update": _keeping},
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_cannot_be_recorded_runs_as_before(reason):
+    ours, theirs = pair(variant(**REFUSED[reason], begin=_counting_outside))
+    train(ours, theirs)
+    assert_same(ours, theirs, rtol=0, atol=0)
+    assert re.search(reason, reason_of(ours))
+    assert re.search(reason, fusestep.explain(ours))
+
+
+@pytest.mark.cpu
+def test_a_global_count_advances_once_a_step():
+    ours, _ = pair(variant(begin=_counting_globally))
+    before = CALLS
+    train(ours)
+    assert before + STEPS == CALLS
+    assert "changes CALLS" in reason_of(ours)
+
+
+@pytest.mark.cpu
+def test_native_code_that_no_mode_sees_is_found_by_its_result():
+    def update(self, param, state, rate):
+        Momentum.update(self, param, state, rate)
+        with torch._C.DisableTorchFunction():  # as a C extension would
+            ctypes.memset(param.data_ptr(), 0, param.nbytes // 2)
+
+    ours, theirs = pair(variant(update=update))
+    train(ours, theirs)
+    assert "is not what its PyTorch calls give" in reason_of(ours)
+    assert_same(ours, theirs, rtol=0, atol=0)
+
+
+HIDDEN = {
+    "by position, from a later step on": lambda self, group, param, position, step: 0.1 * 0.9 ** (position * (step > 3)),
+    "by count, after a rate of zero": lambda self, group, param, position, step: (step > 3) / len(group["params"]),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_dependence_that_shows_only_later_is_noticed(name, ran):
+    ours, theirs = pair(variant(rate=HIDDEN[name]))
+    train(ours, theirs)
+    assert on_kernels(ran, 2)
+    assert_same(ours, theirs)
+
+
+def test_a_step_that_cannot_be_recorded_now_and_then(ran):
+    def update(self, param, state, rate):
+        Momentum.update(self, param, state, rate / (float(param.norm()) if state["step"] == 3 else 1))
+
+    ours, theirs = pair(variant(update=update, begin=_counting_outside))
+    train(ours, theirs)
+    assert on_kernels(ran, STEPS - 2)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.cpu
+def test_an_error_of_the_class_is_raised_as_it_was():
+    def rate(self, group, param, position, step):
+        return 1 / (3 - step)
+
+    ours, _ = pair(variant(rate=rate, begin=_counting_outside))
+    with pytest.raises(ZeroDivisionError):
+        train(ours)
+    assert ours.calls == 3
+
+
+@pytest.mark.cpu
+def test_a_few_tiny_tensors_are_left_to_the_class(ran):
+    ours, theirs = pair(Momentum, SHAPES[:4])
+    train(ours, theirs)
+    assert "as fast" in reason_of(ours)
+    assert not ran["kernel"]
+
+
+@pytest.mark.cpu
+def test_attempts_to_record_grow_rare(monkeypatch):
+    ours, theirs = pair(Momentum)
+    attempts, learn = [], learning.learn
+    monkeypatch.setattr(learning, "learn", lambda *args: attempts.append(1) or learn(*args))
+    for step in range(40):
+        set_gradients(ours, theirs)
+        for optimizer in (ours, theirs):
+            params_of(optimizer)[step].grad = None  # as for experts that a batch has not used
+            optimizer.step()
+    assert len(attempts) <= 10
+    assert_same(ours, theirs)
+
+
+@pytest.mark.cpu
+def test_a_closure_that_is_called_twice_sees_the_real_parameters():
+    class Twice(Momentum):
+        def step(self, closure):
+            loss = super().step(closure)
+            return super().step(closure) + loss
+
+    def closure(optimizer):
+        optimizer.zero_grad()
+        (loss := torch.stack(params_of(optimizer)).square().mean()).backward()
+        return loss
+
+    ours, theirs = pair(Twice)
+    for _ in range(3):
+        assert ours.step(lambda: closure(ours)) == theirs.step(lambda: closure(theirs))
+    assert "calls the closure 2 times" in reason_of(ours)
+
+
+@pytest.mark.cpu
+def test_an_interrupted_replay_is_taken_whole_or_not_at_all():
+    ours, theirs = pair(variant(begin=_counting_outside))
+    train(ours, theirs, steps=2)
+    for line in range(1, 2000, 13):
+        set_gradients(ours, theirs)
+        before = ours.state[params_of(ours)[0]]["step"]
+        is_done = not run_until(line, ours.step)
+        if ours.state[params_of(ours)[0]]["step"] > before:
+            theirs.step()
+        assert_same(ours, theirs)
+        if is_done:
+            break
+
+
+# Step options.
+
+
+@pytest.mark.parametrize("kind", [Momentum, Reading])
+def test_clipping_skipping_and_loss_scaling(kind):
+    ours, theirs = pair(kind, max_grad_norm=0.5)
+    scaler, scale = started_scaler(), 1024.0
+    for step in range(STEPS + 1):
+        set_gradients(ours, theirs)
+        norm = torch.nn.utils.clip_grad_norm_(params_of(theirs), 0.5)
+        for param in params_of(ours):
+            param.grad *= scale
+        if overflows := step in (0, 3):
+            params_of(ours)[3].grad[0, 0] = torch.inf
+        scaler.step(ours)
+        scaler.update()
+        assert ours.step_skipped == overflows
+        if overflows:
+            scale /= 2
+        else:
+            theirs.step()
+            torch.testing.assert_close(ours.grad_norm, norm)
+        ours.zero_grad(), theirs.zero_grad()
+        assert_same(ours, theirs)
+    assert (reason_of(ours) is None) == (kind is Momentum)
+
+
+@pytest.mark.parametrize("options", [{}, {"state_bits": 8}])
+def test_a_step_that_raises_for_a_nan_changes_nothing(options):
+    ours, _ = pair(variant(begin=_counting_outside), [(64, 64)] * 24, nonfinite="raise", **options)
+    train(ours, steps=2)
+    before = copy.deepcopy(all_of(ours)[2:])
+    params_of(ours)[3].grad[0, 0] = torch.nan
+    with pytest.raises(RuntimeError, match="parameter 3 is non-finite"):
+        ours.step()
+    torch.testing.assert_close(all_of(ours)[2:], before, rtol=0, atol=0)
+    assert ours.state[params_of(ours)[0]]["momentum"].nbytes < 4096 * (2 if options else 5)
+
+
+def reloaded(optimizer):
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_full_precision_follows_float32_and_resumes_with_its_bits():
+    ours, _ = pair(Adam, SHAPES[:3], torch.bfloat16, 1e-4, precision="full")
+    exact = Adam([torch.nn.Parameter(p.float()) for p in params_of(ours)], 1e-4)
+    for _ in range(40):
+        for param, wide in zip(params_of(ours), params_of(exact), strict=True):
+            param.grad = torch.rand_like(param) + 1
+            wide.grad = param.grad.float()
+        ours.step(), exact.step()
+    torch.testing.assert_close(params_of(ours), [p.bfloat16() for p in params_of(exact)], rtol=0, atol=1e-5)
+
+    resumed = fusestep.convert(Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)]), precision="full")
+    resumed.load_state_dict(reloaded(ours))
+    train(ours, resumed, steps=2)
+    assert_same(ours, resumed, rtol=0, atol=0)
+    plain = Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)])
+    plain.load_state_dict(reloaded(ours))
+    train(plain, steps=1)
+
+
+def test_small_state_is_small_from_the_first_step_and_loads_without_fusestep(ran):
+    ours, theirs = pair(Adam, [(64, 64), (64, 64), (8,)], lr=0.01, state_bits=8)
+    first = torch.cat([p.detach().flatten() for p in params_of(ours)])
+    for steps in (1, STEPS):
+        train(ours, theirs, steps=steps)
+        state = ours.state[params_of(ours)[0]]
+        assert [state[key].codes.dtype for key in ("momentum", "square")] == [torch.int8, torch.uint8]
+    found, expected = (torch.cat([p.detach().flatten() for p in params_of(x)]) for x in (ours, theirs))
+    assert (found - expected).norm() < 0.1 * (expected - first).norm()
+    assert list(state) == ["step", "momentum", "square"]
+
+    theirs.load_state_dict(reloaded(ours))
+    assert bits(theirs.state[params_of(theirs)[0]]["square"]) == bits(state["square"])
+    ours.state_bits = None
+    assert type(state["square"]) is torch.Tensor
+
+
+@pytest.mark.cpu
+def test_storage_that_cannot_be_honoured_is_refused():
+    optimizer = Reading([torch.nn.Parameter(torch.ones(64, 64))])
+    with pytest.raises(ValueError, match=r"state_bits=8 needs a step that can be recorded.*item"):
+        fusestep.convert(optimizer, state_bits=8)
+    assert type(optimizer) is Reading
+    assert not optimizer.state
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0, "state_bits": 16}])
+def test_a_pickle_goes_on_and_needs_fusestep_only_for_options(options):
+    ours, _ = pair(Adam, [(64, 64)] * 16, **options)
+    train(ours, steps=2)
+    data = pickle.dumps(ours)
+    assert (b"fusestep" in data) == bool(options)
+    for twin in (pickle.loads(data), copy.deepcopy(ours)):
+        assert isinstance(twin, Adam)
+        train(twin, steps=1)
+        assert twin.state[params_of(twin)[0]]["square"].dtype is (torch.bfloat16 if options else torch.float32)
+        assert twin.state[params_of(twin)[0]]["step"] == 3

@@ -454,7 +454,7 @@ def test_an_interrupted_replay_is_taken_whole_or_not_at_all():
     for line in range(1, 2000, 13):
         set_gradients(ours, theirs)
         before = ours.state[params_of(ours)[0]]["step"]
-        is_done = not run_until(line, ours.step)
+        is_done = run_until(line, ours.step) < line
         if ours.state[params_of(ours)[0]]["step"] > before:
             theirs.step()
         assert_same(ours, theirs)

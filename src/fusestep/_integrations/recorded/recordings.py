@@ -13,6 +13,7 @@ from fusestep._compiler.ir import GRAD, PARAM
 from fusestep._integrations.recorded.rehearsals import Actor, Rehearsal
 from fusestep._integrations.recorded.snapshots import is_immutable, without_side_effects
 from fusestep._integrations.recorded.storing import Keeper
+from fusestep._runtime.interrupts import Uninterrupted
 
 
 class Part(NamedTuple):
@@ -43,17 +44,18 @@ def record(
     """Records a step of the parameters that `actors` gives. If those are copies of `originals`, they really step."""
     while True:
         recorder, rehearsal = Recorder(varying, executes=bool(originals)), Rehearsal(optimizer)
-        try:
-            with without_side_effects(optimizer.original):
-                cast = actors()
-                _list_copies(rehearsal, originals, cast)
-                return _recorded(recorder, rehearsal, cast, keeper, has_closure)
-        except Restart:
-            continue
-        except Exception as error:  # the class's own step will raise it again, if it is no fault of the rehearsal's
-            raise Unrecordable(f"it raised {type(error).__name__} while it was recorded: {error}") from error
-        finally:
-            rehearsal.undo()
+        with Uninterrupted():
+            try:
+                with without_side_effects(optimizer.original):
+                    cast = actors()
+                    _list_copies(rehearsal, originals, cast)
+                    return _recorded(recorder, rehearsal, cast, keeper, has_closure)
+            except Restart:
+                continue
+            except Exception as error:  # the class's own step will raise it again, if it is no fault of the rehearsal's
+                raise Unrecordable(f"it raised {type(error).__name__} while it was recorded: {error}") from error
+            finally:
+                rehearsal.undo()
 
 
 def _list_copies(rehearsal: Rehearsal, originals: Sequence[Tensor], actors: Sequence[Actor]) -> None:

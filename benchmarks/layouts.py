@@ -122,9 +122,12 @@ def spread_over(key: str) -> Layout:
             row = {key: value, "names": str(len(ratios)), "on kernels": str(sum(x["on kernels"] for x in chosen))}
             if ratios:
                 row["median"] = f"**{multiple(statistics.median(ratio for ratio, _ in ratios))}**"
-                row |= {label: f"{multiple(ratios[at][0])} {ratios[at][1]}" for label, at in (("least", 0), ("most", -1))}
+                row |= {
+                    label: f"{multiple(ratios[at][0])} {ratios[at][1]}" for label, at in (("least", 0), ("most", -1))
+                }
                 row["adopting: median, most"] = ", ".join(
-                    duration(pick([max(record["adopting"], 0) for record in chosen])) for pick in (statistics.median, max)
+                    duration(pick([max(record["adopting"], 0) for record in chosen]))
+                    for pick in (statistics.median, max)
                 )
             rows.append(row)
         return _cells(rows)

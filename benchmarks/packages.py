@@ -3,6 +3,7 @@
 `python -m benchmarks.packages` writes the table of docs/any-optimizer.md. The tests run the same steps.
 """
 
+import math
 import random
 import re
 import warnings
@@ -23,7 +24,7 @@ Constructor = Callable[..., torch.optim.Optimizer]
 
 PAGE = Path(__file__).parent.parent / "docs/any-optimizer.md"
 PACKAGES = "timm", "pytorch_optimizer"
-SHAPES = [(24, 20)] * 32 + [(12, 6, 3, 3)] * 16 + [(20,)] * 32
+SHAPES = [(24, 20)] * 80 + [(12, 6, 3, 3)] * 32 + [(20,)] * 80
 STEPS = 14  # RAdam changes its rule at the sixth, and Lookahead's period is up to six
 
 
@@ -72,8 +73,10 @@ def run(constructor: Constructor, dtype: torch.dtype, is_converted: bool, values
     generator = torch.Generator("cpu").manual_seed(0)
 
     def drawn(scale: float) -> list[torch.Tensor]:
-        numbers = [torch.randn(shape, generator=generator, device="cpu") * scale for shape in SHAPES]
-        return [x.to(values or dtype).to(torch.get_default_device(), dtype) for x in numbers]
+        sizes = list(map(math.prod, SHAPES))
+        numbers = (torch.randn(sum(sizes), generator=generator, device="cpu") * scale).to(values or dtype)
+        parts = numbers.to(torch.get_default_device(), dtype).split(sizes)
+        return [part.view(shape).clone() for part, shape in zip(parts, SHAPES, strict=True)]
 
     def weights() -> torch.Tensor:
         return torch.cat([param.detach().cpu().double().flatten() for param in params])
@@ -82,7 +85,7 @@ def run(constructor: Constructor, dtype: torch.dtype, is_converted: bool, values
     random.seed(0)
     params = list(map(torch.nn.Parameter, drawn(0.1)))
     first, heard = weights(), list[records.Record]()
-    optimizer = constructor([{"params": params[:48]}, {"params": params[48:], "weight_decay": 0.0}], 0.01)
+    optimizer = constructor([{"params": params[:-80]}, {"params": params[-80:], "weight_decay": 0.0}], 0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(step + 1, 4) / 4 * 0.95**step)
     if is_converted:
         fusestep.convert(optimizer)

@@ -1,7 +1,6 @@
 """Keeps the results, and draws the manual's figures from them: between `<!-- name -->` and `<!-- /name -->`."""
 
 import json
-import re
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -93,7 +92,10 @@ def _headline(results: dict[str, Result]) -> str:
     notes = f"{headline.notes(rows)} Measured with {_machine(result['setup'])}."
     parts = [f"{warning(result)}{markdown(headline.table(result['rows']))}", _wrapped(notes)]
     if "recorded" in rows and "recorded_compiled" in rows:
-        parts += [_wrapped(headline.on_recording(rows["recorded"])), _table("recorded_compiled", results["recorded_compiled"])]
+        parts += [
+            _wrapped(headline.on_recording(rows["recorded"])),
+            _table("recorded_compiled", results["recorded_compiled"]),
+        ]
     return "\n\n".join(parts)
 
 

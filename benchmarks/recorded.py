@@ -31,7 +31,7 @@ def recorded(args: argparse.Namespace) -> Rows:
     """Each recorded name of timm and pytorch_optimizer, against the faster of its own loop and foreach paths."""
     names = CHOSEN or {package: packages.listed(package) for package in packages.PACKAGES}
     for workload in among(args, "lora", "resnet50", "mlp"):
-        for package, name in ((package, name) for package in names for name in names[package]):
+        for package, name in [(key, name) for key, listed in names.items() for name in listed]:
             kind = partial(_made, packages.constructors(package)[name])
             if row := _race(kind, WORKLOADS[workload], args.seconds / 5):
                 yield {"optimizer": f"{package}'s {name}", "workload": workload} | row

@@ -4,8 +4,19 @@ import argparse
 from collections.abc import Callable
 from typing import NamedTuple
 
-from benchmarks import embeddings, gpu, gpu_code, muon_variants, offload, sharded, small_state, steps, trainer, training
-from benchmarks import recorded
+from benchmarks import (
+    embeddings,
+    gpu,
+    gpu_code,
+    muon_variants,
+    offload,
+    recorded,
+    sharded,
+    small_state,
+    steps,
+    trainer,
+    training,
+)
 from benchmarks.layouts import Layout, across, each_peer, fastest_first, side_by_side, spread_over
 from benchmarks.races import Rows
 

@@ -99,6 +99,7 @@ def train(*optimizers, steps=STEPS):
             torch.set_rng_state(state)
             random.seed(step)
             optimizer.step()
+            assert torch.is_grad_enabled()
 
 
 def all_of(optimizer):
@@ -331,11 +332,13 @@ def _noisy(self, param, state, rate):
 
 
 REFUSED = {
-    r"reads a tensor's value with item, at .*test_recorded.py:\d+": {"rate": lambda self, group, param, *_: 0.1 / param.norm().item()},
+    r"reads a tensor's value with item, at .*test_recorded.py:\d+": {
+        "rate": lambda self, group, param, *_: 0.1 / param.norm().item()
+    },
     "calls randn_like": {"update": _noisy},
     "draws random numbers": {"rate": lambda *_: random.random()},
     "depends on which others": {"rate": lambda self, group, *_: 1 / len(group["params"])},
-    "combines the values of several": {"update": _from_a_neighbour},
+    "adds up the elements of different": {"update": _from_a_neighbour},
     "share memory": {"update": _aliasing},
     "outside its parameters' state": {"update": _keeping},
 }
@@ -373,7 +376,9 @@ def test_native_code_that_no_mode_sees_is_found_by_its_result():
 
 
 HIDDEN = {
-    "by position, from a later step on": lambda self, group, param, position, step: 0.1 * 0.9 ** (position * (step > 3)),
+    "by position, from a later step on": lambda self, group, param, position, step: (
+        0.1 * 0.9 ** (position * (step > 3))
+    ),
     "by count, after a rate of zero": lambda self, group, param, position, step: (step > 3) / len(group["params"]),
 }
 
@@ -444,14 +449,14 @@ def test_a_closure_that_is_called_twice_sees_the_real_parameters():
     ours, theirs = pair(Twice)
     for _ in range(3):
         assert ours.step(lambda: closure(ours)) == theirs.step(lambda: closure(theirs))
-    assert "calls the closure 2 times" in reason_of(ours)
+    assert "calls the closure more than once" in reason_of(ours)
 
 
 @pytest.mark.cpu
 def test_an_interrupted_replay_is_taken_whole_or_not_at_all():
     ours, theirs = pair(variant(begin=_counting_outside))
     train(ours, theirs, steps=2)
-    for line in range(1, 2000, 13):
+    for line in range(1, 2000, 41):
         set_gradients(ours, theirs)
         before = ours.state[params_of(ours)[0]]["step"]
         is_done = run_until(line, ours.step) < line

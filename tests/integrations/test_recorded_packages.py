@@ -1,4 +1,4 @@
-"""Optimizers of timm and pytorch_optimizer, each beside itself under a scheduler. `make test-packages` runs them all."""
+"""Optimizers of timm and pytorch_optimizer, each beside itself under a scheduler. `make test-packages` runs all."""
 
 import os
 
@@ -17,7 +17,9 @@ IN_BOTH_DTYPES = {"adamwlegacy", "radabelief", "madgrad", "novograd"}
 ON_GPUS = {"lamb", "adamwlegacy", "muon"}
 IS_WHOLE = bool(os.environ.get("ALL_PACKAGES"))
 CASES = [
-    pytest.param(package, name, dtype, marks=[pytest.mark.gpu] * (IS_WHOLE or name in ON_GPUS), id=f"{package}-{name}-{label}")
+    pytest.param(
+        package, name, dtype, marks=[pytest.mark.gpu] * (IS_WHOLE or name in ON_GPUS), id=f"{package}-{name}-{label}"
+    )
     for package in packages.PACKAGES
     for name in (packages.constructors(package) if IS_WHOLE else SHARE[package])
     for label, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16))
@@ -76,6 +78,10 @@ def assert_as_accurate(ours, theirs, exact, dtype):
     sizes = [packages.SHAPES.count(shape) * torch.Size(shape).numel() for shape in shapes]
     columns = (values.split(sizes) for values in (ours.last, theirs.last, exact.last, exact.first))
     for found, expected, true, first in zip(*columns, strict=True):
-        error, allowed, rounding = (found - true).abs(), 3 * (expected - true).abs(), torch.finfo(dtype).eps * true.abs()
+        error, allowed, rounding = (
+            (found - true).abs(),
+            3 * (expected - true).abs(),
+            torch.finfo(dtype).eps * true.abs(),
+        )
         assert error.quantile(0.75) <= allowed.quantile(0.75) + rounding.quantile(0.75)
         assert error.norm() <= allowed.norm() + rounding.norm() + 1e-3 * (true - first).norm()

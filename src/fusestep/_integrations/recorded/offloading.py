@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusestep._integrations.recorded.stepping import after_first_call
+from fusestep._integrations.recorded.unrecorded import after_first_call
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.offload.twins import can_have_twin
 from fusestep._runtime.options import StepOptions

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -68,7 +69,7 @@ class Rehearsal:
             stand_in[param] = values
         replaced = {name: attributes[name] for name in WITHOUT_HOOKS if name in attributes}
         arguments = () if closure is None else (self._closure if closure is True else closure,)
-        step = step_without_hooks(optimizer.original)
+        step, grad_mode = step_without_hooks(optimizer.original), torch.is_grad_enabled()
         try:
             attributes.update(WITHOUT_HOOKS, state=stand_in)
             for group, params in zip(groups, chosen, strict=True):
@@ -78,6 +79,7 @@ class Rehearsal:
             is_intact = optimizer.state is stand_in and optimizer.param_groups is groups
             listed = [list(map(id, group["params"])) for group in groups]
         finally:
+            torch.set_grad_enabled(grad_mode)  # a mode that has given up also refuses the end of a `no_grad` block
             for group, params in zip(groups, whole, strict=False):
                 group["params"] = params
             for name in WITHOUT_HOOKS:
@@ -87,8 +89,8 @@ class Rehearsal:
         is_intact &= listed == [list(map(id, params)) for params in chosen]
         if not (is_intact and all(stand_in.get(param) is values for _, param, values in actors)):
             raise Unrecordable("it replaces its groups' parameters, or their dicts of state")
-        if closure is True and self._closure_calls != 1:
-            raise Unrecordable(f"it calls the closure {self._closure_calls} times")
+        if closure is True and not self._closure_calls:
+            raise Unrecordable("it does not call the closure")
         if not (result is LOSS or is_immutable(result)):
             raise Unrecordable(f"it returns a {type(result).__name__}")
         if shared or len(stand_in) > len(actors):
@@ -111,6 +113,8 @@ class Rehearsal:
 
     def _closure(self) -> Loss:
         self._closure_calls += 1
+        if self._closure_calls > 1:
+            raise Unrecordable("it calls the closure more than once")
         return LOSS
 
     def undo(self) -> None:

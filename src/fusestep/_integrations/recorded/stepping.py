@@ -7,30 +7,26 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
-from fusestep._compiler.frontend.recording.formulas import Formula
 from fusestep._compiler.frontend.recording.recorder import Recorder, Restart
-from fusestep._compiler.passes.scaling import Pass, clip_factor, reciprocal
 from fusestep._integrations.recorded import learning
 from fusestep._integrations.recorded.rehearsals import LOSS, ClosureCalled, Rehearsal
 from fusestep._integrations.recorded.replays import Outcome, Replay
-from fusestep._integrations.recorded.storing import Keeper, signature_of
-from fusestep._native import _C, Path, Plan, Reason
-from fusestep._ops.gradients import gradients_of
+from fusestep._integrations.recorded.storing import Keeper
+from fusestep._integrations.recorded.unrecorded import after_first_call, prepare_gradients, step_with_closure
+from fusestep._native import _C, Plan, Reason
 from fusestep._runtime import records
-from fusestep._runtime.distributed import sharding
-from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.groups import name_of, params_of
 from fusestep._runtime.interrupts import Uninterrupted
-from fusestep._runtime.measuring import is_set, measure
+from fusestep._runtime.measuring import is_set
 from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import plan_kinds
 from fusestep._runtime.state.storage import Storage
 from fusestep._runtime.step import step as run_step
-from fusestep._runtime.tensor_list import SCALE
 from fusestep._torch_internals.modes import is_recording
 from fusestep._torch_internals.recording import step_without_hooks
 from fusestep.optim._offload import seen_from_host
@@ -41,10 +37,6 @@ _STEPS_FOR_AN_ATTEMPT = 32  # so many replays make up for one
 _STEPS_BEFORE_GIVING_UP = 4  # the first few may differ from all others
 _UNSUITED = Reason.OVERLAP | Reason.STORAGE | Reason.INDIRECT | Reason.DEVICE | Reason.NO_KERNEL
 _FIRST_STEP = "its first step, which makes the state, is its own"
-
-
-class _Skipped(BaseException):
-    """Leaves the class's step from within its closure."""
 
 
 class Stepper:
@@ -152,37 +144,34 @@ class Stepper:
             raise Unrecordable("a tracer is recording")
         try:
             _check_attributes(optimizer)
-            groups, params = optimizer.param_groups, params_of(optimizer.param_groups)
+            params = params_of(groups := optimizer.param_groups)
             digest, states = _C.fingerprint(params, optimizer.state)
             key = digest, has_closure, [len(group["params"]) for group in groups]
-            has_shared_state = len(optimizer.state) > len(states) - states.count(None)
             for at, (known, replay) in enumerate(self._replays):
-                if known == key:
-                    rehearsal = Rehearsal(optimizer, has_shared_state)
-                    if outcome := replay.rehearse(rehearsal, states, self.keeper, has_closure):
-                        self._replays.insert(0, self._replays.pop(at))
-                        self._attempts = max(self._attempts - 1 / _STEPS_FOR_AN_ATTEMPT, 0.0)
-                        return self._apply(optimizer, options, replay, rehearsal, outcome, states)
-        except Unrecordable:
-            self._count_attempt(has_failed=True)
-            raise
-
-        if self.copies:  # learning reads the weights
-            self.copies.wait()
-        self.keeper.look_at(params)
-        if not (self._has_stepped or any(states) or self.keeper.is_active):
-            raise Unrecordable(_FIRST_STEP)  # whose kernels would serve only once
-        try:
-            replay, rehearsal = learning.learn(optimizer, self.keeper, self._varying, has_closure), Rehearsal(optimizer)
-            if not (outcome := replay.rehearse(rehearsal, states, self.keeper, has_closure)):
+                if known == key and (outcome := self._replay(optimizer, options, replay, states, has_closure)):
+                    self._replays.insert(0, self._replays.pop(at))
+                    self._attempts = max(self._attempts - 1 / _STEPS_FOR_AN_ATTEMPT, 0.0)
+                    return outcome.result
+            replay = self._learn(optimizer, params, states, has_closure)
+            if not (outcome := self._replay(optimizer, options, replay, states, has_closure)):
                 raise Unrecordable("it does something else each time that it runs")
-            result = self._apply(optimizer, options, replay, rehearsal, outcome, states)
-        except Unrecordable:
-            self._count_attempt(has_failed=True)
+        except Unrecordable as refusal:
+            if refusal.args != (_FIRST_STEP,):
+                self._count_attempt(has_failed=True)
             raise
         self._replays = [(key, replay), *self._replays[: _MOST_REPLAYS - 1]]
         self._count_attempt(has_failed=False)
-        return result
+        return outcome.result
+
+    def _learn(self, optimizer: Any, params: list[Tensor], states: list[Any], has_closure: bool) -> Replay:
+        identities = list(map(id, params))  # what is known of other parameters would keep their memory
+        self._replays = [known for known in self._replays if list(map(id, known[1].params)) == identities]
+        self.keeper.look_at(params)
+        if not (self._has_stepped or any(states) or self.keeper.is_active):
+            raise Unrecordable(_FIRST_STEP)  # whose kernels would serve only once
+        if self.copies:  # learning reads the weights
+            self.copies.wait()
+        return learning.learn(optimizer, self.keeper, self._varying, has_closure)
 
     def _count_attempt(self, has_failed: bool) -> None:
         """An attempt takes as long as many steps, so they must grow rare unless they pay."""
@@ -193,50 +182,67 @@ class Stepper:
             self._pause = 2 ** int(self._attempts - _FREE_ATTEMPTS + 3)
             self.reason = self.reason if has_failed else "its operations change too often"
 
+    def _replay(
+        self, optimizer: Any, options: StepOptions, replay: Replay, states: list[Any], has_closure: bool
+    ) -> Outcome | None:
+        """Takes the step, or returns None and changes nothing if it is not the one that was recorded."""
+        with Uninterrupted():
+            rehearsal = Rehearsal(optimizer, len(optimizer.state) > len(states) - states.count(None))
+            if outcome := replay.rehearse(rehearsal, states, self.keeper, has_closure):
+                self._apply(optimizer, options, replay, rehearsal, outcome, states)
+        return outcome
+
     def _apply(
         self, optimizer: Any, options: StepOptions, replay: Replay, rehearsal: Rehearsal, outcome: Outcome, states: Any
-    ) -> Any:
+    ) -> None:
         """Runs the kernels of a step that has been rehearsed. Unless they write, the rehearsal is taken back."""
         keeper, groups, plan = self.keeper, optimizer.param_groups, None
-        with Uninterrupted():
-            try:
-                live = replay.with_new_state(outcome, states, keeper) if replay.makes_state else optimizer.state
-                plan = plan_kinds(
-                    replay.params, replay.kind_numbers, outcome.kinds, live, keeper.counters, options.passes
-                )
-                if plan.flagged_count:
-                    _check_suits(plan, groups)
-                optimizer._step_result = result = run_step(
-                    plan, options, groups, live, keeper.counters, copies=self.copies
-                )
-                # The class counts its steps in Python, so the host has to know of a skip.
-                is_skipped = options.may_skip and is_set(result.statistics.skips())
-            except BaseException as error:
-                if plan and plan.has_written:
-                    raise
-                rehearsal.undo()
-                if isinstance(error, Exception):  # the class's own step may do without what is missing
-                    raise Unrecordable(str(error)) from error
+        try:
+            live = replay.with_new_state(outcome, states, keeper) if replay.makes_state else optimizer.state
+            plan = plan_kinds(replay.params, replay.kind_numbers, outcome.kinds, live, keeper.counters, options.passes)
+            if plan.flagged_count:
+                _check_suits(plan, groups)
+            result = run_step(plan, options, groups, live, keeper.counters, copies=self.copies)
+        except BaseException as error:
+            if plan and plan.has_written:
                 raise
-            keeper.has_encoded |= keeper.is_active and plan.has_written
-            if is_skipped:
-                rehearsal.undo()
-                optimizer._step_result = result  # which is among the attributes that were put back
-                return outcome.result
+            rehearsal.undo()
+            # The class may do without what is missing, such as a kernel or the shapes of flattened parameters.
+            if isinstance(error, Exception) and options.nonfinite != "raise":
+                raise Unrecordable(str(error)) from error
+            raise
+        keeper.has_encoded |= keeper.is_active and plan.has_written
+        if options.may_skip and is_set(result.statistics.skips()):  # the class counts in Python, so the host must know
+            rehearsal.undo()
+        else:
             if live is not optimizer.state:
                 for param, state in live.items():
                     if state:
                         optimizer.state.setdefault(param, {}).update(state)
                 states = list(map(optimizer.state.get, replay.params))
             replay.store_numbers(outcome, states, optimizer.state, keeper)
-        if records.listeners:
-            records.report(plan, optimizer)
-        return outcome.result
+            if records.listeners:
+                records.report(plan, optimizer)
+        optimizer._step_result = result
 
     def _step_as_class(
         self, optimizer: Any, options: StepOptions, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Runs the class's own step, on gradients that are first unscaled and clipped in place."""
+        """Runs the class's own step, unless the options say to skip it."""
+        if self.copies:
+            self.copies.begin()
+        if options is PLAIN:
+            return self._call_class(optimizer, *args, **kwargs)
+        if not callable(closure := args[0] if args else kwargs.get("closure")):
+            return self._call_class(optimizer, *args, **kwargs) if prepare_gradients(optimizer, options) else None
+
+        def step(given: Any) -> Any:
+            others = {name: value for name, value in kwargs.items() if name != "closure"}
+            return self._call_class(optimizer, given, *args[1:], **others)
+
+        return step_with_closure(step, closure, optimizer, options, self.begins_with_closure(optimizer))
+
+    def _call_class(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.keeper.is_active and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -245,33 +251,7 @@ class Stepper:
             )
         if self.keeper.has_encoded:
             self.keeper.decode(optimizer.state)
-        if self.copies:
-            self.copies.begin()
-        step = step_without_hooks(optimizer.original)
-        if options is PLAIN:
-            result = step(optimizer, *args, **kwargs)
-        elif not callable(closure := args[0] if args else kwargs.get("closure")):
-            if not _prepare_gradients(optimizer, options):
-                return None
-            result = step(optimizer, *args, **kwargs)
-        else:
-            losses = []
-
-            def preparing() -> Any:
-                losses.append(closure())
-                if not _prepare_gradients(optimizer, options):
-                    raise _Skipped
-                return losses[-1]
-
-            try:
-                if self.begins_with_closure(optimizer):  # so that a skipped step is not even begun
-                    with torch.enable_grad():
-                        given = after_first_call(preparing, preparing())
-                else:
-                    given = preparing
-                result = step(optimizer, given, *args[1:], **{k: x for k, x in kwargs.items() if k != "closure"})
-            except _Skipped:
-                return losses[0]
+        result = step_without_hooks(optimizer.original)(optimizer, *args, **kwargs)
         self._has_stepped, self._steps_as_class = True, self._steps_as_class + 1
         if self.on_giving_up and self._steps_as_class == _STEPS_BEFORE_GIVING_UP:
             self.on_giving_up(optimizer, str(self.reason))
@@ -279,12 +259,6 @@ class Stepper:
             count = sum(param.grad is not None for param in params_of(optimizer.param_groups))
             listener(records.Record(optimizer, count, 0, True))
         return result
-
-
-def after_first_call(closure: Callable[[], Any], loss: Any) -> Callable[[], Any]:
-    """Returns a closure that has been called once already."""
-    pending = [loss]
-    return lambda: pending.pop() if pending else closure()
 
 
 def _check_attributes(optimizer: Any) -> None:
@@ -303,21 +277,3 @@ def _check_suits(plan: Plan, groups: Any) -> None:
                 "shares memory with another tensor" if entry.reasons & Reason.OVERLAP else "is out of a kernel's reach"
             )
             raise Unrecordable(f"{name_of(entry.param, groups, entry.group)}, its gradient or its state {cause}")
-
-
-def _prepare_gradients(optimizer: Any, options: StepOptions) -> bool:
-    """Measures, unscales and clips the gradients. Returns False, and changes none, if the step is to be skipped."""
-    groups, signature = optimizer.param_groups, signature_of(Formula((), (), (), 0))
-    params, numbers = params_of(groups), [index for index, group in enumerate(groups) for _ in group["params"]]
-    plan = plan_kinds(params, numbers, [(signature, (), index) for index in range(len(groups))], {})
-    ranks = sharding.localize(plan, options, groups, None) if is_distributed() else None
-    optimizer._step_result = result = measure(plan, options, groups, ranks)
-    statistics = result.statistics
-    if options.may_skip and is_set(statistics.skips()):
-        return False
-    factor = reciprocal(statistics.scale)
-    if options.passes & Pass.CLIP:
-        factor = factor * clip_factor(statistics.max_norm, statistics.unscaled_norm())
-    if not isinstance(factor, float) or factor != 1:
-        gradients_of(params, SCALE, Path.KERNEL).rewrite(factor)
-    return True

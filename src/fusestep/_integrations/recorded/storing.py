@@ -32,8 +32,11 @@ class Keeper:
         self.has_encoded = False  # whether any state may be stored otherwise than the class would
         self.is_active = False  # whether the storage makes a difference to any parameter
 
-    def look_at(self, params: Iterable[Tensor]) -> None:
-        """Finds out whether it is active. `precision` is not, for float32 parameters."""
+    def look_at(self, params: Sequence[Tensor]) -> None:
+        """Forgets all other parameters, and finds out whether it is active. `precision` is not, for float32."""
+        identities = set(map(id, params))
+        for key in [key for key in self.dtypes if id(key[0]) not in identities]:
+            del self.dtypes[key]
         is_asked = self.storage != Storage()
         self.is_active = is_asked and (self.has_encoded or any(self.codecs_for(p) is not AS_IN_PYTORCH for p in params))
 
@@ -67,7 +70,6 @@ class Keeper:
                 for key, value in state.items():
                     state[key] = self.plain(param, key, value)
         self.has_encoded = False
-        self.dtypes.clear()
 
     def save(self, optimizer: Any, checkpoint: dict[str, Any]) -> None:
         """A hook that leaves only plain tensors in a checkpoint, none narrower than the class's own."""
@@ -77,7 +79,6 @@ class Keeper:
 
     def load(self, optimizer: Any, checkpoint: Mapping[str, Any]) -> None:
         """Follows PyTorch's loader, which rounds all state to its parameter's dtype, and puts the digits back."""
-        self.dtypes.clear()
         for param, key in _saved_keys(optimizer.param_groups, checkpoint):
             state = optimizer.state[param]
             for name, saved in checkpoint["state"][key].items() if self.codecs_for(param).weight is not AS_IS else ():

@@ -56,10 +56,10 @@ def notes(tables: dict[str, list[Record]]) -> str:
 def on_recording(records: list[Record]) -> str:
     """Returns the sentences above the table of other packages' optimizers."""
     _, *rows = spread_over("workload")(records)
-    medians = " and ".join(f"{median} on {workload}" for workload, _, _, median, *_ in rows if workload in RECORDED)
-    text = "[Other packages' optimizers](docs/any-optimizer.md) are recorded from their own code. Over"
-    text += f" {rows[0][1]} names of timm and pytorch_optimizer, the median gain is {medians}."
-    return f"{text} Three of timm's on a small transformer, against their own step and `torch.compile`:"
+    medians = " and ".join(f"{median} on {workload} ({count} names)" for workload, count, _, median, *_ in rows if workload in RECORDED)
+    text = "[Other packages' optimizers](docs/any-optimizer.md) are recorded from their own code."
+    text += f" For those of timm and pytorch_optimizer, the median gain is {medians}."
+    return f"{text} Three of timm's on one transformer layer, against their own step and `torch.compile`:"
 
 
 def chart_data(records: list[Record], is_loaded: bool) -> str:

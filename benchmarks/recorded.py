@@ -18,7 +18,7 @@ from fusestep._integrations.recorded import Recorded, reason_of
 
 CHOSEN: dict[str, list[str]] = {}  # names in place of all that the manual lists
 COMPILED = "lion", "adabelief", "lamb"
-TRANSFORMER = transformer_layers(256, 2)
+TRANSFORMER = transformer_layers(384, 1)
 _RESNET_20 = [(16, 3), *[(16, 16)] * 6, (32, 16), *[(32, 32)] * 5, (64, 32), *[(64, 64)] * 5]
 WITH_PRODUCTS = {
     "lora": WORKLOADS["lora"],
@@ -30,8 +30,9 @@ RATE, SETTLING = 1e-4, 8  # by so many steps, every rule has shown its usual for
 def recorded(args: argparse.Namespace) -> Rows:
     """Each recorded name of timm and pytorch_optimizer, against the faster of its own loop and foreach paths."""
     names = CHOSEN or {package: packages.listed(package) for package in packages.PACKAGES}
+    every = [(package, name) for package, listed in names.items() for name in listed]
     for workload in among(args, "lora", "resnet50", "mlp"):
-        for package, name in [(key, name) for key, listed in names.items() for name in listed]:
+        for package, name in every[:: 1 if workload == "lora" or args.workloads else 3]:
             kind = partial(_made, packages.constructors(package)[name])
             if row := _race(kind, WORKLOADS[workload], args.seconds / 5):
                 yield {"optimizer": f"{package}'s {name}", "workload": workload} | row

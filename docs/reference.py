@@ -26,7 +26,8 @@ class AsUsersSeeIt(griffe.Extension):
         self.functions.append(func)
 
     def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
-        for name in [name for name in cls.attributes if name.startswith("_")]:  # they would pass for dataclass fields
+        # Private ones would pass for dataclass fields. Inherited ones cannot be deleted here.
+        for name in [name for name in cls.attributes if name.startswith("_") and name in cls.members]:
             cls.del_member(name)
 
         for function in list(cls.functions.values()):

@@ -32,7 +32,8 @@ def recorded(args: argparse.Namespace) -> Rows:
     names = CHOSEN or {package: packages.listed(package) for package in packages.PACKAGES}
     every = [(package, name) for package, listed in names.items() for name in listed]
     for workload in among(args, "lora", "resnet50", "mlp"):
-        for package, name in every[:: 1 if workload == "lora" or args.workloads else 3]:
+        is_whole = workload == "lora" or args.workloads
+        for package, name in every if is_whole else [pair for pair in every[::3] if "muon" not in pair[1]]:
             kind = partial(_made, packages.constructors(package)[name])
             if row := _race(kind, WORKLOADS[workload], args.seconds / 5):
                 yield {"optimizer": f"{package}'s {name}", "workload": workload} | row

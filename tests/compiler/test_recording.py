@@ -7,7 +7,7 @@ from torch.nn import functional
 import fusestep
 from fusestep._integrations.recorded import costs, reason_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated, pytest.mark.exhaustive]
 
 
 def _masked(x, y):

@@ -18,7 +18,7 @@ import fusestep
 from fusestep._backends.llvm import jit
 from fusestep._integrations.recorded import learning, reason_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 COUNT, STEPS = 48, 5
 SHAPES = [(6, 4)] * COUNT
 
@@ -92,12 +92,12 @@ def set_gradients(*optimizers, scale=1.0):
 
 
 def train(*optimizers, steps=STEPS):
-    for step in range(steps):
+    for _ in range(steps):
         set_gradients(*optimizers)
-        state = torch.get_rng_state()
+        seed = int(torch.randint(2**31, ()))
         for optimizer in optimizers:
-            torch.set_rng_state(state)
-            random.seed(step)
+            torch.manual_seed(seed)
+            random.seed(seed)
             optimizer.step()
             assert torch.is_grad_enabled()
 
@@ -519,7 +519,8 @@ def test_full_precision_follows_float32_and_resumes_with_its_bits():
             param.grad = torch.rand_like(param) + 1
             wide.grad = param.grad.float()
         ours.step(), exact.step()
-    torch.testing.assert_close(params_of(ours), [p.bfloat16() for p in params_of(exact)], rtol=0, atol=1e-5)
+    # Within one rounding. In plain bfloat16, steps of 1e-4 would move no weight above 0.03.
+    torch.testing.assert_close([p.float() for p in params_of(ours)], params_of(exact), rtol=2**-8, atol=1e-5)
 
     resumed = fusestep.convert(Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)]), precision="full")
     resumed.load_state_dict(reloaded(ours))

@@ -5,7 +5,9 @@ import os
 import pytest
 import torch
 
+import fusestep
 from benchmarks import packages
+from fusestep._integrations.recorded import reason_of
 
 # Between them: counts in ints, tensors and groups; foreach and stacks; rows and columns; a sum over all tensors; rules
 # that change; overwritten gradients; matrix products; and steps that read a value, draw numbers or hold objects.
@@ -14,12 +16,9 @@ SHARE = {
     "pytorch_optimizer": ["lamb", "ranger", "madgrad", "schedulefreeadamw", "laprop", "prodigy", "spam"],
 }
 IN_BOTH_DTYPES = {"adamwlegacy", "radabelief", "madgrad", "novograd"}
-ON_GPUS = {"lamb", "adamwlegacy", "muon"}
 IS_WHOLE = bool(os.environ.get("ALL_PACKAGES"))
 CASES = [
-    pytest.param(
-        package, name, dtype, marks=[pytest.mark.gpu] * (IS_WHOLE or name in ON_GPUS), id=f"{package}-{name}-{label}"
-    )
+    pytest.param(package, name, dtype, id=f"{package}-{name}-{label}")
     for package in packages.PACKAGES
     for name in (packages.constructors(package) if IS_WHOLE else SHARE[package])
     for label, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16))
@@ -53,6 +52,24 @@ def test_a_converted_optimizer_steps_as_it_did(package, name, dtype, ran):
         return
     assert ran["kernel"] >= ours.steps_on_kernels * len(packages.SHAPES)
     assert_as_accurate(ours, theirs, packages.run(constructor, torch.float64, False, values=dtype), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "tolerance"), [("lamb", 1e-4), pytest.param("muon", 0.05, marks=pytest.mark.exhaustive)])
+def test_a_clipped_step_takes_the_kernels_of_any_device(name, tolerance, ran):
+    """On a GPU, timm takes its foreach path. Muon's products are in bfloat16."""
+    first = torch.randn(96, 8, 6)
+    ours, theirs = ([torch.nn.Parameter(x.clone()) for x in first] for _ in range(2))
+    converted, plain = (packages.constructors("timm")[name]([{"params": params}], 0.01) for params in (ours, theirs))
+    fusestep.convert(converted, max_grad_norm=0.5)
+    for _ in range(3):
+        for left, right, grad in zip(ours, theirs, torch.randn_like(first), strict=True):
+            left.grad, right.grad = grad.clone(), grad.clone()
+        torch.nn.utils.clip_grad_norm_(theirs, 0.5)
+        converted.step(), plain.step()
+    assert reason_of(converted) is None
+    assert ran["kernel"] >= 2 * len(first)
+    assert (torch.stack(ours) - torch.stack(theirs)).norm() < tolerance * (torch.stack(theirs) - first).norm()
 
 
 def outline(optimizer):

@@ -7,31 +7,39 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from fusestep._compiler.frontend.recording.expressions import Unrecordable
+from fusestep._compiler.frontend.recording.expressions import Extra, Unrecordable
+from fusestep._compiler.frontend.recording.formulas import Formula
 from fusestep._compiler.frontend.recording.recorder import Form
 
 NO_GAIN = "its own step is as fast, on so few tensors"
 
 # A call on a tiny tensor and the Python around it, on a CPU and on a GPU.
 _OPERATION = {Form.SINGLE: (2.4, 8.0), Form.FOREACH: (1.2, 0.6), Form.STACKED: (0.0, 0.0)}
-_ELEMENT = 1.5e-4, 4e-6  # in one operation
+_ELEMENT = 2.5e-4, 4e-6  # in one operation
 _KERNEL_AS_OPERATIONS = 2  # a kernel takes as long for an element as so many operations
 _THEIR_PARAMETER = 0.5
+_NARROW_PRODUCT = 25.0  # on a CPU, what a product in 16 bits takes beyond one in float32
 
 _REPLAY = 100.0
 _ROLE = 15.0  # for each parameter that stands for a kind
 _CALL = 4.0  # for each call that is followed, with the class's own Python
 _PARAMETER, _MATRIX = 0.6, 8.0
-_MARGIN = 1.2
+_MARGIN = 1.1
 
-_USUAL_OPERATIONS, _USUAL_CALLS = 12, 15
+_USUAL_OPERATIONS, _USUAL_CALLS = 20, 20
 
 Operations = Mapping[tuple[int | None, Form, int], int]  # how many there are, by their parameter, form and size
 
 
-def check_gain(params: Sequence[Tensor], operations: Operations, calls: int, roles: int, matrices: int = 0) -> None:
+def check_gain(
+    params: Sequence[Tensor], operations: Operations, calls: int, roles: int, formulas: Sequence[Formula] = ()
+) -> None:
     """Raises unless a replay clearly pays. It follows so many calls, for so many parameters."""
-    theirs, ours = 0.0, _REPLAY + _ROLE * roles + _CALL * calls + _PARAMETER * len(params) + _MATRIX * matrices
+    theirs, ours = 0.0, _REPLAY + _ROLE * roles + _CALL * calls + _PARAMETER * len(params)
+    for param, formula in zip(params, formulas, strict=False):
+        dtypes = [term.label.dtype for term in formula.terms if term.op is Extra.PRODUCT]
+        ours += _MATRIX * bool(dtypes)
+        theirs += _NARROW_PRODUCT * sum(dtype.itemsize == 2 for dtype in dtypes) * param.is_cpu
     for (position, form, size), count in operations.items():
         if position is not None:
             on_gpu = not params[position].is_cpu

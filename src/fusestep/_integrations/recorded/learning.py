@@ -79,8 +79,8 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
     if any(graph.is_staged for graph in graphs) and is_split_over_ranks(params):
         raise Unrecordable("it takes sums over parameters that are sharded")
     if not keeper.is_active:
-        with_products = sum(len(alike) for alike, graph in zip(members, graphs, strict=True) if graph.matrix_calls)
-        costs.check_gain(params, whole.recorder.operations, len(short.recorder.calls), len(positions), with_products)
+        formulas = [part.formula for part in whole.parts]
+        costs.check_gain(params, whole.recorder.operations, len(short.recorder.calls), len(positions), formulas)
     elif any(key in WEIGHT_KEYS for part in short.parts for key in part.actor.state):
         raise Unrecordable("its state has a key that `precision` needs")
     kinds = [Kind(alike, keeper.codecs_for(params[alike[0]]), parts[alike[0]]) for alike in members]

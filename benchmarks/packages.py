@@ -34,13 +34,13 @@ def constructors(package: str) -> dict[str, Constructor]:
     if package == "timm":
         with timm_optimizers() as timm:
             names = timm.list_optimizers(exclude_filters=["bnb*", "fused*"])  # those are other packages' classes
-            return {name: partial(_of_timm, timm, name) for name in names}
+            return {name: partial(of_timm, timm, name) for name in names}
     from pytorch_optimizer.optimizer import OPTIMIZERS
 
     return {name: partial(_of_pytorch_optimizer, kind) for name, kind in sorted(OPTIMIZERS.items())}
 
 
-def _of_timm(timm: Any, name: str, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+def of_timm(timm: Any, name: str, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
     return timm.create_optimizer_v2(groups, name, lr=lr, weight_decay=0.01)
 
 

@@ -12,7 +12,8 @@ import fusestep
 from benchmarks import packages
 from benchmarks.contenders import on_shapes, parameters, stepping
 from benchmarks.measuring import seconds_of
-from benchmarks.races import OURS, ROUNDED, Contender, Rows, checked, timed
+from benchmarks.races import FACTORS, MISSING, OURS, ROUNDED, Contender, Rows, checked, timed
+from benchmarks.references import timm_optimizers
 from benchmarks.workloads import WORKLOADS, Shapes, among, mlp, transformer_layers
 from fusestep._integrations.recorded import Recorded, reason_of
 
@@ -80,21 +81,25 @@ def _compiled(kind: Callable[..., Any], params: list[torch.Tensor]) -> Contender
 
 def recorded_compiled(args: argparse.Namespace) -> Rows:
     """Three of timm's, against their own step and torch.compile, with what each takes before it is fast."""
-    for name in COMPILED:
-        torch.compiler.reset()
-        kind, waits = partial(_made, packages.constructors("timm")[name]), dict[str, float]()
-        builders = {
-            OURS: stepping(partial(_converted, kind)),
-            "loop": stepping(partial(kind, foreach=False)),
-            "foreach": stepping(partial(kind, foreach=True)),
-            "torch.compile": partial(_compiled, kind),
-        }
-        builders = {label: partial(_timing, build, waits, label) for label, build in builders.items()}
-        steps = checked(on_shapes(TRANSFORMER, builders))
-        for step in (step for step in steps.values() if callable(step) for _ in range(SETTLING - 2)):
-            step()
-        row = {"optimizer": name, "adopting": waits[OURS], "compiling": waits.get("torch.compile", "missing")}
-        yield {"optimizer": name, "seconds": timed(steps, args.seconds)} | row
+    with timm_optimizers() as timm:  # which Dynamo imports by name
+        for name in COMPILED:
+            yield {"optimizer": name} | _race_compiled(partial(_made, partial(packages.of_timm, timm, name)), args.seconds)
+
+
+def _race_compiled(kind: Callable[..., Any], seconds: float) -> dict[str, Any]:
+    torch.compiler.reset()
+    waits: dict[str, float] = {}
+    builders = {
+        OURS: stepping(partial(_converted, kind)),
+        "loop": stepping(partial(kind, foreach=False)),
+        "foreach": stepping(partial(kind, foreach=True)),
+        "torch.compile": partial(_compiled, kind),
+    }
+    steps = checked(on_shapes(TRANSFORMER, {x: partial(_timing, build, waits, x) for x, build in builders.items()}))
+    for step in (step for step in steps.values() if callable(step) for _ in range(SETTLING - len(FACTORS))):
+        step()
+    waited = {"adopting": waits[OURS], "compiling": waits.get("torch.compile", MISSING)}
+    return {"seconds": timed(steps, seconds)} | waited
 
 
 def _timing(build: Any, waits: dict[str, float], label: str, params: list[torch.Tensor]) -> Contender:

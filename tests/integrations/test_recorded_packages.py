@@ -51,6 +51,10 @@ def test_a_converted_optimizer_steps_as_it_did(package, name, dtype, ran):
         torch.testing.assert_close(ours.last, theirs.last, rtol=0, atol=0, equal_nan=True)
         return
     assert ran["kernel"] >= ours.steps_on_kernels * len(packages.SHAPES)
+    if "muon" in name and dtype is torch.float32:
+        # Its products are in bfloat16 whatever the weights are, so float64 is no reference. Each of 15 rounds.
+        assert (ours.last - theirs.last).norm() < 15**0.5 * 2**-8 * (theirs.last - theirs.first).norm()
+        return
     assert_as_accurate(ours, theirs, packages.run(constructor, torch.float64, False, values=dtype), dtype)
 
 

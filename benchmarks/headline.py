@@ -56,7 +56,9 @@ def notes(tables: dict[str, list[Record]]) -> str:
 def on_recording(records: list[Record]) -> str:
     """Returns the sentences above the table of other packages' optimizers."""
     _, *rows = spread_over("workload")(records)
-    medians = " and ".join(f"{median} on {workload} ({count} names)" for workload, count, _, median, *_ in rows if workload in RECORDED)
+    medians = " and ".join(
+        f"{median} on {workload} ({count} names)" for workload, count, _, median, *_ in rows if workload in RECORDED
+    )
     text = "[Other packages' optimizers](docs/any-optimizer.md) are recorded from their own code."
     text += f" For those of timm and pytorch_optimizer, the median gain is {medians}."
     return f"{text} Three of timm's on one transformer layer, against their own step and `torch.compile`:"

@@ -83,7 +83,9 @@ def recorded_compiled(args: argparse.Namespace) -> Rows:
     """Three of timm's, against their own step and torch.compile, with what each takes before it is fast."""
     with timm_optimizers() as timm:  # which Dynamo imports by name
         for name in COMPILED:
-            yield {"optimizer": name} | _race_compiled(partial(_made, partial(packages.of_timm, timm, name)), args.seconds)
+            yield {"optimizer": name} | _race_compiled(
+                partial(_made, partial(packages.of_timm, timm, name)), args.seconds
+            )
 
 
 def _race_compiled(kind: Callable[..., Any], seconds: float) -> dict[str, Any]:

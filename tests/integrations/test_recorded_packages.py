@@ -10,12 +10,12 @@ from benchmarks import packages
 from fusestep._integrations.recorded import reason_of
 
 # Between them: counts in ints, tensors and groups; foreach and stacks; rows and columns; a sum over all tensors; rules
-# that change; overwritten gradients; matrix products; and steps that read a value, draw numbers or hold objects.
+# that change; overwritten gradients; matrix products; and steps that read a value or hold an optimizer.
 SHARE = {
-    "timm": ["adamwlegacy", "lamb", "adafactor", "radabelief", "muon", "novograd", "kron"],
+    "timm": ["adamwlegacy", "lamb", "adafactor", "radabelief", "muon", "novograd"],
     "pytorch_optimizer": ["lamb", "ranger", "madgrad", "schedulefreeadamw", "laprop", "prodigy", "spam"],
 }
-IN_BOTH_DTYPES = {"adamwlegacy", "radabelief", "madgrad", "novograd"}
+IN_BOTH_DTYPES = {"adamwlegacy", "radabelief", "madgrad"}
 IS_WHOLE = bool(os.environ.get("ALL_PACKAGES"))
 CASES = [
     pytest.param(package, name, dtype, id=f"{package}-{name}-{label}")
@@ -59,7 +59,9 @@ def test_a_converted_optimizer_steps_as_it_did(package, name, dtype, ran):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "tolerance"), [("lamb", 1e-4), pytest.param("muon", 0.05, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("lamb", 1e-4), pytest.param("muon", 0.05, marks=pytest.mark.exhaustive)]
+)
 def test_a_clipped_step_takes_the_kernels_of_any_device(name, tolerance, ran):
     """On a GPU, timm takes its foreach path. Muon's products are in bfloat16."""
     first = torch.randn(96, 8, 6)

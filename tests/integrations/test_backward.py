@@ -453,15 +453,35 @@ def test_recomputation_may_ask_an_updated_weight_for_its_dtype_and_shape():
     assert list(map(bits, twins)) == [bits(early), bits(late)]
 
 
-@pytest.mark.parametrize("clip", [fusestep.clip_grad_norm_, fusestep.clip_grad_value_, nn.utils.clip_grad_norm_])
+def clip_with_norm(params, limit, clip=nn.utils.clip_grads_with_norm_):
+    clip(iter(params), limit, torch.ones(()))
+
+
+def clip_with_accelerate(params, limit):
+    accelerate = pytest.importorskip("accelerate")
+    try:
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.clip_grad_norm_(iter(params), limit)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+CLIPS = [fusestep.clip_grad_norm_, fusestep.clip_grad_value_, nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_]
+
+
+@pytest.mark.parametrize("clip", [*CLIPS, clip_with_norm, clip_with_accelerate])
 def test_clipping_afterwards_is_an_error(clip):
     params = parameters(3)
+    if clip is clip_with_accelerate:
+        pytest.importorskip("accelerate")  # which a script does before its first block
     with step_in_backward(optimizer := SGD.ours(params)):
         params[0].sum().backward()
     with pytest.raises(RuntimeError, match=r"step_in_backward has applied.*max_tensor_norm"):
         clip(params, 1.0)
     optimizer.zero_grad()
+    (10 * params[0]).sum().backward()
     clip(params, 1.0)
+    assert clip is clip_with_norm or params[0].grad.max() <= 1
 
 
 def test_a_block_around_each_backward_of_an_accumulation_is_an_error():

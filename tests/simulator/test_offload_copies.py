@@ -168,6 +168,27 @@ def test_ctrl_c_leaves_a_whole_step_or_none():
         assert torch.equal(*params) and (params[0][0] != before) == (optimizer.state[params[1]]["step"].item() > count)
 
 
+def test_a_step_after_ctrl_c_counts_each_gradient_once():
+    param = torch.zeros(4, requires_grad=True)
+    optimizer = fusestep.optim.SGD([param], 1.0, offload=True)
+
+    def accumulate():
+        param.detach().zero_()
+        for _ in range(2):
+            with fusestep.offload_gradients(optimizer):
+                param.sum().backward()
+        param.sum().backward()
+
+    for _ in range(2):  # the first step compiles
+        accumulate()
+        lines = run_until(None, optimizer.step)
+    for line in range(1, lines, 3):
+        accumulate()
+        run_until(line, optimizer.step)
+        optimizer.step()
+        assert param.tolist() == [-3] * 4, line
+
+
 def test_a_recording_is_checked_on_weights_that_have_arrived(monkeypatch):
     """On the NaN of new memory, a wrong recording would agree with its class."""
 

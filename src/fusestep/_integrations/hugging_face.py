@@ -221,7 +221,7 @@ class _NextZeroGrad:
 
     def __call__(self, set_to_none: bool = True) -> None:
         vars(self.model).pop("zero_grad", None)
-        zeroing.reset(self.params(self.model), set_to_none)
+        zeroing.zero_grad(self.params(self.model), set_to_none)
 
     def __reduce__(self) -> Any:
         """If an error came before that call, the model can still be copied and saved."""

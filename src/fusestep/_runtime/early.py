@@ -1,6 +1,7 @@
-"""What an optimizer remembers of a step inside `backward()`, until the loop reaches `step()` or `zero_grad()`."""
+"""What is remembered of gradients that left `p.grad` during `backward()`, until `step()` or `zero_grad()`."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
@@ -88,13 +89,20 @@ def has_unconfirmed_steps() -> bool:
     return len(_unconfirmed) + len(offloading) > 0
 
 
+def reset_offloaded(params: Iterable[Tensor], set_to_none: bool) -> None:
+    """Does `zero_grad` for those of these parameters' gradients that `offload_gradients` has moved."""
+    identities = set(map(id, params))
+    for twins in offloading:
+        twins.zero_grad(set_to_none, identities)
+
+
 def require_not_freed(params: list[Tensor]) -> None:
     """Raises if a block has applied or moved these parameters' gradients, since clipping them would do nothing."""
     for twins in offloading:
         if not {id(twin.param) for twin in twins.holding()}.isdisjoint(map(id, params)):
             raise RuntimeError(
                 "offload_gradients has moved these gradients to the host, where only the step can clip them. Remove "
-                "this call, and set optimizer.max_grad_norm"
+                "this call, and set optimizer.max_grad_norm. In Trainer or Lightning, use fusestep.take_over"
             )
     for step in _unconfirmed:
         freed = {id(param) for param, _, _ in step.freed}

@@ -19,6 +19,8 @@ _optimizer_module = import_module("torch.optim.optimizer")
 _global_pre_hooks = _optimizer_module._global_optimizer_pre_hooks
 _global_post_hooks = _optimizer_module._global_optimizer_post_hooks
 is_profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+# `clip_grad_norm_` ends in the first.
+_CLIPPING_FUNCTIONS = torch.nn.utils.clip_grad._clip_grads_with_norm_, torch.nn.utils.clip_grad.clip_grad_value_
 _SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 
 
@@ -194,14 +196,20 @@ _UNCOMPILING_MODULES = uncompiled.__module__, "torch._compile", "torch._dynamo.e
 
 @functools.cache
 def check_before_clipping(check: Callable[[list[torch.Tensor]], None]) -> None:
-    """From now on, PyTorch's `clip_grad_norm_` calls `check` with its parameters, by whichever name it was imported."""
-    module = torch.nn.utils.clip_grad
-    scale = module._clip_grads_with_norm_
+    """From now on, PyTorch's functions that clip call `check` with their parameters first.
 
-    @functools.wraps(scale)
+    Each is a wrapper that turns autograd off. What it wraps is replaced, so earlier imports get the check too.
+    """
+    for function in _CLIPPING_FUNCTIONS:
+        for cell in getattr(function, "__closure__", None) or ():
+            if cell.cell_contents is getattr(function, "__wrapped__", cell):
+                cell.cell_contents = _checking_first(check, cell.cell_contents)
+
+
+def _checking_first(check: Callable[[list[torch.Tensor]], None], clip: Callable[..., None]) -> Callable[..., None]:
     def checked(parameters: Any, *args: Any, **kwargs: Any) -> None:
-        if not is_dynamo_compiling() and isinstance(parameters, list):
-            check(parameters)
-        scale(parameters, *args, **kwargs)
+        if not is_dynamo_compiling():
+            check(parameters := [parameters] if isinstance(parameters, torch.Tensor) else list(parameters))
+        clip(parameters, *args, **kwargs)
 
-    module._clip_grads_with_norm_ = checked
+    return checked

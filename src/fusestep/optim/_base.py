@@ -343,7 +343,7 @@ class Base(Optimizer):
         if self._early_step:
             self._early_step = self._early_step.before_zeroing(set_to_none)
         if self._step_options["offload"]:
-            self._twins.drop_gradients()
+            self._twins.zero_grad(set_to_none)
         params = params_of(self.param_groups)
         if is_profiling():
             with torch.profiler.record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):

@@ -27,7 +27,7 @@ _DEEPEST = 4  # containers within containers
 
 
 def offload_refusal(optimizer: Any) -> str | None:
-    """Returns why the class could reach a device's parameters past their stand-ins, or None."""
+    """Returns an error message if the optimizer keeps its parameters where stand-ins cannot replace them, or None."""
     identities = set(map(id, filter(can_have_twin, params_of(optimizer.param_groups))))
     swapped = {id(x) for group in optimizer.param_groups for x in (group, group["params"])} | {id(optimizer.state)}
 
@@ -51,7 +51,7 @@ def offload_refusal(optimizer: Any) -> str | None:
 
 
 def move_all_state(groups: Groups, states: Mapping[Tensor, Any], twins: Twins, to_host: bool) -> None:
-    """Follows a new value of `offload`."""
+    """Moves the state to the host, or back to its parameters' devices, when `offload` is assigned."""
     if not to_host:
         twins.clear()
     for param in filter(can_have_twin, params_of(groups)):
@@ -60,10 +60,14 @@ def move_all_state(groups: Groups, states: Mapping[Tensor, Any], twins: Twins, t
 
 @contextmanager
 def seen_from_host(optimizer: Any, has_values: bool, writes: bool = False) -> Iterator[None]:
-    """Under `offload`, shows the parameters as a step would see them, to code outside a step.
+    """Under `offload`, puts stand-ins in the parameters' place, for code outside a step that makes or reads state.
 
-    Only with `has_values` do those that are trained have their values, and with `writes` the device gets them back.
-    Dense gradients never have theirs.
+    They are uninitialized, and so are their dense gradients.
+
+    Args:
+        optimizer: as for `on_twins`.
+        has_values: copies the weights to the stand-ins, except frozen ones that have no state.
+        writes: copies those weights back at the end.
     """
     if not optimizer._step_options["offload"]:
         yield
@@ -97,7 +101,7 @@ def seen_from_host(optimizer: Any, has_values: bool, writes: bool = False) -> It
 
 @contextmanager
 def switching_to(optimizer: Any, mode: str) -> Iterator[None]:
-    """Goes around another package's `train()` or `eval()`, which may move the weights toward their state."""
+    """Brings the weights to the host for another package's `train()` or `eval()`, which may write them."""
     # Trainers call `train()` for each batch, and only a change of mode is worth the copies.
     with nullcontext() if optimizer._twins.mode == mode else seen_from_host(optimizer, has_values=True, writes=True):
         yield
@@ -123,6 +127,7 @@ def on_twins(
     """
     groups, states, twins = optimizer.param_groups, optimizer.state, optimizer._twins
     twins.require_whole_gradients()
+    twins.supply_zeros()
     held = {id(twin.param) for twin in twins.holding()}
     params = [
         param
@@ -143,16 +148,18 @@ def on_twins(
         return
 
     exact = set(map(id, params_of(list(filter(takes_float32, groups))))) if held else set()
-    copies = Copies(stepped, _give_gradients(stepped, twins, exact))
+    with Uninterrupted():  # or the next step could add a gradient to its sum again
+        copies = Copies(stepped, _give_gradients(stepped, twins, exact))
     try:
         copies.start()
         with standing_in(groups, optimizer._parameter_tables(), [(twin.param, twin.stand_in) for twin in stepped]):
             yield copies
-        twins.drop_gradients()  # also after a skipped step, since the model's own `zero_grad()` cannot reach them
+        twins.drop_gradients()  # also after a skipped step, since a loop's own `p.grad = None` cannot reach them
     finally:
-        copies.finish()
-        if copies.has_begun:
-            twins.drop_gradients()
+        with Uninterrupted():  # or the device could miss weights whose state has moved on
+            if copies.has_begun:
+                twins.drop_gradients()
+            copies.finish()
     if copies.has_begun and options.passes & Pass.STORE_UNSCALED:  # the step has unscaled only the twins'
         gradients_of([twin.param for twin in stepped], SCALE, Path.KERNEL).rewrite(reciprocal(options.scale))
 
@@ -163,7 +170,7 @@ def _give_gradients(stepped: list[Twin], twins: Twins, exact: set[int]) -> dict[
     """Gives each stand-in its gradient. Returns those that have yet to be copied, by the stand-in's identity."""
     for twin in stepped:
         if twin.held and twin.param.grad is not None:  # from a `backward()` outside the blocks
-            twins.take_gradient(twin)
+            twins.take_gradient(twin.param)
     twins.release_gradients()
     on_device = {}
     for twin in stepped:

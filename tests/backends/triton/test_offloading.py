@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from counting import Ran
-from support import ADAMW, PACKAGED_TYPICAL, PRODIGY, SCHEDULE_FREE, SGD, TYPICAL, Case
+from support import ADAMW, PACKAGED_TYPICAL, PRODIGY, SCHEDULE_FREE, SGD, TYPICAL, Case, Lion
 
 import fusestep
 from fusestep import optim
@@ -330,6 +330,48 @@ def test_a_failed_backward_is_not_counted_twice():
     pair.optimizer.zero_grad()
     pair.train(1, offloads=True)
     pair.check()
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("zeroed_by", ["optimizer", "adopted", "module", "patched module", "function"])
+def test_zero_grad_reaches_the_host(zeroed_by, set_to_none):
+    """A batch is dropped. Only with zeros does the parameter that then goes unused still follow its momentum."""
+    pair = Pair(SGD, shapes=[(3,), (4,)])
+    if zeroed_by == "adopted":
+        pair.peer, pair.optimizer = Lion(pair.on_host, lr=0.1), Lion(pair.params, lr=0.1)
+        recorded.adopt(pair.peer, {})
+        recorded.adopt(pair.optimizer, {"offload": True})
+    pair.train(1, offloads=True)
+    pair.backward(math.nan, offloads=True)
+    module = torch.nn.Module()
+    module._parameters.update(first=pair.params[0], second=pair.params[1])
+    with fusestep.patch() if zeroed_by == "patched module" else nullcontext():
+        owner = module if "module" in zeroed_by else pair.optimizer
+        fusestep.zero_grad(module, set_to_none) if zeroed_by == "function" else owner.zero_grad(set_to_none)
+    pair.peer.zero_grad(set_to_none)
+    pair.on_host[0].sum().backward()
+    with fusestep.offload_gradients(pair.optimizer):
+        pair.params[0].sum().backward()
+    pair.step()
+    pair.check()
+
+
+def test_complex_gradients_add_up():
+    param = torch.zeros(2, dtype=torch.complex64, requires_grad=True)
+    optimizer = optim.SGD([param], 1.0, offload=True)
+    for _ in range(3):
+        with fusestep.offload_gradients(optimizer):
+            param.backward(torch.full_like(param, 1 + 2j))
+    optimizer.step()
+    assert param.tolist() == [-3 - 6j] * 2
+
+
+def test_offload_is_turned_off_inside_a_block():
+    pair = Pair(SGD)
+    with fusestep.offload_gradients(pair.optimizer):
+        pair.optimizer.offload = False
+        pair.train(1)
+    torch.testing.assert_close(pair.params, pair.on_host, check_device=False)
 
 
 def test_explain():

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusestep._integrations.backward import refusals
+from fusestep._integrations.backward import guards, refusals
 from fusestep._integrations.backward.buckets import Buckets
 from fusestep._runtime.arguments import read_number
-from fusestep._runtime.early import EarlyStep, require_not_freed
+from fusestep._runtime.early import EarlyStep
 from fusestep._runtime.failed_steps import UnfinishedStep
 from fusestep._runtime.options import StepOptions
 from fusestep._torch_internals.modes import remove_function_mode, uncompiled
-from fusestep._torch_internals.optimizers import check_before_clipping, note_step_for_schedulers
+from fusestep._torch_internals.optimizers import note_step_for_schedulers
 from fusestep._torch_internals.tensors import remove_accumulation_hooks
 from fusestep.optim._base import Base
 
@@ -63,7 +63,7 @@ class _Block(TorchFunctionMode):
         if limit is not None and not limit > 0:
             raise ValueError(f"max_tensor_norm must be positive or None, but is {max_tensor_norm!r}")
         optimizer._follow_groups()
-        check_before_clipping(require_not_freed)
+        guards.guard_clipping()
         self.early_step = optimizer._early_step  # the last block's, until this one's step begins
         updated = self.early_step.updated() if isinstance(self.early_step, UnfinishedStep) else []
         self.optimizer, self.buckets = optimizer, Buckets(optimizer, limit, updated)

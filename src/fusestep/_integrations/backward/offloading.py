@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._integrations.backward import refusals
+from fusestep._integrations.backward import guards, refusals
 from fusestep._integrations.wrappers import innermost
 from fusestep._runtime import early
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.offload.twins import Twins
 from fusestep._torch_internals.modes import uncompiled
-from fusestep._torch_internals.optimizers import check_before_clipping
 from fusestep._torch_internals.tensors import remove_accumulation_hooks
 
 
@@ -23,7 +22,7 @@ def offload_gradients(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Inside it, `backward()` moves each gradient to the host as soon as it is complete, and frees it on the GPU.
 
     The gradients of several blocks add up there, in float32. `optimizer.step()` then clips them by their total norm or
-    skips, as its options say, and uses them up. `optimizer.zero_grad()` drops them; the model's `zero_grad()` cannot.
+    skips, as its options say, and uses them up. The optimizer's or the model's `zero_grad()` drops them.
     Sparse gradients, and those of parameters on the CPU, stay in `p.grad`.
 
     Args:
@@ -48,15 +47,15 @@ class _Block:
         self.twins: Twins = optimizer._twins
         self.twins.require_whole_gradients()
         trainable = [param for param in params_of(optimizer.param_groups) if param.requires_grad]
-        self.twin_of = {id(twin.param): twin for twin in self.twins.of(trainable, optimizer.param_groups)}
-        self.params = [twin.param for twin in self.twin_of.values()]
+        self.params = [twin.param for twin in self.twins.of(trainable, optimizer.param_groups)]
         self.has_gradients = self.is_finished = False
         self._lock = threading.Lock()  # autograd has a thread for each GPU
 
     @uncompiled
     def open(self) -> None:
         refusals.claim(self.params, self, "offload_gradients")
-        check_before_clipping(early.require_not_freed)
+        guards.guard_clipping()
+        guards.guard_zeroing()
         early.offloading.add(self.twins)
         for param in self.params:
             param.register_post_accumulate_grad_hook(self._move)
@@ -66,12 +65,13 @@ class _Block:
         if param.grad is not None and not param.grad.is_sparse:
             with self._lock:
                 self.has_gradients = True
-                self.twins.take_gradient(self.twin_of[id(param)])
+                self.twins.take_gradient(param)
 
     @uncompiled
     def close(self) -> None:
         """Undoes whatever the block has set up, however far that came. It may be called again."""
         remove_accumulation_hooks(self.params, self._move)
         self.twins.release_gradients()
-        self.twins.is_cut_short |= self.has_gradients and not self.is_finished
+        if self.has_gradients and not self.is_finished:
+            self.twins.note_failed_backward()
         refusals.release(self)

@@ -67,7 +67,7 @@ class Recorded:
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
         """Does what the class does, and drops the gradients that `offload_gradients` has moved."""
         optimizer: Any = self
-        self._stepper.twins.drop_gradients()
+        self._stepper.twins.zero_grad(args[0] if args else kwargs.get("set_to_none", True))
         return self.original.zero_grad(optimizer, *args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

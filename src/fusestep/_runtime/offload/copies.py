@@ -35,9 +35,9 @@ class Copies:
     """Brings weights and gradients to their twins, and the weights back."""
 
     def __init__(self, twins: list[Twin], gradients: dict[int, Tensor]) -> None:
-        """`gradients` has those to copy, by their stand-in's identity."""
+        """`gradients` maps the id of a stand-in to the gradient on the device that is to be copied for it."""
         self._gradients = gradients
-        self.has_begun = False  # to write to the twins
+        self.has_begun = False  # whether the step may have written to a twin
         self._buckets: list[_Bucket] = []
         filling: dict[object, _Bucket] = {}
         for twin in twins:
@@ -65,7 +65,7 @@ class Copies:
             bucket.arrival.hold_host()
 
     def measure(self, plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | None) -> StepResult:
-        """Measures the gradients that are on a device there, which is quick, so that no bucket waits for the last."""
+        """Takes the norm from the gradients on the device, so that the first bucket need not wait for the last copy."""
         if self._gradients:
             twins = {id(twin.stand_in): twin for bucket in self._buckets for twin in bucket.twins}
             changes = [
@@ -78,7 +78,7 @@ class Copies:
         return result._replace(statistics=Statistics(*map(float, result.statistics)))  # for the host's kernels
 
     def parts_of(self, plan: Plan) -> list[Part]:
-        """Returns a plan's entries in parts, each between the wait for its tensors and the copy of its weights."""
+        """Splits a plan by bucket. Each part waits for its tensors, is stepped, and sends its weights back."""
         staged = plan.staged_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.is_staged}
         # Sums over all tensors, stacks of matrices and collectives each take their entries together.
         if plan.matrix_count or any(graph.totals for graph in staged) or (staged and spans_ranks(plan)):

@@ -13,13 +13,13 @@ def has_streams(device: torch.device) -> bool:
 
 
 class Done(NamedTuple):
-    """The end of some copies."""
+    """Marks the end of some copies, for the host or the device to wait for."""
 
     event: torch.cuda.Event | None = None
     device_stream: torch.cuda.Stream | None = None  # the stream that was current when they were started
 
     def hold_host(self) -> None:
-        """Returns when they have ended."""
+        """Blocks the host until the copies have ended."""
         if self.event:
             self.event.synchronize()
 
@@ -30,7 +30,7 @@ class Done(NamedTuple):
 
 
 class Lane:
-    """One direction between one device and the host."""
+    """A stream for copies in one direction between one device and the host."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

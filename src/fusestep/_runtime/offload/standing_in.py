@@ -16,7 +16,7 @@ Tables = Sequence[MutableMapping[Any, Any]]  # each key may be a parameter, or a
 
 @contextmanager
 def standing_in(groups: Groups, tables: Tables, pairs: list[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    """Inside it, the second of each pair is in the groups, and is a key of the tables, in place of the first.
+    """Inside it, each (parameter, stand-in) pair's stand-in replaces its parameter in the groups and the tables' keys.
 
     Assigning to `param.data` would be simpler, but on another device that drops the hooks of DDP.
     """

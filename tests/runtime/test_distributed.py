@@ -43,6 +43,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fusestep
 from fusestep import optim
+from fusestep._integrations.recorded import reason_of
 
 MANUAL = Path(__file__).parents[2] / "docs/distributed.md"
 LIMIT = 0.05  # low enough that every step clips
@@ -881,3 +882,30 @@ def saves_with_an_idle_rank(options):
 @pytest.mark.parametrize("options", [{"max_grad_norm": 1.0}, {"nonfinite": "skip"}], ids=str)
 def test_a_rank_that_has_had_no_gradient_can_save(on, options):
     on(2, saves_with_an_idle_rank, options)
+
+
+def recorded_on_shards(name, takes_kernels):
+    from benchmarks.packages import constructors
+
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    first = torch.randn(64, 5, 4)  # the ranks get different numbers of rows
+    ours = [nn.Parameter(distribute_tensor(x.clone(), mesh, [Shard(0)])) for x in first]
+    theirs = [nn.Parameter(x.clone()) for x in first]
+    converted, plain = (constructors("timm")[name]([{"params": params}], 0.01) for params in (ours, theirs))
+    fusestep.convert(converted, max_grad_norm=LIMIT)
+    ran = Ran()
+    for _ in range(3):
+        for sharded, whole, grad in zip(ours, theirs, torch.randn_like(first), strict=True):
+            sharded.grad, whole.grad = distribute_tensor(grad.clone(), mesh, [Shard(0)]), grad
+        norm = nn.utils.clip_grad_norm_(theirs, LIMIT)
+        converted.step(), plain.step()
+    torch.testing.assert_close(converted.grad_norm, norm)
+    torch.testing.assert_close([param.full_tensor() for param in ours], theirs)
+    assert (reason_of(converted) is None) == takes_kernels
+    assert ran["kernel"] >= 2 * len(ours)  # or they clip
+
+
+@pytest.mark.parametrize(("name", "takes_kernels"), [("adamwlegacy", True), ("cadamw", False)])
+def test_a_recorded_optimizer_steps_shards_unless_it_sums_over_them(on, name, takes_kernels):
+    on(2, recorded_on_shards, name, takes_kernels)

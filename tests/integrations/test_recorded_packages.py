@@ -51,11 +51,16 @@ def test_a_converted_optimizer_steps_as_it_did(package, name, dtype, ran):
         torch.testing.assert_close(ours.last, theirs.last, rtol=0, atol=0, equal_nan=True)
         return
     assert ran["kernel"] >= ours.steps_on_kernels * len(packages.SHAPES)
-    if "muon" in name and dtype is torch.float32:
-        # Its products are in bfloat16 whatever the weights are, so float64 is no reference. Each of 15 rounds.
-        assert (ours.last - theirs.last).norm() < 15**0.5 * 2**-8 * (theirs.last - theirs.first).norm()
-        return
-    assert_as_accurate(ours, theirs, packages.run(constructor, torch.float64, False, values=dtype), dtype)
+    distance, moved = (ours.last - theirs.last).norm(), (theirs.last - theirs.first).norm()
+    if dtype is torch.bfloat16:
+        assert_as_accurate(ours, theirs, packages.run(constructor, torch.float32, False, values=dtype), dtype)
+    elif "muon" in name or "adafactorbv" in name:
+        # These keep products or momentum in bfloat16 even beside float64 weights. Each of 15 products rounds.
+        assert distance < 15**0.5 * 2**-8 * moved
+    elif name == "fadam":  # which raises for float64
+        assert distance < 1e-5 * moved
+    else:
+        assert_as_accurate(ours, theirs, packages.run(constructor, torch.float64, False, values=dtype), dtype)
 
 
 @pytest.mark.gpu

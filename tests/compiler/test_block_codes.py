@@ -298,8 +298,19 @@ def test_what_each_optimizer_keeps(case):
     assert list(forms(case.ours(parameters(SIZE), state_bits=16)).values()) == halves
 
 
-def test_what_goes_into_a_matrix_stage_keeps_16_bits():
-    assert forms(optim.Muon(parameters((64, 64)), state_bits=8)) == {"momentum_buffer": HALF}
+def test_what_goes_into_a_function_of_matrices_keeps_16_bits_except_in_muon():
+    class Mapped(optim.Base):
+        state_slots = {"x": optim.rules.PerElement()}
+
+        @staticmethod
+        def update_rule(param, grad, state):
+            state["x"] = state["x"].lerp(grad, 0.1)
+            return param - optim.rules.map_matrices(torch.tril, state["x"])
+
+    assert forms(Mapped(parameters((64, 64)), state_bits=8)) == {"x": HALF}
+    assert forms(optim.NorMuon(parameters((64, 64)), state_bits=8))["momentum_buffer"] == HALF
+    for splits in (1, 2):
+        assert forms(optim.Muon(parameters((64, 64)), state_bits=8, splits=splits)) == {"momentum_buffer": SIGNED}
 
 
 def average(param, grad, state, *, beta: Fraction = 0.9):

@@ -264,8 +264,9 @@ def test_full_precision_follows_float32():
     assert not torch.equal(narrow, start)
 
 
-@pytest.mark.parametrize("state_bits", [16, 8])
-def test_small_state_has_16_bits(state_bits, ran):
+@pytest.mark.parametrize(("state_bits", "tolerance"), [(16, 0.01), pytest.param(8, 0.08, marks=pytest.mark.gpu)])
+def test_small_state_follows_float64(state_bits, tolerance, ran):
+    """An 8-bit code has three bits fewer than bfloat16 for its digits."""
     param = torch.zeros(48, 100, requires_grad=True)
     optimizer = optim.Muon([param], lr=0.1, state_bits=state_bits)
     exact = Exact(optimizer)
@@ -273,8 +274,8 @@ def test_small_state_has_16_bits(state_bits, ran):
         randomise_grads([param])
         exact.step()
         optimizer.step()
-    assert optimizer.state[param]["momentum_buffer"].dtype is torch.bfloat16
-    assert (param - exact.weights[param]).norm() < 0.01 * exact.weights[param].norm()
+    assert optimizer.state[param]["momentum_buffer"].nbytes < 1.02 * param.numel() * state_bits / 8
+    assert (param - exact.weights[param]).norm() < tolerance * exact.weights[param].norm()
     assert ran.updates() == {"kernel": 10}
 
 

@@ -188,7 +188,7 @@ NEWER = [
     *PACKAGED,
     Case("Muon", {"lr": 0.1}),
     Case("Muon", {"lr": 0.1, "nesterov": False, "weight_decay": 0, "adjust_lr_fn": "match_rms_adamw"}),
-    Case("MuonAdamW", {"lr": 0.1, "eps": 0.01, "muon_lr": 0.1}),
+    Case("MuonAdamW", {"lr": 0.1, "eps": 0.01, "muon_lr": 0.1, "flatten": True}),
     Case("SparseAdam", {"lr": 0.1, "eps": 0.01}),
     Case("RowWiseAdagrad", {"lr": 0.1}),
     Case("RowWiseAdagrad", {"lr": 0.1, "lr_decay": 0.3, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),

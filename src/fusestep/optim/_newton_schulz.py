@@ -110,6 +110,10 @@ def newton_schulz(stack: Tensor, coefficients: Coefficients = COEFFICIENTS, step
     return x
 
 
+# Training ends as it does with float32 momentum: see the manual's page on `state_bits`.
+newton_schulz.bears_8_bits = _with_norms.bears_8_bits = True  # type: ignore[attr-defined]
+
+
 def _factor(gram: Tensor, triples: list[Triple]) -> tuple[Tensor, float]:
     """Returns the product of some steps' polynomials. Its constant term is apart, or the rest would lose digits."""
     a, b, c = triples[0]

@@ -112,9 +112,9 @@ def magnified(graph: Graph, signed: set[str], unsigned: set[str]) -> Iterator[st
 
 
 def in_matrices(graph: Graph) -> Iterator[str]:
-    """Yields what goes into a matrix stage. Muon's would raise rounding errors as it raises small singular values."""
+    """Yields what goes into a function of matrices, which may magnify any error, unless it says `bears_8_bits`."""
     for node in graph.nodes:
-        if node.op is Op.MATRIX_CALL:
+        if node.call and not getattr(node.call.function, "bears_8_bits", False):
             yield from (label for arg in node.args for label in _labels(graph, _sources(graph, arg)))
 
 

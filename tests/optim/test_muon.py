@@ -128,7 +128,7 @@ def test_the_error_is_no_larger_than_pytorchs(kind, has_bfloat16, in_strips, mon
     if in_strips:
         monkeypatch.setattr(_newton_schulz, "_LEAST_STRIP_ROWS", 1)
         monkeypatch.setattr(_newton_schulz, "_CALL_OVERHEAD", 1)
-    monkeypatch.setattr(_newton_schulz, "_LARGEST_THIN_SIDE", 0)
+    monkeypatch.setattr(_newton_schulz, "is_thin", lambda stack: False)
     monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: has_bfloat16)
     grad, errors = GRADIENTS[kind](), []
     for module in (optim, torch.optim):

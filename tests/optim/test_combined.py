@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import state_dict as dcp
 import fusestep
 from fusestep import optim
 from fusestep._integrations.recorded import adopt
-from fusestep.optim.rules import PerElement
+from fusestep.optim.rules import PerElement, Scalar, sum_over_tensors
 
 SHAPES = [(6, 4), (4, 6), (5,), (3, 2), (7,), (2, 2)]
 
@@ -308,6 +308,66 @@ def test_a_parts_hooks_run_and_a_retry_after_its_failure_is_refused():
         combined.step()
     with pytest.raises(RuntimeError, match="would update those twice"):
         combined.step()
+
+
+class Normalizing(optim.Base):
+    """If asked, divides by the norm of all its gradients: at every step, or by that of the first."""
+
+    state_slots = {"norm": Scalar(None)}
+
+    @staticmethod
+    def update_rule(param, grad, state, *, always=False, at_first=False):
+        if always or (at_first and state["norm"] is None):
+            state["norm"] = sum_over_tensors(grad.square().sum()).sqrt()
+        elif state["norm"] is None:
+            state["norm"] = 1.0
+        return param - grad / state["norm"]
+
+
+@pytest.mark.parametrize("flag", ["always", "at_first"])
+def test_two_parts_never_share_their_sums(flag):
+    params = parameters(3, 4)
+    expected = [(param - param.grad / param.grad.norm()).detach() for param in params]
+    optim.Combined([Normalizing([param], **{flag: True}) for param in params]).step()
+    torch.testing.assert_close(params, expected)
+
+    combined = optim.Combined([Normalizing(params[:1], always=True), Normalizing(params[1:])])
+    combined.step()
+    before, combined.param_groups[1][flag] = snapshot(combined), True
+    with pytest.raises(RuntimeError, match=r"optimizers\[0\] and optimizers\[1\] both call sum_over_tensors"):
+        combined.step()
+    assert snapshot(combined) == before
+    combined.param_groups[1][flag] = False
+    combined.step()
+    assert snapshot(combined) != before
+
+
+class Remembering(Signum):
+    note = None
+
+    def state_dict(self):
+        return super().state_dict() | {"note": self.note}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.note = state_dict["note"]
+
+
+def remembering_by_hooks(params):
+    part = Signum(params)
+    part.register_state_dict_post_hook(lambda part, checkpoint: checkpoint | {"note": part.note})
+    part.register_load_state_dict_pre_hook(lambda part, checkpoint: setattr(part, "note", checkpoint["note"]))
+    return part
+
+
+@pytest.mark.parametrize("make", [Remembering, remembering_by_hooks])
+def test_a_checkpoint_has_what_a_part_adds_to_its_own(make):
+    combined, resumed = (optim.Combined([optim.SGD(parameters(2)), make(parameters(3))]) for _ in range(2))
+    combined.step()
+    combined.optimizers[1].note = "kept"
+    resumed.load_state_dict(saved(combined.state_dict()))
+    assert resumed.optimizers[1].note == "kept"
+    torch.testing.assert_close(list(resumed.state.values()), [state for state in combined.state.values() if state])
 
 
 def test_a_part_sees_a_captured_number_change():

@@ -34,6 +34,13 @@ def has_instance_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def has_checkpoint_hooks(optimizer: Optimizer) -> bool:
+    """Whether a hook runs before or after this optimizer's `state_dict` or `load_state_dict`."""
+    saving = optimizer._optimizer_state_dict_pre_hooks or optimizer._optimizer_state_dict_post_hooks
+    loading = optimizer._optimizer_load_state_dict_pre_hooks or optimizer._optimizer_load_state_dict_post_hooks
+    return bool(saving or loading)
+
+
 def has_hook_tables(optimizer: Optimizer) -> bool:
     """Whether `Optimizer`'s constructor has run on it, which some subclasses leave out."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)

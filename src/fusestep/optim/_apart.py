@@ -23,7 +23,7 @@ from fusestep._runtime.validation import validate
 from fusestep._torch_internals.checkpoints import metadata_of, with_metadata
 from fusestep.optim._parts import PART
 
-_REST: Final = "parts"  # the key of a checkpoint that has, by their index, what parts save beyond groups and state
+_EXTRAS: Final = "parts"  # in a checkpoint, maps a part's index to what it saves besides groups and parameters' state
 
 
 def measure_all(groups: Groups, options: StepOptions) -> StepResult:
@@ -35,8 +35,8 @@ def measure_all(groups: Groups, options: StepOptions) -> StepResult:
     return measure(plan, options, groups, ranks)
 
 
-def by_measured_norm(options: StepOptions, result: StepResult) -> StepOptions:
-    """Returns the options of a step on some of those gradients, which is known not to be skipped."""
+def with_measured_norm(options: StepOptions, result: StepResult) -> StepOptions:
+    """Returns options that clip by the norm that `measure_all` found, for a step that will not be skipped."""
     if options is PLAIN:
         return options
     clips, unscales = options.passes & Pass.CLIP, options.passes & Pass.UNSCALE
@@ -51,14 +51,14 @@ def step(part: Optimizer, states: States, options: StepOptions, result: StepResu
         gradients_of(params, SCALE, Path.KERNEL).rewrite(reciprocal(statistics.scale))
     if options.passes & Pass.CLIP:
         gradients_of(params, SCALE, Path.KERNEL).rewrite(clip_factor(statistics.max_norm, statistics.unscaled_norm()))
-    _follow(part, states)
+    _take_state(part, states)
     try:
         part.step()
     finally:
-        _show(part, states)
+        _publish_state(part, states)
 
 
-def _follow(part: Optimizer, states: States) -> None:
+def _take_state(part: Optimizer, states: States) -> None:
     """Gives a part the state that users have assigned or deleted through the combination."""
     for param in params_of(part.param_groups):
         if (state := states.get(param)) is None:
@@ -67,7 +67,8 @@ def _follow(part: Optimizer, states: States) -> None:
             part.state[param] = state
 
 
-def _show(part: Optimizer, states: States) -> None:
+def _publish_state(part: Optimizer, states: States) -> None:
+    """Puts a part's state into the combination's."""
     states.update({key: state for key, state in part.state.items() if isinstance(key, Tensor)})
 
 
@@ -77,7 +78,7 @@ def _keys_in(groups: Groups) -> list[Any]:
 
 def save(part: Optimizer, index: int, states: States, checkpoint: dict[str, Any]) -> None:
     """Puts a part's own checkpoint into the combination's, in place of its live state."""
-    _follow(part, states)
+    _take_state(part, states)
     saved = part.state_dict()
     groups = [group for group in checkpoint["param_groups"] if group[PART] == index]
     keys = dict(zip(_keys_in(saved.get("param_groups", ())), _keys_in(groups), strict=False))
@@ -85,27 +86,27 @@ def save(part: Optimizer, index: int, states: States, checkpoint: dict[str, Any]
         checkpoint["state"].pop(key, None)
     for group, theirs in zip(groups, saved.get("param_groups", ()), strict=False):
         group.update(theirs, params=group["params"])
-    rest = {name: value for name, value in saved.items() if name not in ("state", "param_groups")}
+    extras = {name: value for name, value in saved.items() if name not in ("state", "param_groups")}
     for key, state in saved.get("state", {}).items():
         if key in keys:
             checkpoint["state"][keys[key]] = state
         else:  # it belongs to no parameter
-            rest.setdefault("state", {})[key] = state
+            extras.setdefault("state", {})[key] = state
     if metadata := metadata_of(saved):
-        rest["_metadata"] = metadata
-    if rest:
-        checkpoint.setdefault(_REST, {})[index] = rest
+        extras["_metadata"] = metadata
+    if extras:
+        checkpoint.setdefault(_EXTRAS, {})[index] = extras
 
 
-def taken_from(checkpoint: dict[str, Any], index: int) -> dict[str, Any]:
+def pop_checkpoint(checkpoint: dict[str, Any], index: int) -> dict[str, Any]:
     """Returns a part's own checkpoint, and takes its state out of the combination's."""
     groups = [group for group in checkpoint["param_groups"] if group[PART] == index]
     numbers = {key: number for number, key in enumerate(_keys_in(groups))}
-    rest = dict(checkpoint.get(_REST, {}).get(index, {}))
+    extras = dict(checkpoint.get(_EXTRAS, {}).get(index, {}))
     states = {numbers[key]: checkpoint["state"].pop(key) for key in numbers if key in checkpoint["state"]}
     groups = [group | {"params": [numbers[key] for key in group["params"]]} for group in groups]
-    metadata = rest.pop("_metadata", None)
-    saved = rest | {"state": states | rest.get("state", {}), "param_groups": groups}
+    metadata = extras.pop("_metadata", None)
+    saved = extras | {"state": states | extras.get("state", {}), "param_groups": groups}
     return with_metadata(saved, metadata) if metadata else saved
 
 
@@ -115,4 +116,4 @@ def load(part: Optimizer, index: int, saved: Mapping[str, Any], groups: list[dic
     positions = [position for position, group in enumerate(groups) if group[PART] == index]
     for position, group in zip(positions, part.param_groups, strict=True):
         groups[position], group[PART] = group, index
-    _show(part, states)
+    _publish_state(part, states)

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.rule import Rule
+from fusestep._compiler.frontend.rule_by_group import RuleByGroup
 from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, PerGroup, Slot
 from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
 from fusestep._ops import zeroing
-from fusestep._runtime import group_state, records
+from fusestep._runtime import group_state, records, totals
 from fusestep._runtime.distributed.sharding import Flattened
 from fusestep._runtime.early import Listener
 from fusestep._runtime.failed_steps import FailedStep
@@ -250,6 +251,8 @@ class Base(Optimizer):
         rule = None if self._early_step and not plan.size else self._rule  # or `backward()` has taken this step
         if rule and rule.group_slots:
             self._check_groups()
+        if isinstance(rule, RuleByGroup) and (plan.staged_devices or plan.flagged_count or rule.group_slots):
+            totals.refuse_sharing(rule, groups)
         try:
             self._step_result = run_step(plan, options, groups, self.state, hidden.counters, rule, copies)
         except Flattened as error:

@@ -33,11 +33,13 @@ from fusestep.optim._typing import Unpack
 class Combined(Base):
     """Makes several optimizers one: with one gradient norm, one skip, one scaler, one scheduler and one checkpoint.
 
-    Each parameter is updated as its own optimizer would update it. `param_groups` has all of their groups, in order,
-    and `state` all of their state. From then on, step, save and add groups through the combination alone.
+    Each parameter is updated as its own optimizer would update it, though stochastic rounding draws other bits.
+    `param_groups` has all of their groups, in order, and `state` all of their state. From then on, step, save, and add
+    groups and hooks through the combination alone.
 
     fusestep's optimizers, your own on `Base`, and those that `convert` has put on a rule share one pass. Any other
-    optimizer takes its own step after that, on gradients that were unscaled and clipped in place.
+    optimizer takes its own step after that, on gradients that were unscaled and clipped in place. So does one that has
+    hooks when you combine it, or overrides `step`, `state_dict` or `load_state_dict`.
 
     A step option that you give here holds for all. Without it, each keeps its `precision`, `state_bits` and `lazy`,
     and a `max_grad_norm`, `norm_type`, `nonfinite` or `offload` that one of them has holds for all.
@@ -48,7 +50,7 @@ class Combined(Base):
 
     optimizers: tuple[Optimizer, ...]
     _apart: dict[int, Optimizer]  # those that take their own step, by their index
-    _passed_on: dict[str, Any]  # the storage options that those have last been given
+    _passed_on: dict[str, Any]  # the storage options that those were last given
 
     def __init__(self, optimizers: Iterable[Optimizer], **options: Unpack[Keywords]) -> None:
         _constructor.with_defaults(type(self), options)  # raises for an unknown name
@@ -84,7 +86,7 @@ class Combined(Base):
         self._share()
 
     def _share(self) -> None:
-        """Shows each part in the plan its groups and the state, both of which loading replaces."""
+        """Points each part in the plan at its groups and at the state. Loading replaces both, so it calls this too."""
         for index, part in self._in_plan():
             part.param_groups, part.state = _parts.SharedGroups(self._groups_of(index)), self.state
             part._step_options = self._step_options
@@ -118,7 +120,7 @@ class Combined(Base):
         self._pass_on_storage()
         result = NO_RESULT if options is PLAIN else _apart.measure_all(self.param_groups, options)
         if not is_set(result.statistics.skips()):
-            super()._update(_apart.by_measured_norm(options, result))
+            super()._update(_apart.with_measured_norm(options, result))
             try:
                 for part in self._apart.values():
                     _apart.step(part, self.state, options, result)
@@ -141,7 +143,7 @@ class Combined(Base):
             part._check_groups()
 
     def _warn_of_options(self, group: dict[str, Any]) -> None:
-        if group[PART] not in self._apart:  # to such a part, their names may mean something
+        if group[PART] not in self._apart:  # another package's groups may have their own `max_grad_norm`
             super()._warn_of_options(group)
 
     def _method_of(self, group: Mapping[str, Any]) -> str:
@@ -201,7 +203,7 @@ class Combined(Base):
         def take_others(_: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
             checkpoint = checkpoint | {"state": dict(checkpoint["state"])}
             _parts.check_checkpoint(self.param_groups, checkpoint["param_groups"])
-            others.update({index: _apart.taken_from(checkpoint, index) for index in self._apart})
+            others.update({index: _apart.pop_checkpoint(checkpoint, index) for index in self._apart})
             return checkpoint
 
         def load_others(_: Optimizer) -> None:

@@ -7,15 +7,14 @@ from typing import Any, Final, NoReturn
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from fusestep._compiler.frontend.rule import group_update
 from fusestep._native import Path
 from fusestep._runtime.groups import IGNORES_FLAGS, Groups, name_among, params_of, path_of
 from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, check_options, without_auto_bits
-from fusestep._runtime.planning import settings_of
 from fusestep._runtime.state import conversion
 from fusestep._runtime.state.storage import Storage, checked_storages
 from fusestep._runtime.state.store import SAVED_OPTIONS, Store
-from fusestep._torch_internals.optimizers import has_instance_hooks, unwrapped_step
+from fusestep._runtime.totals import takes_totals
+from fusestep._torch_internals.optimizers import has_checkpoint_hooks, has_instance_hooks, unwrapped_step
 from fusestep.optim._base import Base
 
 PART: Final = "part"
@@ -23,7 +22,7 @@ PART: Final = "part"
 
 
 def refuse_alone(*_: Any) -> NoReturn:
-    """Raises for what would change or save one part behind the combination's back."""
+    """Raises when a part is asked to save, load or add a group, which only the combination can do."""
     raise RuntimeError("this optimizer is a part of a Combined: save, load and add groups through that")
 
 
@@ -62,29 +61,26 @@ def _needs_arguments(part: Optimizer) -> bool:
 
 
 def stepping_apart(parts: Sequence[Optimizer]) -> list[int]:
-    """Returns the indices of those that cannot join one plan: they have no rule, or code around their step.
+    """Returns the indices of the optimizers that cannot join the plan, and so take their own step.
 
     A plan has one set of sums over all tensors, so it takes only the first optimizer that has such sums.
     """
     apart, has_totals = [], False
     for index, part in enumerate(parts):
-        if not isinstance(part, Base) or unwrapped_step(part) is not Base.step or has_instance_hooks(part):
+        if not isinstance(part, Base) or _has_custom_code(part):
             apart.append(index)
-        elif _takes_totals(part):
+        elif any(takes_totals(part._rule, group) for group in part.param_groups):
             apart += [index] * has_totals
             has_totals = True
     return apart
 
 
-def _takes_totals(part: Base) -> bool:
-    for group in part.param_groups:
-        rule = part._rule.of(group)
-        scalars, _, signature_for = settings_of(rule, group)
-        graphs = [signature_for(param).graph for param in group["params"]]
-        graphs += [group_update(rule, rule.signs_of(scalars))] if rule.group_slots else []
-        if any(graph.totals for graph in graphs):
-            return True
-    return False
+def _has_custom_code(part: Base) -> bool:
+    """Returns whether hooks or overrides run when it steps, saves or loads. In the plan, they would never be called."""
+    methods = type(part).state_dict, type(part).load_state_dict
+    is_overridden = any(method.__module__.partition(".")[0] != "fusestep" for method in methods)
+    has_hooks = has_instance_hooks(part) or has_checkpoint_hooks(part)
+    return is_overridden or has_hooks or unwrapped_step(part) is not Base.step
 
 
 def _options_of(part: Optimizer) -> Mapping[str, Any]:
@@ -109,9 +105,9 @@ def read_options(
                     f"the optimizers differ in {name}, of which they can have only one: pass it to Combined"
                 )
             shared[name] = unusual[0]
-    # An adopted optimizer takes kernels whatever its flags say. It goes on so, unless that would overrule another's.
-    heeding = [part for part in parts if isinstance(part, Base) and IGNORES_FLAGS not in part._step_options]
-    are_usual = all(path_of(group) is Path.KERNEL for part in heeding for group in part.param_groups)
+    # A converted optimizer ignores `foreach` and `fused`. So does the combination, unless another part has set them.
+    obeying_flags = [part for part in parts if isinstance(part, Base) and IGNORES_FLAGS not in part._step_options]
+    are_usual = all(path_of(group) is Path.KERNEL for part in obeying_flags for group in part.param_groups)
     if are_usual and any(IGNORES_FLAGS in _options_of(part) for part in parts):
         shared[IGNORES_FLAGS] = True
     given = {name: value for name, value in chosen.items() if name in Storage._fields}
@@ -158,7 +154,7 @@ def asked_of_all(parts: Sequence[Optimizer]) -> set[str]:
 
 
 def hand_over(part: Any, index: int, is_apart: bool, combination: Store) -> None:
-    """Adds a part's groups and state to the combination's. Where its storage differs, its groups now say so."""
+    """Adds a part's groups and state to the combination's. Storage options that differ move into its groups."""
     for group in part.param_groups:
         group[PART] = index
         for name in () if is_apart else Storage._fields:

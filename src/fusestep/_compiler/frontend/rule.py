@@ -69,6 +69,7 @@ class Rule:
         # For a group, the optimizer of PyTorch's whose step does the same, if there is one.
         self.pytorch_class: Callable[[Mapping[str, Any]], type | None] = lambda group: None
         self.cache: dict[tuple[Any, ...], Any] = {}
+        self.has_traced_totals = False  # whether any trace so far has called `sum_over_tensors`
         self.captured = captured_by(function)
         self.hyperparameters = hyperparameters_of(function)
         if not isinstance(declared, Mapping):
@@ -164,6 +165,7 @@ class Rule:
         group_graph = _without_tensors(tracer.graph([*graph.operands, *in_group.values()], self.scalars, group_outputs))
         if graph.totals and graph.matrix_calls:
             raise TypeError("a rule cannot use both map_matrices and sum_over_tensors")
+        self.has_traced_totals |= bool(graph.totals or group_graph.totals)
         return Trace(graph, slots, group_graph)
 
 

@@ -109,23 +109,24 @@ def block():
         ({"layers": nn.Sequential(block(), block())}, None),
         ({"encoder": nn.TransformerEncoderLayer(4, 2, 8)}, None),
         ({"layers": nn.Sequential(block(), block()), "last": nn.Linear(4, 4)}, "last"),
+        ({"first": nn.Linear(4, 4), "last": nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))}, "last"),
     ],
 )
 def test_heads_of_plain_models(layers, outputs):
     assert_roles(nn.ModuleDict(layers), {"AdamW": outputs} if outputs else {})
 
 
-def test_a_map_takes_the_same_step_however_its_layer_stores_it():
+@pytest.mark.parametrize("kind", [optim.MuonAdamW, optim.NorMuon])
+def test_a_map_takes_the_same_step_however_its_layer_stores_it(kind):
     layers = [nn.Linear(16, 64), Conv1D(64, 16), nn.ConvTranspose2d(16, 64, 1), nn.Conv1d(16, 64, 1)]
     model, grad = nn.Sequential(*layers, nn.Linear(64, 2)), torch.randn(64, 16)
     for layer, stored in zip(layers, [grad, grad.T, grad.T, grad], strict=True):
         layer.weight.detach().zero_()
         layer.weight.grad = stored.contiguous().view_as(layer.weight)
-    optimizer = optim.MuonAdamW(model)
-    optimizer.step()
+    kind(optim.MuonAdamW.split(model)[:1]).step()
     steps = [layer.weight.flatten(1) for layer in layers]
     torch.testing.assert_close([steps[1].T, steps[2].T, steps[3]], [steps[0]] * 3)
-    assert len(optimizer.param_groups) == 2
+    assert len(optim.MuonAdamW(model).param_groups) == 2
 
 
 class Experts(nn.Module):

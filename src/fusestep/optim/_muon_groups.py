@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from fusestep._compiler.ir.graph import MatrixView
 from fusestep.optim._muon_steps import USUAL_VIEW
@@ -32,15 +33,21 @@ def groups_of(model: nn.Module) -> list[dict[str, Any]]:
     views = {param: view for param, view in owned if view and owners[param] == 1 and param not in outputs}
     hidden = [(name, param) for name, param in model.named_parameters() if param in views]
     others = [(name, param) for name, param in model.named_parameters() if param not in views]
-    options = {}
-    for key, usual in USUAL_VIEW.items():
-        values = {param: getattr(views[param], key) for _, param in hidden}
-        # Flattening leaves a matrix as it is, and goes without saying for four dimensions.
-        telling = {x for param, x in values.items() if key != "flatten" or param.dim() > 2}
-        is_said = key != "flatten" or any(param.dim() == 3 for param in values)
-        if is_said and telling - {usual}:
-            options[key] = list(values.values()) if len(telling) > 1 else telling.pop()
+    options = _view_options({param: views[param] for _, param in hidden})
     return [{"params": hidden, "use_muon": True, **options}, {"params": others, "use_muon": False}]
+
+
+def _view_options(views: dict[Any, MatrixView]) -> dict[str, Any]:
+    """Returns those of `flatten`, `splits` and `transposed` that a group needs, each as one value or as a list."""
+    options = {}
+    for key, default in USUAL_VIEW.items():
+        if key == "flatten" and all(param.dim() != 3 for param in views):  # the default suits all others
+            continue
+        values = {param: getattr(view, key) for param, view in views.items()}
+        distinct = {value for param, value in values.items() if key != "flatten" or param.dim() > 2}
+        if distinct - {default}:
+            options[key] = list(values.values()) if len(distinct) > 1 else distinct.pop()
+    return options
 
 
 def _view_of(path: str, module: nn.Module, name: str, param: Tensor) -> MatrixView | None:
@@ -76,8 +83,9 @@ def _is_transposed(module: nn.Module, param: Tensor) -> bool:
 
 def _widths(module: nn.Module) -> tuple[int, int] | None:
     """Returns the numbers of inputs and outputs of a module that is one linear map, and None for any other."""
+    has_weight = parametrize.is_parametrized(module) or any(p.dim() > 1 for p in module.parameters(recurse=False))
     for names in (("in_features", "out_features"), ("in_channels", "out_channels"), ("nx", "nf")):
-        if all(name in vars(module) for name in names) and any(p.dim() > 1 for p in module.parameters(recurse=False)):
+        if has_weight and all(name in vars(module) for name in names):
             return vars(module)[names[0]], vars(module)[names[1]]
     return None
 
@@ -102,12 +110,12 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def _is_of_timm(module: nn.Module) -> bool:
-    """Such a model names its classifier, unless it has none and gives features."""
+    """Returns whether a module is a model of timm's. It declares its classifier, so no head need be guessed."""
     return hasattr(type(module), "get_classifier") or "feature_info" in vars(module)
 
 
 def _blocks(modules: list[nn.Module]) -> Iterator[nn.Module]:
-    """Yields the modules that make a model's depth: equal neighbours of several layers each. None holds a head."""
+    """Yields a model's repeated blocks: siblings of one type and shape, with several layers each. None is a head."""
     yield from (module for module in modules if isinstance(module, _BLOCKS))
     heads = {child for module in modules for name, child in module.named_children() if _HEAD_NAME.search(name)}
     for module in (module for module in modules if isinstance(module, (nn.Sequential, *_LISTS))):
@@ -139,7 +147,7 @@ def _in_heads(module: nn.Module, name: str, blocks: set[nn.Module]) -> Iterator[
 
 
 def _last_layers(parts: list[nn.Module], blocks: set[nn.Module]) -> Iterator[nn.Module]:
-    """Yields those of some modules' layers whose outputs no later one could take."""
+    """Yields the layers of some modules whose output width is not the input width of any later layer."""
     layers = [(layer, sizes) for part in parts for layer in part.modules() if (sizes := _widths(layer))]
     for position, (layer, (_, outputs)) in enumerate(layers):
         if layer not in blocks and all(inputs != outputs for _, (inputs, _) in layers[position + 1 :]):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusestep._compiler.frontend.slots import PerChannel
+from fusestep._compiler.frontend.slots import PerChannel, PerFlatColumn
 from fusestep._runtime.planning import settings_of
 from fusestep.optim._base import Base, refusing_sparse
 from fusestep.optim._muon_steps import (
@@ -53,22 +53,22 @@ class NorMuon(Base):
         momentum: the decay rate of the gradient's running mean.
         beta2: the decay rate of the rows' mean squares.
         nesterov: uses Nesterov's momentum, which looks one step ahead.
-        ns_coefficients: those of the Newton-Schulz iteration: see `Muon`.
+        ns_coefficients: the coefficients of the Newton-Schulz iteration: see `Muon`.
         eps: the smallest norm that an update is divided by before the iteration.
         ns_steps: the number of Newton-Schulz iterations.
         adjust_lr_fn: how the rate follows a matrix's shape: see `Muon`.
-        flatten: how to read more than two dimensions: see `Muon`. A flattened tensor has a mean square for each
-            index of its first.
+        flatten: how to read more than two dimensions: see `Muon`.
         splits: cuts each matrix's rows into so many matrices.
         transposed: the weights are stored as (inputs, outputs), so their columns count as rows.
     """
 
-    # A parameter has one of the last three, as its rows lie.
+    # A parameter has only one of the second moments. `flatten` and `transposed` decide which.
     state_slots = {
         "momentum_buffer": PerElement(),
         "second_momentum_buffer": PerRow(),
         "second_momentum_of_columns": PerColumn(),
         "second_momentum_of_channels": PerChannel(),
+        "second_momentum_of_flat_columns": PerFlatColumn(),
     }
     _sparse_error = refusing_sparse("NorMuon does not support sparse gradients")
 
@@ -95,7 +95,10 @@ class NorMuon(Base):
         update = advance_momentum(grad, state, momentum, nesterov)
         update = orthogonalize(update, ns_coefficients, ns_steps, eps, **view._asdict())
 
-        if view.flatten and param.ndim > 2:
+        along: tuple[int, ...]
+        if view.flatten and param.ndim > 2 and transposed:
+            key, along = "second_momentum_of_flat_columns", (0,)
+        elif view.flatten and param.ndim > 2:
             key, along = "second_momentum_of_channels", tuple(range(1, param.ndim))
         else:
             key, along = ("second_momentum_of_columns", (-2,)) if transposed else ("second_momentum_buffer", (-1,))
@@ -138,5 +141,6 @@ class NorMuon(Base):
 
 
 def _with_norms_of(stack: Tensor, others: Tensor) -> Tensor:
+    """Scales each matrix to the norm of its counterpart in `others`."""
     wanted, found = (matrices.norm(dim=(1, 2), keepdim=True) for matrices in (others, stack))
     return stack * (wanted / (found + _TINY))

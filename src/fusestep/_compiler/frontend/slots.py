@@ -91,6 +91,14 @@ class PerChannel(Reduced):
         return Domain.ELEMENT.without((1 << self.ndim - 1) - 1)
 
 
+class PerFlatColumn(PerChannel):
+    """State with the shape of `param.sum(dim=0, keepdim=True)`: a value for each column of `param.flatten(1)`."""
+
+    @property
+    def _domain(self) -> Domain:  # type: ignore[override]
+        return Domain.ELEMENT.without(1 << self.ndim - 1)
+
+
 @dataclass(frozen=True)
 class PerGroup:
     """State of one number for a parameter group, which is kept in the group. It changes once in a step.

@@ -38,10 +38,10 @@ def trains(shape):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     widths = [(12, 8), (8, 8), (8, 8), (8, 5), (5, 2), (2, 3)]
-    reference = nn.Sequential(nn.Conv1d(2, 6, 3), nn.Flatten(), *(nn.Linear(*own) for own in widths)).double()
+    reference = nn.Sequential(nn.Conv1d(2, 6, 3), nn.Flatten(), *(nn.Linear(*sizes) for sizes in widths)).double()
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
     model = fully_shard(copy.deepcopy(reference), mesh=mesh)
-    peer, ours = (optim.MuonAdamW(own, max_grad_norm=0.01) for own in (reference, model))
+    peer, ours = (optim.MuonAdamW(net, max_grad_norm=0.01) for net in (reference, model))
     for _ in range(3):
         batch = torch.randn(8, 2, 4, dtype=torch.float64)
         reference(batch).square().mean().backward()

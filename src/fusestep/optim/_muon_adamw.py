@@ -15,10 +15,7 @@ from fusestep.optim._adam import AdamW
 from fusestep.optim._base import Base
 from fusestep.optim._muon import Muon
 from fusestep.optim._muon_groups import groups_of
-from fusestep.optim._muon_steps import (
-    USUAL_VIEW,
-    check_shapes,
-)
+from fusestep.optim._muon_steps import USUAL_VIEW, check_shapes
 from fusestep.optim._newton_schulz import COEFFICIENTS, EPS, STEPS, Coefficients
 from fusestep.optim._typing import ParamsT, StepOptions, Unpack
 from fusestep.optim.rules import Finite, Fraction, NonNegative, State, Value
@@ -37,7 +34,7 @@ def _adamw(
     betas: tuple[Fraction, Fraction],
     amsgrad: bool,
 ) -> Value:
-    """AdamW's rule, less the flags that these groups have never had."""
+    """AdamW's rule, for groups that have no `maximize` or `decoupled_weight_decay`."""
     flags = {"amsgrad": amsgrad, "decoupled_weight_decay": True, "maximize": False}
     return AdamW.update_rule(param, grad, state, lr=lr, weight_decay=weight_decay, eps=eps, betas=betas, **flags)
 
@@ -76,7 +73,7 @@ class MuonAdamW(Base):
         muon_eps: the smallest norm that Muon divides an update by.
         momentum: Muon's decay rate of the gradient's running mean.
         nesterov: gives Muon Nesterov's momentum.
-        ns_coefficients: those of the Newton-Schulz iteration: see `Muon`.
+        ns_coefficients: the coefficients of the Newton-Schulz iteration: see `Muon`.
         ns_steps: the number of Newton-Schulz iterations.
         adjust_lr_fn: how Muon's rate follows a matrix's shape: see `Muon`.
         flatten: True reads more than two dimensions as one matrix, and False as a stack of matrices. None flattens four
@@ -169,9 +166,9 @@ class MuonAdamW(Base):
             check_shapes(group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies a checkpoint. If that divides the same named parameters otherwise, the groups follow it."""
+        """Copies a checkpoint. If it gives Muon other named parameters than these groups do, its split is used."""
         present = self.param_groups
-        # What the checkpoint does not say of its matrices is as usual, whatever this optimizer's groups say.
+        # A checkpoint without `flatten`, `splits` or `transposed` was trained with their defaults, not with our values.
         self.param_groups = [{key: group[key] for key in group if key not in USUAL_VIEW} for group in present]
         try:
             with self.register_load_state_dict_pre_hook(migrations.regrouped):

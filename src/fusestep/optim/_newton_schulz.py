@@ -50,13 +50,13 @@ def orthogonalize(
     """
     if splits != 1:  # a kernel cannot take the norm of a slice
         view: dict[str, Any] = {"flatten": flatten, "splits": splits, "transposed": transposed}
-        return map_matrices(_with_norms, update, coefficients, steps, eps, **view)
+        return map_matrices(_normalize_and_iterate, update, coefficients, steps, eps, **view)
     # Transposing commutes with the iteration.
     norms = update.norm() if flatten else update.norm(dim=(-2, -1), keepdim=True)
     return map_matrices(newton_schulz, update / norms.clamp(min=eps), coefficients, steps, flatten=flatten)
 
 
-def _with_norms(stack: Tensor, coefficients: Coefficients, steps: float, eps: float) -> Tensor:
+def _normalize_and_iterate(stack: Tensor, coefficients: Coefficients, steps: float, eps: float) -> Tensor:
     norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True, dtype=widest_dtype(stack.device))
     return newton_schulz(stack.div_(norms.clamp_(min=eps).to(stack.dtype)), coefficients, steps)
 
@@ -82,7 +82,7 @@ def _triple(numbers: Any) -> Triple:
 
 
 def _triples(coefficients: Coefficients, steps: int) -> list[Triple]:
-    """Returns each iteration's. The last that is given serves all later ones."""
+    """Returns a triple for each iteration. If too few are given, the last one repeats."""
     try:
         read: Any = read_coefficients(coefficients)
     except ValueError as error:
@@ -110,12 +110,12 @@ def newton_schulz(stack: Tensor, coefficients: Coefficients = COEFFICIENTS, step
     return x
 
 
-# Training ends as it does with float32 momentum: see the manual's page on `state_bits`.
-newton_schulz.bears_8_bits = _with_norms.bears_8_bits = True  # type: ignore[attr-defined]
+# Lets `state_bits=8` apply to the momentum. Training reaches the same loss: see docs/state-bits.md.
+newton_schulz.bears_8_bits = _normalize_and_iterate.bears_8_bits = True  # type: ignore[attr-defined]
 
 
 def _factor(gram: Tensor, triples: list[Triple]) -> tuple[Tensor, float]:
-    """Returns the product of some steps' polynomials. Its constant term is apart, or the rest would lose digits."""
+    """Returns the product of some steps' polynomials less its constant term, and that term. Their sum loses digits."""
     a, b, c = triples[0]
     factor = term = _symmetric(gram, gram, c, gram, b)
     constant = a

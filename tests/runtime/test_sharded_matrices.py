@@ -139,6 +139,7 @@ def steps_views(shape, view, is_local):
         ((9, 4), {"splits": 3}, False),
         ((5, 6, 4), {"flatten": True}, False),
         ((5, 6), {"transposed": True}, False),
+        ((5, 3, 2, 2), {"transposed": True}, False),
     ],
     ids=str,
 )

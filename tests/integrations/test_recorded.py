@@ -16,7 +16,7 @@ from support import bits, started_scaler
 
 import fusestep
 from fusestep._backends.llvm import jit
-from fusestep._integrations.recorded import learning, reason_of
+from fusestep._integrations.recorded import learning, reason_of, stepping
 
 pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 COUNT, STEPS = 48, 5
@@ -35,19 +35,19 @@ class Momentum(torch.optim.Optimizer):
             loss = closure and closure()
         self.begin()
         for group in self.param_groups:
-            for position, param in enumerate(group["params"]):
+            for param in group["params"]:
                 if param.grad is not None:
                     state = self.state[param]
                     if not state:
                         state.update(step=0, momentum=torch.zeros_like(param))
                     state["step"] += 1
-                    self.update(param, state, self.rate(group, param, position, state["step"]))
+                    self.update(param, state, self.rate(group, param, state["step"]))
         return loss
 
     def begin(self):
         pass
 
-    def rate(self, group, param, position, step):
+    def rate(self, group, param, step):
         return group["lr"] / (1 - 0.9**step)
 
     def update(self, param, state, rate):
@@ -201,7 +201,7 @@ def test_a_step_is_recorded(name, ran):
 
 
 def test_parameters_that_the_step_tells_apart_are_different_kinds(ran):
-    def rate(self, group, param, position, step):
+    def rate(self, group, param, step):
         return (0.1 if self.names[param].endswith("bias") else 0.2) / param.shape[0] * getattr(param, "factor", 1)
 
     ours, theirs = pair(variant(rate=rate), [(6, 4), (3, 4)] * COUNT)
@@ -336,8 +336,8 @@ REFUSED = {
         "rate": lambda self, group, param, *_: 0.1 / param.norm().item()
     },
     "calls randn_like": {"update": _noisy},
-    "draws random numbers": {"rate": lambda *_: random.random()},
-    "depends on which others": {"rate": lambda self, group, *_: 1 / len(group["params"])},
+    "random numbers": {"rate": lambda *_: random.random()},
+    "depends on which others": {"rate": lambda self, group, *_: 1 / group["params"].__len__()},
     "adds up the elements of different": {"update": _from_a_neighbour},
     "share memory": {"update": _aliasing},
     "outside its parameters' state": {"update": _keeping},
@@ -375,20 +375,109 @@ def test_native_code_that_no_mode_sees_is_found_by_its_result():
     assert_same(ours, theirs, rtol=0, atol=0)
 
 
-HIDDEN = {
-    "by position, from a later step on": lambda self, group, param, position, step: (
-        0.1 * 0.9 ** (position * (step > 3))
-    ),
-    "by count, after a rate of zero": lambda self, group, param, position, step: (step > 3) / len(group["params"]),
+def _by_position(self, group, param, step):
+    return next(0.01 if step > 3 and at == 7 else 0.1 for at, other in enumerate(group["params"]) if other is param)
+
+
+def _by_count(self, group, param, step):
+    count = 0
+    for _ in group["params"]:
+        count += 1
+    return 1 / count if step > 3 else 0.1
+
+
+LATE = {
+    "a position": _by_position,
+    "a length": lambda self, group, param, step: 1 / len(group["params"]) if step > 3 else 0.1,
+    "a count": _by_count,
+    "a random number": lambda self, group, param, step: 0.01 if step > 3 and random.random() < 0.1 else 0.1,
 }
 
 
-@pytest.mark.parametrize("name", HIDDEN)
-def test_a_dependence_that_shows_only_later_is_noticed(name, ran):
-    ours, theirs = pair(variant(rate=HIDDEN[name]))
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", LATE)
+def test_code_that_may_come_to_depend_on_all_parameters_sees_them_all(name):
+    ours, theirs = pair(variant(rate=LATE[name]))
     train(ours, theirs)
-    assert on_kernels(ran, 2)
     assert_same(ours, theirs)
+    assert re.search(r"it may .*test_recorded.py:\d+|draws random", reason_of(ours))
+
+
+@pytest.mark.cpu
+def test_such_code_still_takes_kernels_where_they_are_needed(ran):
+    ours, theirs = pair(variant(rate=_by_position), [(64, 64)] * 12, torch.bfloat16, precision="full")
+    theirs = variant(rate=_by_position)([torch.nn.Parameter(p.float()) for p in params_of(theirs)])
+    train(ours, theirs)
+    assert on_kernels(ran, STEPS, 12)
+    torch.testing.assert_close([p.float() for p in params_of(ours)], params_of(theirs), rtol=2**-8, atol=2e-3)
+
+
+SINGLED_OUT = set()
+WAYS_TO_SINGLE_OUT = {
+    "is": (lambda self, p: p is self.chosen, lambda self, p: setattr(self, "chosen", p)),
+    "a set": (lambda self, p: p in self.table, lambda self, p: self.table.update({p: 0})),
+    "an id": (lambda self, p: id(p) in self.table, lambda self, p: self.table.update({id(p): 0})),
+    "a global": (lambda self, p: p in SINGLED_OUT, lambda self, p: SINGLED_OUT.add(p)),
+    "a closure": (lambda self, p: self.test(p), lambda self, p: setattr(self, "test", lambda other: other is p)),
+    "an attribute": (lambda self, p: getattr(p, "is_slow", False), lambda self, p: setattr(p, "is_slow", True)),
+    "requires_grad": (lambda self, p: not p.requires_grad, lambda self, p: p.requires_grad_(False)),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", WAYS_TO_SINGLE_OUT)
+@pytest.mark.parametrize("is_chosen_early", [True, False])
+def test_a_parameter_that_is_singled_out_from_a_later_step_on(name, is_chosen_early):
+    is_slow, choose = WAYS_TO_SINGLE_OUT[name]
+    ours, theirs = pair(
+        variant(rate=lambda self, group, param, step: 0.01 if step > 3 and is_slow(self, param) else 0.1)
+    )
+    for optimizer in (ours, theirs):
+        optimizer.chosen, optimizer.table, optimizer.test = None, {}, lambda param: False
+    train(ours, theirs, steps=0 if is_chosen_early else 4)
+    for optimizer in (ours, theirs):
+        choose(optimizer, params_of(optimizer)[7])
+    train(ours, theirs)
+    SINGLED_OUT.clear()
+    assert reason_of(ours) is None
+    assert_same(ours, theirs)
+
+
+@pytest.mark.cpu
+def test_a_count_of_updates_that_begins_at_a_later_step():
+    def rate(self, group, param, step):
+        self.updates += step > 3
+        return 0.1
+
+    ours, theirs = pair(variant(rate=rate))
+    ours.updates = theirs.updates = 0
+    train(ours, theirs)
+    assert ours.updates == theirs.updates == 2 * COUNT
+
+
+@pytest.mark.cpu
+def test_a_count_on_the_parameter_advances_once_a_step():
+    def rate(self, group, param, step):
+        param.visits = getattr(param, "visits", 0) + 1
+        return 0.1 / param.visits
+
+    ours, theirs = pair(variant(rate=rate))
+    train(ours, theirs)
+    assert {param.visits for param in params_of(ours)} == {STEPS}
+    assert_same(ours, theirs)
+
+
+@pytest.mark.cpu
+def test_a_dependence_that_the_source_does_not_show_is_found_later_and_warned_of(monkeypatch):
+    def rate(self, group, param, step):
+        return 1 / group["params"].__len__() if step > 3 else 0.1
+
+    monkeypatch.setattr(stepping, "_FIRST_AUDIT", 1)
+    ours, _ = pair(variant(rate=rate))
+    train(ours, steps=3)
+    with pytest.warns(UserWarning, match="may differ from the class's own"):
+        train(ours, steps=3)
+    assert "depends on which others" in reason_of(ours)
 
 
 def test_a_step_that_cannot_be_recorded_now_and_then(ran):
@@ -403,7 +492,7 @@ def test_a_step_that_cannot_be_recorded_now_and_then(ran):
 
 @pytest.mark.cpu
 def test_an_error_of_the_class_is_raised_as_it_was():
-    def rate(self, group, param, position, step):
+    def rate(self, group, param, step):
         return 1 / (3 - step)
 
     ours, _ = pair(variant(rate=rate, begin=_counting_outside))

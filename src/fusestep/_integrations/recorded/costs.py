@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from fusestep._compiler.frontend.recording.expressions import Extra, Unrecordable
+from fusestep._compiler.frontend.recording.expressions import Extra
 from fusestep._compiler.frontend.recording.formulas import Formula
 from fusestep._compiler.frontend.recording.recorder import Form
 
@@ -31,10 +31,10 @@ _USUAL_OPERATIONS, _USUAL_CALLS = 20, 20
 Operations = Mapping[tuple[int | None, Form, int], int]  # how many there are, by their parameter, form and size
 
 
-def check_gain(
+def pays(
     params: Sequence[Tensor], operations: Operations, calls: int, roles: int, formulas: Sequence[Formula] = ()
-) -> None:
-    """Raises unless a replay clearly pays. It follows so many calls, for so many parameters."""
+) -> bool:
+    """Returns whether a replay is clearly faster. It follows `calls` calls, for `roles` parameters."""
     theirs, ours = 0.0, _REPLAY + _ROLE * roles + _CALL * calls + _PARAMETER * len(params)
     for param, formula in zip(params, formulas, strict=False):
         dtypes = [term.label.dtype for term in formula.terms if term.op is Extra.PRODUCT]
@@ -47,11 +47,10 @@ def check_gain(
     for param in (params[position] for position in {key[0] for key in operations} if position is not None):
         theirs += _THEIR_PARAMETER
         ours += _KERNEL_AS_OPERATIONS * param.numel() * _ELEMENT[not param.is_cpu]
-    if theirs < _MARGIN * ours:
-        raise Unrecordable(NO_GAIN)
+    return theirs >= _MARGIN * ours
 
 
-def check_likely_gain(params: Sequence[Tensor], kinds: int) -> None:
+def is_likely_to_pay(params: Sequence[Tensor], kinds: int) -> bool:
     """Does the same for a usual optimizer, before anything is recorded."""
     operations: Operations = {(at, Form.SINGLE, param.numel()): _USUAL_OPERATIONS for at, param in enumerate(params)}
-    check_gain(params, operations, _USUAL_CALLS * (kinds + 1), kinds + 1)
+    return pays(params, operations, _USUAL_CALLS * (kinds + 1), kinds + 1)

@@ -1,7 +1,8 @@
 """Makes a replay of a step that is new, or raises `Unrecordable`. It changes nothing.
 
 The class's step is rehearsed three times: for real on small copies, then for all parameters, which sorts them into
-kinds, and then for one parameter of each kind, which must do just what it did among the others.
+kinds, and then for one parameter of each kind, which must do just what it did among the others. If its code may go by
+a parameter's position, every parameter stands for itself.
 """
 
 import gc
@@ -15,16 +16,20 @@ from torch import Tensor
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._integrations.recorded import costs
+from fusestep._integrations.recorded.distinctions import distinctions_of
 from fusestep._integrations.recorded.recordings import Part, Recording, record
 from fusestep._integrations.recorded.rehearsals import Actor
 from fusestep._integrations.recorded.replays import Kind, Replay, Role
-from fusestep._integrations.recorded.snapshots import is_immutable
 from fusestep._integrations.recorded.storing import Keeper, signature_of
 from fusestep._integrations.recorded.trials import try_out
 from fusestep._native import PLAIN_TYPES, devices
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured, is_on_host
 from fusestep._runtime.distributed.shards import is_split_over_ranks, local_part
 from fusestep._runtime.groups import name_among
+
+_MANY_KINDS = 16
+_DEPENDS_ON_OTHERS = "what it does to one parameter, or to its groups, depends on which others there are"
+_ALL_DIFFERENT = "it tells too many of its parameters apart for kernels to pay"
 
 
 @contextmanager
@@ -60,32 +65,45 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
 
         return record(optimizer, cast, keeper, varying, has_closure)
 
+    params = [actor.param for actor in actors]
+    labels, doubt = distinctions_of(optimizer, params)
     whole = rehearsed(range(len(actors)))
     sorted_out: dict[Any, list[int]] = {}
     for position, part in enumerate(whole.parts):
-        sorted_out.setdefault(_likeness_of(part, keeper, whole.recorder.reads_sizes), []).append(position)
+        likeness = _likeness_of(part, keeper, whole.recorder.reads_sizes), *labels.get(position, ())
+        sorted_out.setdefault(likeness, []).append(position)
     members = list(sorted_out.values())
     # The last of the largest kind goes along, which shows at each step whether its position has come to matter.
     largest = max(members, key=lambda positions: len(positions) * (actors[positions[0]].param.grad is not None))
     numbers = {positions[0]: number for number, positions in enumerate(members)} | {largest[-1]: members.index(largest)}
+    if doubt:
+        numbers = {position: number for number, positions in enumerate(members) for position in positions}
     positions = sorted(numbers)
-    short = rehearsed(positions)
+    short = whole if len(positions) == len(actors) else rehearsed(positions)
     parts = dict(zip(positions, short.parts, strict=True))
     if short.outside != whole.outside or any(part.behaviour != whole.parts[at].behaviour for at, part in parts.items()):
-        raise Unrecordable("what it does to one parameter, or to its groups, depends on which others there are")
+        raise Unrecordable(_DEPENDS_ON_OTHERS)
 
-    params = [actor.param for actor in actors]
     graphs = [signature_of(parts[first].formula).graph for first, *_ in members]
     if any(graph.is_staged for graph in graphs) and is_split_over_ranks(params):
         raise Unrecordable("it takes sums over parameters that are sharded")
     if not keeper.is_active:
         formulas = [part.formula for part in whole.parts]
-        costs.check_gain(params, whole.recorder.operations, len(short.recorder.calls), len(positions), formulas)
+        if not costs.pays(params, whole.recorder.operations, len(short.recorder.calls), len(positions), formulas):
+            raise Unrecordable(doubt or (costs.NO_GAIN if len(members) < _MANY_KINDS else _ALL_DIFFERENT))
     elif any(key in WEIGHT_KEYS for part in short.parts for key in part.actor.state):
         raise Unrecordable("its state has a key that `precision` needs")
     kinds = [Kind(alike, keeper.codecs_for(params[alike[0]]), parts[alike[0]]) for alike in members]
     roles = [Role.of(at, numbers[at], part) for at, part in parts.items()]
-    return Replay(params, kinds, roles, short.recorder.tape(), [at for part in short.parts for at in part.positions])
+    return Replay(params, kinds, roles, short, bool(doubt))
+
+
+def is_confirmed(replay: Replay, optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) -> bool:
+    """Returns whether a recording of all parameters still shows what a replay takes for granted."""
+    try:
+        return len(learn(optimizer, keeper, varying, has_closure).kinds) <= len(replay.kinds)
+    except Unrecordable as refusal:
+        return refusal.args[0] not in (_DEPENDS_ON_OTHERS, _ALL_DIFFERENT)
 
 
 @_refusing_on_error()
@@ -109,8 +127,10 @@ def check(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
             samples.setdefault((actor.group, param.dim(), param.dtype, param.device, *actor.state), actor)
     if not samples:
         raise Unrecordable("it has nothing to train")
-    if not keeper.is_active:
-        costs.check_likely_gain([actor.param for actor in actors if actor.param.requires_grad], len(samples))
+    trained = [actor.param for actor in actors if actor.param.requires_grad]
+    if not (keeper.is_active or costs.is_likely_to_pay(trained, len(samples))):
+        raise Unrecordable(costs.NO_GAIN)
+    distinctions_of(optimizer, [actor.param for actor in actors])  # which raises for what no rehearsal may touch
     try_out(optimizer, list(samples.values()), keeper, varying, has_closure, has_gradients)
     return actors
 
@@ -140,7 +160,6 @@ def _tensor_error(tensor: Tensor, prefix: str = "") -> str | None:
 def _likeness_of(part: Part, keeper: Keeper, has_sizes: bool) -> Any:
     """Returns a key that parameters share if the step has done the same to them, and has no reason not to go on so."""
     group, param, _ = part.actor
-    marks = tuple((name, value) for name, value in vars(param).items() if is_immutable(value))
     layout = (param.shape, param.stride()) if has_sizes else param.dim()
     gradient = None if param.grad is None else param.grad.dtype
-    return group, part.behaviour, layout, param.dtype, param.device, gradient, marks, keeper.codecs_for(param)
+    return group, part.behaviour, layout, param.dtype, param.device, gradient, keeper.codecs_for(param)

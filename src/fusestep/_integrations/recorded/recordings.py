@@ -31,6 +31,7 @@ class Recording(NamedTuple):
     recorder: Recorder
     parts: list[Part]
     outside: list[Any]  # an outline of the groups and attributes after the step, and of its result
+    changes: set[Any]  # the places among those that the step has written to
 
 
 def record(
@@ -95,7 +96,7 @@ def _recorded(
         behaviour = formula, repr(scalars), numbers, _numbers_in(actor.state, recorder)
         host_keys = tuple(key for key, value in start.items() if id(value) in recorder.host_values)
         parts.append(Part(actor, start, host_keys, formula, positions, behaviour))
-    return Recording(recorder, parts, [rehearsal.after.outline(), result])
+    return Recording(recorder, parts, [rehearsal.after.outline(), result], rehearsal.before.changes())
 
 
 def _subject(recorder: Recorder, keeper: Keeper, owner: int, actor: Actor, met: set[int]) -> Subject:

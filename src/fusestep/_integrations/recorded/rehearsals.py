@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,7 @@ class Rehearsal:
         replaced = {name: attributes[name] for name in WITHOUT_HOOKS if name in attributes}
         arguments = () if closure is None else (self._closure if closure is True else closure,)
         step, grad_mode = step_without_hooks(optimizer.original), torch.is_grad_enabled()
+        marks = [(vars(param), dict(vars(param))) for _, param, _ in actors]
         try:
             attributes.update(WITHOUT_HOOKS, state=stand_in)
             for group, params in zip(groups, chosen, strict=True):
@@ -85,7 +87,10 @@ class Rehearsal:
             for name in WITHOUT_HOOKS:
                 attributes.pop(name, None)
             attributes.update(replaced, state=state)
+            has_marked = any([_restore(*pair) for pair in marks])  # noqa: C419 - each of them is restored
 
+        if has_marked:
+            raise Unrecordable("it sets an attribute of a parameter")
         is_intact &= listed == [list(map(id, params)) for params in chosen]
         if not (is_intact and all(stand_in.get(param) is values for _, param, values in actors)):
             raise Unrecordable("it replaces its groups' parameters, or their dicts of state")
@@ -122,3 +127,12 @@ class Rehearsal:
         self.before.restore()
         if self.has_shared_state:
             self._set_shared(self._shared)
+
+
+def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Puts a parameter's attributes back, and returns whether they had changed."""
+    if len(attributes) == len(saved) and all(map(is_, attributes.values(), saved.values())):
+        return False
+    attributes.clear()
+    attributes.update(saved)
+    return True

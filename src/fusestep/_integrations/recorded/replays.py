@@ -1,6 +1,7 @@
 """A usual step: the class's code runs for one parameter of each kind, and kernels do the same for all of them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.frontend.recording.rules import range_of
-from fusestep._compiler.frontend.recording.tapes import HostValues, Player, StandIn, Tape, picker
+from fusestep._compiler.frontend.recording.tapes import HostValues, Player, StandIn, picker
 from fusestep._compiler.passes.precision import WEIGHT_KEYS, Codecs
-from fusestep._integrations.recorded.recordings import Part
+from fusestep._integrations.recorded.recordings import Part, Recording
 from fusestep._integrations.recorded.rehearsals import Actor, Rehearsal
-from fusestep._integrations.recorded.snapshots import is_immutable
+from fusestep._integrations.recorded.snapshots import is_immutable, without_side_effects
 from fusestep._integrations.recorded.storing import Keeper, new_state, signature_of
 from fusestep._native import Path, Signature
 from fusestep._runtime.tensor_list import TensorList, trace_rewrite
@@ -80,10 +81,13 @@ class Replay:
     """A step that has been recorded and checked, for one set of parameters, gradients and state."""
 
     def __init__(
-        self, params: list[Tensor], kinds: list[Kind], roles: list[Role], tape: Tape, scalars: list[int]
+        self, params: list[Tensor], kinds: list[Kind], roles: list[Role], recording: Recording, is_doubtful: bool
     ) -> None:
-        """`scalars` has the positions on the tape of all that the kernels read."""
-        self.params, self.kinds, self.roles, self.tape = params, kinds, roles, tape
+        """`recording` is that of the roles. A step that `is_doubtful` may come to have side effects."""
+        self.params, self.kinds, self.roles, self.is_doubtful = params, kinds, roles, is_doubtful
+        self.tape = tape = recording.recorder.tape()
+        self._changes = recording.changes
+        scalars = [at for part in recording.parts for at in part.positions]
         self.kind_numbers = [0] * len(params)
         for number, kind in enumerate(kinds):
             for position in kind.members:
@@ -120,7 +124,10 @@ class Replay:
                 host_values[id(value)] = value
             actors.append(Actor(kind.group, self.params[position], state))
         player = Player(self.tape, host_values)
-        result = rehearsal.run(player, actors, has_closure or None)
+        with without_side_effects(rehearsal.optimizer.original) if self.is_doubtful else nullcontext():
+            result = rehearsal.run(player, actors, has_closure or None)
+        if not rehearsal.before.changes() <= self._changes:
+            return None  # what it now writes, such as a count, may depend on how many parameters it has seen
         arguments = player.arguments
         if not self.tape.matches(arguments) or self._neutral(arguments) != self._neutral_values:
             return None

@@ -4,12 +4,12 @@ import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 from logging import Logger
 from numbers import Number
-from operator import setitem
-from types import CellType, CodeType, FunctionType, ModuleType
+from operator import is_not, setitem
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.frontend.recording.tapes import StandIn, is_host_value
+from fusestep._integrations.recorded.reach import reach_of_step, read
 
 ATOMS = frozenset({float, int, bool, str, type(None), torch.dtype, torch.device, FunctionType})
 _UNCHANGED = Number, bytes, frozenset, range, Enum, ModuleType, Logger, torch.nn.Module, torch.Generator
@@ -75,6 +76,18 @@ class Snapshot:
             if tensor.item() != number:
                 tensor.fill_(number)
 
+    def changes(self) -> set[Any]:
+        """Returns a name for each place whose contents have changed since."""
+        found: set[Any] = {at for at, (tensor, number) in enumerate(self.host_values) if tensor.item() != number}
+        for at, (container, contents) in enumerate(self.containers):
+            if len(container) != len(contents):
+                found.add((at,))
+            elif isinstance(container, dict):
+                found.update([(at, key) for key, value in contents.items() if container.get(key) is not value])
+            elif any(map(is_not, container, contents)):
+                found.add((at,))
+        return found
+
     def outline(self) -> list[Any]:
         """Returns what is equal for two snapshots of the same numbers, strings and keys."""
 
@@ -104,8 +117,8 @@ def without_side_effects(kind: type) -> Iterator[None]:
     generators: list[tuple[Any, Any]] = [(random.getstate, random.setstate), (torch.get_rng_state, torch.set_rng_state)]
     if numpy := sys.modules.get("numpy.random"):
         generators.append((numpy.get_state, numpy.set_state))
-    drawn = [read() for read, _ in generators]
-    variables = [(name, place, _read(place, name)) for place, name in _variables_of(kind)]
+    drawn = [get() for get, _ in generators]
+    variables = [(name, place, read(place, name)) for place, name in reach_of_step(kind).variables]
     contents = [
         (name, value, dict(value) if isinstance(value, dict) else list(value))
         for name, _, value in variables
@@ -114,15 +127,15 @@ def without_side_effects(kind: type) -> Iterator[None]:
     try:
         yield
     finally:
-        changed = [name for name, place, value in variables if _read(place, name) is not value]
+        changed = [name for name, place, value in variables if read(place, name) is not value]
         for name, place, value in variables:
-            if _read(place, name) is not value:
+            if read(place, name) is not value:
                 (setitem if isinstance(place, dict) else setattr)(place, name, value)
         for name, container, before in contents:
             if _identities(container) != _identities(before):
                 changed.append(name)
                 _refill(container, before)
-        draws = [_comparable(read()) != _comparable(old) for (read, _), old in zip(generators, drawn, strict=True)]
+        draws = [_comparable(get()) != _comparable(old) for (get, _), old in zip(generators, drawn, strict=True)]
         for (_, write), old, has_drawn in zip(generators, drawn, draws, strict=True):
             if has_drawn:
                 write(old)
@@ -141,39 +154,3 @@ def _comparable(state: Any) -> Any:
     if isinstance(state, tuple):
         return [item.tolist() if hasattr(item, "tolist") else item for item in state]
     return state.tolist() if hasattr(state, "tolist") else repr(state)
-
-
-def _read(place: Any, name: str) -> Any:
-    if not isinstance(place, CellType):
-        return (place if isinstance(place, dict) else vars(place)).get(name)
-    with suppress(ValueError):  # it is empty
-        return place.cell_contents
-    return None
-
-
-def _variables_of(kind: type) -> Iterator[tuple[Any, str]]:
-    """Yields the class attributes, globals and cells that its methods reach, each as a place and a name there."""
-    bases = [base for base in kind.__mro__ if not _is_of_a_library(base.__module__)]
-    pending = [getattr(value, "__func__", value) for base in bases for value in vars(base).values()]
-    yield from ((base, name) for base in bases for name in vars(base) if not name.startswith("__"))
-    seen = set()
-    while pending:
-        function = pending.pop()
-        if not isinstance(function, FunctionType) or function in seen:
-            continue
-        seen.add(function)
-        pending.append(getattr(function, "__wrapped__", None))
-        if _is_of_a_library(function.__globals__.get("__name__", "")):
-            continue
-        places: list[tuple[Any, str]] = [(cell, "cell_contents") for cell in function.__closure__ or ()]
-        places += [(function.__globals__, name) for name in _names_in(function.__code__) & function.__globals__.keys()]
-        pending += [_read(*place) for place in places]
-        yield from places
-
-
-def _is_of_a_library(module: str) -> bool:
-    return module.partition(".")[0] in ("torch", "fusestep", *sys.stdlib_module_names) and module != "__main__"
-
-
-def _names_in(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

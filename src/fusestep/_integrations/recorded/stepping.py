@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.frontend.recording.recorder import Recorder, Restart
 from fusestep._integrations.recorded import learning
+from fusestep._integrations.recorded.distinctions import distinctions_of
+from fusestep._integrations.recorded.reach import reach_of
 from fusestep._integrations.recorded.rehearsals import LOSS, ClosureCalled, Rehearsal
 from fusestep._integrations.recorded.replays import Outcome, Replay
 from fusestep._integrations.recorded.storing import Keeper
@@ -32,6 +35,8 @@ from fusestep._torch_internals.recording import step_without_hooks
 from fusestep.optim._offload import seen_from_host
 
 _MOST_REPLAYS = 8
+_MOST_HELPERS = 64  # functions and classes that an optimizer holds
+_FIRST_AUDIT = 256  # after so many replays. Then the intervals double
 _FREE_ATTEMPTS = 8  # to learn. After those, the pauses between attempts double
 _STEPS_FOR_AN_ATTEMPT = 32  # so many replays make up for one
 _STEPS_BEFORE_GIVING_UP = 4  # the first few may differ from all others
@@ -47,7 +52,9 @@ class Stepper:
         self.copies: Copies | None = None  # during a step with `offload`
         self.reason: str | None = _FIRST_STEP  # why the last step was the class's own
         self._replays: list[tuple[Any, Replay]] = []  # each with its key, the most recently used first
-        self._varying: set[Any] = set()
+        self._varying: set[Any] = set()  # as the recorder takes it
+        self.reach_of = lru_cache(_MOST_HELPERS)(reach_of)  # a global cache would keep closures alive
+        self._replayed, self._next_audit = 0, _FIRST_AUDIT
         self._attempts = 0.0
         self._pause = 0  # steps until the next attempt
         self._calls_closure_first: bool | None = None
@@ -146,13 +153,18 @@ class Stepper:
             _check_attributes(optimizer)
             params = params_of(groups := optimizer.param_groups)
             digest, states = _C.fingerprint(params, optimizer.state)
-            key = digest, has_closure, [len(group["params"]) for group in groups]
+            layout = digest, has_closure, [len(group["params"]) for group in groups]
+            key = layout, self._replays and distinctions_of(optimizer, params)
+            if self._replayed >= self._next_audit:
+                self._audit(optimizer, key, states, has_closure)
             for at, (known, replay) in enumerate(self._replays):
                 if known == key and (outcome := self._replay(optimizer, options, replay, states, has_closure)):
                     self._replays.insert(0, self._replays.pop(at))
+                    self._replayed += 1
                     self._attempts = max(self._attempts - 1 / _STEPS_FOR_AN_ATTEMPT, 0.0)
                     return outcome.result
             replay = self._learn(optimizer, params, states, has_closure)
+            key = layout, distinctions_of(optimizer, params)
             if not (outcome := self._replay(optimizer, options, replay, states, has_closure)):
                 raise Unrecordable("it does something else each time that it runs")
         except Unrecordable as refusal:
@@ -162,6 +174,25 @@ class Stepper:
         self._replays = [(key, replay), *self._replays[: _MOST_REPLAYS - 1]]
         self._count_attempt(has_failed=False)
         return outcome.result
+
+    def _audit(self, optimizer: Any, key: Any, states: list[Any], has_closure: bool) -> None:
+        """Records all parameters again, in case the step has come to tell them apart in a way that went unseen."""
+        self._next_audit *= 2
+        if self.copies:
+            self.copies.wait()
+        for replay in [replay for known, replay in self._replays if known == key]:
+            with Uninterrupted():
+                holds = replay.rehearse(rehearsal := Rehearsal(optimizer), states, self.keeper, has_closure)
+                rehearsal.undo()
+            if holds and not learning.is_confirmed(replay, optimizer, self.keeper, self._varying, has_closure):
+                self._replays = []
+                warnings.warn(
+                    f"{type(optimizer).__name__} has begun to treat parameters differently that fusestep had found "
+                    f"alike. Some of its last {self._replayed} steps may differ from the class's own.",
+                    stacklevel=2,
+                )
+            if holds:
+                return
 
     def _learn(self, optimizer: Any, params: list[Tensor], states: list[Any], has_closure: bool) -> Replay:
         identities = list(map(id, params))  # what is known of other parameters would keep their memory

@@ -190,7 +190,7 @@ def reason_of(optimizer: Recorded) -> str | None:
 
 
 def foresee(optimizer: Recorded) -> str | None:
-    """Returns the same for the steps to come, and changes nothing. With gradients, it knows more."""
+    """Returns why the next steps would be the class's own, or None. Some reasons show only once there are gradients."""
     return optimizer._stepper.foresee(optimizer)
 
 

@@ -19,9 +19,9 @@ from fusestep._runtime.interrupts import Uninterrupted
 class Part(NamedTuple):
     """What a recording shows of one parameter."""
 
-    actor: Actor  # whose state is as the step left it
+    actor: Actor  # with its state after the step
     start: dict[Any, Any]  # its state before, with the tensors that the step got
-    host_keys: tuple[Any, ...]  # of the host values in that
+    host_keys: tuple[Any, ...]  # the keys in `start` that hold host values, such as a step count
     formula: Formula
     positions: list[int]  # of its scalars on the tape
     behaviour: tuple[Any, ...]  # is equal for parameters to which the step has done the same
@@ -31,7 +31,7 @@ class Recording(NamedTuple):
     recorder: Recorder
     parts: list[Part]
     outside: list[Any]  # an outline of the groups and attributes after the step, and of its result
-    changes: set[Any]  # the places among those that the step has written to
+    changes: set[Any]  # where the step has written to the groups and attributes
 
 
 def record(

@@ -17,11 +17,11 @@ OUR_ATTRIBUTES = "_stepper", "_step_options", "_step_result"
 
 
 class Actor(NamedTuple):
-    """A parameter in a rehearsal."""
+    """A parameter that a rehearsal steps, with its group's index and its state."""
 
     group: int
     param: Tensor
-    state: dict[Any, Any]  # a copy of its own, which the step changes
+    state: dict[Any, Any]  # a copy of the dict, which the step may change
 
 
 class Loss:

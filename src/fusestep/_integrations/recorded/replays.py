@@ -55,9 +55,9 @@ class Role(NamedTuple):
 
     position: int  # in the optimizer
     kind: int
-    given: dict[Any, StandIn]  # the step gets these in its state,
-    left: list[tuple[Any, int]]  # and must leave those with these identities there
-    scalars: Callable[[list[Any]], tuple[Any, ...]]  # picks them from the step's arguments
+    given: dict[Any, StandIn]  # the stand-ins that its state holds before the step
+    left: list[tuple[Any, int]]  # the key and `id` of each that its state must hold afterwards
+    scalars: Callable[[list[Any]], tuple[Any, ...]]  # picks the kernel's scalars from the step's arguments
 
     @staticmethod
     def of(position: int, kind: int, part: Part) -> "Role":
@@ -70,7 +70,7 @@ def _stand_ins_in(state: dict[Any, Any]) -> list[tuple[Any, int]]:
 
 
 class Outcome(NamedTuple):
-    """What a step is to do."""
+    """What a replay has found: the step's result, the kernels to run, and the numbers to store."""
 
     result: Any
     kinds: list[tuple[Signature, tuple[Any, ...], int] | None]  # as `plan_kinds` takes them

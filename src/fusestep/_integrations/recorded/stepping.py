@@ -37,22 +37,22 @@ from fusestep.optim._offload import seen_from_host
 _MOST_REPLAYS = 8
 _MOST_HELPERS = 64  # functions and classes that an optimizer holds
 _FIRST_AUDIT = 256  # after so many replays. Then the intervals double
-_FREE_ATTEMPTS = 8  # to learn. After those, the pauses between attempts double
-_STEPS_FOR_AN_ATTEMPT = 32  # so many replays make up for one
+_FREE_ATTEMPTS = 8  # to learn a replay. Each further attempt is followed by a longer pause
+_STEPS_FOR_AN_ATTEMPT = 32  # so many replayed steps earn another free attempt
 _STEPS_BEFORE_GIVING_UP = 4  # the first few may differ from all others
 _UNSUITED = Reason.OVERLAP | Reason.STORAGE | Reason.INDIRECT | Reason.DEVICE | Reason.NO_KERNEL
 _FIRST_STEP = "its first step, which makes the state, is its own"
 
 
 class Stepper:
-    """All that is known of one optimizer's steps."""
+    """Takes one optimizer's steps, and keeps the replays that it has learned."""
 
     def __init__(self) -> None:
         self.keeper, self.twins = Keeper(), Twins()
         self.copies: Copies | None = None  # during a step with `offload`
         self.reason: str | None = _FIRST_STEP  # why the last step was the class's own
         self._replays: list[tuple[Any, Replay]] = []  # each with its key, the most recently used first
-        self._varying: set[Any] = set()  # as the recorder takes it
+        self._varying: set[Any] = set()  # state keys and lines whose one-element tensors are no host values
         self.reach_of = lru_cache(_MOST_HELPERS)(reach_of)  # a global cache would keep closures alive
         self._replayed, self._next_audit = 0, _FIRST_AUDIT
         self._attempts = 0.0
@@ -205,7 +205,7 @@ class Stepper:
         return learning.learn(optimizer, self.keeper, self._varying, has_closure)
 
     def _count_attempt(self, has_failed: bool) -> None:
-        """An attempt takes as long as many steps, so they must grow rare unless they pay."""
+        """Counts an attempt to learn a replay, and pauses after too many, since each takes as long as many steps."""
         if self.keeper.is_active and not has_failed:
             return
         self._attempts += 3 if has_failed and not self._replays else 1

@@ -33,7 +33,7 @@ class Keeper:
         self.is_active = False  # whether the storage makes a difference to any parameter
 
     def look_at(self, params: Sequence[Tensor]) -> None:
-        """Forgets all other parameters, and finds out whether it is active. `precision` is not, for float32."""
+        """Forgets parameters that are gone, and sets `is_active`, which `precision` alone leaves off for float32."""
         identities = set(map(id, params))
         for key in [key for key in self.dtypes if id(key[0]) not in identities]:
             del self.dtypes[key]
@@ -51,7 +51,7 @@ class Keeper:
         return seen
 
     def dtype_of(self, param: Tensor, key: str, dtype: torch.dtype) -> torch.dtype:
-        """Returns the dtype that the class has given some state. It is the first one that is asked about."""
+        """Returns the dtype that the class gave some state. The first call for that state records `dtype` as it."""
         return self.dtypes.setdefault((param, param.dtype, key), dtype) if self.is_active else dtype
 
     def plain(self, param: Tensor, key: str, value: Any, keeps_digits: bool = False) -> Any:

@@ -8,6 +8,7 @@ import pickle
 import random
 import re
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -245,7 +246,7 @@ def test_a_scheduler_causes_no_compiling_and_hooks_and_closures_run_once(monkeyp
     schedulers = [torch.optim.lr_scheduler.LambdaLR(x, lambda step: step / 10) for x in (ours, theirs)]
     calls = []
     ours.register_step_pre_hook(lambda *_: calls.append("before"))
-    ours.register_step_post_hook(lambda *_: calls.append("after"))
+    ours.register_step_post_hook(lambda *_, unrecordable=theirs: calls.append("after"))
 
     def closure():
         calls.append(len(params_of(ours)))
@@ -464,6 +465,65 @@ def test_a_count_on_the_parameter_advances_once_a_step():
     ours, theirs = pair(variant(rate=rate))
     train(ours, theirs)
     assert {param.visits for param in params_of(ours)} == {STEPS}
+    assert_same(ours, theirs)
+
+
+class Schedule:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return 0.1 / self.calls
+
+
+def _schedule_in_a_list():
+    calls = []
+    return lambda: calls.append(1) or 0.1 / len(calls)
+
+
+def _schedule_in_a_cell():
+    calls = 0
+
+    def schedule():
+        nonlocal calls
+        calls += 1
+        return 0.1 / calls
+
+    return schedule
+
+
+SCHEDULES = {
+    "an object": Schedule,
+    "a method": lambda: Schedule().__call__,
+    "a closure's list": _schedule_in_a_list,
+    "a closure's variable": _schedule_in_a_cell,
+    "an iterator": lambda: partial(next, (0.1 / calls for calls in range(1, 100))),
+    "an iterator's method": lambda: (0.1 / calls for calls in range(1, 100)).__next__,
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("is_attribute", [True, False])
+def test_a_schedule_that_the_step_calls_advances_once_a_step(name, is_attribute):
+    def optimizer():
+        schedule = SCHEDULES[name]()
+
+        def from_attribute(self):
+            self.current = self.schedule()
+
+        def from_closure(self):
+            self.current = schedule()
+
+        kind = variant(begin=from_attribute if is_attribute else from_closure, rate=lambda self, *_: self.current)
+        made = kind([torch.nn.Parameter(torch.ones(shape)) for shape in SHAPES])
+        made.schedule = schedule
+        return made
+
+    ours, theirs = fusestep.convert(optimizer()), optimizer()
+    train(ours, theirs)
+    assert ours.current == theirs.current
     assert_same(ours, theirs)
 
 

@@ -17,11 +17,10 @@ from torch.nn import Module
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._integrations.recorded.reach import Reach, is_trusted, reach_of_step, read
-from fusestep._integrations.recorded.rehearsals import OUR_ATTRIBUTES
+from fusestep._integrations.recorded.rehearsals import named_in
 from fusestep._integrations.recorded.snapshots import is_immutable
 
 _PLAIN = frozenset({float, bool, str, type(None)})
-_NOT_SEARCHED = frozenset({"state", "param_groups", "params", "step", *OUR_ATTRIBUTES})
 _SHORTEST_TABLE = 5  # a shorter sequence is more likely to be betas or coefficients
 _MOST_OBJECTS = 5000
 _LOWEST_ADDRESS = 2**16
@@ -38,10 +37,9 @@ def distinctions_of(optimizer: Any, params: Sequence[Tensor]) -> Distinctions:
     """Looks at all that the step's code names. It runs at every step."""
     reach = reach_of_step(optimizer.original)
     search = _Search(optimizer, params, reach)
-    for holder in (vars(optimizer), optimizer.state, *optimizer.param_groups):
-        for name in holder.keys() & reach.names:
-            if name not in _NOT_SEARCHED and type(value := holder[name]) not in _PLAIN:
-                search.visit(value, name)
+    for name, value in named_in([vars(optimizer), optimizer.state, *optimizer.param_groups], reach):
+        if type(value) not in _PLAIN:
+            search.visit(value, name)
     for place, name in reach.variables:
         search.visit(read(place, name), name)
     search.label_attributes()

@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from logging import Logger
+from operator import setitem
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from fusestep._integrations.recorded.syntax import doubt_about
 Variable = tuple[Any, str]
 """A namespace, a class or a closure's cell, and a name there."""
 
-_CODE = FunctionType, BuiltinFunctionType, ModuleType, type, staticmethod, classmethod, property, Logger
+_CODE = FunctionType, ModuleType, type, staticmethod, classmethod, property, Logger
 
 
 class Reach(NamedTuple):
@@ -30,6 +31,12 @@ def read(place: Any, name: str) -> Any:
     with suppress(ValueError):  # it is empty
         return place.cell_contents
     return None
+
+
+def write(place: Any, name: str, value: Any) -> None:
+    """Gives a variable a value, unless it has that one."""
+    if read(place, name) is not value:
+        (setitem if isinstance(place, dict) else setattr)(place, name, value)
 
 
 def is_trusted(module: str | None) -> bool:
@@ -63,7 +70,7 @@ def reach_of(start: Any, known: frozenset[str]) -> Reach:
                 if name == "__call__" or not name.startswith("__"):
                     add(namespace, name)
         if not pending:
-            data = [place for place in variables.values() if not isinstance(read(*place), _CODE)]
+            data = [place for place in variables.values() if not _is_code(read(*place))]
             return Reach(frozenset(names), tuple(data), doubt)
         while pending:
             value = pending.pop()
@@ -82,6 +89,13 @@ def reach_of(start: Any, known: frozenset[str]) -> Reach:
                         add(cell, "cell_contents")
                     for name in sorted(used & value.__globals__.keys()):
                         add(value.__globals__, name)
+
+
+def _is_code(value: Any) -> bool:
+    """Returns whether a value is one that `reach_of` follows by itself, or that has no state."""
+    if isinstance(value, BuiltinFunctionType):
+        return isinstance(value.__self__, ModuleType | None)  # else a method, such as a list's `pop`
+    return isinstance(value, _CODE)
 
 
 def _names_in(code: CodeType) -> set[str]:

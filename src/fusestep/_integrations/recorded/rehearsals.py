@@ -1,7 +1,7 @@
 """Runs a class's own step on some of its parameters, or on copies, under a mode that records or follows it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -10,10 +10,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
+from fusestep._integrations.recorded.reach import Reach, reach_of_step, read
 from fusestep._integrations.recorded.snapshots import Snapshot, is_immutable
 from fusestep._torch_internals.recording import WITHOUT_HOOKS, NotCompiling, step_without_hooks
 
 OUR_ATTRIBUTES = "_stepper", "_step_options", "_step_result"
+_PYTORCHS = frozenset({"state", "param_groups", "params", "step", *WITHOUT_HOOKS, *OUR_ATTRIBUTES})
+
+
+def named_in(holders: Iterable[Mapping[Any, Any]], reach: Reach) -> list[tuple[str, Any]]:
+    """Returns those items of an optimizer's attributes or groups that its code names, less what PyTorch put there."""
+    return [(name, holder[name]) for holder in holders for name in sorted((holder.keys() & reach.names) - _PYTORCHS)]
 
 
 class Actor(NamedTuple):
@@ -56,7 +63,11 @@ class Rehearsal:
         attributes = vars(self.optimizer)
         state, groups = attributes["state"], attributes["param_groups"]
         left_out = [self.optimizer, state, *[group["params"] for group in groups], *map(attributes.get, OUR_ATTRIBUTES)]
-        return Snapshot([attributes, shared], left_out)
+        reach, reach_of = reach_of_step(self.optimizer.original), self.optimizer._stepper.reach_of
+        used = [read(*variable) for variable in reach.variables] + [
+            value for _, value in named_in([attributes, *groups], reach)
+        ]
+        return Snapshot([attributes, shared], left_out, used, lambda code: reach_of(code, reach.names).variables)
 
     def run(self, mode: TorchFunctionMode, actors: Sequence[Actor], closure: Any = None) -> Any:
         """Steps these parameters alone, and returns the step's result. A closure of True is one that returns `LOSS`."""

@@ -3,12 +3,14 @@
 import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
+from functools import partial
 from logging import Logger
 from numbers import Number
-from operator import is_not, setitem
+from operator import is_not
+from re import Pattern
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -18,13 +20,16 @@ from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.frontend.recording.tapes import StandIn, is_host_value
-from fusestep._integrations.recorded.reach import reach_of_step, read
+from fusestep._integrations.recorded.reach import Variable, is_trusted, reach_of_step, read, write
 
 ATOMS = frozenset({float, int, bool, str, type(None), torch.dtype, torch.device, FunctionType})
-_UNCHANGED = Number, bytes, frozenset, range, Enum, ModuleType, Logger, torch.nn.Module, torch.Generator
+_PLAIN = ATOMS - {FunctionType}
+_UNCHANGED = Pattern, Number, bytes, frozenset, range, Enum, ModuleType, Logger, torch.nn.Module, torch.Generator
 _MUTABLE = dict, list, set, deque
 _MOST_CONTAINERS = 5000
 _LONGEST_GLOBAL = 1000
+
+VariablesOf = Callable[[FunctionType], Iterable[Variable]]
 
 
 def is_immutable(value: Any) -> bool:
@@ -34,15 +39,22 @@ def is_immutable(value: Any) -> bool:
 class Snapshot:
     """The contents of the containers, objects and host values that some roots lead to."""
 
-    def __init__(self, roots: Iterable[Any], left_out: Iterable[Any]) -> None:
+    def __init__(
+        self, roots: Iterable[Any], left_out: Iterable[Any], used: Iterable[Any], variables_of: VariablesOf
+    ) -> None:
+        """`used` are values that the step's code names. It may call those, so what functions hold counts too."""
         self.containers: list[tuple[Any, Any]] = []  # each with a copy
         self.host_values: list[tuple[Tensor, Any]] = []  # each with its number
         self._seen = set(map(id, left_out))
+        self._cells: list[tuple[Variable, Any]] = []  # the variables of functions, each with its value
+        self._variables_of: VariablesOf | None = variables_of
+        self._visit(used)
+        self._variables_of = None
         self._visit(roots)
 
     def _visit(self, values: Iterable[Any]) -> None:
         for value in values:
-            if type(value) in ATOMS or id(value) in self._seen:
+            if type(value) in _PLAIN or id(value) in self._seen:
                 continue
             self._seen.add(id(value))
             if isinstance(value, _MUTABLE):
@@ -63,13 +75,34 @@ class Snapshot:
                     self.host_values.append((value, value.item()))
             elif isinstance(value, Optimizer):
                 raise Unrecordable(f"it holds another optimizer, a {type(value).__name__}")
-            elif not (isinstance(value, _UNCHANGED) or callable(value)):
+            elif isinstance(value, _UNCHANGED):
+                continue
+            elif callable(value):
+                if self._variables_of:
+                    self._visit(self._held_by(value, self._variables_of))
+            else:
                 if not hasattr(value, "__dict__") or isinstance(value, random.Random):
                     raise Unrecordable(f"it holds a {type(value).__name__}, whose changes cannot be taken back")
                 self._visit([vars(value)])
 
+    def _held_by(self, function: Any, variables_of: VariablesOf) -> list[Any]:
+        """Returns the objects that a call could change."""
+        if isinstance(function, partial):
+            return [function.func, *function.args, *function.keywords.values()]
+        if hasattr(function, "__self__"):
+            return [function.__self__, getattr(function, "__func__", None)]
+        if isinstance(function, type) or is_trusted(getattr(function, "__module__", None)):
+            return []
+        if not isinstance(function, FunctionType):
+            return [getattr(function, "__dict__", None)]
+        found = [(variable, read(*variable)) for variable in variables_of(function)]
+        self._cells += found
+        return [*(function.__defaults__ or ()), *[value for _, value in found]]
+
     def restore(self) -> None:
         """Puts the contents back."""
+        for variable, value in self._cells:
+            write(*variable, value)
         for container, contents in self.containers:
             _refill(container, contents)
         for tensor, number in self.host_values:
@@ -79,6 +112,7 @@ class Snapshot:
     def changes(self) -> set[Any]:
         """Returns a name for each place whose contents have changed since."""
         found: set[Any] = {at for at, (tensor, number) in enumerate(self.host_values) if tensor.item() != number}
+        found.update([(id(place), name) for (place, name), value in self._cells if read(place, name) is not value])
         for at, (container, contents) in enumerate(self.containers):
             if len(container) != len(contents):
                 found.add((at,))
@@ -97,7 +131,8 @@ class Snapshot:
         items = [
             (*contents, *contents.values()) if type(contents) is dict else contents for _, contents in self.containers
         ]
-        return [[*map(outlined, values)] for values in items] + [repr(number) for _, number in self.host_values]
+        numbers = [outlined(value) for _, value in (*self.host_values, *self._cells)]
+        return [[*map(outlined, values)] for values in items] + numbers
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -129,16 +164,15 @@ def without_side_effects(kind: type) -> Iterator[None]:
     finally:
         changed = [name for name, place, value in variables if read(place, name) is not value]
         for name, place, value in variables:
-            if read(place, name) is not value:
-                (setitem if isinstance(place, dict) else setattr)(place, name, value)
+            write(place, name, value)
         for name, container, before in contents:
             if _identities(container) != _identities(before):
                 changed.append(name)
                 _refill(container, before)
         draws = [_comparable(get()) != _comparable(old) for (get, _), old in zip(generators, drawn, strict=True)]
-        for (_, write), old, has_drawn in zip(generators, drawn, draws, strict=True):
+        for (_, set_state), old, has_drawn in zip(generators, drawn, draws, strict=True):
             if has_drawn:
-                write(old)
+                set_state(old)
     if any(draws):
         raise Unrecordable("it draws random numbers")
     if changed:

@@ -20,7 +20,7 @@ _KERNEL_AS_OPERATIONS = 2  # a kernel takes as long for an element as so many op
 _THEIR_PARAMETER = 0.5
 _NARROW_PRODUCT = 25.0  # on a CPU, what a product in 16 bits takes beyond one in float32
 
-_REPLAY = 120.0
+_REPLAY = 140.0
 _ROLE = 15.0  # for each parameter that stands for a kind
 _CALL = 4.0  # for each call that is followed, with the class's own Python
 _PARAMETER, _MATRIX = 0.6, 8.0

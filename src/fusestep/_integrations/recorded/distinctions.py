@@ -18,9 +18,8 @@ from torch.nn import Module
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._integrations.recorded.reach import Reach, is_trusted, reach_of_step, read
 from fusestep._integrations.recorded.rehearsals import named_in
-from fusestep._integrations.recorded.snapshots import is_immutable
+from fusestep._integrations.recorded.snapshots import PLAIN, is_immutable
 
-_PLAIN = frozenset({float, bool, str, type(None)})
 _SHORTEST_TABLE = 5  # a shorter sequence is more likely to be betas or coefficients
 _MOST_OBJECTS = 5000
 _LOWEST_ADDRESS = 2**16
@@ -38,8 +37,7 @@ def distinctions_of(optimizer: Any, params: Sequence[Tensor]) -> Distinctions:
     reach = reach_of_step(optimizer.original)
     search = _Search(optimizer, params, reach)
     for name, value in named_in([vars(optimizer), optimizer.state, *optimizer.param_groups], reach):
-        if type(value) not in _PLAIN:
-            search.visit(value, name)
+        search.visit(value, name)
     for place, name in reach.variables:
         search.visit(read(place, name), name)
     search.label_attributes()
@@ -88,7 +86,7 @@ class _Search:
 
     def _visit_all(self, values: Iterable[Any], name: str) -> None:
         for value in values:
-            if type(value) not in _PLAIN:
+            if type(value) not in PLAIN:
                 self.visit(value, name)
 
     def _visit_table(self, table: Any, name: str) -> None:
@@ -96,7 +94,7 @@ class _Search:
         for key, value in (table if isinstance(table, dict) else dict.fromkeys(table)).items():
             if (position := self._position_of(key)) is not None:
                 self.labels.setdefault(position, []).append((id(table), _label_for(value)))
-            elif type(value) not in _PLAIN:
+            elif type(value) not in PLAIN:
                 self.visit(value, name)
 
     def _visit_code(self, code: Any, name: str) -> None:

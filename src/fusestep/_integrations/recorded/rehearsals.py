@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._integrations.recorded.reach import Reach, reach_of_step, read
-from fusestep._integrations.recorded.snapshots import Snapshot, is_immutable
+from fusestep._integrations.recorded.snapshots import PLAIN, Snapshot, is_immutable
 from fusestep._torch_internals.recording import WITHOUT_HOOKS, NotCompiling, step_without_hooks
 
 OUR_ATTRIBUTES = "_stepper", "_step_options", "_step_result"
@@ -19,8 +19,13 @@ _PYTORCHS = frozenset({"state", "param_groups", "params", "step", *WITHOUT_HOOKS
 
 
 def named_in(holders: Iterable[Mapping[Any, Any]], reach: Reach) -> list[tuple[str, Any]]:
-    """Returns those items of an optimizer's attributes or groups that its code names, less what PyTorch put there."""
-    return [(name, holder[name]) for holder in holders for name in sorted((holder.keys() & reach.names) - _PYTORCHS)]
+    """Returns the objects in an optimizer's attributes or groups that its code names, less what PyTorch put there."""
+    return [
+        (name, value)
+        for holder in holders
+        for name, value in holder.items()
+        if type(name) is str and name in reach.names and type(value) not in PLAIN and name not in _PYTORCHS
+    ]
 
 
 class Actor(NamedTuple):
@@ -52,6 +57,9 @@ class Rehearsal:
         """`has_shared_state` is whether `optimizer.state` may have keys that are no parameters."""
         self.optimizer, self.has_shared_state = optimizer, has_shared_state
         self._shared = self._shared_state()
+        self._reach = reach = reach_of_step(optimizer.original)
+        self._used = [value for _, value in named_in([vars(optimizer), *optimizer.param_groups], reach)]
+        self._used += [read(*variable) for variable in reach.variables]
         self.before = self.after = self._snapshot(self._shared)
         self._closure_calls = 0
 
@@ -63,11 +71,8 @@ class Rehearsal:
         attributes = vars(self.optimizer)
         state, groups = attributes["state"], attributes["param_groups"]
         left_out = [self.optimizer, state, *[group["params"] for group in groups], *map(attributes.get, OUR_ATTRIBUTES)]
-        reach, reach_of = reach_of_step(self.optimizer.original), self.optimizer._stepper.reach_of
-        used = [read(*variable) for variable in reach.variables] + [
-            value for _, value in named_in([attributes, *groups], reach)
-        ]
-        return Snapshot([attributes, shared], left_out, used, lambda code: reach_of(code, reach.names).variables)
+        reach_of, names = attributes["_stepper"].reach_of, self._reach.names
+        return Snapshot([attributes, shared], left_out, self._used, lambda code: reach_of(code, names).variables)
 
     def run(self, mode: TorchFunctionMode, actors: Sequence[Actor], closure: Any = None) -> Any:
         """Steps these parameters alone, and returns the step's result. A closure of True is one that returns `LOSS`."""

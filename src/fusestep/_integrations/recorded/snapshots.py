@@ -23,7 +23,8 @@ from fusestep._compiler.frontend.recording.tapes import StandIn, is_host_value
 from fusestep._integrations.recorded.reach import Variable, is_trusted, reach_of_step, read, write
 
 ATOMS = frozenset({float, int, bool, str, type(None), torch.dtype, torch.device, FunctionType})
-_PLAIN = ATOMS - {FunctionType}
+PLAIN = frozenset({float, bool, str, type(None), torch.dtype, torch.device})  # can neither change nor be an `id`
+_SKIPPED = PLAIN | {int}
 _UNCHANGED = Pattern, Number, bytes, frozenset, range, Enum, ModuleType, Logger, torch.nn.Module, torch.Generator
 _MUTABLE = dict, list, set, deque
 _MOST_CONTAINERS = 5000
@@ -54,7 +55,7 @@ class Snapshot:
 
     def _visit(self, values: Iterable[Any]) -> None:
         for value in values:
-            if type(value) in _PLAIN or id(value) in self._seen:
+            if type(value) in _SKIPPED or id(value) in self._seen:
                 continue
             self._seen.add(id(value))
             if isinstance(value, _MUTABLE):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-from fusestep._runtime import device_support
+from fusestep._runtime import device_support, step
 
 
 def install_driver(chip: str, launched: list[tuple[Path, int]] | None = None) -> list[Path]:
@@ -45,6 +45,7 @@ def install_driver(chip: str, launched: list[tuple[Path, int]] | None = None) ->
     )
     triton.runtime.driver.set_active(driver)
     device_support.failure_in = lambda *arguments: None  # no kernel would pass its check
+    step.is_set = lambda flag: False  # nor would one write the flag that says to skip
     return compiled
 
 

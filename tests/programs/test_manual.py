@@ -20,6 +20,7 @@ COUNTS = {
     "docs/index.md": None,
     "docs/usage.md": {"kernel": 7},
     "docs/migration.md": {"kernel": 2, "kernel norm": 2},
+    "docs/any-optimizer.md": None,
     "docs/clipping.md": {"kernel": 48, "kernel norm": 48},
     "docs/muon.md": None,
     "docs/sparse.md": {"kernel": 3, "kernel norm": 3},

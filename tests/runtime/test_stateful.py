@@ -377,6 +377,7 @@ class TrainingWithOptions(RuleBasedStateMachine):
     @rule()
     def toggle_lazy(self):
         self.ours.lazy = not self.ours.lazy
+        self.compare()  # 8-bit state is stored otherwise if it is lazy, so it may be rounded once more
 
     @rule(limit=st.sampled_from([5.0, None]))
     def set_max_grad_norm(self, limit):

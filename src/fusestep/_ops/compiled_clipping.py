@@ -117,7 +117,10 @@ def _total_norm(tensors: list[Tensor], order: float) -> Tensor:
     norms: list[Tensor] = []
     for alike in _by_device_and_dtype(tensors):
         dtype = torch.promote_types(alike[0].dtype, torch.float64 if alike[0].is_cpu else torch.float32)
-        norms += _norms(alike, order, dtype=dtype)
+        if type(alike[0]) is Tensor:
+            norms += _norms(alike, order, dtype=dtype)
+        else:  # in torch 2.14, a sharded tensor's foreach norm takes `dtype` for a dimension
+            norms += [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in alike]
     if not norms:
         return torch.zeros(())
     total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)

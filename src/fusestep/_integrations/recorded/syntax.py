@@ -19,10 +19,14 @@ _OF_PARAMETERS = re.compile("param|grad|state|tensor")
 _ALWAYS_WHOLE = re.compile(
     r"p|param|(\w+\.)?grad|tensor|state|.*(shapes?|size\(\)|dims|param_groups)(\[.*\])?|self\.state\[\w+\]"
 )
+# With a CUDA build of PyTorch, timm runs its steps on chunks of the lists. That counts tensors, but changes no result.
+_ONLY_CHUNKS_LISTS = {("timm.optim._helpers", "_foreach_chunks"), ("timm.optim._helpers", "wrapper")}
 
 
 def doubt_about(function: FunctionType, names: set[str]) -> str | None:
     """Returns why a function, which uses these names, has to see all parameters, or None."""
+    if (function.__globals__.get("__name__"), function.__code__.co_name) in _ONLY_CHUNKS_LISTS:
+        return None
     file, line = function.__code__.co_filename, function.__code__.co_firstlineno
     definitions = _definitions_in("".join(linecache.getlines(file, function.__globals__))).get(line)
     if not definitions and names & _COUNTING:

@@ -201,5 +201,5 @@ def test_a_recording_is_checked_on_weights_that_have_arrived(monkeypatch):
         return seen[0]
 
     assert not is_noticed(sees_the_weights)
-    take_out(monkeypatch, copies.Copies, "wait", "_step_on_kernels")
+    take_out(monkeypatch, copies.Copies, "wait", "_learn")
     assert is_noticed(sees_the_weights)

@@ -98,4 +98,6 @@ def first_failure(device: torch.device) -> str | None:
 
 
 def _probe(number: int) -> str | None:
-    return failure_in(number, "Triton", partial(triton.probe, number)) if number else failure_in(0, "LLVM", probe)
+    if number:
+        return failure_in(number, "Triton", partial(triton.probe, number))
+    return None if devices.EMULATED else failure_in(0, "LLVM", probe)  # an emulated GPU leaves the host no tensors

@@ -173,7 +173,7 @@ def test_step_options_come_before_the_script_and_reach_its_optimizers(tmp_path):
     assert result.stdout == "['--precision', 'bf16'] 1 1 True True\n", result.stderr
     assert result.stderr == "fusestep: torch.optim.adamw.AdamW: 1 step, 1 of 1 tensor update on kernels\n"
     refused = python(tmp_path, *RUN, "--state-bits", "4", "train.py")
-    assert refused.returncode == 2 and "--state-bits: invalid choice: 4" in refused.stderr
+    assert refused.returncode == 2 and re.search("--state-bits: invalid choice: '?4", refused.stderr)
 
 
 OWN = """

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusestep._backends.dtypes import working_dtype
 from fusestep._native import Number
 from fusestep._runtime.device_support import is_on_host
-from fusestep._runtime.distributed.shards import whole_of
+from fusestep._runtime.distributed.shards import as_plain_tensor
 from fusestep._runtime.norms import Norm
 
 
@@ -32,7 +32,7 @@ def read_scalar(name: str, value: Any) -> Number:
         return read_number(name, value)
     if value.numel() != 1:
         raise ValueError(f"{name} must have one element, but has shape {tuple(value.shape)}")
-    tensor = whole_of(value)
+    tensor = as_plain_tensor(value)
     if is_on_host(tensor) or tensor.is_complex():  # the second for its error
         return read_number(name, tensor.item())
     return tensor.detach().reshape(()).to(working_dtype([tensor.dtype]))

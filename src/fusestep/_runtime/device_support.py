@@ -16,7 +16,7 @@ from fusestep._torch_internals.modes import in_default_modes
 from fusestep._torch_internals.tensors import is_transformed
 
 allowed = 0 if devices.KERNELS_OFF else devices.ALL  # a bit for each device that is not known to lack kernels
-known = 0  # `devices.HOST` once the host has been probed. A plan that has no other devices needs no questions
+known = 0  # `devices.HOST` once the host has been probed. Plans on it alone then skip the probing
 _reasons: dict[int, str | None] = {}  # for each device that has been probed: why it has no kernels, or None
 _warned: dict[int, str] = {}  # for each device that has been warned of, the reason
 
@@ -56,13 +56,14 @@ def unsupported_reason(number: int) -> str | None:
     """Returns why a device has no kernels, or None if it has them."""
     global allowed, known
     if number not in _reasons:
-        reason = devices.KERNELS_OFF or ("Triton is not installed" if number and not jit.is_installed() else None)
+        reason = _ruled_out(number)
         if not reason and number and is_capturing(number):  # the probe has to wait, and so has each kernel's own check
             return None
         _reasons[number] = reason or _probe(number)
         if _reasons[number]:
             allowed &= ~(1 << number)
-        known |= devices.HOST * (number == 0)
+        if number == 0:
+            known = devices.HOST
     return _reasons[number]
 
 
@@ -95,6 +96,13 @@ def warn_of_fallback(number: int, reason: str) -> None:
 def first_failure(device: torch.device) -> str | None:
     """Returns the reason that was given in a device's warning, if it has had one."""
     return next((reason for number, reason in _warned.items() if devices.device_at(number) == device), None)
+
+
+def _ruled_out(number: int) -> str | None:
+    """Returns a reason that is the user's own choice, and so needs no warning."""
+    if devices.KERNELS_OFF:
+        return devices.KERNELS_OFF
+    return "Triton is not installed" if number and not jit.is_installed() else None
 
 
 def _probe(number: int) -> str | None:

@@ -13,7 +13,7 @@ from fusestep._torch_internals.tensors import increment_versions
 
 def ranks_of(tensors: list[Tensor]) -> Ranks | None:
     """Returns the ranks that hold parts of some tensors, or None if all of them are whole here."""
-    return Ranks(tensors) if shards.is_distributed() and shards.any_sharded(tensors) else None
+    return Ranks(tensors) if shards.is_split_over_ranks(tensors) else None
 
 
 def summed(ranks: Ranks) -> Ranks:

@@ -34,9 +34,9 @@ def is_split_over_ranks(tensors: Iterable[Any]) -> bool:
     return is_distributed() and any_sharded(tensors)
 
 
-def as_plain_tensor(tensor: Any) -> Any:
-    """Returns all of a tensor's values, on every rank."""
-    return tensor.full_tensor() if any_sharded([tensor]) else tensor
+def as_plain_tensor(tensor: Tensor) -> Tensor:
+    """Returns all of a tensor's values. For a DTensor, all of its ranks must call this."""
+    return tensor.full_tensor() if any_sharded([tensor]) else tensor  # type: ignore[attr-defined]
 
 
 def _dtensor_type() -> Any:
@@ -56,18 +56,13 @@ def locals_of(tensors: Sequence[Any]) -> list[Any]:
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """Returns the same for one tensor."""
+    """Returns this rank's part of a DTensor, or a plain tensor as it is."""
     return local_of(tensor) if isinstance(tensor, _dtensor_type()) else tensor
 
 
 def with_local_part(like: Tensor, local: Tensor) -> Tensor:
     """Returns the tensor that is sharded as `like` is, and of which this rank holds `local`, wherever that lies."""
     return sharded_like(like, local) if isinstance(like, _dtensor_type()) else local
-
-
-def whole_of(tensor: Tensor) -> Tensor:
-    """Returns all of a DTensor as a plain tensor, which all of its ranks must ask for, and anything else as it is."""
-    return tensor.full_tensor() if any_sharded([tensor]) else tensor  # type: ignore[attr-defined]
 
 
 def are_sharded_alike(first: Tensor, second: Tensor) -> bool:

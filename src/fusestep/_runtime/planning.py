@@ -29,7 +29,6 @@ from fusestep._native import (
     Path,
     Plan,
     Signature,
-    devices,
 )
 from fusestep._native._C import Extent, Structure
 from fusestep._runtime import device_support
@@ -75,7 +74,7 @@ def plan_kinds(
     """Plans a step in which each parameter has the signature, the scalars and the group's index of its kind."""
     allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
     plan = _C.plan_kinds(params, kind_numbers, kinds, states, counters, allowed, writes_gradients)
-    return plan if plan.measured_devices <= devices.HOST else _on_supported_devices(plan)
+    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
 
 
 def plan_gradients(graph: Graph, params: Iterable[Tensor], path: Path) -> Plan:

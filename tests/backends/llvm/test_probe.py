@@ -3,7 +3,7 @@
 import pytest
 import torch
 from llvmlite import ir
-from support import ADAMW, Trio, forget_kernels, parameters
+from support import ADAMW, Lion, Trio, forget_kernels, parameters
 
 import fusestep
 from fusestep._backends.llvm import jit
@@ -51,3 +51,16 @@ def test_a_sound_host_is_probed_once(new_host, monkeypatch, ran):
     Trio(ADAMW, parameters(100)).train(3)
     assert probes == [None]
     assert ran == {"kernel": 3}
+
+
+def test_a_recorded_optimizer_goes_on_too(new_host, monkeypatch, ran):
+    cause, params = refuse_to_load(monkeypatch), parameters(*[(24, 20)] * 200)
+    twins = [param.detach().clone() for param in params]
+    for twin, param in zip(twins, params, strict=True):
+        twin.grad = param.grad
+    optimizers = fusestep.convert(Lion(params)), Lion(twins)
+    with pytest.warns(UserWarning, match=f"operations on cpu .*{cause}"):
+        for optimizer in optimizers * 3:
+            optimizer.step()
+    torch.testing.assert_close(params, twins)
+    assert "kernel" not in ran

@@ -45,6 +45,7 @@ def _rank(rank: int, store: str, args: argparse.Namespace, rows: Any, clock: Cal
         times = in_rounds(timers, 2 * args.seconds, clock)
         if rank == 0:
             rows.put({"workload": workload, "seconds": times})
+    dist.barrier()  # a thread of gloo's that is still busy would abort Python's exit
     dist.destroy_process_group()
 
 

@@ -36,6 +36,7 @@ def main() -> None:
             trainer.iterate(batch.to(device))
     if dist.get_rank() == 0:
         report(dict(zip(("PyTorch", "fusestep"), trainers, strict=True)))
+    dist.barrier()  # under FSDP2 gloo's threads outlive their group, and one that is still busy aborts Python's exit
     dist.destroy_process_group()
 
 

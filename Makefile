@@ -9,7 +9,7 @@ WORKERS ?= auto
 GPU_WORKERS ?= 8
 CHIP ?= sm_90
 # Workers that wait must not spin on the cores that the others need.
-PYTEST := env OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
+PYTEST = env OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(WORKERS)
 # The tests start a hundred Pythons, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 INTERPRETED := env OMP_NUM_THREADS=1 TRITON_INTERPRET=1 FUSESTEP_BACKEND=triton
@@ -103,19 +103,24 @@ sanitize: $(INSTALLED)
 	$(BIN)/python -c 'from fusestep._native import _C; assert "sanitize" in _C.__file__' && \
 	$(BIN)/pytest --capture=sys $(ARGS)
 
-# The oldest PyTorch and Triton that are supported, and the newest. Each PyTorch may download several GB.
+# The oldest Python, PyTorch and Triton that are supported, and the newest. Needs micromamba, for the Pythons.
+# Each PyTorch may download several GB.
 test-versions: test-torch-oldest test-torch-newest test-triton-oldest test-triton-newest
 
+test-torch-oldest: PYTHON_VERSION = 3.10
 test-torch-oldest: TORCH = torch==2.11.0
+test-torch-newest: PYTHON_VERSION = 3.15
 test-torch-newest: TORCH = torch
+test-torch-%: BIN = $(VENVS)/$*/bin
 test-torch-%:
-	$(call new_venv,$(VENVS)/$*)
-	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)
-	$(VENVS)/$*/bin/pip install --quiet '.[demo,trainers]' --group dev
-	$(VENVS)/$*/bin/pip install --quiet $(WITHOUT_DEPENDENCIES)
-	$(VENVS)/$*/bin/pip install --quiet --upgrade $(TORCH)  # again, since the dev group's Triton can pull in an older one
-	$(VENVS)/$*/bin/python -c 'import torch; print("torch", torch.__version__)'
-	$(VENVS)/$*/bin/pytest $(ARGS)
+	test -x $(BIN)/python || micromamba create --quiet --yes --prefix $(abspath $(VENVS))/$* --channel conda-forge \
+	    python=$(PYTHON_VERSION) 'pip>=25.1'
+	$(BIN)/pip install --quiet --upgrade $(TORCH)
+	$(BIN)/pip install --quiet '.[demo,trainers]' --group dev
+	$(BIN)/pip install --quiet $(WITHOUT_DEPENDENCIES)
+	$(BIN)/pip install --quiet --upgrade $(TORCH)  # again, since the dev group's Triton can pull in an older one
+	$(BIN)/python -c 'import sys, torch; print("Python", sys.version, "and torch", torch.__version__)'
+	$(PYTEST) $(ARGS)
 
 # These borrow the main environment, since the simulator needs its CPU build of torch.
 test-triton-oldest: TRITON = triton==3.6.0

@@ -175,7 +175,7 @@ def plan_of(graph, lists, scalars=(), path=Path.KERNEL, **more):
 def forget_kernels():
     cpu.map_kernel_for.cache_clear()
     cpu._norm_kernel.cache_clear()
-    cpu.stages.compile_for.cache_clear()
+    cpu.sweeps.compile_for.cache_clear()
 
 
 def started_scaler(kind=fusestep.GradScaler, scale=1024.0):

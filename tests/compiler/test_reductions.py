@@ -172,9 +172,9 @@ def test_what_has_no_meaning_is_refused(function, error, message):
 def test_the_fewest_passes_and_only_the_last_writes(name, passes):
     (case,) = (case for case in PACKAGED_TYPICAL if case.name == name)
     graph = case.graph((4, 5))
-    stages = schedule(graph).sweeps
-    assert sum(stage.domain is Domain.ELEMENT for stage in stages) == passes
-    writes = [min(stage.graph.written) < len(graph.operands) for stage in stages]
+    sweeps = schedule(graph).sweeps
+    assert sum(sweep.domain is Domain.ELEMENT for sweep in sweeps) == passes
+    writes = [min(sweep.graph.written) < len(graph.operands) for sweep in sweeps]
     assert writes == sorted(writes)
 
 

@@ -39,7 +39,7 @@ with_rates_of_their_own = each_of(TYPICAL + PACKAGED_TYPICAL, but=["Prodigy"])  
 def assert_ran(ran, case, path, count):
     """Off the kernels, a graph with reductions takes the interpreter."""
     updates = ran.updates()
-    if path != "kernel" and case.graph().is_staged:
+    if path != "kernel" and case.graph().needs_schedule:
         updates[path] = updates.get(path, 0) + updates.pop("interpreter")
     assert updates == {path: count}
 

@@ -125,7 +125,7 @@ def test_full_precision_follows_float32(case, path, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [ADAFACTOR, LAMB], ids=lambda case: case.name)
-def test_every_stage_reads_state_in_8_bits(case, ran):
+def test_every_sweep_reads_state_in_8_bits(case, ran):
     params = parameters((70, 61), 4100)
     twins, start = twins_of(params), twins_of(params)
     optimizer = case.ours(params, state_bits=8)

@@ -5,15 +5,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from fusestep._backends import llvm, triton
-from fusestep._backends.llvm import stages as llvm_sweeps
-from fusestep._backends.triton import stages as triton_sweeps
+from fusestep._backends.llvm import sweeps as llvm_sweeps
+from fusestep._backends.triton import sweeps as triton_sweeps
 
 
 class Backend(NamedTuple):
     """Each function takes a plan and a device's number first, and works on that device's entries."""
 
     prepare: Callable[..., Callable[[], None]]  # compiles graphs with no reductions, and returns their launch
-    sweeps: Callable[..., Any]  # compiles the other graphs, as `_runtime/staged.py` describes
+    sweeps: Callable[..., Any]  # compiles the other graphs, as `_runtime/sweeps.py` describes
     norm: Callable[..., tuple[Any, Any, Any] | None]  # measures the gradients: see `triton.Measurement`
 
 

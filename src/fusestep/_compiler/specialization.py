@@ -82,7 +82,7 @@ def specialize(
     if codecs.state_bits:
         block_size: int | None = Limit.CODE_BLOCK
         if is_lazy and keeps_rows_apart(later):  # kernels run on single rows, and there take either sums or blocks
-            block_size = None if later.is_staged else codecs.row_block
+            block_size = None if later.needs_schedule else codecs.row_block
         state |= small_codecs(rule, declared, graphs, block_size if codecs.state_bits == 8 else None)
     counts = [key for key in usage.counting_steps(later) if key in usage.counting_steps(first)]
     encoding = Encoding(weight, state, [*counts, *usage.counting_steps(in_group), COUNTER][0])

@@ -44,7 +44,7 @@ class Extent:
 
 class Structure:
     FLAT: int
-    STAGED: int
+    SCHEDULED: int
     MATRIX_CALL: int
 
 class Word:
@@ -146,7 +146,7 @@ class Plan:
     matrix_count: int  # those with a call on matrices, which take other plans' kernels if they take any
     devices: int  # a bit for each device on which kernels take some
     mapped_devices: int  # the same for flat graphs alone,
-    staged_devices: int  # and for those with reductions
+    scheduled_devices: int  # and for those with reductions
     measured_count: int  # the entries whose gradient a norm's kernel can read, whatever their state is like
     measured_host_count: int
     measured_devices: int
@@ -172,7 +172,7 @@ class Plan:
     def refuse(self, device: int, positions: list[int], /) -> None:
         """Sends those of some entries that are on a GPU off the kernels, for good. A norm still reads them."""
 
-    def mark_written(self, device: int, is_staged: bool = False, /) -> None:
+    def mark_written(self, device: int, needs_schedule: bool = False, /) -> None:
         """Bumps autograd's versions of what kernels write on a device."""
 
     def map(
@@ -181,28 +181,28 @@ class Plan:
         """Runs the host's flat kernels, on `shared` followed by each entry's scalars. Without that, only finds them.
 
         `kernel_for(graph, passes, dtype codes, on_rows)` returns a tuple that keeps the code alive, and that begins
-        with the addresses of the scalar stage and the element stage, and the scalar stage's number of results.
+        with the addresses of the prologue and the element loop, and the prologue's number of results.
         """
 
-    def staged(self, device: int, /) -> tuple[list[int], list[tuple[Graph, bytes, bytes]]]:
-        """Returns the positions of a device's staged entries, and their graphs, dtype codes, and sizes and strides."""
+    def scheduled(self, device: int, /) -> tuple[list[int], list[tuple[Graph, bytes, bytes]]]:
+        """Returns the positions of a device's scheduled entries, and their graphs, dtypes, sizes and strides."""
 
-    def host_programs(self, program_for: Callable[[Graph, bytes, bytes, int], Any], /) -> tuple[list[int], list[Any]]:
-        """Returns the positions of the host's staged entries, and `program_for(graph, codes, order, width)` for each.
+    def host_schedules(self, schedule_for: Callable[[Graph, bytes, bytes, int], Any], /) -> tuple[list[int], list[Any]]:
+        """Returns the positions of the host's scheduled entries, and each `schedule_for(graph, codes, order, width)`.
 
         `order` has the axes whose size is not 1, innermost in memory first. They count from the last dimension.
         `width` is the size of the first of them if that is short, and else 0.
         """
 
-    def staged_graphs(self) -> set[Graph]: ...
-    def run_stages(
+    def scheduled_graphs(self) -> set[Graph]: ...
+    def run_sweeps(
         self,
-        programs: list[Any],  # for each staged entry on the host, a tuple that begins with its bytes (stages.c)
+        schedules: list[Any],  # for each scheduled entry on the host, a tuple that begins with its bytes (sweeps.c)
         shared: tuple[Any, ...],
         totals: tuple[float, ...],
-        terms: int,  # the address of MAX_TOTALS float64 numbers for each entry, or 0 if the programs write tensors
+        terms: int,  # the address of MAX_TOTALS float64 numbers for each entry, or 0 if the schedules write tensors
         shards: list[tuple[bytearray, bytes]] | None,  # each entry's lasting workspace, and its whole ndim and sizes
-        stage: int,  # or -1 for all
+        sweep: int,  # or -1 for all
         /,
     ) -> None: ...
     def norm(self, kernel_for: Callable[[int], Any], order: float, /) -> float | None:
@@ -210,7 +210,7 @@ class Plan:
 
     def run(
         self,
-        compilers: tuple[Any, ...],  # as `map` takes, as `host_programs` for terms and for updates, and as `norm`
+        compilers: tuple[Any, ...],  # as `map` takes, as `host_schedules` for terms and for updates, and as `norm`
         passes: int,
         shared: tuple[Any, ...],
         order: float | None,  # of a norm to take first, and to put into `shared`
@@ -230,7 +230,7 @@ class Plan:
         block: int,
         shared: tuple[Any, ...],
         locate: Callable[[Tensor], tuple[int, int]],
-        is_staged: bool = False,
+        needs_schedule: bool = False,
         /,
     ) -> tuple[list[tuple[Graph, bytes, tuple[bytes, int, int]]], bytes]:
         """Returns a GPU's table for each graph and dtypes, and all of their scalars.

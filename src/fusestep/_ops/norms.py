@@ -9,7 +9,7 @@ from fusestep._backends.dtypes import working_dtype
 from fusestep._compiler.passes.scaling import needs_scaling, norm_graph
 from fusestep._native import HAS_FLOAT64, Signature
 from fusestep._ops.gradients import Tensors, as_list
-from fusestep._runtime import kernel_check, staged
+from fusestep._runtime import kernel_check, sweeps
 from fusestep._runtime.arguments import read_order
 from fusestep._runtime.distributed.lists import part_to_measure
 from fusestep._runtime.norms import magnitudes_of
@@ -48,5 +48,5 @@ def get_norms(tensors: Tensors, norm_type: float | str = 2.0) -> Tensor:
         changes = [(at, parts.get(at, [x]), signature_of(norm_graph(order, True))) for at, x in enumerate(tensors)]
     if changes:
         revise(plan, changes)
-    kernel_check.admit_staged(plan, 0)
-    return staged.terms_of(plan)[:, 0].to(tensors[0].device, dtype, copy=True)
+    kernel_check.admit_scheduled(plan, 0)
+    return sweeps.terms_of(plan)[:, 0].to(tensors[0].device, dtype, copy=True)

@@ -11,7 +11,7 @@ from fusestep._backends.llvm import program as on_host
 from fusestep._backends.table import backends_of
 from fusestep._compiler.passes.scaling import Pass, with_passes
 from fusestep._native import Entry, Number, Path, Plan, devices
-from fusestep._runtime import kernel_check, matrices, pytorch_step, sparse, staged
+from fusestep._runtime import kernel_check, matrices, pytorch_step, sparse, sweeps
 from fusestep._runtime.distributed.reductions import spans_ranks
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.interrupts import Uninterrupted
@@ -33,7 +33,7 @@ def run(
 
     `left_out` has the positions of flagged entries that the caller handles. `parts` divide the plan, and run in turn.
     """
-    if plan.is_on_host and not (then or parts) and not (plan.staged_devices and spans_ranks(plan)):
+    if plan.is_on_host and not (then or parts) and not (plan.scheduled_devices and spans_ranks(plan)):
         on_host.run(plan, passes, shared)
         if plan.has_written:
             return
@@ -52,7 +52,7 @@ def compile_plan(plan: Plan, arguments: Arguments, left_out: Collection[int] = (
     """Returns a plan's program. Every kernel in it is compiled by now, and on a GPU checked."""
     on_kernels = list(_on_kernels(plan, arguments))  # first, since a kernel that fails its check hands its entries back
     routes = route(plan, arguments)
-    if plan.staged_devices:
+    if plan.scheduled_devices:
         routes.setdefault(Route.REDUCTIONS, [])
     work: dict[Route, Iterable[Work]] = {Route.KERNEL: on_kernels}
     for way, entries in routes.items():
@@ -82,8 +82,8 @@ def _on_kernels(plan: Plan, arguments: Arguments) -> Iterator[Stage]:
     passes, shared, _ = arguments
     for device, backend in backends_of(plan.mapped_devices):
         yield Stage(backend.prepare(plan, device, passes, shared, partial(kernel_check.admit, plan, device, passes)))
-    if plan.staged_devices > devices.HOST:
-        kernel_check.admit_staged(plan, passes)
+    if plan.scheduled_devices > devices.HOST:
+        kernel_check.admit_scheduled(plan, passes)
 
 
 def _alone(batch: Batch) -> Iterator[Nested]:
@@ -114,7 +114,7 @@ def _run_operations(way: Route, entries: list[Entry], arguments: Arguments) -> N
 # Only kernels, and PyTorch's fused step, write an unscaled gradient back: elsewhere one may serve several entries.
 _BUILDERS: dict[Route, Callable[[Batch], Iterable[Work]]] = {
     Route.MATRICES: matrices.build,
-    Route.REDUCTIONS: staged.build,
+    Route.REDUCTIONS: sweeps.build,
     Route.PYTORCH: pytorch_step.build,
     Route.ALONE: _alone,
     Route.SPARSE: sparse.build,

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from fusestep._backends.counters import counts
-from fusestep._backends.triton import stages as triton_stages
+from fusestep._backends.triton import sweeps as triton_sweeps
 from fusestep._compiler.ir import Domain, Graph
 from fusestep._compiler.passes.matrix_calls import split_at_calls
 from fusestep._compiler.passes.scaling import with_passes
@@ -28,12 +28,12 @@ _failed: WeakKeyDictionary[Graph, dict[tuple[int, bytes], str]] = WeakKeyDiction
 _norm_failures: dict[tuple[int, float, int], str | None] = {}
 
 
-def admit_staged(plan: Plan, passes: int) -> None:
-    """Checks the programs of a plan's staged entries on GPUs. The entries of one that fails join `plan.flagged()`."""
-    for gpu in devices.gpus_in(plan.staged_devices):
-        for (graph, codes), shapes in triton_stages.shapes_by_kernel(plan, gpu).items():
+def admit_scheduled(plan: Plan, passes: int) -> None:
+    """Checks the kernels of a plan's scheduled entries on GPUs. The entries of one that fails join `plan.flagged()`."""
+    for gpu in devices.gpus_in(plan.scheduled_devices):
+        for (graph, codes), shapes in triton_sweeps.shapes_by_kernel(plan, gpu).items():
             schedule(with_passes(graph, passes))  # an error here is the rule's, and no failure of a kernel
-            admit(plan, gpu, passes, graph, codes, triton_stages.ndim_of(graph, shapes))
+            admit(plan, gpu, passes, graph, codes, triton_sweeps.ndim_of(graph, shapes))
 
 
 def can_measure(plan: Plan, gpu: int, order: float) -> bool:

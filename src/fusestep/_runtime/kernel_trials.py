@@ -25,7 +25,7 @@ from fusestep._backends.triton.table import BLOCK
 from fusestep._compiler.ir import Domain, Graph, Operand, Role
 from fusestep._compiler.passes.scaling import Pass, Statistics, norm_graph, with_passes
 from fusestep._native import DTYPES, Entry, Limit, Path, Plan, devices, real_dtypes
-from fusestep._runtime import staged
+from fusestep._runtime import sweeps
 from fusestep._runtime.planning import plan_lists, signature_of
 from fusestep._runtime.program import Arguments, Batch
 
@@ -138,7 +138,7 @@ def compare_map(gpu: int, sample: Entry, passes: int, codes: bytes, ndim: int) -
     if passes & Pass.SKIP and (fault := _lasting_fault(map(skipped_trial, range(_TRIALS)))):
         return f"{fault}, for a skipped step"
     # Infinities need a trial of their own only in sums, where a NaN would hide them.
-    extremes = [extreme for extreme in _EXTREMES if graph.is_staged or extreme != "infinities"]
+    extremes = [extreme for extreme in _EXTREMES if graph.needs_schedule or extreme != "infinities"]
     for extreme in () if _IS_BRIEF else extremes:
         if fault := _lasting_fault((extreme_trials(trial)[extreme] for trial in range(_TRIALS)), extreme):
             return f"{fault}, for {extreme}"
@@ -209,9 +209,9 @@ def _made_extreme(graph: Graph, operands: list[_Scratch], extreme: str) -> list[
 def _interpret(graph: Graph, scalars: tuple[float, ...], cases: list[list[_Scratch]]) -> list[dict[str, Tensor]]:
     """Updates the operands of some cases in place, and returns the results of each. They share their scalar state."""
     lists = [[scratch.tensors() for scratch in operands] for operands in cases]
-    if graph.is_staged:
+    if graph.needs_schedule:
         plans = [plan_lists(signature_of(graph), tensors, scalars, Path.LOOP) for tensors in lists]
-        return list(map(partial(_results, graph), cases, (_run_staged(plan, Arguments()) for plan in plans)))
+        return list(map(partial(_results, graph), cases, (_run_sweeps(plan, Arguments()) for plan in plans)))
     # The interpreter's time goes by operations rather than elements, so an entry's cases are laid end to end.
     for entry in range(len(cases[0][0].places)):
         columns = [[tensors[entry] for tensors in operand] for operand in zip(*lists, strict=True)]
@@ -235,11 +235,13 @@ def _run_kernel(
     plan = plan_lists(sample.signature, [scratch.tensors() for scratch in copies], passes=passes)
     for number in devices.gpus_in(plan.mapped_devices):
         triton.prepare(plan, number, passes, given, lambda graph, codes: True)()
-    return _results(sample.graph, copies, _run_staged(plan, Arguments(passes, given)) if plan.staged_devices else None)
+    return _results(
+        sample.graph, copies, _run_sweeps(plan, Arguments(passes, given)) if plan.scheduled_devices else None
+    )
 
 
-def _run_staged(plan: Plan, arguments: Arguments) -> Tensor | None:
-    for stage in staged.build(Batch(plan, arguments, plan.flagged())):
+def _run_sweeps(plan: Plan, arguments: Arguments) -> Tensor | None:
+    for stage in sweeps.build(Batch(plan, arguments, plan.flagged())):
         stage.run()
     return plan.totals
 

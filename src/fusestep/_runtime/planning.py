@@ -150,7 +150,9 @@ def _signature(
         for position, operand in enumerate(graph.operands)
     )
     sparse = sparse if keeps_rows_apart(graph) else 0
-    structure = Structure.MATRIX_CALL if graph.matrix_calls else Structure.STAGED if graph.is_staged else Structure.FLAT
+    structure = (
+        Structure.MATRIX_CALL if graph.matrix_calls else Structure.SCHEDULED if graph.needs_schedule else Structure.FLAT
+    )
     return Signature(graph, specialization, error, operands, measured, structure, len(graph.totals), sparse)
 
 

@@ -39,7 +39,7 @@ def form_of(entry: Entry, group: Mapping[str, Any]) -> Form | None:
 
     param, dtype = tensors[0], tensors[0].dtype
     # PyTorch would take sums over one shard or in 16 bits, and it reads their values.
-    if entry.graph.is_staged and (param is not entry.param or dtype.itemsize < 4 or has_no_values(param)):
+    if entry.graph.needs_schedule and (param is not entry.param or dtype.itemsize < 4 or has_no_values(param)):
         return None
     are_on_host, can_fuse = set(), not dtype.is_complex  # for each step count and tensor lr
     for operand, tensor in zip(entry.graph.operands, tensors, strict=True):

@@ -37,7 +37,7 @@ def route_of(entry: Entry, arguments: Arguments, has_neighbours: bool = True) ->
         return Route.MATRICES
     tensors = [x for x in entry.tensors if x is not ...] if reasons else []
     is_sparse = bool(reasons & Reason.OPAQUE) and any(isinstance(x, Tensor) and x.is_sparse for x in tensors)
-    if graph.is_staged and (graph.totals or not is_sparse):  # a dense copy would come too late for a total
+    if graph.needs_schedule and (graph.totals or not is_sparse):  # a dense copy would come too late for a total
         return Route.REDUCTIONS
     if reasons & Reason.OVERLAP and has_neighbours:
         return Route.ALONE

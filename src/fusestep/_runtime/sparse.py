@@ -91,8 +91,8 @@ def _can_gather(graph: Graph, entry: Entry, sparse: dict[int, Tensor]) -> bool:
     param = entry.local
     if graph.has_blocks:  # they must not cross rows
         is_apart = param.is_contiguous() and math.prod(param.shape[1:]) % graph.block_size == 0
-        return is_apart and depth == 1 and not graph.is_staged
-    return not graph.is_staged or depth < param.dim()  # sums need whole rows
+        return is_apart and depth == 1 and not graph.needs_schedule
+    return not graph.needs_schedule or depth < param.dim()  # sums need whole rows
 
 
 def _stays_in_rows(entry: Entry, sparse: dict[int, Tensor]) -> bool:
@@ -136,7 +136,7 @@ def _gathered(graph: Graph, entry: Entry, arguments: Arguments, parts: dict[int,
         values = {at: stored_values(parts[at]) for at in parts} | {at: tensors[at][tuple(indices)] for at in gathered}
         dense = [values.get(at, tensor) for at, tensor in enumerate(tensors)]
         # Random bits go by an element's place in the whole tensor, which only the interpreter can be told.
-        if not (graph.is_staged or graph.has_blocks) and lower(graph).indices is not None:
+        if not (graph.needs_schedule or graph.has_blocks) and lower(graph).indices is not None:
             places = _element_indices(tensors[0], indices).int()
             yield Stage(partial(interpreter.run, graph, arguments.shared + entry.scalars, dense, places))
         else:

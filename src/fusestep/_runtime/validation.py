@@ -54,7 +54,7 @@ def entry_error(entry: Entry, group: Mapping[str, Any]) -> str | None:
         return error
     if grad.is_sparse and (error := _sparse_error(entry, group)):
         return error
-    if entry.graph.is_staged and (error := _reduction_error(entry)):
+    if entry.graph.needs_schedule and (error := _reduction_error(entry)):
         return error
     if not state:
         return None

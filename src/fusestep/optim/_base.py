@@ -251,7 +251,7 @@ class Base(Optimizer):
         rule = None if self._early_step and not plan.size else self._rule  # or `backward()` has taken this step
         if rule and rule.group_slots:
             self._check_groups()
-        if isinstance(rule, RuleByGroup) and (plan.staged_devices or plan.flagged_count or rule.group_slots):
+        if isinstance(rule, RuleByGroup) and (plan.scheduled_devices or plan.flagged_count or rule.group_slots):
             totals.refuse_sharing(rule, groups)
         try:
             self._step_result = run_step(plan, options, groups, self.state, hidden.counters, rule, copies)

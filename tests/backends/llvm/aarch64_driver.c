@@ -4,10 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-void scalar_stage(char *, char *, char *);
-void element_stage(char **, char *, int64_t, int64_t, int64_t);
+void prologue(char *, char *, char *);
+void element_loop(char **, char *, int64_t, int64_t, int64_t);
 
-enum { SCALAR_STAGE, ELEMENT_STAGE };
+enum { PROLOGUE, ELEMENT_LOOP };
 enum { MAX_BUFFERS = 64 };
 
 typedef struct {
@@ -31,8 +31,8 @@ int main(void) {
 
         const int64_t *n = request.integers;
         switch (request.function) {
-            case SCALAR_STAGE: scalar_stage(pointers[0], pointers[1], pointers[2]); break;
-            case ELEMENT_STAGE: element_stage(pointers + 1, pointers[0], n[0], n[1], n[2]); break;
+            case PROLOGUE: prologue(pointers[0], pointers[1], pointers[2]); break;
+            case ELEMENT_LOOP: element_loop(pointers + 1, pointers[0], n[0], n[1], n[2]); break;
         }
 
         for (int i = 0; i < request.buffer_count; i++) {

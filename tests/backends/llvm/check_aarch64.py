@@ -30,7 +30,7 @@ TARGETS = {
     "neoverse-v1": jit.Target("aarch64-unknown-linux-gnu", "neoverse-v1", ("+neon", "+sve", "+bf16", "+fullfp16")),
 }
 EMULATED_CPUS = {"cortex-a53": "cortex-a53", "neoverse-v1": "max,sve256=on"}
-FUNCTIONS = "scalar_stage", "element_stage"  # in the order of the driver's enum
+FUNCTIONS = "prologue", "element_loop"  # in the order of the driver's enum
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")  # as from a callback
 
@@ -42,12 +42,12 @@ def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
     touched = graph.written | {graph.positions[node.label] for node in graph.nodes if node.op is Op.LOAD}
 
     @CFUNCTYPE(None, c_void_p, c_void_p, c_void_p)
-    def scalar_stage(scalars, state, results):
+    def prologue(scalars, state, results):
         counts = len(graph.scalars), len(graph.operands) + on_rows, result_count
-        call("scalar_stage", [(at, 0, count, 8) for at, count in zip((scalars, state, results), counts, strict=True)])
+        call("prologue", [(at, 0, count, 8) for at, count in zip((scalars, state, results), counts, strict=True)])
 
     @CFUNCTYPE(None, POINTER(c_void_p), c_void_p, c_int64, c_int64, c_int64)
-    def element_stage(data, results, begin, end, first_index):
+    def element_loop(data, results, begin, end, first_index):
         blocks = begin // (graph.block_size or 1), math.ceil(end / (graph.block_size or 1))
         ranges = {Domain.ELEMENT: (begin, end), Domain.BLOCK: blocks}
         spans = [
@@ -64,9 +64,9 @@ def map_calls(call, graph, dtypes, target, on_rows=False, loops=None):
                 spans[own.position] = data[own.position], 0, last + 1, 8
             for at in set(graph.operands_in(Domain.ELEMENT)) - touched - {own.position for own in loops.temporaries}:
                 spans[at] = data[at], 0, 0, 1  # such as the parameter, in a pass over its rows
-        call("element_stage", [(results, 0, result_count, 8), *spans], begin, end, first_index)
+        call("element_loop", [(results, 0, result_count, 8), *spans], begin, end, first_index)
 
-    return {"scalar_stage": scalar_stage, "element_stage": element_stage}
+    return {"prologue": prologue, "element_loop": element_loop}
 
 
 class Emulator:
@@ -219,7 +219,7 @@ def test_norms(compare):
         tensors = [torch.randn(9001).to(dtype) for dtype in FLOATS]
         return [fusestep.get_total_norm(tensor, order) for tensor in tensors for order in (1, 2, 3, math.inf)]
 
-    assert compare(run) == {"element_stage"}
+    assert compare(run) == {"element_loop"}
 
 
 @pytest.mark.parametrize("options", [{}, {"state_bits": 8}], ids=str)

@@ -121,8 +121,8 @@ def convert(source, dtype, target):
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3)
     result = torch.empty_like(source, dtype=dtype)
     pointers = (ctypes.c_void_p * 2)(source.data_ptr(), result.data_ptr())
-    library = jit.load(module, "element_stage")
-    signature(library["element_stage"])(pointers, None, 0, len(source), 0)
+    library = jit.load(module, "element_loop")
+    signature(library["element_loop"])(pointers, None, 0, len(source), 0)
     return result
 
 

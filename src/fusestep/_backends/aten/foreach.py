@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._backends.aten.interpreter import scalar_stage
+from fusestep._backends.aten.interpreter import prologue
 from fusestep._backends.aten.lowering import Lowered, lower
 from fusestep._backends.aten.operations import evaluate
 from fusestep._backends.aten.tensors import Lists, alike, as_working, buckets, element_indices, outline, store
@@ -30,7 +30,7 @@ def run(graph: Graph, scalars: Sequence[Number], lists: Lists, *, multi_tensor: 
         device, dtypes = group[0][0].device, [group[position][0].dtype for position in per_element]
         state = {position: group[position][0].item() for position in per_tensor}
         working = working_dtype(dtypes)
-        uniforms, new_state = scalar_stage(graph, scalars, state, device, working)
+        uniforms, new_state = prologue(graph, scalars, state, device, working)
         may_stay_narrow = not (widen or lowered.needs_bits or len(set(dtypes)) > 1)
         if may_stay_narrow and not (dtypes[0].to_real() is torch.float16 and _exceed_float16(graph, uniforms)):
             working = dtypes[0].to_real()
@@ -40,14 +40,14 @@ def run(graph: Graph, scalars: Sequence[Number], lists: Lists, *, multi_tensor: 
             if lowered.indices is not None:
                 values[lowered.indices] = [element_indices(piece, device) for piece in bucket.pop()]
             originals = dict(zip(per_element, bucket, strict=True))
-            staged = {
+            converted = {
                 position: tensors if tensors[0].dtype == working else [as_working(x, working) for x in tensors]
                 for position, tensors in originals.items()
             }
-            _execute(lowered, values, staged, working, multi_tensor)
+            _execute(lowered, values, converted, working, multi_tensor)
             for position, _ in graph.element_outputs:
-                if staged[position] is not originals[position]:
-                    _store_staged(originals[position], staged[position], multi_tensor)
+                if converted[position] is not originals[position]:
+                    _store_working(originals[position], converted[position], multi_tensor)
         for position, value in new_state.items():
             _function("fill_", multi_tensor)(group[position], value)
     counts["foreach" if multi_tensor else "loop"] += len(lists[0])
@@ -85,7 +85,7 @@ def _execute(
         _function(name, multi_tensor)(operands[position], values[index])
 
 
-def _store_staged(tensors: Sequence[Tensor], values: Sequence[Tensor], multi_tensor: bool) -> None:
+def _store_working(tensors: Sequence[Tensor], values: Sequence[Tensor], multi_tensor: bool) -> None:
     if multi_tensor and not tensors[0].is_complex():
         foreach_operation("copy_")(list(tensors), list(values))
         return

@@ -35,7 +35,7 @@ def evaluate_into(
     state = {position: tensors[position] for position in graph.operands_in(Domain.TENSOR)}
     if device.type != "cpu":  # a count that went to the device could come back only by waiting for it
         state |= {at: x.item() for at, x in state.items() if type(x) is Tensor and x.is_cpu and not x.requires_grad}
-    values, new_state = scalar_stage(graph, scalars, state, device, working)
+    values, new_state = prologue(graph, scalars, state, device, working)
     last_use = {arg: index for index, node in enumerate(graph.nodes) for arg in node.args}
     last_use.update((index, -1) for _, index in graph.outputs)
     for index, node in enumerate(graph.nodes):
@@ -59,7 +59,7 @@ def evaluate_into(
         store(tensors[position], new_state[position] if position in new_state else values[index])
 
 
-def scalar_stage(
+def prologue(
     graph: Graph, scalars: Sequence[Number], state: Mapping[int, Number], device: torch.device, working: torch.dtype
 ) -> tuple[dict[int, Any], dict[int, Number]]:
     """Returns the uniforms by their nodes, and the new scalar state by its position.

@@ -1,4 +1,4 @@
-"""Turns a graph's element stage into few PyTorch operations with few temporaries.
+"""Turns a graph's element loop into few PyTorch operations with few temporaries.
 
 A scaled term joins its sum (`add` with `alpha`, `addcmul`, `addcdiv`), and an operation overwrites its first
 operand where nothing else needs it.
@@ -31,7 +31,7 @@ class Instruction(NamedTuple):
 
 
 class Lowered(NamedTuple):
-    """A graph's element stage, as calls to PyTorch."""
+    """A graph's element loop, as calls to PyTorch."""
 
     loads: tuple[tuple[int, int], ...]  # an operand's position, and the value that stands for it
     instructions: tuple[Instruction, ...]

@@ -40,18 +40,18 @@ def norm(plan: Plan, host: int, order: float) -> tuple[float, None, None] | None
 def map_kernel_for(
     graph: Graph, passes: int, codes: bytes, on_rows: bool, loops: Loops | None = None
 ) -> tuple[Any, ...]:
-    """Returns the kernel of a flat graph, or of one for rows, as `Plan.map` asks for it. A stage has `loops`."""
+    """Returns the kernel of a flat graph, or of one for rows, as `Plan.map` asks for it. A sweep has `loops`."""
     graph = with_passes(graph, passes)
     module = map_kernel.build(graph, real_dtypes(codes), jit.host(), on_rows, loops)
-    library = jit.load(module, "scalar_stage", "element_stage")
-    return library["scalar_stage"], library["element_stage"], map_kernel.result_count(graph, on_rows), library
+    library = jit.load(module, "prologue", "element_loop")
+    return library["prologue"], library["element_loop"], map_kernel.result_count(graph, on_rows), library
 
 
 @cache
 def _norm_kernel(order: float | None, code: int) -> tuple[Any, ...]:
     graph, loops = sum_of_powers(order)
-    library = jit.load(map_kernel.build(graph, [DTYPES[code].to_real()], jit.host(), False, loops), "element_stage")
-    return library["element_stage"], library
+    library = jit.load(map_kernel.build(graph, [DTYPES[code].to_real()], jit.host(), False, loops), "element_loop")
+    return library["element_loop"], library
 
 
 @lru_cache

@@ -24,7 +24,7 @@ _LEAST = -(2**31)
 
 
 class Blocks:
-    """Emits a graph's element stage."""
+    """Emits a graph's element loop."""
 
     def __init__(
         self, e: Emitter, graph: Graph, splats: Splats, working: Any, evaluate: Evaluate, store: Store

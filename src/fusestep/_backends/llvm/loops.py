@@ -1,4 +1,4 @@
-"""The nested loops of a stage's kernel, and its temporaries: values for each row or column, and accumulators.
+"""The nested loops of a sweep's kernel, and its temporaries: values for each row or column, and accumulators.
 
 The innermost loop goes over a *run* of consecutive elements. A reduction stays in registers across the inner loops
 along which its result does not vary. All sums are in float64, in an order that depends on the shape alone.
@@ -21,7 +21,7 @@ class Indexing(NamedTuple):
     """How the loops go through one temporary."""
 
     position: int  # among the operands
-    op: Op | None  # LOAD if the stage reads it, the reduction that makes it, or None if it is simply stored
+    op: Op | None  # LOAD if the sweep reads it, the reduction that makes it, or None if it is simply stored
     varies: tuple[bool, ...]  # along each loop, innermost first
     is_contiguous: bool  # along a run
     is_float32: bool  # or else float64
@@ -40,30 +40,30 @@ class Loops(NamedTuple):
     temporaries: tuple[Indexing, ...]
 
 
-def accesses_in_loops(stage: Sweep) -> list[tuple[int, Temporary, bool]]:
-    """Returns those of a stage's accesses that are made for each element."""
-    return [access for access in stage.accesses() if stage.graph.operands[access[0]].domain is Domain.ELEMENT]
+def accesses_in_loops(sweep: Sweep) -> list[tuple[int, Temporary, bool]]:
+    """Returns those of a sweep's accesses that are made for each element."""
+    return [access for access in sweep.accesses() if sweep.graph.operands[access[0]].domain is Domain.ELEMENT]
 
 
-def loops_of(stage: Sweep, dims: list[int], width: int, in_float32: Container[int] = ()) -> tuple[Loops, bytes]:
+def loops_of(sweep: Sweep, dims: list[int], width: int, in_float32: Container[int] = ()) -> tuple[Loops, bytes]:
     """Returns the loops along some dimensions, and the lengths and strides that their kernel is to be given.
 
     A dimension, a length and a stride are each a bit mask of the axes whose sizes are to be multiplied.
     `in_float32` has the nodes of the temporaries that are not float64.
     """
     temporaries, extents = [], list(dims)
-    for position, temporary, is_written in accesses_in_loops(stage):
+    for position, temporary, is_written in accesses_in_loops(sweep):
         domain = int(temporary.domain) & sum(dims)
         strides = [domain & (dim & -dim) - 1 for dim in dims]  # a temporary is contiguous
         op = Op.LOAD if not is_written else temporary.op if temporary.op in REDUCTIONS else None
         varies = tuple(bool(domain & dim) for dim in dims)
         temporaries.append(Indexing(position, op, varies, not strides[0], temporary.node in in_float32))
         extents += strides
-    return Loops(len(dims), width, stage.domain is not Domain.ELEMENT, tuple(temporaries)), bytes(extents)
+    return Loops(len(dims), width, sweep.domain is not Domain.ELEMENT, tuple(temporaries)), bytes(extents)
 
 
 def sum_of_powers(order: float | None) -> tuple[Graph, Loops]:
-    """Returns the stage that sums `|x| ** order`, or finds the largest `|x|`. An order of None is its one uniform."""
+    """Returns the sweep that sums `|x| ** order`, or finds the largest `|x|`. An order of None is its one uniform."""
     tracer, elements, result = Tracer(), Operand(Role.TENSOR), Operand(Role.TENSOR, "result")
     x, op = tracer.load(elements), {2: Op.SUM_SQUARES, math.inf: Op.AMAX}.get(order or 1, Op.SUM)
     term = x if order == 2 else abs(x) if order else abs(x) ** tracer.scalar("order")

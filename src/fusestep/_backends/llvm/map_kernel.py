@@ -1,4 +1,4 @@
-"""Lowers a graph to the two functions that C calls: its scalar stage and its element stage."""
+"""Lowers a graph to the two functions that C calls: its prologue and its element loop."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,14 +23,14 @@ VECTOR_BYTES = 64  # LLVM splits a vector that is wider than the processor's
 
 
 def result_count(graph: Graph, on_rows: bool = False) -> int:
-    """Returns how many float64 results the scalar stage has: each scalar output, and then each uniform."""
-    if on_rows and graph.is_staged:
-        return sum(result_count(stage.graph) for stage in schedule(graph).sweeps)
+    """Returns how many float64 results the prologue has: each scalar output, and then each uniform."""
+    if on_rows and graph.needs_schedule:
+        return sum(result_count(sweep.graph) for sweep in schedule(graph).sweeps)
     return len(graph.scalar_outputs) + len(graph.uniforms)
 
 
 def uses_blocks(graph: Graph) -> bool:
-    """Returns whether a graph has values for blocks. A stage may have such operands, and leave them alone."""
+    """Returns whether a graph has values for blocks. A sweep may have such operands, and leave them alone."""
     return bool(graph.nodes_in(Domain.BLOCK)) or any(operand.domain is Domain.BLOCK for operand, _ in graph.outputs)
 
 
@@ -39,41 +39,41 @@ def build(
 ) -> ir.Module:
     """Returns the module for operands of these dtypes. With `on_rows`, it is for one row at a time.
 
-    With `loops`, the graph is a stage's, whose temporaries have no `dtypes`.
+    With `loops`, the graph is a sweep's, whose temporaries have no `dtypes`.
     """
     module = ir.Module()
-    scalar = Emitter(module, "scalar_stage", ir.VoidType(), [POINTER] * 3)
-    e = Emitter(module, "element_stage", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
+    scalar = Emitter(module, "prologue", ir.VoidType(), [POINTER] * 3)
+    e = Emitter(module, "element_loop", ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
     pointers = [e.item(e.function.args[0], POINTER, place) for place in range(len(graph.operands) + bool(loops))]
-    if on_rows and graph.is_staged:
-        _stages_of_a_row(scalar, e, graph, dtypes, target, pointers)
+    if on_rows and graph.needs_schedule:
+        _sweeps_of_a_row(scalar, e, graph, dtypes, target, pointers)
     else:
-        _scalar_stage(scalar, graph, target, 0, len(graph.operands))
-        _element_stage(e, graph, dtypes, target, 0, pointers, on_rows, loops)
+        _prologue(scalar, graph, target, 0, len(graph.operands))
+        _element_loop(e, graph, dtypes, target, 0, pointers, on_rows, loops)
     scalar.ret_void()
     e.ret_void()
     return module
 
 
-def _stages_of_a_row(
+def _sweeps_of_a_row(
     scalar: Emitter, e: Emitter, graph: Graph, dtypes: Sequence[torch.dtype], target: Target, pointers: list[Any]
 ) -> None:
-    """Emits all stages of a graph whose reductions stay within a row. For one row, each temporary is one variable."""
+    """Emits all sweeps of a graph whose reductions stay within a row. For one row, each temporary is one variable."""
     variables: dict[int, Any] = {}
     first_result = result_count(graph, True)
-    for stage in schedule(graph).sweeps:
-        first_result -= result_count(stage.graph)  # the last stage has the scalar outputs, which have to come first
-        for _, temporary, is_written in stage.accesses():
+    for sweep in schedule(graph).sweeps:
+        first_result -= result_count(sweep.graph)  # the last sweep has the scalar outputs, which have to come first
+        for _, temporary, is_written in sweep.accesses():
             if is_written:
                 variables[temporary.node] = e.variable(F64)
                 e.store(F64(-math.inf if temporary.op is Op.AMAX else 0.0), variables[temporary.node])
-        loops, _ = loops_of(stage, [1], 0) if stage.domain is Domain.ELEMENT else loops_of(stage, [0], 1)
-        temporaries = [variables.get(temporary.node) for temporary in stage.temporaries]
-        _scalar_stage(scalar, stage.graph, target, first_result, len(graph.operands))
-        _element_stage(e, stage.graph, dtypes, target, first_result, [*pointers, *temporaries, None], True, loops)
+        loops, _ = loops_of(sweep, [1], 0) if sweep.domain is Domain.ELEMENT else loops_of(sweep, [0], 1)
+        temporaries = [variables.get(temporary.node) for temporary in sweep.temporaries]
+        _prologue(scalar, sweep.graph, target, first_result, len(graph.operands))
+        _element_loop(e, sweep.graph, dtypes, target, first_result, [*pointers, *temporaries, None], True, loops)
 
 
-def _scalar_stage(e: Emitter, graph: Graph, target: Target, first_result: int, last_state: int) -> None:
+def _prologue(e: Emitter, graph: Graph, target: Target, first_result: int, last_state: int) -> None:
     """Operands beyond `last_state` read that one. They are a row's width, which follows the entry's state."""
     scalars, state, results = e.function.args
     values: dict[int, Any] = {}
@@ -91,7 +91,7 @@ def _scalar_stage(e: Emitter, graph: Graph, target: Target, first_result: int, l
         e.store(value, e.at(results, F64, slot))
 
 
-def _element_stage(
+def _element_loop(
     e: Emitter,
     graph: Graph,
     dtypes: Sequence[torch.dtype],

@@ -7,7 +7,7 @@ from typing import Any
 
 from fusestep._backends import llvm
 from fusestep._backends.counters import counts
-from fusestep._backends.llvm.stages import compile_for
+from fusestep._backends.llvm.sweeps import compile_for
 from fusestep._native import Number, Plan
 
 

@@ -57,11 +57,11 @@ def launches_of(
     more: tuple[Tensor, ...] = (),
 ) -> list[jit.Launch]:
     """Uploads what `Plan.pack` gave, and loads a sweep's kernels. `more` has the further arguments of a schedule's."""
-    (words, entries, blocks), (scalar_stage, *others) = table, _sweep_kernels(sweep, codes, ndim)
+    (words, entries, blocks), (prologue, *others) = table, _sweep_kernels(sweep, codes, ndim)
     uniforms = torch.empty(entries * max(len(sweep.graph.uniforms), 1), dtype=torch.float64, device=device)
     tables = upload(words, device), entries, len(words) // 8 // entries, blocks, upload(scalars, device)
     arguments = *tables, uniforms, *more
-    launches = [jit.Launch(scalar_stage, -(-entries // sweep_kernels.ENTRIES_A_PROGRAM), arguments)]
+    launches = [jit.Launch(prologue, -(-entries // sweep_kernels.ENTRIES_A_PROGRAM), arguments)]
     launches += [jit.Launch(kernel, blocks, arguments) for kernel in others]
     jit.prepare(launches, device)
     return launches
@@ -118,8 +118,8 @@ def probe(gpu: int) -> str | None:
 
 @lru_cache(CACHE_SIZE)
 def _sweep_kernels(sweep: Sweep, codes: bytes, ndim: int) -> list[jit.Kernel]:
-    scalar_stage = jit.load(sweep_kernels.scalar_stage(sweep, ndim), one_warp=True)
-    return [scalar_stage, *map(jit.load, sweep_kernels.element_stages(sweep, real_dtypes(codes), ndim))]
+    prologue = jit.load(sweep_kernels.prologue(sweep, ndim), one_warp=True)
+    return [prologue, *map(jit.load, sweep_kernels.element_loops(sweep, real_dtypes(codes), ndim))]
 
 
 @lru_cache(CACHE_SIZE)

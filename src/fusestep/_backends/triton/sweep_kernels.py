@@ -21,7 +21,7 @@ from fusestep._native import Word
 ENTRIES_A_PROGRAM = 64
 
 
-def scalar_stage(sweep: Sweep, ndim: int) -> str:
+def prologue(sweep: Sweep, ndim: int) -> str:
     """Returns the source of the kernel that has a lane for each entry. It leaves float64 results in `uniforms`."""
     graph, (e, axes) = sweep.graph, _begin("scalars", sweep, ndim)
     e.write(
@@ -58,12 +58,12 @@ def scalar_stage(sweep: Sweep, ndim: int) -> str:
     return str(e)
 
 
-def element_stages(sweep: Sweep, dtypes: Sequence[torch.dtype], ndim: int) -> Iterator[str]:
+def element_loops(sweep: Sweep, dtypes: Sequence[torch.dtype], ndim: int) -> Iterator[str]:
     """Yields the sources of the other kernels. Each has a program for each block of an entry's elements."""
     domains = {position: temporary.domain for position, temporary, _ in sweep.accesses()}
     for domain in dict.fromkeys(domains.get(position, sweep.domain) for position, _ in sweep.graph.element_outputs):
         outputs = {at: node for at, node in sweep.graph.element_outputs if domains.get(at, sweep.domain) is domain}
-        yield _element_stage(sweep, dtypes, ndim, domain, outputs)
+        yield _element_loop(sweep, dtypes, ndim, domain, outputs)
     if any(is_written and temporary.op in REDUCTIONS for _, temporary, is_written in sweep.accesses()):
         yield _join(sweep, ndim)
 
@@ -74,7 +74,7 @@ def _begin(name: str, sweep: Sweep, ndim: int) -> tuple[Emitter, Axes]:
     return e, Axes(e, sweep, ndim)
 
 
-def _element_stage(
+def _element_loop(
     sweep: Sweep, dtypes: Sequence[torch.dtype], ndim: int, domain: Domain, outputs: dict[int, int]
 ) -> str:
     """Returns the source of the kernel that gives the outputs of one domain, or partial results of them.
@@ -165,7 +165,7 @@ def _join(sweep: Sweep, ndim: int) -> str:
 
 
 def _load_uniforms(e: Emitter, graph: Graph, working: torch.dtype) -> dict[int, str]:
-    """Emits loads of what the scalar stage has left for the entry `index`. Returns their names by their nodes."""
+    """Emits loads of what the prologue has left for the entry `index`. Returns their names by their nodes."""
     uniforms = {}
     for slot, index in enumerate(graph.uniforms):
         node, stored = graph.nodes[index], f"tl.load(uniforms + index * {len(graph.uniforms)} + {slot})"

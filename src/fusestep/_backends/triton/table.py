@@ -84,7 +84,7 @@ def _pinned(size: int, device: torch.device) -> Tensor:
     return torch.empty(size // 8 + 1, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
 
 
-def _copy_to(device: torch.device, words: bytes, staged: Tensor) -> Tensor:
+def _copy_to(device: torch.device, words: bytes, pinned: Tensor) -> Tensor:
     # PyTorch does not reuse pinned memory until the copy from it is done.
-    ctypes.memmove(staged.data_ptr(), words, len(words))
-    return staged.to(device, non_blocking=True)
+    ctypes.memmove(pinned.data_ptr(), words, len(words))
+    return pinned.to(device, non_blocking=True)

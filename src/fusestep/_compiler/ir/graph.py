@@ -160,7 +160,7 @@ class Graph:
         return tuple(index for index, node in enumerate(self.nodes) if node.op is Op.TOTAL)
 
     @cached_property
-    def is_staged(self) -> bool:
+    def needs_schedule(self) -> bool:
         """Whether it looks beyond one element at a time, and so has to be scheduled before a back end can run it."""
         return self.has_rows or any(node.op in (*REDUCTIONS, Op.SIZE, Op.TOTAL) or node.call for node in self.nodes)
 

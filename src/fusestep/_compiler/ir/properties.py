@@ -13,7 +13,7 @@ _ROW = Domain.ELEMENT.without(1)
 @lru_cache(CACHE_SIZE)
 def keeps_rows_apart(graph: Graph) -> bool:
     """Returns whether the graph looks no further than along the last dimension, so that it can run on some rows."""
-    if not graph.is_staged:
+    if not graph.needs_schedule:
         return True
     domains = {operand.domain for operand in graph.operands} | {node.domain for node in graph.nodes}
     return domains <= {Domain.TENSOR, _ROW, Domain.ELEMENT} and not any(
@@ -64,7 +64,7 @@ def can_skip_zeros(graph: Graph) -> bool:
             return divisor.op is Op.ADD and terms in ([Op.SQRT], [Op.ABS])
         return len(set(varying)) == 1 if node.op is Op.MUL else node.op in (Op.LOAD, Op.ADD, Op.SUB, *_KEEP_ZERO)
 
-    if graph.is_staged or GRAD not in graph.operands or not graph.element_outputs:
+    if graph.needs_schedule or GRAD not in graph.operands or not graph.element_outputs:
         return False
     return all(is_tame(node) for _, node in graph.nodes_in(Domain.ELEMENT)) and ignores_zeros(graph, frozenset({GRAD}))
 

@@ -85,7 +85,7 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
         raise Unrecordable(_DEPENDS_ON_OTHERS)
 
     graphs = [signature_of(parts[first].formula).graph for first, *_ in members]
-    if any(graph.is_staged for graph in graphs) and is_split_over_ranks(params):
+    if any(graph.needs_schedule for graph in graphs) and is_split_over_ranks(params):
         raise Unrecordable("it takes sums over parameters that are sharded")
     if not keeper.is_active:
         formulas = [part.formula for part in whole.parts]

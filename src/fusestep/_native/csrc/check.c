@@ -43,7 +43,7 @@ static int compare_reduced(const View *view, const View *first, uint32_t reduced
     return kept >= 0 || view->dtype & COMPLEX ? MISMATCH : (int)reasons;
 }
 
-// A staged entry's program depends on its shape, which is copied while it is known to be right.
+// A scheduled entry's schedule depends on its shape, which is copied while it is known to be right.
 static int keep_shape(Plan *plan, const Entry *entry, const View *view) {
     if (!plan->shapes && !(plan->shapes = malloc(plan->size * sizeof *plan->shapes))) return LAYOUT;
     if (view->dim > MAX_DIMS || view->dtype & COMPLEX) return view->dtype & COMPLEX ? MISMATCH : LAYOUT;
@@ -70,7 +70,7 @@ static int check_operand(Plan *plan, Entry *entry, int i, View *view, const View
     if (i) return reasons;
     entry->count = view->dtype & COMPLEX ? 2 * view->count : view->count;
     entry->device = (short)view->device;
-    return entry->signature->is_staged ? reasons | keep_shape(plan, entry, view) : reasons;
+    return entry->signature->needs_schedule ? reasons | keep_shape(plan, entry, view) : reasons;
 }
 
 // Fills in the entry and its operands, and appends their spans. Returns the end of the spans.
@@ -133,7 +133,7 @@ static bool select_entries(Plan *plan, bool on_host) {
             if ((entry->is_taken = !entry->reasons) && entry->signature->calls_on_matrices)
                 plan->devices |= 1ull << entry->device;
             else if (entry->is_taken)
-                add_to(entry->signature->is_staged && !entry->rows ? &plan->staged : &plan->mapped, entry);
+                add_to(entry->signature->needs_schedule && !entry->rows ? &plan->scheduled : &plan->mapped, entry);
             plan->flagged_count -= entry->is_taken;
             if (!(entry->is_measured = !entry->gradient_reasons)) continue;
             add_to(&plan->measured, entry);
@@ -153,8 +153,8 @@ int check_plan(Plan *plan) {
         return free(spans), PyErr_NoMemory(), -1;
     plan->storages = plan->data + operands;
     plan->mapped.entries = (Entry **)(plan->storages + operands);
-    plan->staged.entries = plan->mapped.entries + size;
-    plan->measured.entries = plan->staged.entries + size;
+    plan->scheduled.entries = plan->mapped.entries + size;
+    plan->measured.entries = plan->scheduled.entries + size;
     plan->dtypes = (unsigned char *)(plan->measured.entries + size);
 
     Py_ssize_t fetched = 0, held = 0;
@@ -177,8 +177,8 @@ int check_plan(Plan *plan) {
     free(spans);
     plan->flagged_count = plan->size;
     if (select_entries(plan, true)) select_entries(plan, false);
-    plan->devices |= plan->mapped.devices | plan->staged.devices;
-    plan->is_on_host = plan->mapped.host_count + plan->staged.host_count == plan->size;
+    plan->devices |= plan->mapped.devices | plan->scheduled.devices;
+    plan->is_on_host = plan->mapped.host_count + plan->scheduled.host_count == plan->size;
     return failed;
 }
 
@@ -188,7 +188,7 @@ void forget_checks(Plan *plan) {
     free(plan->data);
     forget_rows(plan);
     plan->data = NULL;
-    plan->mapped = plan->staged = plan->measured = (Selection){0};
+    plan->mapped = plan->scheduled = plan->measured = (Selection){0};
     plan->gradient_dtypes = plan->is_on_host = 0;
     plan->devices = plan->flagged_count = plan->matrix_count = 0;
     Py_CLEAR(plan->flagged);

@@ -12,8 +12,8 @@ enum {
 
 typedef struct {
     PyObject *owner;  // keeps the code in memory
-    ScalarStage scalar_stage;
-    ElementStage element_stage;
+    Prologue prologue;
+    ElementLoop element_loop;
     Py_ssize_t result_count;  // the new value of each scalar that is written, then the uniforms
 } Kernel;
 
@@ -32,7 +32,7 @@ typedef struct Job {
     int64_t unit;
     void (*run)(const struct Job *, const Entry *, const Work *, int64_t begin, int64_t end);
     double *results;
-    ElementStage reductions[FIRST_INTEGER];
+    ElementLoop reductions[FIRST_INTEGER];
     double order;
 } Job;
 
@@ -94,7 +94,7 @@ static Py_ssize_t find_kernels(Job *job, PyObject *kernel_for, PyObject *passes,
             Py_XDECREF(dtypes);
             if (!found) return -1;
             kernel = (*end)++;
-            *kernel = (Kernel){found, (ScalarStage)address_in(found, 0), (ElementStage)address_in(found, 1),
+            *kernel = (Kernel){found, (Prologue)address_in(found, 0), (ElementLoop)address_in(found, 1),
                                (Py_ssize_t)address_in(found, 2)};
             if (PyErr_Occurred()) return -1;
         }
@@ -125,7 +125,7 @@ void store_scalar(const Plan *plan, Py_ssize_t operand, double wide) {
 }
 
 // Neighbours mostly agree in their scalars and step counts, and then share one result.
-static int run_scalar_stages(Job *job, PyObject *shared) {
+static int run_prologues(Job *job, PyObject *shared) {
     double scalars[MAX_SCALARS], state[MAX_OPERANDS + 1] = {0};
     if (read_scalars(shared, scalars, MAX_SCALARS)) return -1;
     const PyObject *current = NULL;
@@ -152,7 +152,7 @@ static int run_scalar_stages(Job *job, PyObject *shared) {
         if (differs) {
             results = next;
             next += work->kernel->result_count;
-            work->kernel->scalar_stage(scalars, state, job->results + results);
+            work->kernel->prologue(scalars, state, job->results + results);
         }
         work->results = results;
     }
@@ -170,7 +170,7 @@ static void store_scalars(const Job *job) {
 }
 
 static void map_entry(const Job *job, const Entry *entry, const Work *work, int64_t begin, int64_t end) {
-    ElementStage kernel = work->kernel->element_stage;
+    ElementLoop kernel = work->kernel->element_loop;
     if (entry->rows) run_rows(job->plan, entry, kernel, job->results + work->results, begin, end);
     else kernel(job->plan->data + entry->first, job->results + work->results, begin, end, 0);
 }
@@ -188,7 +188,7 @@ int run_map(Plan *plan, PyObject *kernel_for, PyObject *passes, PyObject *shared
     Kernel *kernels = (Kernel *)(job.work + job.count), *kernels_end = kernels;
     Py_ssize_t results = find_kernels(&job, kernel_for, passes, &kernels_end);
     if (results >= 0 && shared != Py_None && (job.results = allocate(results, sizeof(double))) &&
-        !run_scalar_stages(&job, shared) && !launch_map(&job))
+        !run_prologues(&job, shared) && !launch_map(&job))
         store_scalars(&job);
     for (Kernel *kernel = kernels; kernel < kernels_end; kernel++) Py_DECREF(kernel->owner);
     free(job.work);
@@ -208,7 +208,7 @@ static const double SMALLEST_SAFE_SUM = 1e-280;  // a smaller sum of powers may 
 
 static void reduce_entry(const Job *job, const Entry *entry, const Work *work, int64_t begin, int64_t end) {
     Py_ssize_t gradient = entry->first + entry->signature->gradient;
-    ElementStage reduction = job->reductions[job->plan->dtypes[gradient]];
+    ElementLoop reduction = job->reductions[job->plan->dtypes[gradient]];
     for (int64_t at = begin; at < end; at += NORM_BLOCK) {
         int64_t stop = end - at > NORM_BLOCK ? at + NORM_BLOCK : end;
         double sum = 0;
@@ -222,7 +222,7 @@ static int find_reductions(Job *job, PyObject *kernel_for, PyObject **owners) {
     for (int dtype = 0; dtype < FIRST_INTEGER; dtype++) {
         if (!(job->plan->gradient_dtypes >> dtype & 1)) continue;
         owners[dtype] = PyObject_CallFunction(kernel_for, "i", dtype);
-        if (owners[dtype]) job->reductions[dtype] = (ElementStage)address_in(owners[dtype], 0);
+        if (owners[dtype]) job->reductions[dtype] = (ElementLoop)address_in(owners[dtype], 0);
         if (PyErr_Occurred()) return -1;
     }
     return 0;

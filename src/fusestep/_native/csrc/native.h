@@ -59,7 +59,7 @@ typedef struct {
     uint32_t per_block;                // those of `per_element` whose values each serve a block of elements,
     uint32_t block_size;               // which are so many
     uint32_t reduced[MAX_OPERANDS];    // for state of rows or columns, a bit for each dimension that it lacks
-    bool is_staged, calls_on_matrices;  // with the latter, it is checked here but run by other plans
+    bool needs_schedule, calls_on_matrices;  // with the latter, it is checked here but run by other plans
     int count, gradient;               // `gradient` is the operand that norms measure
     int total_count;                   // of sums over all entries
 } Signature;
@@ -95,9 +95,9 @@ typedef struct {
     char **data, **storages;
     unsigned char *dtypes;
 
-    Selection mapped, staged, measured;  // for one kernel, for a program of several, and for a norm
+    Selection mapped, scheduled, measured;  // for one kernel, for a schedule of several, and for a norm
     unsigned long long devices;          // of the first two
-    int64_t (*shapes)[1 + 2 * MAX_DIMS];  // for each staged entry: its number of dimensions, sizes and strides
+    int64_t (*shapes)[1 + 2 * MAX_DIMS];  // for each scheduled entry: its number of dimensions, sizes and strides
     Py_ssize_t flagged_count, matrix_count;
     PyObject *flagged;   // the list, once it has been asked for
     PyObject *totals;    // for Python's stages to hand on
@@ -195,26 +195,26 @@ void forget_checks(Plan *plan);
 int mark_overlaps(Span *spans, size_t count, Entry *entries);
 
 // rows.c
-typedef void (*ElementStage)(char **data, const double *uniforms, int64_t begin, int64_t end, int64_t first_index);
+typedef void (*ElementLoop)(char **data, const double *uniforms, int64_t begin, int64_t end, int64_t first_index);
 Span *check_rows(Plan *plan, Entry *entry, Span *spans, Span *end);
 int64_t width_of(const Rows *rows);
 int group_rows(Plan *plan, bool for_a_step);
 int sum_rows(Plan *plan);
-void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const double *uniforms, int64_t begin,
+void run_rows(const Plan *plan, const Entry *entry, ElementLoop kernel, const double *uniforms, int64_t begin,
               int64_t end);
 void forget_rows(Plan *plan);
 
-// stages.c
-PyObject *plan_staged(PyObject *self, PyObject *device);
-PyObject *plan_host_programs(PyObject *self, PyObject *program_for);
-PyObject *plan_staged_graphs(PyObject *self, PyObject *nothing);
-PyObject *plan_run_stages(PyObject *self, PyObject *args);
-PyObject *host_programs(Plan *plan, PyObject *program_for);
-int run_programs(Plan *plan, PyObject *programs, PyObject *shared, const double *totals, double *terms, PyObject *shards,
-                 int64_t only_stage);
+// sweeps.c
+PyObject *plan_scheduled(PyObject *self, PyObject *device);
+PyObject *plan_host_schedules(PyObject *self, PyObject *schedule_for);
+PyObject *plan_scheduled_graphs(PyObject *self, PyObject *nothing);
+PyObject *plan_run_sweeps(PyObject *self, PyObject *args);
+PyObject *host_schedules(Plan *plan, PyObject *schedule_for);
+int run_schedules(Plan *plan, PyObject *schedules, PyObject *shared, const double *totals, double *terms, PyObject *shards,
+                 int64_t only_sweep);
 
 // launch.c
-typedef void (*ScalarStage)(const double *scalars, const double *state, double *results);
+typedef void (*Prologue)(const double *scalars, const double *state, double *results);
 int read_scalars(PyObject *tuple, double *scalars, Py_ssize_t room);
 double load_scalar(const Plan *plan, Py_ssize_t operand);
 void store_scalar(const Plan *plan, Py_ssize_t operand, double wide);

@@ -127,10 +127,10 @@ static Entry **entries_on(const Selection *selection, int device, Py_ssize_t blo
 PyObject *plan_pack(PyObject *self, PyObject *args) {
     const Plan *plan = (Plan *)self;
     PyObject *shared, *locate, *scalars = NULL, *launches = NULL, *result = NULL;
-    int device, is_staged = false;
+    int device, needs_schedule = false;
     Py_ssize_t block, count;
-    if (!PyArg_ParseTuple(args, "inO!O|p", &device, &block, &PyTuple_Type, &shared, &locate, &is_staged)) return NULL;
-    Entry **entries = entries_on(is_staged ? &plan->staged : &plan->mapped, device, block, &count);
+    if (!PyArg_ParseTuple(args, "inO!O|p", &device, &block, &PyTuple_Type, &shared, &locate, &needs_schedule)) return NULL;
+    Entry **entries = entries_on(needs_schedule ? &plan->scheduled : &plan->mapped, device, block, &count);
     if (!entries) return NULL;
     int64_t *starts = (int64_t *)(entries + count);
     if ((scalars = pack_scalars(entries, count, shared, locate, starts)) &&

@@ -199,9 +199,9 @@ static PyObject *plan_refuse(PyObject *self, PyObject *args) {
 
 static PyObject *plan_mark_written(PyObject *self, PyObject *args) {
     Plan *plan = (Plan *)self;
-    int device, is_staged = false;
-    if (!PyArg_ParseTuple(args, "i|p", &device, &is_staged)) return NULL;
-    mark_written(plan, is_staged ? &plan->staged : &plan->mapped, device);
+    int device, needs_schedule = false;
+    if (!PyArg_ParseTuple(args, "i|p", &device, &needs_schedule)) return NULL;
+    mark_written(plan, needs_schedule ? &plan->scheduled : &plan->mapped, device);
     Py_RETURN_NONE;
 }
 
@@ -212,7 +212,7 @@ static PyMemberDef members[] = {
     {"matrix_count", T_PYSSIZET, offsetof(Plan, matrix_count), READONLY, NULL},
     {"devices", T_ULONGLONG, offsetof(Plan, devices), READONLY, NULL},
     {"mapped_devices", T_ULONGLONG, offsetof(Plan, mapped.devices), READONLY, NULL},
-    {"staged_devices", T_ULONGLONG, offsetof(Plan, staged.devices), READONLY, NULL},
+    {"scheduled_devices", T_ULONGLONG, offsetof(Plan, scheduled.devices), READONLY, NULL},
     {"measured_count", T_PYSSIZET, offsetof(Plan, measured.count), READONLY, NULL},
     {"measured_host_count", T_PYSSIZET, offsetof(Plan, measured.host_count), READONLY, NULL},
     {"measured_devices", T_ULONGLONG, offsetof(Plan, measured.devices), READONLY, NULL},
@@ -233,10 +233,10 @@ static PyMethodDef methods[] = {
     {"select", plan_select, METH_O, NULL},
     {"refuse", plan_refuse, METH_VARARGS, NULL},
     {"mark_written", plan_mark_written, METH_VARARGS, NULL},
-    {"staged", plan_staged, METH_O, NULL},
-    {"host_programs", plan_host_programs, METH_O, NULL},
-    {"staged_graphs", plan_staged_graphs, METH_NOARGS, NULL},
-    {"run_stages", plan_run_stages, METH_VARARGS, NULL},
+    {"scheduled", plan_scheduled, METH_O, NULL},
+    {"host_schedules", plan_host_schedules, METH_O, NULL},
+    {"scheduled_graphs", plan_scheduled_graphs, METH_NOARGS, NULL},
+    {"run_sweeps", plan_run_sweeps, METH_VARARGS, NULL},
     {"map", plan_map, METH_VARARGS, NULL},
     {"norm", plan_norm, METH_VARARGS, NULL},
     {"run", (PyCFunction)(void (*)(void))plan_run, METH_FASTCALL, NULL},

@@ -2,13 +2,13 @@
 // all entries, the kernels, and the groups' state. Whatever can fail comes before the first write.
 #include "native.h"
 
-enum { MAP_KERNEL_FOR, TERMS_FOR, STAGES_FOR, NORM_KERNEL_FOR, COMPILERS };
+enum { MAP_KERNEL_FOR, TERMS_FOR, SWEEPS_FOR, NORM_KERNEL_FOR, COMPILERS };
 
 // Returns how many sums over all entries the graphs take, or -1 if they disagree.
-static int count_totals(const Selection *staged) {
+static int count_totals(const Selection *scheduled) {
     int count = 0;
-    for (Py_ssize_t e = 0; e < staged->count; e++) {
-        int total_count = staged->entries[e]->signature->total_count;
+    for (Py_ssize_t e = 0; e < scheduled->count; e++) {
+        int total_count = scheduled->entries[e]->signature->total_count;
         if (total_count && count && total_count != count) return -1;
         if (total_count) count = total_count;
     }
@@ -17,12 +17,12 @@ static int count_totals(const Selection *staged) {
 
 // Adds the entries' terms in their order, so that the thread count cannot change a sum.
 static int sum_terms(Plan *plan, PyObject *terms_for, PyObject *shared, double *totals) {
-    PyObject *programs = host_programs(plan, terms_for);
-    double *terms = programs ? calloc(plan->staged.count * MAX_TOTALS, sizeof(double)) : NULL;
-    if (programs && !terms) PyErr_NoMemory();
-    int failed = !terms || run_programs(plan, programs, shared, totals, terms, Py_None, -1);
-    for (Py_ssize_t i = 0; !failed && i < plan->staged.count * MAX_TOTALS; i++) totals[i % MAX_TOTALS] += terms[i];
-    Py_XDECREF(programs);
+    PyObject *schedules = host_schedules(plan, terms_for);
+    double *terms = schedules ? calloc(plan->scheduled.count * MAX_TOTALS, sizeof(double)) : NULL;
+    if (schedules && !terms) PyErr_NoMemory();
+    int failed = !terms || run_schedules(plan, schedules, shared, totals, terms, Py_None, -1);
+    for (Py_ssize_t i = 0; !failed && i < plan->scheduled.count * MAX_TOTALS; i++) totals[i % MAX_TOTALS] += terms[i];
+    Py_XDECREF(schedules);
     free(terms);
     return failed;
 }
@@ -37,17 +37,17 @@ static int store_group_state(PyObject *changes) {
 
 static void update(Plan *plan, PyObject *compilers, PyObject *passes, PyObject *shared, PyObject *group_state_after) {
     double totals[MAX_TOTALS] = {0};
-    int total_count = count_totals(&plan->staged);
+    int total_count = count_totals(&plan->scheduled);
     if (total_count < 0 || (total_count && sum_terms(plan, PyTuple_GetItem(compilers, TERMS_FOR), shared, totals))) return;
-    PyObject *programs = plan->staged.count ? host_programs(plan, PyTuple_GetItem(compilers, STAGES_FOR)) : NULL;
-    if (plan->staged.count && !programs) return;
+    PyObject *schedules = plan->scheduled.count ? host_schedules(plan, PyTuple_GetItem(compilers, SWEEPS_FOR)) : NULL;
+    if (plan->scheduled.count && !schedules) return;
     _Static_assert(MAX_TOTALS == 4, "all totals are passed on");
     PyObject *changes = group_state_after == Py_None ? NULL :
         PyObject_CallFunction(group_state_after, "((dddd))", totals[0], totals[1], totals[2], totals[3]);
     if ((changes || group_state_after == Py_None) && !run_map(plan, PyTuple_GetItem(compilers, MAP_KERNEL_FOR), passes, shared) &&
-        !(programs && run_programs(plan, programs, shared, totals, NULL, Py_None, -1)) && changes)
+        !(schedules && run_schedules(plan, schedules, shared, totals, NULL, Py_None, -1)) && changes)
         store_group_state(changes);
-    Py_XDECREF(programs);
+    Py_XDECREF(schedules);
     Py_XDECREF(changes);
 }
 

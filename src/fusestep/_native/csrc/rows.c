@@ -214,7 +214,7 @@ int sum_rows(Plan *plan) {
 // Stepping
 
 // Runs a kernel on the rows whose work begins in [begin, end). Without a norm, each is summed just before its turn.
-void run_rows(const Plan *plan, const Entry *entry, ElementStage kernel, const double *uniforms, int64_t begin,
+void run_rows(const Plan *plan, const Entry *entry, ElementLoop kernel, const double *uniforms, int64_t begin,
               int64_t end) {
     const Rows *rows = entry->rows;
     char *const *bases = plan->data + entry->first, *data[MAX_OPERANDS];
@@ -339,7 +339,7 @@ Span *check_rows(Plan *plan, Entry *entry, Span *spans, Span *end) {
     if (!is_dense(&stored.values)) return end;
 
     bool is_mapped = signature->sparse && !plan->writes_gradients && !(entry->reasons & ~(OPAQUE | LAYOUT));
-    if (signature->is_staged && values.dim != 2) is_mapped = false;  // a rule's rows are those of a matrix
+    if (signature->needs_schedule && values.dim != 2) is_mapped = false;  // a rule's rows are those of a matrix
     for (int i = 0; is_mapped && i < signature->count; i++)
         if (i != gradient && plan->objects[entry->first + i] != Py_Ellipsis)
             is_mapped = suits_rows(plan, &found, i, &stored, state);

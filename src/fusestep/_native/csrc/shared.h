@@ -36,8 +36,8 @@
 // What an operand has a value for. Rows and columns count as elements that lack some dimensions.
 #define EXTENTS(X) X(PER_TENSOR, 0) X(PER_ELEMENT, 1) X(PER_BLOCK, 2)
 
-// What it takes to run a graph: one kernel, a program of several, or two kernels around a call on matrices.
-#define STRUCTURES(X) X(FLAT, 0) X(STAGED, 1) X(MATRIX_CALL, 2)
+// What it takes to run a graph: one kernel, a schedule of several, or two kernels around a call on matrices.
+#define STRUCTURES(X) X(FLAT, 0) X(SCHEDULED, 1) X(MATRIX_CALL, 2)
 
 // The 64-bit words that describe an entry to a GPU kernel.
 #define WORDS(X) \
@@ -47,7 +47,7 @@
     X(SCALARS, 3)      /* where its scalar arguments begin */ \
     X(POINTERS, 4)     /* one for each operand, from here on */
 
-// How a stage gets at a temporary. From SCALAR on, that lies in the entry's workspace.
+// How a sweep gets at a temporary. From SCALAR on, that lies in the entry's workspace.
 #define ACCESSES(X) \
     X(CONSTANT, 0)     /* reads a number that the shape gives */ \
     X(TOTAL, 1)        /* reads a sum over all entries, */ \
@@ -63,7 +63,7 @@
     X(CACHE_LINE, 64)       /* bytes */ \
     X(MAX_TOTALS, 4)        /* sums over all of a step's entries, in one graph */ \
     X(NORM_PLACE, 4)        /* among a step's statistics */ \
-    X(MAX_TEMPORARIES, 24)  /* in one stage */ \
+    X(MAX_TEMPORARIES, 24)  /* in one sweep */ \
     X(MAX_DIMS, 8)          /* of a tensor that a kernel reduces */ \
     X(CODE_BLOCK, 256)      /* the most elements that share a value of an operand that has one for each block, */ \
     X(LEAST_BLOCK, 16)      /* and the fewest */ \

@@ -37,7 +37,7 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     signature->gradient = gradient;
     signature->total_count = total_count;
     signature->sparse = sparse;
-    signature->is_staged = structure != FLAT;
+    signature->needs_schedule = structure != FLAT;
     signature->calls_on_matrices = structure == MATRIX_CALL;
     for (int i = 0; signature && i < count; i++)
         if (read_operand(signature, i, PyTuple_GetItem(operands, i))) Py_CLEAR(signature);

@@ -52,7 +52,7 @@ def localize_alike(plan: Plan) -> None:
             # Autograd watches a DTensor's own version, not its local tensor's.
             increment_versions([entry.tensors[position] for position in entry.graph.written])
             changes.append((entry.position, shards.locals_of(entry.tensors), None))
-        elif entry.graph.is_staged and shards.any_sharded(entry.tensors):
+        elif entry.graph.needs_schedule and shards.any_sharded(entry.tensors):
             raise RuntimeError(f"the tensors at index {entry.position} must be sharded alike, for sums to span them")
     revise(plan, changes)
 

@@ -62,7 +62,7 @@ def check_gradients(entries: list[Entry], unused: list[Tensor], groups: Groups, 
 
 def _spans_ranks(graph: Graph, param: Tensor) -> bool:
     """Returns whether an update needs other ranks' parts of a tensor. That of experts which lie whole does not."""
-    if not graph.is_staged or not (layout := layouts_of([param])[0]):
+    if not graph.needs_schedule or not (layout := layouts_of([param])[0]):
         return False
     ndim = param.dim()
     axes = sum({1 << ndim - 1 - layout[1][mesh_dim].dim % ndim for mesh_dim in sharded_dims(layout)})

@@ -1,4 +1,4 @@
-"""Completes a stage's reductions over the ranks that hold other parts of the same tensors."""
+"""Completes a sweep's reductions over the ranks that hold other parts of the same tensors."""
 
 import math
 from collections import defaultdict

@@ -32,7 +32,7 @@ def localize(plan: Plan, options: StepOptions, groups: Groups, rule: Rule | None
     Returns None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's.
     """
     params, measures = params_of(groups), options.measures and not options.given_norm
-    graphs = plan.staged_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.is_staged}
+    graphs = plan.scheduled_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.needs_schedule}
     partition = None
     if (needs_shapes := graphs or plan.matrix_count) or measures:
         partition = _partition(groups, _refuse_reductions if needs_shapes else _refuse_partial_norm, params)

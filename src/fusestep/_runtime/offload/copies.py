@@ -79,9 +79,9 @@ class Copies:
 
     def parts_of(self, plan: Plan) -> list[Part]:
         """Splits a plan by bucket. Each part waits for its tensors, is stepped, and sends its weights back."""
-        staged = plan.staged_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.is_staged}
+        scheduled = plan.scheduled_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.needs_schedule}
         # Sums over all tensors, stacks of matrices and collectives each take their entries together.
-        if plan.matrix_count or any(graph.totals for graph in staged) or (staged and spans_ranks(plan)):
+        if plan.matrix_count or any(graph.totals for graph in scheduled) or (scheduled and spans_ranks(plan)):
             return [self._part(plan, self._buckets)]
         number_of = {id(twin.stand_in): n for n, bucket in enumerate(self._buckets) for twin in bucket.twins}
         positions: dict[int, list[int]] = defaultdict(list)

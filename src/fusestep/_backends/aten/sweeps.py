@@ -1,4 +1,4 @@
-"""Runs programs with PyTorch operations, an entry at a time."""
+"""Runs schedules with PyTorch operations, an entry at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _REDUCE: dict[Op, Callable[[Tensor, list[int], torch.dtype], Tensor]] = {
 
 
 class Sweeps:
-    """The programs of some entries that no kernel takes. `_runtime/staged.py` describes the interface."""
+    """The schedules of some entries that no kernel takes. `_runtime/sweeps.py` describes the interface."""
 
     def __init__(
         self,
@@ -45,30 +45,30 @@ class Sweeps:
         terms = [entry.get(number, zero).to(zero) for entry in self._terms for number in range(Limit.MAX_TOTALS)]
         return torch.stack(terms).view(len(self.entries), -1)
 
-    def run(self, stage: int | None, totals: Tensor | None) -> None:
-        for index, (entry, program) in enumerate(zip(self.entries, self.schedules, strict=True)):
+    def run(self, number: int | None, totals: Tensor | None) -> None:
+        for index, (entry, scheduled) in enumerate(zip(self.entries, self.schedules, strict=True)):
             with torch.set_grad_enabled(entry.path is Path.DIFFERENTIABLE):
-                for sweep in program.sweeps if stage is None else program.sweeps[stage : stage + 1]:
-                    self._run_stage(index, sweep, totals)
-            if stage is None:
+                for sweep in scheduled.sweeps if number is None else scheduled.sweeps[number : number + 1]:
+                    self._run_sweep(index, sweep, totals)
+            if number is None:
                 self.values[index].clear()
-        if not stage:
+        if not number:
             counts["operations norm" if self.of_terms else "interpreter"] += len(self.entries)
 
     def values_of(self, index: int, temporary: Temporary) -> Tensor:
         return self.values[index][temporary.node]
 
-    def _run_stage(self, index: int, stage: Sweep, totals: Tensor | None) -> None:
+    def _run_sweep(self, index: int, sweep: Sweep, totals: Tensor | None) -> None:
         entry, values = self.entries[index], self.values[index]
         first, wide = entry.local, widest_dtype(entry.local.device)
         whole = self.wholes[entry.position] if self.wholes else first.shape
-        sizes = _sizes_in(stage.domain, first.shape)
+        sizes = _sizes_in(sweep.domain, first.shape)
         pairs = zip((operand.domain for operand in entry.graph.operands), entry.tensors, strict=True)
         tensors = [x.view(_sizes_in(domain, first.shape)) if domain.is_partial else x for domain, x in pairs]
         working = working_dtype(tensors[at].dtype for at in entry.graph.operands_in(Domain.ELEMENT))
-        dtype = working if stage.domain is Domain.ELEMENT else wide
+        dtype = working if sweep.domain is Domain.ELEMENT else wide
 
-        for _, temporary, is_written in stage.accesses():
+        for _, temporary, is_written in sweep.accesses():
             if temporary.op is Op.SIZE:
                 tensors.append(float(math.prod(_sizes_in(int(temporary.label, 16), whole))))
             elif temporary.op is Op.TOTAL and totals is not None:
@@ -79,8 +79,8 @@ class Sweeps:
                 tensors.append(first.new_empty(sizes, dtype=dtype))
             else:
                 tensors.append(values[temporary.node].to(wide if temporary.domain is Domain.TENSOR else dtype))
-        interpreter.evaluate_into(stage.graph, self.shared + entry.scalars, tensors)
-        for position, temporary, is_written in stage.accesses():
+        interpreter.evaluate_into(sweep.graph, self.shared + entry.scalars, tensors)
+        for position, temporary, is_written in sweep.accesses():
             if is_written and temporary.op is not Op.TOTAL:
                 values[temporary.node] = _reduced(tensors[position], temporary, wide)
 

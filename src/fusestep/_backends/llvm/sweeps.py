@@ -1,6 +1,6 @@
-"""Compiles programs for _native/csrc/stages.c, which fits them to each entry's sizes as it runs them.
+"""Compiles schedules for _native/csrc/sweeps.c, which fits them to each entry's sizes as it runs them.
 
-A compiled program depends on the order of an entry's dimensions in memory, but not on their sizes, unless the
+A compiled schedule depends on the order of an entry's dimensions in memory, but not on their sizes, unless the
 innermost is very short. It names each size as a bit mask of the dimensions whose sizes are to be multiplied.
 """
 
@@ -25,40 +25,40 @@ from fusestep._native._C import Access
 
 _ALL_AXES = (1 << Limit.MAX_DIMS) - 1
 
-# The structures of csrc/stages.c. "0Q" pads as C does.
-_PROGRAM = struct.Struct("3i0Q")
-_STAGE = struct.Struct(f"PPQ7i{12 * Limit.MAX_TEMPORARIES}s{Limit.MAX_DIMS * (1 + Limit.MAX_TEMPORARIES)}s0Q")
+# The structures of csrc/sweeps.c. "0Q" pads as C does.
+_SCHEDULE = struct.Struct("3i0Q")
+_SWEEP = struct.Struct(f"PPQ7i{12 * Limit.MAX_TEMPORARIES}s{Limit.MAX_DIMS * (1 + Limit.MAX_TEMPORARIES)}s0Q")
 
 
 class _Compiled(NamedTuple):
     encoded: bytearray
-    program: Schedule
+    schedule: Schedule
     slots: dict[int, int]  # the number of each temporary in a workspace, by its node
     kernels: list[Any]  # the code at the addresses in `encoded`, which a cache may drop or replace at any time
 
 
 class Sweeps:
-    """The programs of a plan's entries on the host. Making it compiles them."""
+    """The schedules of a plan's entries on the host. Making it compiles them."""
 
     def __init__(
         self, plan: Plan, host: int, passes: int, shared: tuple[Number, ...], of_terms: bool, wholes: Any
     ) -> None:
         self.plan, self.shared = plan, shared
-        self.positions, self.compiled = plan.host_programs(partial(compile_for, passes, of_terms, wholes is not None))
+        self.positions, self.compiled = plan.host_schedules(partial(compile_for, passes, of_terms, wholes is not None))
         self.terms = torch.zeros(len(self.compiled), Limit.MAX_TOTALS, dtype=float, device="cpu") if of_terms else None  # type: ignore[call-overload]
         self.shards: list[tuple[bytearray, bytes]] | None = None
-        if wholes is not None:  # the stages run one at a time, so each entry needs a workspace that lasts
+        if wholes is not None:  # the sweeps run one at a time, so each entry needs a workspace that lasts
             self.shards = [(bytearray(), array("q", [len(wholes[at]), *wholes[at]]).tobytes()) for at in self.positions]
 
     @property
     def schedules(self) -> list[Schedule]:
-        return [compiled.program for compiled in self.compiled]
+        return [compiled.schedule for compiled in self.compiled]
 
-    def run(self, stage: int | None, totals: Tensor | None) -> None:
+    def run(self, number: int | None, totals: Tensor | None) -> None:
         numbers = () if totals is None else tuple(totals.tolist())
         terms = 0 if self.terms is None else self.terms.data_ptr()
-        self.plan.run_stages(self.compiled, self.shared, numbers, terms, self.shards, -1 if stage is None else stage)
-        if not stage:
+        self.plan.run_sweeps(self.compiled, self.shared, numbers, terms, self.shards, -1 if number is None else number)
+        if not number:
             counts["cpu kernel norm" if terms else "cpu kernel"] += len(self.compiled)
 
     def values_of(self, index: int, temporary: Temporary) -> Tensor:
@@ -72,41 +72,41 @@ class Sweeps:
 def compile_for(
     passes: int, of_terms: bool, is_sharded: bool, graph: Graph, codes: bytes, order: bytes, width: int
 ) -> _Compiled:
-    """Returns the program for the entries that `Plan.host_programs` describes alike."""
+    """Returns the schedule for the entries that `Plan.host_schedules` describes alike."""
     graph = with_passes(graph, passes)
-    # State for rows is contiguous, so it can only pass for elements that are. Ranks must all have the same stages.
+    # State for rows is contiguous, so it can only pass for elements that are. Ranks must all have the same sweeps.
     if list(order) == sorted(order) and not is_sharded:
         graph = without_unit_axes(graph, _ALL_AXES - sum(1 << axis for axis in order))
-    program = (schedule_terms if of_terms else schedule)(graph)
+    scheduled = (schedule_terms if of_terms else schedule)(graph)
     slots: dict[int, int] = {}
     working = working_dtype(real_dtypes(codes)[position] for position in graph.operands_in(Domain.ELEMENT))
-    in_float32 = _read_only_by_elements(program) if working is torch.float32 else ()
-    stages, kernels, is_backward = [], [], True
-    for stage in program.sweeps:
-        is_backward ^= stage.domain is Domain.ELEMENT  # each pass begins with what the last one left in the cache
-        dims = _merged_axes(stage, order)
-        is_unrolled = len(dims) > 1 and dims[0] == 1 << order[0] and not uses_blocks(stage.graph)
-        loops, extents = loops_of(stage, dims, width if is_unrolled else 0, in_float32)
-        kernels.append(llvm.map_kernel_for(stage.graph, 0, codes, False, loops))
-        accesses = [struct.pack("3i", *_access(temporary, writes, slots)) for _, temporary, writes in stage.accesses()]
-        scalar_outputs = sum(1 << position for position, _ in stage.graph.scalar_outputs)
-        unit = Limit.CODE_BLOCK if len(dims) == 1 or uses_blocks(stage.graph) else 1
-        chunking = bool(stage.graph.element_outputs), sum(dims), dims[-1], unit, is_backward
+    in_float32 = _read_only_by_elements(scheduled) if working is torch.float32 else ()
+    sweeps, kernels, is_backward = [], [], True
+    for sweep in scheduled.sweeps:
+        is_backward ^= sweep.domain is Domain.ELEMENT  # each pass begins with what the last one left in the cache
+        dims = _merged_axes(sweep, order)
+        is_unrolled = len(dims) > 1 and dims[0] == 1 << order[0] and not uses_blocks(sweep.graph)
+        loops, extents = loops_of(sweep, dims, width if is_unrolled else 0, in_float32)
+        kernels.append(llvm.map_kernel_for(sweep.graph, 0, codes, False, loops))
+        accesses = [struct.pack("3i", *_access(temporary, writes, slots)) for _, temporary, writes in sweep.accesses()]
+        scalar_outputs = sum(1 << position for position, _ in sweep.graph.scalar_outputs)
+        unit = Limit.CODE_BLOCK if len(dims) == 1 or uses_blocks(sweep.graph) else 1
+        chunking = bool(sweep.graph.element_outputs), sum(dims), dims[-1], unit, is_backward
         lists = len(accesses), len(extents), b"".join(accesses), extents
-        stages.append(_STAGE.pack(*kernels[-1][:2], scalar_outputs, *chunking, *lists))
-    head = _PROGRAM.pack(len(slots), max(kernel[2] for kernel in kernels), len(stages))
-    return _Compiled(bytearray().join([head, *stages]), program, slots, kernels)
+        sweeps.append(_SWEEP.pack(*kernels[-1][:2], scalar_outputs, *chunking, *lists))
+    head = _SCHEDULE.pack(len(slots), max(kernel[2] for kernel in kernels), len(sweeps))
+    return _Compiled(bytearray().join([head, *sweeps]), scheduled, slots, kernels)
 
 
-def _read_only_by_elements(program: Schedule) -> set[int]:
+def _read_only_by_elements(scheduled: Schedule) -> set[int]:
     """Returns the nodes of the temporaries that can be rounded once, as they are stored, and not at each element."""
-    accesses = [(stage, *access[1:]) for stage in program.sweeps for access in accesses_in_loops(stage)]
-    wide = {x.node for stage, x, is_written in accesses if not is_written and stage.domain is not Domain.ELEMENT}
+    accesses = [(sweep, *access[1:]) for sweep in scheduled.sweeps for access in accesses_in_loops(sweep)]
+    wide = {x.node for sweep, x, is_written in accesses if not is_written and sweep.domain is not Domain.ELEMENT}
     return {x.node for _, x, _ in accesses if x.op not in REDUCTIONS} - wide
 
 
 def _access(temporary: Temporary, is_written: bool, slots: dict[int, int]) -> tuple[int, int, int]:
-    """Returns how a stage gets at a temporary, which one it is, and the dimensions along which it varies."""
+    """Returns how a sweep gets at a temporary, which one it is, and the dimensions along which it varies."""
     if temporary.op is Op.SIZE:
         return Access.CONSTANT, 0, int(temporary.label, 16)
     if temporary.op is Op.TOTAL:
@@ -118,17 +118,17 @@ def _access(temporary: Temporary, is_written: bool, slots: dict[int, int]) -> tu
     return kind, slots.setdefault(temporary.node, len(slots)), temporary.domain
 
 
-def _merged_axes(stage: Sweep, order: bytes) -> list[int]:
+def _merged_axes(sweep: Sweep, order: bytes) -> list[int]:
     """Returns the dimensions of each loop, innermost first. Neighbours share a loop if every temporary allows it."""
-    bits = [1 << axis for axis in order if stage.domain >> axis & 1]
-    domains = [int(temporary.domain) & sum(bits) for _, temporary, _ in accesses_in_loops(stage)]
+    bits = [1 << axis for axis in order if sweep.domain >> axis & 1]
+    domains = [int(temporary.domain) & sum(bits) for _, temporary, _ in accesses_in_loops(sweep)]
 
     def follows(inner: int, outer: int, domain: int) -> bool:
         is_next = inner < outer and domain & (2 * outer - inner) == inner | outer
         return is_next or not domain & (inner | outer)
 
     dims, last = list[int](), 0
-    for bit in bits if stage.domain is Domain.ELEMENT else sorted(bits):
+    for bit in bits if sweep.domain is Domain.ELEMENT else sorted(bits):
         if dims and all(follows(last, bit, domain) for domain in domains):
             dims[-1] |= bit
         else:

@@ -32,7 +32,7 @@ class _Layout(NamedTuple):
 
 
 class Sweeps:
-    """The programs of a plan's entries on one GPU. Making it uploads their tables and loads their kernels."""
+    """The schedules of a plan's entries on one GPU. Making it uploads their tables and loads their kernels."""
 
     @untransformed
     def __init__(
@@ -55,30 +55,30 @@ class Sweeps:
             self.terms = make(rows, Limit.MAX_TOTALS, dtype=torch.float64, device=device)  # or else the totals
             tables, scalars = plan.pack(gpu, BLOCK, shared, self.locate, True)
             for graph, codes, table in tables:
-                program = (schedule_terms if of_terms else schedule)(with_passes(graph, passes))
+                scheduled = (schedule_terms if of_terms else schedule)(with_passes(graph, passes))
                 ndim = ndim_of(graph, entries := alike[graph, codes])
-                layout = _layout(program, ndim, graph.has_rows, tuple(entries.values()))
+                layout = _layout(scheduled, ndim, graph.has_rows, tuple(entries.values()))
                 workspace = self.terms.new_empty(layout.length + 1)
                 totals = self.terms[len(self.positions) * of_terms :]
-                for number, (sweep, words) in enumerate(zip(program.sweeps, layout.tables, strict=True)):
+                for number, (sweep, words) in enumerate(zip(scheduled.sweeps, layout.tables, strict=True)):
                     more = upload(words, device), workspace, totals
                     self.launches[number] += launches_of(sweep, codes, table, scalars, device, ndim, more)
                 self.positions += entries
-                self.schedules += [program] * len(entries)
+                self.schedules += [scheduled] * len(entries)
                 self.places += zip([workspace] * len(entries), layout.shapes, layout.starts, strict=True)
 
     @untransformed
-    def run(self, stage: int | None, totals: Tensor | None) -> None:
-        """Launches the stage with this number, or with None all stages."""
+    def run(self, number: int | None, totals: Tensor | None) -> None:
+        """Launches the sweep with this number, or with None all sweeps."""
         with jit.selected(self.device):
-            if not stage:
+            if not number:
                 if totals is not None:
                     self.terms.copy_(totals, non_blocking=True)
                 if not self.of_terms:
                     self.plan.mark_written(self.gpu, True)
                 counts["gpu kernel norm" if self.of_terms else "gpu kernel"] += len(self.positions)
-            for number in sorted(self.launches) if stage is None else [stage]:
-                jit.run(self.launches[number], self.device)
+            for each in sorted(self.launches) if number is None else [number]:
+                jit.run(self.launches[each], self.device)
 
     def values_of(self, index: int, temporary: Temporary) -> Tensor:
         """Returns the memory of one entry's temporary."""
@@ -91,7 +91,7 @@ def shapes_by_kernel(
 ) -> dict[tuple[Graph, bytes], dict[int, Shape]]:
     """Returns the entries' positions and shapes, by graph and dtype codes, as `Plan.pack` groups them."""
     alike: dict[tuple[Graph, bytes], dict[int, Shape]] = defaultdict(dict)
-    for position, description in zip(*plan.staged(gpu), strict=True):
+    for position, description in zip(*plan.scheduled(gpu), strict=True):
         key, shape = _described(description, None if wholes is None else wholes[position])
         alike[key][position] = shape
     return alike
@@ -104,7 +104,7 @@ def ndim_of(graph: Graph, shapes: dict[int, Shape]) -> int:
 
 @lru_cache(8 * CACHE_SIZE)
 def _described(description: tuple[Graph, bytes, bytes], whole: torch.Size | None) -> tuple[tuple[Graph, bytes], Shape]:
-    """Reads what `Plan.staged` gives for an entry."""
+    """Reads what `Plan.scheduled` gives for an entry."""
     graph, codes, words = description
     scalars, values = graph.operands_in(Domain.TENSOR), tuple(array("q", words))[::-1]
     strides, sizes = values[: len(values) // 2], values[len(values) // 2 :]
@@ -113,14 +113,14 @@ def _described(description: tuple[Graph, bytes, bytes], whole: torch.Size | None
 
 
 @lru_cache(CACHE_SIZE // 8)
-def _layout(program: Schedule, ndim: int, has_rows: bool, given: tuple[Shape, ...]) -> _Layout:
-    shapes, tables, starts, length = [], [array("q") for _ in program.sweeps], [], 0
+def _layout(scheduled: Schedule, ndim: int, has_rows: bool, given: tuple[Shape, ...]) -> _Layout:
+    shapes, tables, starts, length = [], [array("q") for _ in scheduled.sweeps], [], 0
     for whole in given:
         sizes, strides = whole[:2] if has_rows else ((whole.count_of(Domain.ELEMENT),), (1,))
         ones = (1,) * (ndim - len(sizes))
         shapes.append(shape := Shape(sizes + ones, strides + ones, ()))
         starts.append(places := dict[int, int]())
-        for sweep, table in zip(program.sweeps, tables, strict=True):
+        for sweep, table in zip(scheduled.sweeps, tables, strict=True):
             for _, temporary, is_written in sweep.accesses():
                 if is_written:  # it has room for each part of a reduction, and the result replaces the first
                     terms = shape.count_of(sweep.domain.without(temporary.domain))

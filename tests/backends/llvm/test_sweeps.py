@@ -1,4 +1,4 @@
-"""Reductions in the CPU's kernels: every kind of loop, and what a program costs for unusual shapes."""
+"""Reductions in the CPU's kernels: every kind of loop, and what a schedule costs for unusual shapes."""
 
 import itertools
 
@@ -9,7 +9,7 @@ from support import forget_kernels, parameters, randomise_grads, wide
 import fusestep
 from fusestep import optim
 from fusestep._backends import llvm as cpu
-from fusestep._backends.llvm import program, stages
+from fusestep._backends.llvm import program, sweeps
 from fusestep._compiler.ir import Domain
 from fusestep.optim import rules
 
@@ -50,8 +50,8 @@ def test_a_norm_leaves_float32s_range_on_the_way(shape, size, ran):
 
 @pytest.mark.parametrize("shape", [(48, 40, 1, 1), (900, 1), (1, 900)], ids=str)
 def test_rows_of_one_element_need_no_temporaries(shape, monkeypatch, ran):
-    programs, compile_ = [], stages.compile_for
-    monkeypatch.setattr(program, "compile_for", lambda *args: programs.append(compile_(*args)) or programs[-1])
+    schedules, compile_ = [], sweeps.compile_for
+    monkeypatch.setattr(program, "compile_for", lambda *args: schedules.append(compile_(*args)) or schedules[-1])
     monkeypatch.setattr(program, "_compilers", program._compilers.__wrapped__)
     (ours,) = parameters(shape)
     theirs = wide(ours).clone().requires_grad_()
@@ -64,19 +64,19 @@ def test_rows_of_one_element_need_no_temporaries(shape, monkeypatch, ran):
     assert ran == {"kernel": 3}
 
     long_axes = sum(1 << axis for axis, size in enumerate(reversed(shape)) if size > 1)
-    every_stage = programs[-1].program.sweeps
-    assert not any(int(temporary.domain) & long_axes for stage in every_stage for temporary in stage.temporaries)
-    assert sum(stage.domain is Domain.ELEMENT for stage in every_stage) == (2 if len(shape) > 2 else 3)
+    every_sweep = schedules[-1].schedule.sweeps
+    assert not any(int(temporary.domain) & long_axes for sweep in every_sweep for temporary in sweep.temporaries)
+    assert sum(sweep.domain is Domain.ELEMENT for sweep in every_sweep) == (2 if len(shape) > 2 else 3)
 
 
 @pytest.mark.parametrize("kind", [optim.Lamb, optim.Adafactor])
 def test_new_sizes_compile_nothing_and_fill_no_cache(kind, ran):
     forget_kernels()
     kind(parameters((20, 30))).step()
-    before = cpu.map_kernel_for.cache_info().misses, stages.compile_for.cache_info().misses
+    before = cpu.map_kernel_for.cache_info().misses, sweeps.compile_for.cache_info().misses
     shapes = [(300, 400), *itertools.product(range(2, 22), range(17, 37))]
     kind(parameters(*shapes)).step()
-    assert (cpu.map_kernel_for.cache_info().misses, stages.compile_for.cache_info().misses) == before
+    assert (cpu.map_kernel_for.cache_info().misses, sweeps.compile_for.cache_info().misses) == before
     assert ran["kernel"] == 1 + len(shapes)
 
 

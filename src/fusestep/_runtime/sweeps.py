@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fusestep._backends.aten import stages as on_operations
+from fusestep._backends.aten import sweeps as on_operations
 from fusestep._backends.table import backends_of
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._compiler.schedule import Schedule, Temporary
@@ -46,9 +46,9 @@ class Sweeps(Protocol):
 
 
 def build(batch: Batch) -> Iterator[Stage]:
-    """Compiles a plan's staged entries, and those of the batch, which no kernel takes. Totals go to `plan.totals`."""
+    """Compiles a plan's scheduled entries, and the batch's, which no kernel takes. Totals go to `plan.totals`."""
     plan, (passes, shared, _), others = batch
-    if counts := {len(graph.totals) for graph in plan.staged_graphs() | {entry.graph for entry in others}} - {0}:
+    if counts := {len(graph.totals) for graph in plan.scheduled_graphs() | {entry.graph for entry in others}} - {0}:
         _check_totals(counts, others)
         yield Stage(partial(_sum_terms, plan, _sweeps_of(plan, others, passes, shared, True)), False, is_early=True)
     yield Stage(partial(_run, plan, _sweeps_of(plan, others, passes, shared, False)))
@@ -88,7 +88,7 @@ def _sweeps_of(
     plan: Plan, others: list[Entry], passes: int, shared: tuple[Number, ...], of_terms: bool
 ) -> list[Sweeps]:
     wholes = [param.shape for param in plan.params_and_gradients()[0]] if reductions.spans_ranks(plan) else None
-    kernels = backends_of(plan.staged_devices)
+    kernels = backends_of(plan.scheduled_devices)
     parts: list[Sweeps] = [
         backend.sweeps(plan, device, passes, shared, of_terms, wholes) for device, backend in kernels
     ]

@@ -110,6 +110,8 @@ def block():
         ({"encoder": nn.TransformerEncoderLayer(4, 2, 8)}, None),
         ({"layers": nn.Sequential(block(), block()), "last": nn.Linear(4, 4)}, "last"),
         ({"first": nn.Linear(4, 4), "last": nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))}, "last"),
+        ({"body": block(), "actor": nn.Linear(4, 3), "critic": nn.Linear(4, 2)}, "actor|critic"),
+        ({"qkv": nn.Linear(4, 12), "boxes": nn.Linear(4, 6), "classifier": nn.Linear(4, 9)}, "boxes|classifier"),
     ],
 )
 def test_heads_of_plain_models(layers, outputs):
@@ -127,6 +129,16 @@ def test_a_map_takes_the_same_step_however_its_layer_stores_it(kind):
     steps = [layer.weight.flatten(1) for layer in layers]
     torch.testing.assert_close([steps[1].T, steps[2].T, steps[3]], [steps[0]] * 3)
     assert len(optim.MuonAdamW(model).param_groups) == 2
+
+
+@pytest.mark.parametrize("adjustment", [None, "match_rms_adamw"])
+@pytest.mark.parametrize("channels", [(16, 16), (64, 4), (2, 32)], ids=str)
+def test_a_transposed_convolution_steps_as_far_as_a_plain_one(channels, adjustment):
+    layers = [nn.Conv2d(*channels, 3), nn.ConvTranspose2d(*channels, 3)]
+    weights = randomise_grads([nn.init.zeros_(layer.weight) for layer in layers])
+    model = nn.Sequential(*layers, nn.Linear(5, 2))
+    optim.MuonAdamW(model, adjust_lr_fn=adjustment, ns_coefficients="polar_express", ns_steps=8).step()
+    assert weights[1].norm().item() == pytest.approx(weights[0].norm().item(), rel=0.02)
 
 
 class Experts(nn.Module):

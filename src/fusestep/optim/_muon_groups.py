@@ -106,7 +106,21 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
     tables = {module.num_embeddings for module in modules if isinstance(module, nn.Embedding)}
     vocabularies = tables - {inputs for inputs, _ in widths.values()}
     found += [layer for layer, (_, outputs) in widths.items() if outputs in vocabularies and layer not in hidden]
-    return found or [layer for layer in list(widths)[-1:] if layer not in hidden]
+    found = found or [layer for layer in list(widths)[-1:] if layer not in hidden]
+    return found + [layer for layer in _beside(found, widths) if layer not in hidden]
+
+
+def _beside(heads: list[nn.Module], widths: dict[nn.Module, tuple[int, int]]) -> Iterator[nn.Module]:
+    """Yields the layers that read as many features as a head does, and whose outputs no later layer seems to read.
+
+    One that is fused, as queries, keys and values are, has a multiple of its reader's inputs.
+    """
+    features, layers = {widths[head][0] for head in heads if head in widths}, list(widths)
+    for position, (layer, (inputs, outputs)) in enumerate(widths.items()):
+        if inputs in features:
+            read = features | {widths[later][0] for later in layers[position + 1 :]}
+            if all(outputs % width for width in read if width):
+                yield layer
 
 
 def _is_of_timm(module: nn.Module) -> bool:

@@ -73,6 +73,16 @@ def shape_factor(param: Value, view: MatrixView, adjust_lr_fn: str | None) -> Va
     rows, columns = sides[::-1] if view.transposed else sides
     if view.splits > 1:
         rows = rows / view.splits
+    if not (view.flatten and view.transposed and param.ndim > 2):
+        return _factor(rows, columns, adjust_lr_fn)
+    # A transposed convolution's taps are among its rows. Its step gets the norm that it would have with them among the
+    # columns, as in any other convolution. An orthogonal matrix's norm is the root of its shorter side.
+    taps = param.numel() / param.size(0) / param.size(1)
+    outputs, inputs = rows / taps, columns * taps
+    return _factor(outputs, inputs, adjust_lr_fn) * (outputs.minimum(inputs) / rows.minimum(columns)).sqrt()
+
+
+def _factor(rows: Value, columns: Value, adjust_lr_fn: str | None) -> Value:
     if adjust_lr_fn == "match_rms_adamw":
         return 0.2 * rows.maximum(columns).sqrt()
     if adjust_lr_fn == "spectral_unclamped":

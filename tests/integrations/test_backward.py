@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import sys
 import weakref
@@ -482,6 +483,27 @@ def test_clipping_afterwards_is_an_error(clip):
     (10 * params[0]).sum().backward()
     clip(params, 1.0)
     assert clip is clip_with_norm or params[0].grad.max() <= 1
+
+
+@pytest.mark.parametrize("ending", ["step", "zero_grad", "collection"])
+def test_clipping_is_guarded_only_until_the_step_is_confirmed(ending):
+    accelerate = pytest.importorskip("accelerate")
+
+    def functions():
+        cells = nn.utils.clip_grad_value_.__closure__
+        return [accelerate.Accelerator.clip_grad_norm_, *(cell.cell_contents for cell in cells)]
+
+    gc.collect()  # other tests' optimizers
+    before, params = functions(), parameters(3)
+    with step_in_backward(optimizer := SGD.ours(params)):
+        params[0].sum().backward()
+    assert functions() != before
+    if ending == "collection":
+        del optimizer
+        gc.collect()
+    else:
+        getattr(optimizer, ending)()
+    assert functions() == before and not hasattr(before[0], "__wrapped__")
 
 
 def test_a_block_around_each_backward_of_an_accumulation_is_an_error():

@@ -310,6 +310,22 @@ def test_a_parts_hooks_run_and_a_retry_after_its_failure_is_refused():
         combined.step()
 
 
+def test_a_hook_that_is_added_to_a_part_later_runs_or_is_refused():
+    part, seen = optim.SGD([param := torch.zeros(2, requires_grad=True)], 1.0), []
+    combined, param.grad = optim.Combined([optim.SGD(parameters(2)), part]), torch.ones(2)
+    with (
+        part.register_step_pre_hook(lambda optimizer, *_: seen.append((optimizer, param.sum().item()))),
+        part.register_step_post_hook(lambda optimizer, *_: seen.append((optimizer, param.sum().item()))),
+    ):
+        combined.step()
+    combined.step()
+    assert seen == [(part, 0), (part, -2)]
+    with pytest.raises(RuntimeError, match="is a part of a Combined"):
+        part.register_state_dict_post_hook(print)
+    with pytest.raises(RuntimeError, match="is a part of a Combined"), fusestep.step_in_backward(part):
+        pass
+
+
 class Normalizing(optim.Base):
     """If asked, divides by the norm of all its gradients: at every step, or by that of the first."""
 

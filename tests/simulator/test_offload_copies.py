@@ -13,14 +13,14 @@ import fusestep
 from fusestep._backends import llvm
 from fusestep._integrations import recorded
 from fusestep._integrations.recorded import learning
-from fusestep._runtime.offload import copies, lanes, twins
+from fusestep._runtime.offload import copies, gradients, lanes
 from simulator import native
 
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     monkeypatch.setattr(copies, "BUCKET", 1)
-    monkeypatch.setattr(twins, "GRADIENT_BUCKET", 1)
+    monkeypatch.setattr(gradients, "GRADIENT_BUCKET", 1)
 
 
 def descends(blocks, sabotage=lambda: None):
@@ -110,7 +110,7 @@ def test_the_host_never_waits_during_backward():
     with fusestep.offload_gradients(optimizer):
         sum(param.sum() for param in params).backward()
     assert native.waits() == waits
-    assert all(twin.grad.isnan().all() for twin in optimizer._hidden.twins.holding())  # no copy has had to run yet
+    assert all(param.grad.buffers[0].isnan().all() for param in params)  # no copy has had to run yet
 
 
 def test_a_bucket_is_stepped_while_the_others_travel(monkeypatch):
@@ -133,7 +133,7 @@ def test_a_bucket_is_stepped_while_the_others_travel(monkeypatch):
 def test_memory(offloads_gradients, monkeypatch):
     """bfloat16 AdamW, from before the model exists to after its second step."""
     monkeypatch.setattr(copies, "BUCKET", bucket := 1 << 18)
-    monkeypatch.setattr(twins, "GRADIENT_BUCKET", bucket)
+    monkeypatch.setattr(gradients, "GRADIENT_BUCKET", bucket)
     fusestep.get_total_norm(torch.ones(1, dtype=torch.bfloat16))  # its first-use check is not the step's
     torch.cuda.reset_peak_memory_stats()
     native.reset_pinned_peak()
@@ -174,6 +174,7 @@ def test_a_step_after_ctrl_c_counts_each_gradient_once():
 
     def accumulate():
         param.detach().zero_()
+        optimizer.zero_grad()
         for _ in range(2):
             with fusestep.offload_gradients(optimizer):
                 param.sum().backward()
@@ -185,6 +186,7 @@ def test_a_step_after_ctrl_c_counts_each_gradient_once():
     for line in range(1, lines, 3):
         accumulate()
         run_until(line, optimizer.step)
+        param.detach().zero_()
         optimizer.step()
         assert param.tolist() == [-3] * 4, line
 

@@ -22,6 +22,8 @@ from fusestep._backends import triton
 from fusestep._integrations import recorded
 from fusestep._integrations.backward import buckets
 from fusestep._runtime import device_support
+from fusestep._runtime.distributed.shards import local_part
+from fusestep._runtime.offload.gradients import HostGradient
 from simulator import native
 
 LIMIT = 0.05  # low enough that every step clips
@@ -217,7 +219,7 @@ def trains_with_offload(engine, case, moves_gradients, dtype=torch.float32, opti
             reference(batch).square().mean().backward()
             with fusestep.offload_gradients(optimizer) if moves_gradients else nullcontext():
                 model(batch.chunk(2)[dist.get_rank()].cuda()).square().mean().backward()
-        assert all((param.grad is None) == moves_gradients for param in model.parameters())
+        assert all(isinstance(local_part(p.grad), HostGradient) == moves_gradients for p in model.parameters())
         peer.step()
         ran = Ran("cpu")
         optimizer.step()

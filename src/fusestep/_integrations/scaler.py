@@ -35,8 +35,6 @@ class GradScaler(torch.amp.GradScaler):
     @uncompiled
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divides the gradients by the scale. For sharded ones, all ranks learn whether any has an overflow."""
-        if self.is_enabled() and getattr(optimizer, "_step_options", {}).get("offload"):
-            optimizer._twins.refuse_scaler()  # type: ignore[attr-defined]
         if not self._must_ask_ranks(optimizer) or (scale := loss_scale(self)) is None:
             super().unscale_(optimizer)
             return

@@ -9,7 +9,6 @@ from torch.nn import Module
 from fusestep._native import Path, free_gradients
 from fusestep._ops.gradients import Parameters, Tensors, as_list, gradients_of, require_tensors
 from fusestep._ops.modules import parameters_of
-from fusestep._runtime import early
 from fusestep._runtime.tensor_list import ZERO
 from fusestep._torch_internals.modes import compiled_as
 from fusestep._torch_internals.tensors import base_of
@@ -39,8 +38,6 @@ def zero_grad(module_or_params: Module | Tensors, set_to_none: bool = True) -> N
         params = parameters_of(module_or_params)
     else:
         require_tensors(params := as_list(module_or_params))
-    if early.offloading:
-        early.reset_offloaded(params, set_to_none)
     reset(params, set_to_none)
 
 

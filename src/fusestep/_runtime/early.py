@@ -1,17 +1,23 @@
-"""What is remembered of gradients that left `p.grad` during `backward()`, until `step()` or `zero_grad()`."""
+"""What is remembered of a step that was taken during `backward()`, until `step()` or `zero_grad()`."""
 
+import functools
+import math
+import sys
+import threading
 import weakref
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._runtime.groups import Groups, name_among
-from fusestep._runtime.offload.twins import Twins
+from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import settings_of
+from fusestep._torch_internals.optimizers import check_before_clipping
 
 Freed = list[tuple[Tensor, torch.dtype, int]]  # parameters, and their gradients' dtypes and sparse dimensions
 
@@ -36,7 +42,13 @@ class EarlyStep:
             self.stepped_before = last.stepped_before | {id(param) for param, _, _ in last.freed}
             self.repeats = last.has_stepped_twice()
         self.numbers = self._numbers()
+        self._at_end = weakref.finalize(self, _update_guards)
         _unconfirmed.add(self)
+        _update_guards()
+
+    def _end(self) -> None:
+        _unconfirmed.discard(self)
+        self._at_end()
 
     def _numbers(self) -> list[list[float]]:
         numbers = []
@@ -53,7 +65,7 @@ class EarlyStep:
         """Raises if the `step()` that follows the block was meant to do something else than the block did."""
         if self not in _unconfirmed:
             return
-        _unconfirmed.discard(self)
+        self._end()
         again = next((param for param, _, _ in self.freed if param.grad is not None), None)
         if again is not None:
             name = name_among(again, self.groups)
@@ -73,7 +85,7 @@ class EarlyStep:
 
     def before_zeroing(self, set_to_none: bool) -> None:
         """Brings gradients back as zeros, if asked. A parameter that goes unused is stepped only if it has those."""
-        _unconfirmed.discard(self)
+        self._end()
         for param, dtype, sparse_dim in () if set_to_none else self.freed:
             if param.grad is None:
                 zeros = torch.zeros_like(param, dtype=dtype)
@@ -81,29 +93,17 @@ class EarlyStep:
 
 
 _unconfirmed: weakref.WeakSet[EarlyStep] = weakref.WeakSet()
-offloading: weakref.WeakSet[Twins] = weakref.WeakSet()  # those that `offload_gradients` has been used with
+_guards: list[Callable[[], None]] = []  # each takes one off
+_lock = threading.RLock()  # a step may be collected at any time
 
 
 def has_unconfirmed_steps() -> bool:
     """Returns whether `require_not_freed` could raise."""
-    return len(_unconfirmed) + len(offloading) > 0
-
-
-def reset_offloaded(params: Iterable[Tensor], set_to_none: bool) -> None:
-    """Does `zero_grad` for those of these parameters' gradients that `offload_gradients` has moved."""
-    identities = set(map(id, params))
-    for twins in offloading:
-        twins.zero_grad(set_to_none, identities)
+    return len(_unconfirmed) > 0
 
 
 def require_not_freed(params: list[Tensor]) -> None:
-    """Raises if a block has applied or moved these parameters' gradients, since clipping them would do nothing."""
-    for twins in offloading:
-        if not {id(twin.param) for twin in twins.holding()}.isdisjoint(map(id, params)):
-            raise RuntimeError(
-                "offload_gradients has moved these gradients to the host, where only the step can clip them. Remove "
-                "this call, and set optimizer.max_grad_norm. In Trainer or Lightning, use fusestep.take_over"
-            )
+    """Raises if a block has applied these parameters' gradients, since clipping them would do nothing."""
     for step in _unconfirmed:
         freed = {id(param) for param, _, _ in step.freed}
         if not freed.isdisjoint(map(id, params)) and all(param.grad is None for param, _, _ in step.freed):
@@ -111,3 +111,33 @@ def require_not_freed(params: list[Tensor]) -> None:
                 "step_in_backward has applied and freed these gradients, so they cannot be clipped. Remove this call. "
                 "To clip each tensor by its own norm, write step_in_backward(optimizer, max_tensor_norm=...)"
             )
+
+
+def _update_guards() -> None:
+    """Guards PyTorch's and accelerate's clipping just while a step is unconfirmed. They would find None, and pass."""
+    with _lock, Uninterrupted():
+        is_needed = bool(list(_unconfirmed))  # its length still counts a step that is being collected
+        if is_needed and not _guards:
+            _guards.append(check_before_clipping(require_not_freed))
+            if accelerate := sys.modules.get("accelerate.accelerator"):
+                _guards.append(_guard_accelerator(accelerate.Accelerator))
+        while _guards and not is_needed:
+            _guards.pop()()
+
+
+def _guard_accelerator(kind: Any) -> Callable[[], None]:
+    """accelerate leaves out parameters that have no gradient, so the guard in PyTorch never sees them."""
+    clip = kind.clip_grad_norm_
+
+    @functools.wraps(clip)
+    def clip_grad_norm_(self: Any, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and max_norm != math.inf:  # with which the Trainer only logs the norm
+            require_not_freed(parameters := list(parameters))
+        return clip(self, parameters, max_norm, *args, **kwargs)
+
+    def take_off() -> None:
+        if kind.clip_grad_norm_ is clip_grad_norm_:  # or other code has wrapped it since
+            kind.clip_grad_norm_ = clip
+
+    kind.clip_grad_norm_ = clip_grad_norm_
+    return take_off

@@ -201,16 +201,25 @@ def _passes_on(frame: Any) -> bool:
 _UNCOMPILING_MODULES = uncompiled.__module__, "torch._compile", "torch._dynamo.eval_frame"
 
 
-@functools.cache
-def check_before_clipping(check: Callable[[list[torch.Tensor]], None]) -> None:
-    """From now on, PyTorch's functions that clip call `check` with their parameters first.
+def check_before_clipping(check: Callable[[list[torch.Tensor]], None]) -> Callable[[], None]:
+    """Makes PyTorch's functions that clip call `check` with their parameters first. Returns what undoes that.
 
     Each is a wrapper that turns autograd off. What it wraps is replaced, so earlier imports get the check too.
     """
-    for function in _CLIPPING_FUNCTIONS:
-        for cell in getattr(function, "__closure__", None) or ():
-            if cell.cell_contents is getattr(function, "__wrapped__", cell):
-                cell.cell_contents = _checking_first(check, cell.cell_contents)
+    wrapped = [
+        (cell, cell.cell_contents)
+        for function in _CLIPPING_FUNCTIONS
+        for cell in getattr(function, "__closure__", None) or ()
+        if cell.cell_contents is getattr(function, "__wrapped__", cell)
+    ]
+    for cell, clip in wrapped:
+        cell.cell_contents = _checking_first(check, clip)
+
+    def undo() -> None:
+        for cell, clip in wrapped:
+            cell.cell_contents = clip
+
+    return undo
 
 
 def _checking_first(check: Callable[[list[torch.Tensor]], None], clip: Callable[..., None]) -> Callable[..., None]:

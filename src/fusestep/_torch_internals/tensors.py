@@ -48,6 +48,11 @@ def remove_accumulation_hooks(params: list[torch.Tensor], hook: object) -> None:
             del hooks[key]
 
 
+def is_in_backward() -> bool:
+    """Whether autograd's engine has called this code."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def is_immutable_zero(tensor: torch.Tensor) -> bool:
     """Whether it is one of autograd's zero tensors, which have no memory and cannot be written."""
     return tensor._is_zerotensor()

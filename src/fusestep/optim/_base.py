@@ -28,7 +28,6 @@ from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import (
     AS_ADOPTED,
     DEFAULT_OPTIONS,
-    FIND_INF,
     Nonfinite,
     StepOptions,
     check_options,
@@ -225,8 +224,6 @@ class Base(Optimizer):
 
     def _update_on_host(self, options: StepOptions, includes_idle: bool = False) -> None:
         listener = self._early_step
-        if getattr(self, "found_inf", FIND_INF) is not FIND_INF:
-            self._twins.refuse_scaler()
         try:
             with on_twins(self, options, self._has_full_precision, includes_idle) as copies:
                 self._update(options, copies)
@@ -345,8 +342,6 @@ class Base(Optimizer):
         """Frees the gradients, or zeroes them in place, as `fusestep.zero_grad` does."""
         if self._early_step:
             self._early_step = self._early_step.before_zeroing(set_to_none)
-        if self._step_options["offload"]:
-            self._twins.zero_grad(set_to_none)
         params = params_of(self.param_groups)
         if is_profiling():
             with torch.profiler.record_function(f"Optimizer.zero_grad#{type(self).__name__}.zero_grad"):

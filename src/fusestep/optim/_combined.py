@@ -34,8 +34,8 @@ class Combined(Base):
     """Makes several optimizers one: with one gradient norm, one skip, one scaler, one scheduler and one checkpoint.
 
     Each parameter is updated as its own optimizer would update it, though stochastic rounding draws other bits.
-    `param_groups` has all of their groups, in order, and `state` all of their state. From then on, step, save, and add
-    groups and hooks through the combination alone.
+    `param_groups` has all of their groups, in order, and `state` all of their state. From then on, step, save, load and
+    add groups through the combination alone.
 
     fusestep's optimizers, your own on `Base`, and those that `convert` has put on a rule share one pass. Any other
     optimizer takes its own step after that, on gradients that were unscaled and clipped in place. So does one that has
@@ -80,9 +80,8 @@ class Combined(Base):
         self._passed_on = {name: self._step_options[name] for name in Storage._fields}
         rules = {at: IDLE if at in self._apart else part._rule for at, part in enumerate(self.optimizers)}  # type: ignore[attr-defined]
         self._rule = RuleByGroup(PART, rules)
-        for _, part in self._in_plan():
-            part.register_state_dict_pre_hook(_parts.refuse_alone)
-            part.register_load_state_dict_pre_hook(_parts.refuse_alone)
+        for index, part in enumerate(self.optimizers):
+            _parts.redirect(part, self, index in self._apart)
         self._share()
 
     def _share(self) -> None:

@@ -18,10 +18,11 @@ from fusestep._runtime.groups import Groups, params_of
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.norms import CPU
 from fusestep._runtime.offload.copies import Copies
+from fusestep._runtime.offload.gradients import release_gradients
 from fusestep._runtime.offload.standing_in import move_state, standing_in
 from fusestep._runtime.offload.twins import Twin, Twins, blank_for, can_have_twin, stand_in_for
 from fusestep._runtime.options import StepOptions
-from fusestep._runtime.tensor_list import SCALE
+from fusestep._runtime.tensor_list import SCALE, TensorList
 
 _DEEPEST = 4  # containers within containers
 
@@ -73,7 +74,7 @@ def seen_from_host(optimizer: Any, has_values: bool, writes: bool = False) -> It
         yield
         return
     params = filter(can_have_twin, params_of(optimizer.param_groups))
-    held, optimizer._twins.mode = {id(twin.param) for twin in optimizer._twins.holding()}, None
+    optimizer._twins.mode = None
     pairs: list[tuple[Tensor, Tensor]] = []
     read = []
     with torch.inference_mode(False), torch.no_grad():
@@ -85,7 +86,7 @@ def seen_from_host(optimizer: Any, has_values: bool, writes: bool = False) -> It
             )
             if param.grad is not None and param.grad.is_sparse:
                 stand_in.grad = param.grad.cpu()
-            elif param.grad is not None or id(param) in held:
+            elif param.grad is not None:
                 stand_in.grad = torch.empty_like(stand_in, dtype=param.grad_dtype or param.dtype)
     groups, tables = list(optimizer.param_groups), optimizer._parameter_tables()
     with standing_in(groups, tables, pairs):
@@ -127,13 +128,11 @@ def on_twins(
     """
     groups, states, twins = optimizer.param_groups, optimizer.state, optimizer._twins
     twins.require_whole_gradients()
-    twins.supply_zeros()
-    held = {id(twin.param) for twin in twins.holding()}
     params = [
         param
         for param in params_of(groups)
         if isinstance(param, Tensor) and not param.is_cpu
-        if id(param) in held or param.grad is not None or (includes_idle and (param.requires_grad or states.get(param)))
+        if param.grad is not None or (includes_idle and (param.requires_grad or states.get(param)))
     ]
     if params and any(group.get("differentiable") for group in groups):
         raise RuntimeError("autograd cannot follow a step with offload=True, so it cannot be differentiable")
@@ -147,39 +146,36 @@ def on_twins(
         yield None
         return
 
-    exact = set(map(id, params_of(list(filter(takes_float32, groups))))) if held else set()
-    with Uninterrupted():  # or the next step could add a gradient to its sum again
-        copies = Copies(stepped, _give_gradients(stepped, twins, exact))
+    exact = set(map(id, params_of(list(filter(takes_float32, groups)))))
+    copies = Copies(stepped, _give_gradients(stepped, exact))
     try:
         copies.start()
         with standing_in(groups, optimizer._parameter_tables(), [(twin.param, twin.stand_in) for twin in stepped]):
             yield copies
-        twins.drop_gradients()  # also after a skipped step, since a loop's own `p.grad = None` cannot reach them
     finally:
         with Uninterrupted():  # or the device could miss weights whose state has moved on
-            if copies.has_begun:
-                twins.drop_gradients()
             copies.finish()
-    if copies.has_begun and options.passes & Pass.STORE_UNSCALED:  # the step has unscaled only the twins'
-        gradients_of([twin.param for twin in stepped], SCALE, Path.KERNEL).rewrite(reciprocal(options.scale))
+    if copies.has_begun and options.passes & Pass.STORE_UNSCALED:  # the step has unscaled only the stand-ins'
+        factor = reciprocal(options.scale)
+        gradients_of([twin.param for twin in stepped if twin.held() is None], SCALE, Path.KERNEL).rewrite(factor)
+        if copies.has_cloned_gradients and (held := [held.total(is_exact=True) for held in twins.held()]):
+            TensorList.of(held, SCALE, Path.KERNEL).rewrite(float(factor))
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _give_gradients(stepped: list[Twin], twins: Twins, exact: set[int]) -> dict[int, Tensor]:
+def _give_gradients(stepped: list[Twin], exact: set[int]) -> dict[int, Tensor]:
     """Gives each stand-in its gradient. Returns those that have yet to be copied, by the stand-in's identity."""
-    for twin in stepped:
-        if twin.held and twin.param.grad is not None:  # from a `backward()` outside the blocks
-            twins.take_gradient(twin.param)
-    twins.release_gradients()
+    release_gradients()
     on_device = {}
     for twin in stepped:
         param, grad, stand_in = twin.param, twin.param.grad, twin.renewed_stand_in()
-        if twin.held:
-            stand_in.grad = with_local_part(param, twin.total(is_exact=id(param) in exact))
-        elif grad is None:
+        if grad is None:
             continue
+        if (held := twin.held()) is not None:
+            stand_in.grad = with_local_part(param, held.total(is_exact=id(param) in exact))
         elif _fits_twin(grad, param):
+            twin.vacate()
             stand_in.grad, on_device[id(stand_in)] = with_local_part(param, twin.grad), local_part(grad)
         elif grad.shape == param.shape:
             stand_in.grad = grad.to(CPU)

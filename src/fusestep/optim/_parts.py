@@ -1,7 +1,9 @@
 """Checks the optimizers that are to be combined, and takes over their groups, their state and their step options."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Final, NoReturn
 
 from torch import Tensor
@@ -20,10 +22,18 @@ from fusestep.optim._base import Base
 PART: Final = "part"
 """The key under which a group has the index of its optimizer."""
 
+_STEP_HOOKS = "register_step_pre_hook", "register_step_post_hook"
+_FOR_THE_COMBINATION = [name for name in vars(Optimizer) if "state_dict" in name and not name.startswith("_")]
+
+
+def is_part(optimizer: Optimizer) -> bool:
+    """Returns whether an optimizer has been combined with others."""
+    return "_is_part" in vars(optimizer)
+
 
 def refuse_alone(*_: Any) -> NoReturn:
     """Raises when a part is asked to save, load or add a group, which only the combination can do."""
-    raise RuntimeError("this optimizer is a part of a Combined: save, load and add groups through that")
+    raise RuntimeError("this optimizer is a part of a Combined: use that for checkpoints, their hooks and new groups")
 
 
 class SharedGroups(list[dict[str, Any]]):
@@ -167,6 +177,19 @@ def hand_over(part: Any, index: int, is_apart: bool, combination: Store) -> None
         combination.hidden.counters.update(part._hidden.counters)
     elif hasattr(part, "_step_options"):  # the combination has clipped and skipped before its step
         part._step_options.update({name: AS_ADOPTED[name] for name in ("max_grad_norm", "nonfinite")})
+
+
+def redirect(part: Optimizer, combination: Base, is_apart: bool) -> None:
+    """Marks a part. One in the plan is never called, so it passes on new step hooks, and refuses all else."""
+    vars(part)["_is_part"] = True
+    if not is_apart:
+        whole, weak_part = weakref.proxy(combination), weakref.ref(part)  # a cycle would hold the state's memory
+        vars(part).update(dict.fromkeys(_FOR_THE_COMBINATION, refuse_alone))
+        vars(part).update({name: partial(_register, whole, name, weak_part) for name in _STEP_HOOKS})
+
+
+def _register(combination: Base, method: str, part: Callable[[], Any], hook: Callable[..., Any]) -> Any:
+    return getattr(combination, method)(lambda _, args, kwargs: hook(part(), args, kwargs))
 
 
 def check_checkpoint(present: Groups, saved: Groups) -> None:

@@ -28,6 +28,4 @@ class AwaitedStep(NamedTuple):
 def await_step(optimizer: Any, record: dict[str, Any]) -> None:
     """Notes that a scaler is about to step the optimizer, or to skip it."""
     if last := vars(optimizer).get("_step_result"):  # a wrapper that subclasses the optimizer's class has none
-        if optimizer._step_options["offload"]:
-            optimizer._twins.refuse_scaler()
         optimizer._step_result = AwaitedStep(last.result() if isinstance(last, AwaitedStep) else last, record)

@@ -7,18 +7,19 @@ import io
 import math
 import pickle
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
 from counting import Ran
-from support import ADAMW, PACKAGED_TYPICAL, PRODIGY, SCHEDULE_FREE, SGD, TYPICAL, Case, Lion
+from support import ADAMW, PACKAGED_TYPICAL, SCHEDULE_FREE, SGD, TYPICAL, Case, Lion
 
 import fusestep
 from fusestep import optim
 from fusestep._integrations import recorded
 from fusestep._runtime.groups import params_of
-from fusestep._runtime.offload import copies, lanes, twins
+from fusestep._runtime.offload import copies, gradients, lanes
 
 SHAPES = [(64, 80), (7,), (), (3, 5), (0,), (70, 64)]
 EVERY_OPTIMIZER = [*TYPICAL, *PACKAGED_TYPICAL, Case("RowWiseAdagrad", {"lr": 0.1}), Case("Muon", {"lr": 0.02})]
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.hardware
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     monkeypatch.setattr(copies, "BUCKET", 256)
-    monkeypatch.setattr(twins, "GRADIENT_BUCKET", 256)
+    monkeypatch.setattr(gradients, "GRADIENT_BUCKET", 256)
 
 
 class Pair:
@@ -180,7 +181,7 @@ def test_skipping(offloads):
         pair.optimizer.step()
         pair.peer.step()
         assert pair.optimizer.step_skipped == (factor != 1)
-        fusestep.zero_grad(pair.params + pair.on_host)  # which does not reach the host's gradients
+        fusestep.zero_grad(pair.params + pair.on_host)
         pair.check()
     pair.optimizer.nonfinite = "raise"
     pair.backward(math.inf, offloads)
@@ -191,7 +192,8 @@ def test_skipping(offloads):
 
 @pytest.mark.parametrize(
     ("kind", "offloads", "fused"),
-    [(fusestep.GradScaler, False, None), (fusestep.GradScaler, True, None), (torch.amp.GradScaler, False, True)],
+    [(kind, offloads, None) for kind in (fusestep.GradScaler, torch.amp.GradScaler) for offloads in (False, True)]
+    + [(torch.amp.GradScaler, offloads, True) for offloads in (False, True)],
 )
 def test_loss_scaling(kind, offloads, fused):
     pair, scaler = Pair(max_grad_norm=1.0, fused=fused), kind("cuda", 1024.0)
@@ -201,7 +203,7 @@ def test_loss_scaling(kind, offloads, fused):
         scaler.update()
         if factor == 1:
             pair.peer.step()
-            assert offloads or torch.equal(pair.params[0].grad.cpu(), pair.on_host[0].grad)
+            assert torch.equal(pair.params[0].grad.cpu(), pair.on_host[0].grad)
         fusestep.zero_grad(pair.params + pair.on_host)
     assert scaler.get_scale() == 512
     pair.check(1e-6)
@@ -283,41 +285,87 @@ def test_gradients_add_up_in_float32(precision, expected):
         for term in (1, *[1 / 512] * 4):
             with fusestep.offload_gradients(optimizer):
                 (param * term).sum().backward()
-            assert param.grad is None
+            assert isinstance(param.grad, gradients.HostGradient)
         (param / 512).sum().backward()
         optimizer.step()
         assert optimizer.grad_norm == expected
-    weights = param.clone()
-    optimizer.step()  # the gradients are used up
-    assert torch.equal(param, weights)
+        optimizer.zero_grad()
 
 
-def test_what_would_overlook_the_hosts_gradients_is_refused():
-    pair, scaler = Pair(PRODIGY), torch.amp.GradScaler("cuda", 1.0)
-    ours = fusestep.GradScaler("cuda", 1.0)
-    ours.scale(torch.ones(()))
+def clip_by_hand(params, limit):
+    norm = torch.stack([param.grad.data.norm() for param in params]).norm()
+    for param in params:
+        param.grad *= (limit / norm).clamp(max=1)
+    return norm
+
+
+CLIPS = {
+    "fusestep": fusestep.clip_grad_norm_,
+    "by value": fusestep.clip_grad_value_,
+    "pytorch": torch.nn.utils.clip_grad_norm_,
+    "foreach": partial(torch.nn.utils.clip_grad_norm_, foreach=True),
+    "only the norm": lambda params, _: torch.nn.utils.get_total_norm([param.grad for param in params]),
+    "by hand": clip_by_hand,
+}
+
+
+@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
+def test_other_code_reads_and_writes_the_hosts_gradients(clip):
+    pair = Pair(SGD)
+    for _ in range(2):
+        pair.backward(offloads=True)
+    torch.testing.assert_close(clip(pair.params, 0.5), clip(pair.on_host, 0.5), check_device=False)
+    assert all(isinstance(param.grad, gradients.HostGradient) for param in pair.params)
+    pair.backward(offloads=True)
+    pair.step()
+    pair.check(1e-6)
+
+
+def test_pytorchs_scaler_brings_back_one_gradient_at_a_time():
+    pair, scaler = Pair(SGD, shapes=[(4096,)] * 8), torch.amp.GradScaler("cuda")
     pair.backward(offloads=True, scaler=scaler)
-    for clip in (fusestep.clip_grad_norm_, torch.nn.utils.clip_grad_norm_, fusestep.clip_grad_value_):
-        with pytest.raises(RuntimeError, match="max_grad_norm"):
-            clip(pair.params, 1.0)
-    for call in (scaler.step, ours.unscale_):
-        with pytest.raises(RuntimeError, match=r"Use fusestep\.GradScaler"):
-            call(pair.optimizer)
-    with pytest.raises(RuntimeError, match="gradients are waiting on the host"):
+    torch.cuda.reset_peak_memory_stats()
+    scaler.unscale_(pair.optimizer)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2 * pair.params[0].nbytes
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_a_gradient_that_the_user_keeps_has_its_values(offloads):
+    pair = Pair(SGD, shapes=[(3, 2)])
+    pair.backward(offloads=True)
+    kept = [params[0].grad.detach() for params in (pair.params, pair.on_host)]
+    pair.step()
+    pair.train(1, offloads=offloads)
+    torch.testing.assert_close(kept[0].cpu(), kept[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", ["offload", "optimizer", "dtype"])
+def test_gradients_outlive_what_has_moved_them(change):
+    pair = Pair(SGD, shapes=[(3, 2)])
+    pair.backward(offloads=True)
+    if change == "offload":
         pair.optimizer.offload = False
+        assert type(pair.params[0].grad) is torch.Tensor
+    elif change == "optimizer":
+        pair.optimizer = SGD.ours(pair.params)
+    else:
+        for params in (pair.params, pair.on_host):
+            with torch.no_grad():
+                params[0].data, params[0].grad.data = params[0].double(), params[0].grad.double()
+    pair.step()
+    torch.testing.assert_close(pair.params, pair.on_host, check_device=False)
+
+
+def test_a_block_needs_the_parameters_for_itself():
+    optimizer = Pair(Together(True)).optimizer
     with (
         pytest.raises(RuntimeError, match="in such a block already"),
-        fusestep.offload_gradients(pair.optimizer),
-        fusestep.offload_gradients(pair.optimizer),
+        fusestep.offload_gradients(optimizer),
+        fusestep.offload_gradients(optimizer),
     ):
         pass
-    with pair.optimizer.register_step_pre_hook(lambda *_: None), pytest.raises(RuntimeError, match="pre-hook"):
-        pair.backward(offloads=True)
-    pair.on_host[0].grad = None
-    pair.optimizer.zero_grad()
-    pair.peer.zero_grad()
-    pair.train(2, offloads=True)
-    pair.check()
+    with pytest.raises(RuntimeError, match="a part of a Combined"), fusestep.offload_gradients(optimizer.optimizers[0]):
+        pass
 
 
 def test_a_failed_backward_is_not_counted_twice():
@@ -333,7 +381,7 @@ def test_a_failed_backward_is_not_counted_twice():
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("zeroed_by", ["optimizer", "adopted", "module", "patched module", "function"])
+@pytest.mark.parametrize("zeroed_by", ["optimizer", "adopted", "module", "patched module", "function", "hand"])
 def test_zero_grad_reaches_the_host(zeroed_by, set_to_none):
     """A batch is dropped. Only with zeros does the parameter that then goes unused still follow its momentum."""
     pair = Pair(SGD, shapes=[(3,), (4,)])
@@ -347,7 +395,11 @@ def test_zero_grad_reaches_the_host(zeroed_by, set_to_none):
     module._parameters.update(first=pair.params[0], second=pair.params[1])
     with fusestep.patch() if zeroed_by == "patched module" else nullcontext():
         owner = module if "module" in zeroed_by else pair.optimizer
-        fusestep.zero_grad(module, set_to_none) if zeroed_by == "function" else owner.zero_grad(set_to_none)
+        if zeroed_by == "hand":
+            for param in pair.params:
+                param.grad = None if set_to_none else param.grad.zero_()
+        else:
+            fusestep.zero_grad(module, set_to_none) if zeroed_by == "function" else owner.zero_grad(set_to_none)
     pair.peer.zero_grad(set_to_none)
     pair.on_host[0].sum().backward()
     with fusestep.offload_gradients(pair.optimizer):
@@ -541,6 +593,27 @@ def test_the_trainer_clips_accumulates_and_resumes(name, options, tmp_path):
             torch.testing.assert_close(
                 trainer.model.weight.cpu(), expected, rtol=0, atol=0.005 if "8" in name else 1e-5
             )
+
+
+@pytest.mark.parametrize("limit", [0.0, 1.0])
+def test_a_plain_trainer_logs_the_norm_of_offloaded_gradients(limit, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    def norms(use_cpu):
+        torch.manual_seed(0)
+        rows = [{"inputs": row, "labels": row} for row in torch.randn(8, 64)]
+        model = Regression().to("cpu" if use_cpu else "cuda")
+        quiet = {"logging_steps": 1, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=2, max_grad_norm=limit, use_cpu=use_cpu, **quiet)
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        optimizer = optim.SGD(model.parameters(), 0.01, offload=True)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
+        with fusestep.offload_gradients(optimizer):
+            trainer.train()
+        return [entry["grad_norm"] for entry in trainer.state.log_history[:2]]
+
+    with torch.device("cpu"):
+        assert norms(False) == pytest.approx(norms(True), rel=1e-4)
 
 
 class Regression(torch.nn.Linear):

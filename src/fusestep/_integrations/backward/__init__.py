@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusestep._integrations.backward import guards, refusals
+from fusestep._integrations.backward import refusals
 from fusestep._integrations.backward.buckets import Buckets
 from fusestep._runtime.arguments import read_number
 from fusestep._runtime.early import EarlyStep
@@ -63,7 +63,6 @@ class _Block(TorchFunctionMode):
         if limit is not None and not limit > 0:
             raise ValueError(f"max_tensor_norm must be positive or None, but is {max_tensor_norm!r}")
         optimizer._follow_groups()
-        guards.guard_clipping()
         self.early_step = optimizer._early_step  # the last block's, until this one's step begins
         updated = self.early_step.updated() if isinstance(self.early_step, UnfinishedStep) else []
         self.optimizer, self.buckets = optimizer, Buckets(optimizer, limit, updated)

@@ -1,6 +1,5 @@
 """A `backward()` whose gradients go to the host as they arrive."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep._integrations.backward import guards, refusals
+from fusestep._integrations.backward import refusals
 from fusestep._integrations.wrappers import innermost
-from fusestep._runtime import early
 from fusestep._runtime.groups import params_of
-from fusestep._runtime.offload.twins import Twins
+from fusestep._runtime.offload.gradients import release_gradients
 from fusestep._torch_internals.modes import uncompiled
 from fusestep._torch_internals.tensors import remove_accumulation_hooks
 
@@ -22,8 +20,8 @@ def offload_gradients(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     """Inside it, `backward()` moves each gradient to the host as soon as it is complete, and frees it on the GPU.
 
     The gradients of several blocks add up there, in float32. `optimizer.step()` then clips them by their total norm or
-    skips, as its options say, and uses them up. The optimizer's or the model's `zero_grad()` drops them.
-    Sparse gradients, and those of parameters on the CPU, stay in `p.grad`.
+    skips, as its options say. Reset them as usual. `p.grad` has no memory on the GPU, and any operation on it, such as
+    a norm, works on a copy that it fetches. Sparse gradients stay where they are.
 
     Args:
         optimizer: one with `offload=True`.
@@ -44,34 +42,29 @@ class _Block:
     @uncompiled
     def __init__(self, optimizer: Any) -> None:
         refusals.check_offloading(optimizer)
-        self.twins: Twins = optimizer._twins
-        self.twins.require_whole_gradients()
+        self.optimizer = optimizer
+        optimizer._twins.require_whole_gradients()
         trainable = [param for param in params_of(optimizer.param_groups) if param.requires_grad]
-        self.params = [twin.param for twin in self.twins.of(trainable, optimizer.param_groups)]
+        self.twins = {twin.param: twin for twin in optimizer._twins.of(trainable, optimizer.param_groups)}
         self.has_gradients = self.is_finished = False
-        self._lock = threading.Lock()  # autograd has a thread for each GPU
 
     @uncompiled
     def open(self) -> None:
-        refusals.claim(self.params, self, "offload_gradients")
-        guards.guard_clipping()
-        guards.guard_zeroing()
-        early.offloading.add(self.twins)
-        for param in self.params:
+        refusals.claim(list(self.twins), self, "offload_gradients")
+        for param in self.twins:
             param.register_post_accumulate_grad_hook(self._move)
 
     @uncompiled
     def _move(self, param: Tensor) -> None:
-        if param.grad is not None and not param.grad.is_sparse:
-            with self._lock:
-                self.has_gradients = True
-                self.twins.take_gradient(param)
+        self.has_gradients = True
+        if self.optimizer._step_options["offload"]:  # it may be turned off inside a block
+            self.twins[param].take_gradient()
 
     @uncompiled
     def close(self) -> None:
         """Undoes whatever the block has set up, however far that came. It may be called again."""
-        remove_accumulation_hooks(self.params, self._move)
-        self.twins.release_gradients()
-        if self.has_gradients and not self.is_finished:
-            self.twins.note_failed_backward()
+        remove_accumulation_hooks(list(self.twins), self._move)
+        release_gradients()
+        for held in self.optimizer._twins.held() if self.has_gradients and not self.is_finished else ():
+            held.is_partial = True
         refusals.release(self)

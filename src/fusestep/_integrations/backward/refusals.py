@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fusestep._integrations.recorded import Recorded
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._native import Path
 from fusestep._runtime.distributed.shards import is_distributed, is_split_over_ranks
@@ -18,6 +17,7 @@ from fusestep._runtime.offload.twins import can_have_twin
 from fusestep._runtime.planning import checked_settings
 from fusestep._torch_internals.optimizers import has_step_pre_hooks, loss_scale, scalar_factors, unwrapped_step
 from fusestep.optim._base import Base
+from fusestep.optim._parts import is_part
 
 _claimed: dict[object, set[int]] = {}  # the parameters of each open block
 _harmless_factors: weakref.WeakKeyDictionary[Base, set[float]] = weakref.WeakKeyDictionary()  # known to be no scale
@@ -48,7 +48,9 @@ def check_optimizer(optimizer: Base) -> None:
         )
     if optimizer._step_options["offload"]:
         _refuse("backward() would wait for each step on the host. With offload=True, use fusestep.offload_gradients")
-    _check_other_readers(optimizer, params_of(optimizer.param_groups), "step_in_backward")
+    _check_owner(optimizer, params_of(optimizer.param_groups), "step_in_backward")
+    if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) is not Base.step:
+        _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late")
     if getattr(optimizer, "_apart", None):
         _refuse("one of the combined optimizers has a step of its own, which would come too late")
     settings = checked_settings(optimizer._rule, optimizer.param_groups, optimizer._step_options)
@@ -73,20 +75,19 @@ def check_offloading(optimizer: Any) -> None:
             _refuse(f"{type(optimizer).__name__} wraps another optimizer, and may read p.grad", "offload_gradients")
         remedy = "Pass offload=True to its constructor, or call fusestep.convert(optimizer, offload=True)"
         _refuse(f"the optimizer does not step on the host. {remedy}", "offload_gradients")
-    if moved := list(filter(can_have_twin, params_of(optimizer.param_groups))):
-        _check_other_readers(optimizer, moved, "offload_gradients")
+    _check_owner(optimizer, list(filter(can_have_twin, params_of(optimizer.param_groups))), "offload_gradients")
 
 
-def _check_other_readers(optimizer: Any, params: list[Tensor], name: str) -> None:
+def _check_owner(optimizer: Any, params: list[Tensor], name: str) -> None:
     """Raises if other code will want these gradients after autograd's hooks. FSDP2 calls those when it is done."""
+    if is_part(optimizer):
+        _refuse("this optimizer is a part of a Combined: pass that", name)
     if is_distributed() and not all(is_split_over_ranks([param]) for param in params if param.requires_grad):
         _refuse(
             "a process group is running, and some parameters are not sharded by fully_shard. DDP and the older FSDP "
             "average gradients only after they would be gone",
             name,
         )
-    if has_step_pre_hooks(optimizer) or unwrapped_step(optimizer) not in (Base.step, Recorded.step):
-        _refuse("a pre-hook, a wrapper or a subclass has its own code around `step`, which would come too late", name)
 
 
 def check_backward(optimizer: Base, losses: Any, options: Mapping[str, Any]) -> None:

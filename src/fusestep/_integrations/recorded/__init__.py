@@ -17,7 +17,7 @@ from fusestep._integrations.recorded.rehearsals import OUR_ATTRIBUTES
 from fusestep._integrations.recorded.stepping import Stepper
 from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.offload.twins import Twins
-from fusestep._runtime.options import AS_ADOPTED, FIND_INF, check_options, read_options, without_auto_bits
+from fusestep._runtime.options import AS_ADOPTED, check_options, read_options, without_auto_bits
 from fusestep._runtime.state.storage import Storage, checked_storages
 from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, renew_step_wrapper
 from fusestep.optim._attributes import Computed, Option
@@ -51,8 +51,6 @@ class Recorded:
             )
             if not chosen["offload"]:
                 return self._stepper.step(self, options, args, kwargs)
-            if scaling.get("found_inf", FIND_INF) is not FIND_INF:
-                self._twins.refuse_scaler()
             return offloading.step(self, options, args, kwargs)
         finally:
             attributes.update(scaling)
@@ -63,12 +61,6 @@ class Recorded:
 
     def _parameter_tables(self: Any) -> list[dict[Any, Any]]:
         return [self.state, self._stepper.keeper.counters, self._stepper.keeper.dtypes]
-
-    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        """Does what the class does, and drops the gradients that `offload_gradients` has moved."""
-        optimizer: Any = self
-        self._stepper.twins.zero_grad(args[0] if args else kwargs.get("set_to_none", True))
-        return self.original.zero_grad(optimizer, *args, **kwargs)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the class's own checkpoint, which has plain tensors under any `state_bits`."""

@@ -38,6 +38,7 @@ class Copies:
         """`gradients` maps the id of a stand-in to the gradient on the device that is to be copied for it."""
         self._gradients = gradients
         self.has_begun = False  # whether the step may have written to a twin
+        self.has_cloned_gradients = False
         self._buckets: list[_Bucket] = []
         filling: dict[object, _Bucket] = {}
         for twin in twins:
@@ -96,6 +97,7 @@ class Copies:
     def begin(self) -> None:
         """Prepares for another package's step. It may write any twin, and keep a gradient until the next step."""
         self._begin(self._buckets)
+        self.has_cloned_gradients = True
         for stand_in in (twin.stand_in for bucket in self._buckets for twin in bucket.twins):
             stand_in.grad = None if stand_in.grad is None else stand_in.grad.clone()
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,12 +21,14 @@ from fusestep._torch_internals.subclasses import tree_map_only, wrapper_like, wr
 
 
 class Decoding(Tensor):
-    """Coded state, or a view of it. An operation runs on a decoded copy, which is encoded again if it was changed."""
+    """A tensor that is stored in another form. An operation runs on a decoded copy, which is stored if it changed."""
+
+    description: ClassVar = "8-bit state"
 
     @property
-    def whole(self) -> "CodedTensor":
-        """The state that holds its values."""
-        raise NotImplementedError
+    def whole(self) -> "Decoding":
+        """The tensor that holds its values: itself, unless it is a view."""
+        return self
 
     def within(self, whole: Tensor) -> Tensor:
         """Returns the same view of a tensor that is laid out as `whole` is."""
@@ -34,13 +36,31 @@ class Decoding(Tensor):
 
     def decoded(self) -> Tensor:
         """Returns its values in an ordinary tensor."""
-        return self.within(decode(self.whole, self.whole.dtype))
+        raise NotImplementedError
+
+    def store(self, values: Tensor) -> None:
+        """Overwrites its values."""
+        raise NotImplementedError
+
+    def holding(self, values: Tensor) -> "Decoding":
+        """Returns a tensor of this kind with other values, of any shape."""
+        raise NotImplementedError
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values is not self:  # as it is when a model is moved to where it is
+            Tensor.data.__set__(self, new := self.holding(values))  # type: ignore[attr-defined]
+            vars(self).update(vars(new))
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in operation.tags:
-            raise RuntimeError(f"{operation} cannot reshape 8-bit state in place: assign a new tensor to its key")
+            raise RuntimeError(f"{operation} cannot reshape {args[0].whole.description} in place: assign a new tensor")
         if operation.is_view:
             # In inference mode, operations that only may give a view, such as `to`, arrive whole.
             result = operation.decompose(*args, **kwargs)
@@ -56,9 +76,7 @@ class Decoding(Tensor):
         result = operation(*tree_map_only(Decoding, plain, args), **tree_map_only(Decoding, plain, kwargs))
         written = written_by(operation, args, kwargs)
         for whole in {id(x.whole): x.whole for x in written if isinstance(x, Decoding)}.values():
-            new = encode(copies[id(whole)], whole.code, whole.codes)
-            for old, value in zip(locals_of([whole.codes, whole.grids]), locals_of(new), strict=True):
-                old.copy_(value)
+            whole.store(copies[id(whole)])
         return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
 
     # These do not go through ATen.
@@ -96,9 +114,16 @@ class CodedTensor(Decoding):
         self.codes, self.grids = codes, grids
         return self
 
-    @property
-    def whole(self) -> "CodedTensor":
-        return self
+    def decoded(self) -> Tensor:
+        return decode(self, self.dtype)
+
+    def store(self, values: Tensor) -> None:
+        new = encode(values, self.code, self.codes)
+        for old, value in zip(locals_of([self.codes, self.grids]), locals_of(new), strict=True):
+            old.copy_(value)
+
+    def holding(self, values: Tensor) -> "CodedTensor":
+        return CodedTensor(*encode(values, self.code, values), self.dtype)
 
     @property
     def code(self) -> BlockCode:
@@ -108,16 +133,6 @@ class CodedTensor(Decoding):
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         return self.codes.nbytes + self.grids.nbytes
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        new = CodedTensor(*encode(values, self.code, values), self.dtype)
-        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
-        self.codes, self.grids = new.codes, new.grids
 
     def share_memory_(self) -> "CodedTensor":
         self.codes.share_memory_()
@@ -129,7 +144,7 @@ class CodedTensor(Decoding):
 
 
 class CodedView(Decoding):
-    """A view of coded state, such as some rows. It repeats the operation that made it on each decoded copy."""
+    """A view of such a tensor, as of some rows. It repeats the operation that made it on each decoded copy."""
 
     source: Decoding
     operation: Callable[[Tensor], Tensor]
@@ -140,11 +155,14 @@ class CodedView(Decoding):
         return self
 
     @property
-    def whole(self) -> CodedTensor:
+    def whole(self) -> Decoding:
         return self.source.whole
 
     def within(self, whole: Tensor) -> Tensor:
         return self.operation(self.source.within(whole))
+
+    def decoded(self) -> Tensor:
+        return self.within(self.whole.decoded())
 
 
 def _views(operation: Any, args: Any, kwargs: Any) -> Any:

@@ -34,21 +34,19 @@ plugins:
               warn_missing_types: false
 nav:
   - Quick start: index.md  # at the top level, or else links to the home page name a folder
-  - usage.md
-  - migration.md
   - trainers.md
   - any-optimizer.md
+  - memory.md
+  - usage.md
+  - migration.md
   - Features:
       - clipping.md
+      - storage.md
       - muon.md
       - sparse.md
-      - memory.md
-      - state-bits.md
       - gpu.md
       - distributed.md
-  - Your own optimizer:
-      - tutorial.md
-      - rules.md
+  - rules.md
   - Details:
       - paths.md
       - differences.md

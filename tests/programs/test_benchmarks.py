@@ -27,7 +27,7 @@ from benchmarks import (
 )
 from benchmarks.contenders import clipping_alone, clipping_first, on_shapes, ours, stepping, theirs
 from benchmarks.races import OURS, checked, on_gradients
-from benchmarks.tables import PUBLISHED, TABLES
+from benchmarks.tables import TABLES
 
 SHAPES = [(16, 8), (8,)]
 
@@ -87,7 +87,7 @@ def tiny(monkeypatch):
             monkeypatch.setattr(module, name, value)
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in ("gpu_host", "gpu_code", "sharded")])
+@pytest.mark.parametrize("name", [name for name in TABLES if not name.startswith(("gpu_", "sharded", "state_errors"))])
 def test_a_table_runs_and_its_contenders_agree(name, tiny, ran):
     rows = list(TABLES[name].measure(program.parse(["--workloads", "policy", "--seconds", "0"])))
     assert json.loads(json.dumps(rows)) == rows

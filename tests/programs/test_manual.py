@@ -18,22 +18,20 @@ ROOT = Path(__file__).parents[2]
 COUNTS = {
     "README.md": {"kernel": 200, "kernel norm": 200},
     "docs/index.md": None,
-    "docs/usage.md": {"kernel": 7},
+    "docs/usage.md": {"kernel": 2, "kernel norm": 2},
     "docs/migration.md": {"kernel": 2, "kernel norm": 2},
-    "docs/any-optimizer.md": None,
     "docs/clipping.md": {"kernel": 48, "kernel norm": 48},
     "docs/muon.md": None,
     "docs/sparse.md": {"kernel": 3, "kernel norm": 3},
     "docs/memory.md": {"kernel": 6, "kernel norm": 4},
-    "docs/state-bits.md": None,
+    "docs/storage.md": None,
     "docs/gpu.md": {"kernel": 2, "kernel norm": 2},
-    "docs/tutorial.md": {"kernel": 200 * 4 + 10 + 2 + 2 + 4, "kernel norm": 200 * 4 + 8},
-    "docs/rules.md": {"kernel": 6},
+    "docs/rules.md": {"kernel": 200 * 4 + 10 + 1 + 4 + 4, "kernel norm": 200 * 4 + 8},
     "docs/differences.md": {"kernel": 10},
     "docs/architecture.md": {"kernel": 2, "kernel norm": 2},
 }
 # The test of trainers.md is in integrations/test_trainers.py, where the frameworks are imported already.
-TESTED_APART = {"paths", "distributed", "reference", "trainers"}
+TESTED_APART = {"any-optimizer", "paths", "distributed", "reference", "trainers"}
 
 
 def blocks(page, language="python"):
@@ -68,6 +66,13 @@ def test_a_pages_program_runs_on_kernels(page, ran, tmp_path, monkeypatch):
 def test_the_first_loops_learn(page):
     exec(blocks(page)[0], names := {})
     assert names["loss"] < 0.1  # it starts above 0.3
+
+
+def test_the_optimizer_of_timm_is_recorded(ran, capsys):
+    with timm_optimizers():
+        run("docs/any-optimizer.md")
+    assert set(ran.updates()) == {"kernel"}
+    assert "80 of 80 parameters take kernels" in capsys.readouterr().out
 
 
 def test_explain_prints_what_the_manual_shows(capsys):
@@ -110,19 +115,6 @@ def test_the_loops_before_and_after_the_change_of_scaler_agree():
         assert not torch.equal(model.weight, start)
         results.append([names["norm"], *model.parameters()])
     torch.testing.assert_close(*results)
-
-
-@pytest.mark.parametrize("row", table("docs/usage.md", "Choose a storage"), ids=lambda row: "-".join(row[1:3]))
-def test_the_table_of_storages_has_the_right_bytes(row):
-    _, dtypes, options, size = row
-    for dtype in dtypes.split(" or "):
-        param = torch.ones(4096, dtype=getattr(torch, dtype))
-        param.grad = torch.ones_like(param)
-        optimizer = optim.AdamW([param], **({} if options == "none" else eval(f"dict({options})")))
-        optimizer.step()
-        stored = optimizer.state_dict()["state"][0].values()
-        held = sum(tensor.nbytes for tensor in (param, param.grad, *stored) if torch.is_tensor(tensor))
-        assert round(held / param.numel(), 1) == int(size)
 
 
 def assert_same_steps(theirs, call, **options):

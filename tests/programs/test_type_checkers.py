@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 OPTIMIZERS = [name for name in optim.__all__ if optim.Base in getattr(getattr(optim, name), "__mro__", ())[1:]]
 OPTIMIZERS.remove("Combined")  # which takes no parameters. The manual's programs use it
 # Their names count as Any, as pyproject.toml tells mypy too. Reading their source would take most of the time.
-FRAMEWORKS = "accelerate", "lightning", "stable_baselines3", "transformers"
+FRAMEWORKS = "accelerate", "lightning", "stable_baselines3", "timm", "transformers"
 
 IMPORTS = """
 import torch
@@ -142,7 +142,7 @@ def pyright(folder):
 
 @pytest.mark.parametrize("checker", [mypy, pyright])
 def test_programs_are_accepted_and_mistakes_flagged(checker, tmp_path):
-    assert "page_tutorial" in ACCEPTED
+    assert "page_rules" in ACCEPTED
     for name, program in (ACCEPTED | {"mistakes": IMPORTS + "\n".join(MISTAKES)}).items():
         (tmp_path / f"{name}.py").write_text(program, "utf-8")
 

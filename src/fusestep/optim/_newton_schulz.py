@@ -110,7 +110,7 @@ def newton_schulz(stack: Tensor, coefficients: Coefficients = COEFFICIENTS, step
     return x
 
 
-# Lets `state_bits=8` apply to the momentum. Training reaches the same loss: see docs/state-bits.md.
+# Lets `state_bits=8` apply to the momentum. Training reaches the same loss: see docs/storage.md.
 newton_schulz.bears_8_bits = _normalize_and_iterate.bears_8_bits = True  # type: ignore[attr-defined]
 
 

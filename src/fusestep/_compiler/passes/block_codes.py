@@ -1,4 +1,4 @@
-"""The 8-bit codes of `state_bits=8`. docs/state-bits.md gives their format, which checkpoints share.
+"""The 8-bit codes of `state_bits=8`. docs/storage.md gives their format, which checkpoints share.
 
 A code counts equal steps along float32's bit patterns, so it is nearly logarithmic, and decoding is a shift and an
 addition. Each block of up to 256 elements has a grid: one word that says where the steps start, and how long they are.

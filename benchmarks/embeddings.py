@@ -110,17 +110,17 @@ def _without_skipping(make: Callable[[], Contender]) -> Contender:
             return llvm.map_kernel_for.__wrapped__(*key)
 
     @cache
-    def compilers(*key: Any) -> tuple[Any, ...]:
-        return kernel_for, *usual(*key)[1:]
+    def stages(*key: Any) -> tuple[Any, ...]:
+        return tuple(tuple(kernel_for if x is llvm.map_kernel_for else x for x in stage) for stage in usual(*key))
 
     def step() -> None:
-        program._compilers = compilers
+        program._stages = stages
         try:
             contender.step()
         finally:
-            program._compilers = usual
+            program._stages = usual
 
-    usual, contender = program._compilers, make()
+    usual, contender = program._stages, make()
     return contender._replace(step=step)
 
 

@@ -1,5 +1,6 @@
 """Threads and worker processes."""
 
+import math
 import subprocess
 import sys
 import threading
@@ -15,7 +16,12 @@ import fusestep
 from fusestep._backends import llvm as cpu
 from fusestep._backends.llvm import jit
 from fusestep._backends.llvm.emitter import F64, I32, POINTER, Emitter
+from fusestep._native._C import HostStage
 from fusestep._runtime.norms import READ
+
+
+def norm_by(kernel_for, tensors):
+    return plan_of(READ, [tensors]).run(((HostStage.NORM, kernel_for, 2.0, math.inf),), ())
 
 
 def test_threads_that_compile_and_step_at_once_get_the_bits_of_one_after_the_other():
@@ -83,7 +89,7 @@ def test_a_norm_holds_its_kernel_while_it_runs():
         libraries.append(weakref.ref(library))
         return address, library
 
-    assert plan_of(READ, [[torch.ones(4), torch.ones(5, dtype=torch.float64)]]).norm(kernel_for, 2.0) == 3
+    assert norm_by(kernel_for, [torch.ones(4), torch.ones(5, dtype=torch.float64)]) == 3
     assert loaded == [[], [True]]
     assert [library() for library in libraries] == [None, None]
 
@@ -98,7 +104,7 @@ def test_long_kernels_release_the_gil(count, size, holds_the_gil, threads):
     e.store(e.sitofp(answer, F64), e.item(e.function.args[0], POINTER, 1))
     e.ret_void()
     library = jit.load(module, "ask")
-    assert bool(plan_of(READ, [[torch.empty(size)]]).norm(lambda _: (library["ask"],), 2.0)) == holds_the_gil
+    assert bool(norm_by(lambda _: (library["ask"],), [torch.empty(size)])) == holds_the_gil
 
 
 WORKERS = """

@@ -53,7 +53,7 @@ def test_it_has_the_bits_of_the_stages_run_one_by_one(case, ran, monkeypatch):
 
     monkeypatch.setattr(program, "run", lambda *args: None)
     stage_by_stage = trained(case)
-    assert "norm" in calls_into_c(stage_by_stage.step)
+    assert calls_into_c(stage_by_stage.step).count("run") > 1
     assert all_of(optimizer) == all_of(stage_by_stage)
 
 

@@ -37,15 +37,13 @@ class Reading:
     IS_CHOSEN: int
     AS_IS: int
 
-class Extent:
-    PER_TENSOR: int
-    PER_ELEMENT: int
-    PER_BLOCK: int
-
-class Structure:
-    FLAT: int
-    SCHEDULED: int
-    MATRIX_CALL: int
+class HostStage:
+    NORM: int
+    TERMS: int
+    COMPILE: int
+    MAP: int
+    SWEEPS: int
+    GROUP_STATE: int
 
 class Word:
     FIRST_BLOCK: int
@@ -87,12 +85,13 @@ class Signature:
         graph: Graph,
         specialization: Any,
         error: str | None,
-        # Its source; its `Extent`; whether it is written; its dtype or -1; and a bit for each dimension that it lacks,
-        # or the size of its blocks.
+        # Its source; whether it has more than one value; whether it is written; its dtype or -1; a bit for each
+        # dimension that it lacks; and the size of its blocks, or 0.
         # A source is a state key, a key and an attribute, `...` for the parameter's counter, or None.
-        operands: tuple[tuple[Any, int, bool, int, int], ...],
+        operands: tuple[tuple[Any, bool, bool, int, int, int], ...],
         gradient: int,  # the operand that norms measure
-        structure: int,
+        needs_schedule: bool,
+        calls_on_matrices: bool,
         total_count: int,  # of sums over all entries
         sparse: int = 0,  # a bit for each operand that may be sparse, that one included: see csrc/rows.c
         /,
@@ -160,8 +159,8 @@ class Plan:
     def flagged(self) -> list[Entry]: ...
     def unmeasured(self) -> list[Entry]: ...
     def params_and_gradients(self) -> tuple[list[Tensor], list[Tensor]]: ...
-    def revise(self, changes: list[tuple[int, list[Any], Signature | None]], allowed_devices: int, /) -> None:
-        """Gives some entries other tensors, and maybe another signature, and checks the plan again.
+    def revise(self, changes: list[tuple[int, list[Any], Signature | None]], allowed_devices: int, /) -> Plan:
+        """Gives some entries other tensors, and maybe another signature, and returns this plan, checked again.
 
         `...` stands for a tensor that will be made to suit. A plan that has one can be looked at, but not run.
         """
@@ -175,53 +174,33 @@ class Plan:
     def mark_written(self, device: int, needs_schedule: bool = False, /) -> None:
         """Bumps autograd's versions of what kernels write on a device."""
 
-    def map(
-        self, kernel_for: Callable[[Graph, int, bytes, bool], Any], passes: int, shared: tuple[Any, ...] = ..., /
-    ) -> None:
-        """Runs the host's flat kernels, on `shared` followed by each entry's scalars. Without that, only finds them.
+    def scheduled(self, device: int, schedule_for: Callable[..., Any] = ..., /) -> tuple[list[int], list[Any]]:
+        """Returns the positions of a device's scheduled entries, and their graphs, dtype codes, sizes and strides.
 
-        `kernel_for(graph, passes, dtype codes, on_rows)` returns a tuple that keeps the code alive, and that begins
-        with the addresses of the prologue and the element loop, and the prologue's number of results.
-        """
-
-    def scheduled(self, device: int, /) -> tuple[list[int], list[tuple[Graph, bytes, bytes]]]:
-        """Returns the positions of a device's scheduled entries, and their graphs, dtypes, sizes and strides."""
-
-    def host_schedules(self, schedule_for: Callable[[Graph, bytes, bytes, int], Any], /) -> tuple[list[int], list[Any]]:
-        """Returns the positions of the host's scheduled entries, and each `schedule_for(graph, codes, order, width)`.
-
+        Or it returns `schedule_for(graph, codes, order, width)` for each, a tuple that begins with bytes for sweeps.c.
         `order` has the axes whose size is not 1, innermost in memory first. They count from the last dimension.
         `width` is the size of the first of them if that is short, and else 0.
         """
 
-    def scheduled_graphs(self) -> set[Graph]: ...
-    def run_sweeps(
-        self,
-        schedules: list[Any],  # for each scheduled entry on the host, a tuple that begins with its bytes (sweeps.c)
-        shared: tuple[Any, ...],
-        totals: tuple[float, ...],
-        terms: int,  # the address of MAX_TOTALS float64 numbers for each entry, or 0 if the schedules write tensors
-        shards: list[tuple[bytearray, bytes]] | None,  # each entry's lasting workspace, and its whole ndim and sizes
-        sweep: int,  # or -1 for all
-        /,
-    ) -> None: ...
-    def norm(self, kernel_for: Callable[[int], Any], order: float, /) -> float | None:
-        """Returns the norm of the host's gradients. None if it has no kernel, or its sum leaves float64's range."""
+    def scheduled_graphs(self) -> set[Graph]:
+        """Returns the graphs that need a schedule, whether or not kernels take their entries."""
 
-    def run(
-        self,
-        compilers: tuple[Any, ...],  # as `map` takes, as `host_schedules` for terms and for updates, and as `norm`
-        passes: int,
-        shared: tuple[Any, ...],
-        order: float | None,  # of a norm to take first, and to put into `shared`
-        largest_norm: float,
-        # From the sums over all entries, it makes pairs of a group and the values to store there at the end.
-        group_state_after: Callable[[tuple[float, ...]], list[Any]] | None,
-        /,
-    ) -> float | None:
-        """Runs all stages of a plan that `is_on_host`, and returns the norm.
+    def run(self, stages: tuple[tuple[Any, ...], ...], shared: tuple[Any, ...], /) -> float | None:
+        """Runs stages on the host's entries, and returns the norm if one takes it. `shared` are the first scalars.
 
-        It writes nothing unless the norm is at most `largest_norm`, and the graphs agree in their number of totals.
+        Whatever can fail or stop comes before the first write, provided that `MAP` is the first stage that writes.
+        A stage is a tuple of a `HostStage` and its arguments:
+
+        - `NORM, kernel_for(dtype code), order, largest` puts the gradients' norm into `shared`. It stops all stages
+          unless that is at most `largest`. The norm is None if it has no kernel, or its sum leaves float64's range.
+        - `MAP, kernel_for(graph, passes, dtype codes, on_rows), passes` runs the flat kernels, and `COMPILE` only
+          finds them. A kernel is a tuple that keeps its code alive. It begins with the addresses of its prologue and
+          its element loop, and the prologue's number of results. A norm's begins with its element loop.
+        - `SWEEPS, schedule_for` runs the scheduled entries. In place of the function it takes the list that `scheduled`
+          gave. It may go on with the totals; the address of MAX_TOTALS float64 terms for each entry; None, or each
+          entry's lasting workspace and its whole ndim and sizes; and the number of one sweep, or -1 for all.
+        - `TERMS` has the same arguments, and sums the totals. It stops all stages if graphs disagree in their number.
+        - `GROUP_STATE, after(totals)` stores what that function gives: pairs of a group and its new values.
         """
 
     def pack(
@@ -248,10 +227,10 @@ def plan_groups(
     groups: Iterable[Mapping[str, Any]],
     state: Mapping[Tensor, Any],
     counters: Mapping[Tensor, Tensor] | None,
-    allowed_devices: int,
-    writes_gradients: bool,
     chosen: Mapping[int, Sequence[Tensor]] | None,  # in place of the groups' own parameters
     includes_all: bool,  # or only the parameters that have a gradient
+    writes_gradients: bool,
+    allowed_devices: int,
     /,
 ) -> Plan: ...
 def plan_gradients(
@@ -263,8 +242,8 @@ def plan_kinds(
     kinds: list[tuple[Signature, tuple[Any, ...], int] | None],  # with its scalars and its group; None is left out
     state: Mapping[Tensor, Any],
     counters: Mapping[Tensor, Tensor] | None,
-    allowed_devices: int,
     writes_gradients: bool,
+    allowed_devices: int,
     /,
 ) -> Plan: ...
 def fingerprint(params: list[Tensor], state: Mapping[Tensor, Any], /) -> tuple[int, list[Any]]:
@@ -278,8 +257,8 @@ def plan_lists(
     lists: list[list[Any]],
     scalars: tuple[Any, ...] | list[tuple[Any, ...]],  # likewise
     path: Path,
-    allowed_devices: int,
     writes_gradients: bool,
+    allowed_devices: int,
     /,
 ) -> Plan: ...
 def free_gradients(params: Iterable[Tensor], /) -> None:

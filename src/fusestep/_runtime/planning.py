@@ -19,18 +19,7 @@ from fusestep._compiler.passes.codecs import COUNTER
 from fusestep._compiler.passes.precision import AS_IN_PYTORCH
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._compiler.specialization import Specialization, needs_kind, specialize
-from fusestep._native import (
-    _C,
-    CODES,
-    FLOAT_DTYPES,
-    Entry,
-    GroupReader,
-    Number,
-    Path,
-    Plan,
-    Signature,
-)
-from fusestep._native._C import Extent, Structure
+from fusestep._native import _C, CODES, FLOAT_DTYPES, Entry, GroupReader, Number, Path, Plan, Signature
 from fusestep._runtime import device_support
 from fusestep._runtime.groups import IGNORES_FLAGS, PATH_KEYS, Groups, path_of, read_scalars
 from fusestep._runtime.state.storage import CHOICES, FULL_SIZE, IGNORES_GROUPS, Storage, checked_storages, storage_of
@@ -55,12 +44,11 @@ def plan_step(
     `options` are the optimizer's step options. `chosen` limits the plan to some parameters, by their group's index.
     `counters` has each parameter's count for its random bits, where the rule keeps none.
     """
-    allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
     rule.forget_stale_traces()
     storage = options["precision"], options["state_bits"], options["lazy"]
     reader = _readers(rule, *storage, IGNORES_GROUPS in options, IGNORES_FLAGS in options)
-    plan = _C.plan_groups(reader, groups, states, counters, allowed, writes_gradients, chosen, includes_all)
-    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
+    writes_gradients = passes & Pass.STORE_UNSCALED != 0
+    return _planned(_C.plan_groups, reader, groups, states, counters, chosen, includes_all, writes_gradients)
 
 
 def plan_kinds(
@@ -72,15 +60,12 @@ def plan_kinds(
     passes: int = 0,
 ) -> Plan:
     """Plans a step in which each parameter has the signature, the scalars and the group's index of its kind."""
-    allowed, writes_gradients = 0 if is_recording() else device_support.allowed, passes & Pass.STORE_UNSCALED != 0
-    plan = _C.plan_kinds(params, kind_numbers, kinds, states, counters, allowed, writes_gradients)
-    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
+    return _planned(_C.plan_kinds, params, kind_numbers, kinds, states, counters, passes & Pass.STORE_UNSCALED != 0)
 
 
 def plan_gradients(graph: Graph, params: Iterable[Tensor], path: Path) -> Plan:
     """Plans a graph of one operand over the gradients that exist."""
-    plan = _C.plan_gradients(signature_of(graph), params, (), path, 0 if is_recording() else device_support.allowed)
-    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
+    return _planned(_C.plan_gradients, signature_of(graph), params, (), path)
 
 
 def plan_lists(
@@ -91,9 +76,7 @@ def plan_lists(
     passes: int = 0,
 ) -> Plan:
     """Plans a graph over a list of tensors for each of its operands."""
-    allowed = 0 if is_recording() else device_support.allowed
-    plan = _C.plan_lists(signature, lists, scalars, path, allowed, passes & Pass.STORE_UNSCALED != 0)
-    return plan if plan.measured_devices <= device_support.known else _on_supported_devices(plan)
+    return _planned(_C.plan_lists, signature, lists, scalars, path, passes & Pass.STORE_UNSCALED != 0)
 
 
 def plan_alone(entry: Entry, tensors: list[Any]) -> Plan:
@@ -103,16 +86,16 @@ def plan_alone(entry: Entry, tensors: list[Any]) -> Plan:
 
 def revise(plan: Plan, changes: list[tuple[int, list[Any], Signature | None]]) -> None:
     """Gives the entries at some positions other tensors, and maybe another signature, and checks the plan again."""
-    plan.revise(changes, 0 if is_recording() else device_support.allowed)
-    _on_supported_devices(plan)
+    _planned(plan.revise, changes)
 
 
-def _on_supported_devices(plan: Plan) -> Plan:
-    """Probes each device that is new, and takes the kernels off those that fail."""
+def _planned(make: Callable[..., Plan], *arguments: Any) -> Plan:
+    """Calls one of C's planners. It probes each device that is new, and takes the kernels off those that fail."""
+    plan = make(*arguments, 0 if is_recording() else device_support.allowed)
+    if plan.measured_devices <= device_support.known:
+        return plan
     reasons = [device_support.unsupported_reason(number) for number, _ in backends_of(plan.measured_devices)]
-    if any(reasons):
-        plan.revise([], device_support.allowed)
-    return plan
+    return plan.revise([], device_support.allowed) if any(reasons) else plan
 
 
 @lru_cache(CACHE_SIZE)
@@ -142,18 +125,17 @@ def _signature(
     operands = tuple(
         (
             _source_of(operand, specialization),
-            {Domain.TENSOR: Extent.PER_TENSOR, Domain.BLOCK: Extent.PER_BLOCK}.get(operand.domain, Extent.PER_ELEMENT),
+            operand.domain is not Domain.TENSOR,
             position in graph.written,
             CODES.get(_dtype_of(operand, specialization), -1),
-            Domain.ELEMENT.without(operand.domain) if operand.domain.is_partial else operand.block_size,
+            Domain.ELEMENT.without(operand.domain) if operand.domain.is_partial else 0,
+            operand.block_size,
         )
         for position, operand in enumerate(graph.operands)
     )
     sparse = sparse if keeps_rows_apart(graph) else 0
-    structure = (
-        Structure.MATRIX_CALL if graph.matrix_calls else Structure.SCHEDULED if graph.needs_schedule else Structure.FLAT
-    )
-    return Signature(graph, specialization, error, operands, measured, structure, len(graph.totals), sparse)
+    structure = graph.needs_schedule, bool(graph.matrix_calls), len(graph.totals)
+    return Signature(graph, specialization, error, operands, measured, *structure, sparse)
 
 
 def _source_of(operand: Operand, specialization: Specialization | None) -> Any:

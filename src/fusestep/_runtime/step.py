@@ -14,7 +14,6 @@ from fusestep._native import Entry, Number, Path, Plan, Reason, devices
 from fusestep._runtime import execution, group_state, pytorch_step, sparse
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
-from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.groups import Groups
 from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, measure
 from fusestep._runtime.norms import CPU, Norm, make, shared_path
@@ -27,6 +26,7 @@ from fusestep._runtime.state.allocation import ensure_state, unpack_foreign_load
 from fusestep._runtime.state.store import Counters, States
 from fusestep._runtime.tensor_list import SCALE, TensorList
 from fusestep._runtime.validation import validate
+from fusestep._torch_internals.tensors import default_process_group
 
 
 def step(
@@ -43,7 +43,7 @@ def step(
     With the `rule`, the plan is the whole of a step, and the state in the groups advances too. With `copies`, its
     tensors are still on their way from a device.
     """
-    ranks = sharding.localize(plan, options, groups, rule) if is_distributed() else None
+    ranks = None if default_process_group() is None else sharding.localize(plan, options, groups, rule)
     group_rule = rule if rule and rule.group_slots else None
     if plan.is_on_host and options.statistics and not ranks and not copies:
         # With nothing to decide between the stages, C runs them in one call. An unusual norm stops it before it writes.

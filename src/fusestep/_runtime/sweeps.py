@@ -48,7 +48,7 @@ class Sweeps(Protocol):
 def build(batch: Batch) -> Iterator[Stage]:
     """Compiles a plan's scheduled entries, and the batch's, which no kernel takes. Totals go to `plan.totals`."""
     plan, (passes, shared, _), others = batch
-    if counts := {len(graph.totals) for graph in plan.scheduled_graphs() | {entry.graph for entry in others}} - {0}:
+    if counts := {len(graph.totals) for graph in plan.scheduled_graphs()} - {0}:
         _check_totals(counts, others)
         yield Stage(partial(_sum_terms, plan, _sweeps_of(plan, others, passes, shared, True)), False, is_early=True)
     yield Stage(partial(_run, plan, _sweeps_of(plan, others, passes, shared, False)))

@@ -52,7 +52,7 @@ def test_a_norm_leaves_float32s_range_on_the_way(shape, size, ran):
 def test_rows_of_one_element_need_no_temporaries(shape, monkeypatch, ran):
     schedules, compile_ = [], sweeps.compile_for
     monkeypatch.setattr(program, "compile_for", lambda *args: schedules.append(compile_(*args)) or schedules[-1])
-    monkeypatch.setattr(program, "_compilers", program._compilers.__wrapped__)
+    monkeypatch.setattr(program, "_stages", program._stages.__wrapped__)
     (ours,) = parameters(shape)
     theirs = wide(ours).clone().requires_grad_()
     optimizers = optim.Adafactor([ours], eps=(1e-7, 1e-3)), torch.optim.Adafactor([theirs], eps=(1e-7, 1e-3))

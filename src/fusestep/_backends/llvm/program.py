@@ -9,6 +9,7 @@ from fusestep._backends import llvm
 from fusestep._backends.counters import counts
 from fusestep._backends.llvm.sweeps import compile_for
 from fusestep._native import Number, Plan
+from fusestep._native._C import HostStage
 
 
 def run(
@@ -19,8 +20,9 @@ def run(
     largest_norm: float = math.inf,
     group_state_after: Callable[[Any], list[Any]] | None = None,
 ) -> float | None:
-    """Calls `Plan.run`, which describes the arguments. `plan.has_written` then tells whether it ran to the end."""
-    norm = plan.run(_compilers(passes, order), passes, shared, order, largest_norm, group_state_after)
+    """Returns the norm, if it has an `order`. `plan.has_written` then tells whether the stages ran to the end."""
+    stages = _stages(passes, order, largest_norm)
+    norm = plan.run((*stages, (HostStage.GROUP_STATE, group_state_after)) if group_state_after else stages, shared)
     if plan.has_written:
         counts["cpu kernel"] += plan.size
         if norm is not None:
@@ -29,6 +31,10 @@ def run(
 
 
 @lru_cache
-def _compilers(passes: int, order: float | None) -> tuple[Any, ...]:
-    of_terms, of_updates = partial(compile_for, passes, True, False), partial(compile_for, passes, False, False)
-    return llvm.map_kernel_for, of_terms, of_updates, llvm.norm_kernels(order)
+def _stages(passes: int, order: float | None, largest_norm: float) -> tuple[tuple[Any, ...], ...]:
+    update = (
+        (HostStage.TERMS, partial(compile_for, passes, True, False)),
+        (HostStage.MAP, llvm.map_kernel_for, passes),
+        (HostStage.SWEEPS, partial(compile_for, passes, False, False)),
+    )
+    return update if order is None else ((HostStage.NORM, llvm.norm_kernels(order), order, largest_norm), *update)

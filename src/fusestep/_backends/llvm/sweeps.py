@@ -21,7 +21,7 @@ from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import Schedule, Sweep, Temporary, schedule, schedule_terms, without_unit_axes
 from fusestep._native import Limit, Number, Plan, real_dtypes
-from fusestep._native._C import Access
+from fusestep._native._C import Access, HostStage
 
 _ALL_AXES = (1 << Limit.MAX_DIMS) - 1
 
@@ -44,7 +44,7 @@ class Sweeps:
         self, plan: Plan, host: int, passes: int, shared: tuple[Number, ...], of_terms: bool, wholes: Any
     ) -> None:
         self.plan, self.shared = plan, shared
-        self.positions, self.compiled = plan.host_schedules(partial(compile_for, passes, of_terms, wholes is not None))
+        self.positions, self.compiled = plan.scheduled(host, partial(compile_for, passes, of_terms, wholes is not None))
         self.terms = torch.zeros(len(self.compiled), Limit.MAX_TOTALS, dtype=float, device="cpu") if of_terms else None  # type: ignore[call-overload]
         self.shards: list[tuple[bytearray, bytes]] | None = None
         if wholes is not None:  # the sweeps run one at a time, so each entry needs a workspace that lasts
@@ -56,8 +56,9 @@ class Sweeps:
 
     def run(self, number: int | None, totals: Tensor | None) -> None:
         numbers = () if totals is None else tuple(totals.tolist())
-        terms = 0 if self.terms is None else self.terms.data_ptr()
-        self.plan.run_sweeps(self.compiled, self.shared, numbers, terms, self.shards, -1 if number is None else number)
+        kind, terms = (HostStage.SWEEPS, 0) if self.terms is None else (HostStage.TERMS, self.terms.data_ptr())
+        stage = kind, self.compiled, numbers, terms, self.shards, -1 if number is None else number
+        self.plan.run((stage,), self.shared)
         if not number:
             counts["cpu kernel norm" if terms else "cpu kernel"] += len(self.compiled)
 
@@ -72,7 +73,7 @@ class Sweeps:
 def compile_for(
     passes: int, of_terms: bool, is_sharded: bool, graph: Graph, codes: bytes, order: bytes, width: int
 ) -> _Compiled:
-    """Returns the schedule for the entries that `Plan.host_schedules` describes alike."""
+    """Returns the schedule for the entries that `Plan.scheduled` describes alike."""
     graph = with_passes(graph, passes)
     # State for rows is contiguous, so it can only pass for elements that are. Ranks must all have the same sweeps.
     if list(order) == sorted(order) and not is_sharded:

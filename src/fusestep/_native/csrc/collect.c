@@ -130,7 +130,7 @@ static int add_group(Walk *walk, PyObject *readers, PyObject *options, PyObject 
 }
 
 PyObject *plan_groups(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
-    enum { READER, GROUPS, STATE, COUNTERS, ALLOWED_DEVICES, WRITES_GRADIENTS, CHOSEN, INCLUDES_ALL, ARGUMENTS };
+    enum { READER, GROUPS, STATE, COUNTERS, CHOSEN, INCLUDES_ALL, WRITES_GRADIENTS, ALLOWED_DEVICES, ARGUMENTS };
     if (count != ARGUMENTS) return PyErr_BadArgument(), NULL;
     Walk walk = {.visit = add_parameter, .getter_is_usual = has_usual_getter(), .state = args[STATE],
                  .counters = args[COUNTERS], .includes_all = args[INCLUDES_ALL] == Py_True};
@@ -169,8 +169,8 @@ PyObject *plan_lists(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *signatures, *lists, *scalars, *columns[MAX_OPERANDS];
     int path, writes_gradients;
     unsigned long long allowed_devices;
-    if (!PyArg_ParseTuple(args, "OO!OiKp", &signatures, &PyList_Type, &lists, &scalars, &path, &allowed_devices,
-                          &writes_gradients))
+    if (!PyArg_ParseTuple(args, "OO!OipK", &signatures, &PyList_Type, &lists, &scalars, &path, &writes_gradients,
+                          &allowed_devices))
         return NULL;
     int count = Py_SIZE(lists) > MAX_OPERANDS ? 0 : (int)Py_SIZE(lists);
     bool is_valid = count;
@@ -225,8 +225,8 @@ PyObject *plan_kinds(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *params;
     unsigned long long allowed_devices;
     int writes_gradients;
-    if (!PyArg_ParseTuple(args, "O!O!O!OOKp", &PyList_Type, &params, &PyList_Type, &walk.kind_numbers, &PyList_Type,
-                          &walk.kinds, &walk.state, &walk.counters, &allowed_devices, &writes_gradients) ||
+    if (!PyArg_ParseTuple(args, "O!O!O!OOpK", &PyList_Type, &params, &PyList_Type, &walk.kind_numbers, &PyList_Type,
+                          &walk.kinds, &walk.state, &walk.counters, &writes_gradients, &allowed_devices) ||
         !(walk.plan = new_plan(allowed_devices)))
         return NULL;
     walk.plan->writes_gradients = (char)writes_gradients;

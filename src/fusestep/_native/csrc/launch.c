@@ -196,12 +196,6 @@ int run_map(Plan *plan, PyObject *kernel_for, PyObject *passes, PyObject *shared
     return PyErr_Occurred() ? -1 : 0;
 }
 
-PyObject *plan_map(PyObject *self, PyObject *args) {
-    PyObject *kernel_for, *passes, *shared = Py_None;
-    if (!PyArg_ParseTuple(args, "OO|O!", &kernel_for, &passes, &PyTuple_Type, &shared)) return NULL;
-    return run_map((Plan *)self, kernel_for, passes, shared) ? NULL : Py_NewRef(Py_None);
-}
-
 // Norm
 
 static const double SMALLEST_SAFE_SUM = 1e-280;  // a smaller sum of powers may have lost its terms to underflow
@@ -260,10 +254,4 @@ PyObject *host_norm(Plan *plan, PyObject *kernel_for, double order) {
     free(job.work);
     free(job.results);
     return result;
-}
-
-PyObject *plan_norm(PyObject *self, PyObject *args) {
-    PyObject *kernel_for;
-    double order;
-    return PyArg_ParseTuple(args, "Od", &kernel_for, &order) ? host_norm((Plan *)self, kernel_for, order) : NULL;
 }

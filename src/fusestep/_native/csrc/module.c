@@ -58,8 +58,7 @@ PyMODINIT_FUNC PyInit__C(void) {
         (reader_type = add(module, "GroupReader", PyType_FromSpec(&reader_spec))) && add_paths(module) &&
         add_constants(module, "Reason", DICT_OF(REASONS, AS_ITEM)) &&
         add_constants(module, "Reading", DICT_OF(READINGS, AS_ITEM)) &&
-        add_constants(module, "Extent", DICT_OF(EXTENTS, AS_ITEM)) &&
-        add_constants(module, "Structure", DICT_OF(STRUCTURES, AS_ITEM)) &&
+        add_constants(module, "HostStage", DICT_OF(HOST_STAGES, AS_ITEM)) &&
         add_constants(module, "Word", DICT_OF(WORDS, AS_ITEM)) &&
         add_constants(module, "Access", DICT_OF(ACCESSES, AS_ITEM)) &&
         add_constants(module, "Limit", DICT_OF(LIMITS, AS_ITEM)) &&

@@ -205,13 +205,10 @@ void run_rows(const Plan *plan, const Entry *entry, ElementLoop kernel, const do
 void forget_rows(Plan *plan);
 
 // sweeps.c
-PyObject *plan_scheduled(PyObject *self, PyObject *device);
-PyObject *plan_host_schedules(PyObject *self, PyObject *schedule_for);
+PyObject *plan_scheduled(PyObject *self, PyObject *args);
 PyObject *plan_scheduled_graphs(PyObject *self, PyObject *nothing);
-PyObject *plan_run_sweeps(PyObject *self, PyObject *args);
-PyObject *host_schedules(Plan *plan, PyObject *schedule_for);
-int run_schedules(Plan *plan, PyObject *schedules, PyObject *shared, const double *totals, double *terms, PyObject *shards,
-                 int64_t only_sweep);
+PyObject *host_schedules(Plan *plan, PyObject *source);
+int run_sweeps(Plan *plan, PyObject *stage, PyObject *schedules, PyObject *shared, double *totals);
 
 // launch.c
 typedef void (*Prologue)(const double *scalars, const double *state, double *results);
@@ -220,8 +217,6 @@ double load_scalar(const Plan *plan, Py_ssize_t operand);
 void store_scalar(const Plan *plan, Py_ssize_t operand, double wide);
 int run_map(Plan *plan, PyObject *kernel_for, PyObject *passes, PyObject *shared);
 PyObject *host_norm(Plan *plan, PyObject *kernel_for, double order);
-PyObject *plan_map(PyObject *self, PyObject *args);
-PyObject *plan_norm(PyObject *self, PyObject *args);
 
 // program.c
 PyObject *plan_run(PyObject *self, PyObject *const *args, Py_ssize_t count);

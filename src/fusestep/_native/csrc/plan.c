@@ -162,7 +162,7 @@ static PyObject *plan_revise(PyObject *self, PyObject *args) {
     forget_checks(plan);
     for (Py_ssize_t i = 0; i < Py_SIZE(changes); i++)
         if (revise_entry(plan, PyList_GetItem(changes, i))) return NULL;
-    return check_plan(plan) ? NULL : Py_NewRef(Py_None);
+    return check_plan(plan) ? NULL : Py_NewRef(self);
 }
 
 static PyObject *plan_select(PyObject *self, PyObject *positions) {
@@ -233,12 +233,8 @@ static PyMethodDef methods[] = {
     {"select", plan_select, METH_O, NULL},
     {"refuse", plan_refuse, METH_VARARGS, NULL},
     {"mark_written", plan_mark_written, METH_VARARGS, NULL},
-    {"scheduled", plan_scheduled, METH_O, NULL},
-    {"host_schedules", plan_host_schedules, METH_O, NULL},
+    {"scheduled", plan_scheduled, METH_VARARGS, NULL},
     {"scheduled_graphs", plan_scheduled_graphs, METH_NOARGS, NULL},
-    {"run_sweeps", plan_run_sweeps, METH_VARARGS, NULL},
-    {"map", plan_map, METH_VARARGS, NULL},
-    {"norm", plan_norm, METH_VARARGS, NULL},
     {"run", (PyCFunction)(void (*)(void))plan_run, METH_FASTCALL, NULL},
     {"pack", plan_pack, METH_VARARGS, NULL},
     {"pack_gradients", plan_pack_gradients, METH_VARARGS, NULL},

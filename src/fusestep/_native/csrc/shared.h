@@ -33,11 +33,8 @@
     X(IS_CHOSEN, 4)       /* whether it is one particular string */ \
     X(AS_IS, 5)           /* its place among the values that the rule has met, of which the default is the first */
 
-// What an operand has a value for. Rows and columns count as elements that lack some dimensions.
-#define EXTENTS(X) X(PER_TENSOR, 0) X(PER_ELEMENT, 1) X(PER_BLOCK, 2)
-
-// What it takes to run a graph: one kernel, a schedule of several, or two kernels around a call on matrices.
-#define STRUCTURES(X) X(FLAT, 0) X(SCHEDULED, 1) X(MATRIX_CALL, 2)
+// The kinds of stage that `Plan.run` takes.
+#define HOST_STAGES(X) X(NORM, 0) X(TERMS, 1) X(COMPILE, 2) X(MAP, 3) X(SWEEPS, 4) X(GROUP_STATE, 5)
 
 // The 64-bit words that describe an entry to a GPU kernel.
 #define WORDS(X) \
@@ -74,8 +71,7 @@
 enum { REASONS(AS_ENUMERATOR) };
 enum { PATHS(AS_ENUMERATOR) PATH_COUNT };
 enum { READINGS(AS_ENUMERATOR) };
-enum { EXTENTS(AS_ENUMERATOR) };
-enum { STRUCTURES(AS_ENUMERATOR) };
+enum { HOST_STAGES(AS_ENUMERATOR) };
 enum { WORDS(AS_ENUMERATOR) };
 enum { ACCESSES(AS_ENUMERATOR) };
 enum { LIMITS(AS_ENUMERATOR) };

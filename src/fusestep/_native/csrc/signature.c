@@ -5,14 +5,14 @@
 
 static int read_operand(Signature *signature, int position, PyObject *operand) {
     PyObject *key;
-    int extent, is_written, dtype;
-    unsigned detail;
-    if (!PyArg_ParseTuple(operand, "OipiI", &key, &extent, &is_written, &dtype, &detail)) return -1;
-    if (extent == PER_BLOCK) signature->block_size = detail;
-    else signature->reduced[position] = detail;
+    int is_per_element, is_written, dtype;
+    unsigned reduced, block_size;
+    if (!PyArg_ParseTuple(operand, "OppiII", &key, &is_per_element, &is_written, &dtype, &reduced, &block_size)) return -1;
+    if (block_size) signature->block_size = block_size;
+    signature->reduced[position] = reduced;
     signature->sources[position] = key == Py_None ? NULL : Py_NewRef(key);
-    signature->per_element |= (uint32_t)(extent != PER_TENSOR) << position;
-    signature->per_block |= (uint32_t)(extent == PER_BLOCK) << position;
+    signature->per_element |= (uint32_t)is_per_element << position;
+    signature->per_block |= (uint32_t)(block_size != 0) << position;
     signature->written |= (uint32_t)is_written << position;
     signature->dtypes[position] = (signed char)dtype;
     return 0;
@@ -20,10 +20,10 @@ static int read_operand(Signature *signature, int position, PyObject *operand) {
 
 static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *graph, *specialization, *error, *operands;
-    int gradient, structure, total_count;
+    int gradient, needs_schedule, calls_on_matrices, total_count;
     unsigned sparse = 0;
-    if (!PyArg_ParseTuple(args, "OOOO!iii|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
-                          &structure, &total_count, &sparse))
+    if (!PyArg_ParseTuple(args, "OOOO!ippi|I", &graph, &specialization, &error, &PyTuple_Type, &operands, &gradient,
+                          &needs_schedule, &calls_on_matrices, &total_count, &sparse))
         return NULL;
     Py_ssize_t count = PyTuple_Size(operands);
     if (count > MAX_OPERANDS || gradient < 0 || gradient >= count)
@@ -37,8 +37,8 @@ static PyObject *signature_new(PyTypeObject *type, PyObject *args, PyObject *Py_
     signature->gradient = gradient;
     signature->total_count = total_count;
     signature->sparse = sparse;
-    signature->needs_schedule = structure != FLAT;
-    signature->calls_on_matrices = structure == MATRIX_CALL;
+    signature->needs_schedule = needs_schedule;
+    signature->calls_on_matrices = calls_on_matrices;
     for (int i = 0; signature && i < count; i++)
         if (read_operand(signature, i, PyTuple_GetItem(operands, i))) Py_CLEAR(signature);
     return (PyObject *)signature;

@@ -107,20 +107,25 @@ static PyObject *describe_all(const Plan *plan, long number, PyObject *schedule_
     return Py_BuildValue("NN", positions, descriptions);
 }
 
-PyObject *plan_scheduled(PyObject *self, PyObject *device) { return describe_all((Plan *)self, PyLong_AsLong(device), NULL); }
-PyObject *plan_host_schedules(PyObject *self, PyObject *schedule_for) { return describe_all((Plan *)self, HOST, schedule_for); }
+PyObject *plan_scheduled(PyObject *self, PyObject *args) {
+    PyObject *schedule_for = NULL;
+    long device;
+    return PyArg_ParseTuple(args, "l|O", &device, &schedule_for) ? describe_all((Plan *)self, device, schedule_for) : NULL;
+}
 
-PyObject *host_schedules(Plan *plan, PyObject *schedule_for) {
-    PyObject *both = describe_all(plan, HOST, schedule_for), *schedules = both ? Py_NewRef(PyTuple_GetItem(both, 1)) : NULL;
+// Returns a list of the host's schedules. `source` is that list, or the function that gives each of them.
+PyObject *host_schedules(Plan *plan, PyObject *source) {
+    if (PyList_Check(source)) return Py_NewRef(source);
+    PyObject *both = describe_all(plan, HOST, source), *schedules = both ? Py_NewRef(PyTuple_GetItem(both, 1)) : NULL;
     return Py_XDECREF(both), schedules;
 }
 
 PyObject *plan_scheduled_graphs(PyObject *self, PyObject *Py_UNUSED(nothing)) {
-    const Selection *scheduled = &((Plan *)self)->scheduled;
+    const Plan *plan = (Plan *)self;
     PyObject *graphs = PySet_New(NULL);
-    for (Py_ssize_t e = 0; graphs && e < scheduled->count; e++) {
-        const Signature *signature = scheduled->entries[e]->signature;
-        if ((!e || signature != scheduled->entries[e - 1]->signature) && PySet_Add(graphs, signature->graph)) Py_CLEAR(graphs);
+    for (const Entry *entry = plan->entries; graphs && entry < plan->entries + plan->size; entry++) {
+        bool is_new = entry == plan->entries || entry->signature != entry[-1].signature;
+        if (is_new && entry->signature->needs_schedule && PySet_Add(graphs, entry->signature->graph)) Py_CLEAR(graphs);
     }
     return graphs;
 }
@@ -140,7 +145,7 @@ typedef struct {
     const Plan *plan;
     Work *work;
     Py_ssize_t count;
-    int64_t only_sweep;  // or -1 for all
+    long long only_sweep;  // or -1 for all
     const double *totals;
 } Job;
 
@@ -349,25 +354,23 @@ static int find_work(Job *job, PyObject *schedules, PyObject *shared, PyObject *
     return PyErr_Occurred() ? -1 : 0;
 }
 
-int run_schedules(Plan *plan, PyObject *schedules, PyObject *shared, const double *totals, double *terms, PyObject *shards,
-                 int64_t only_sweep) {
-    Job job = {plan, .count = plan->scheduled.host_count, .only_sweep = only_sweep, .totals = totals};
+// Runs a stage of SWEEPS, or one of TERMS, which it adds up in the entries' order so that threads cannot change a sum.
+int run_sweeps(Plan *plan, PyObject *stage, PyObject *schedules, PyObject *shared, double *totals) {
+    Job job = {plan, .count = plan->scheduled.host_count, .only_sweep = -1, .totals = totals};
+    PyObject *source, *given = NULL, *shards = Py_None;
+    unsigned long long address = 0;
+    int kind;
+    if (!PyArg_ParseTuple(stage, "iO|O!KOL", &kind, &source, &PyTuple_Type, &given, &address, &shards, &job.only_sweep) ||
+        (given && read_scalars(given, totals, MAX_TOTALS)))
+        return -1;
     if (Py_SIZE(schedules) != job.count || (shards != Py_None && PyList_Size(shards) != job.count))
         return PyErr_BadArgument() - 1;
-    if (!(job.work = allocate(job.count, sizeof(Work) + MAX_SCALARS * sizeof(double)))) return -1;
-    int failed = find_work(&job, schedules, shared, shards, (double *)(job.work + job.count), terms) || run_job(&job, !terms);
+    if (!(job.work = allocate(job.count, sizeof(Work) + (MAX_SCALARS + MAX_TOTALS) * sizeof(double)))) return -1;
+    Py_ssize_t term_count = kind == TERMS ? job.count * MAX_TOTALS : 0;
+    double *room = memset(job.work + job.count, 0, term_count * sizeof *room);
+    double *terms = kind != TERMS ? NULL : address ? (double *)(uintptr_t)address : room;
+    int failed = find_work(&job, schedules, shared, shards, room + term_count, terms) || run_job(&job, !terms);
+    for (Py_ssize_t i = 0; i < term_count; i++) totals[i % MAX_TOTALS] += terms[i];
     free(job.work);
     return failed;
-}
-
-PyObject *plan_run_sweeps(PyObject *self, PyObject *args) {
-    PyObject *schedules, *shared, *numbers, *shards;
-    unsigned long long terms;
-    long long sweep;
-    double totals[MAX_TOTALS] = {0};
-    if (!PyArg_ParseTuple(args, "O!O!O!KOL", &PyList_Type, &schedules, &PyTuple_Type, &shared, &PyTuple_Type, &numbers,
-                          &terms, &shards, &sweep) || read_scalars(numbers, totals, MAX_TOTALS) ||
-        run_schedules((Plan *)self, schedules, shared, totals, (double *)(uintptr_t)terms, shards, sweep))
-        return NULL;
-    Py_RETURN_NONE;
 }

@@ -32,10 +32,9 @@ def localize(plan: Plan, options: StepOptions, groups: Groups, rule: Rule | None
     Returns None unless some parameters are sharded, or are one rank's share of a ZeroRedundancyOptimizer's.
     """
     params, measures = params_of(groups), options.measures and not options.given_norm
-    graphs = plan.scheduled_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.needs_schedule}
-    partition = None
-    if (needs_shapes := graphs or plan.matrix_count) or measures:
-        partition = _partition(groups, _refuse_reductions if needs_shapes else _refuse_partial_norm, params)
+    graphs, partition = plan.scheduled_graphs(), None
+    if graphs or measures:
+        partition = _partition(groups, _refuse_reductions if graphs else _refuse_partial_norm, params)
     if partition and any(graph.totals for graph in graphs):
         raise RuntimeError(
             "this rule takes a sum over all tensors, of which a ZeroRedundancyOptimizer gives each rank only some. "
@@ -53,7 +52,7 @@ def localize(plan: Plan, options: StepOptions, groups: Groups, rule: Rule | None
     ranks.is_alone = measures and _is_making_first_state()
     if ranks.kinds != [None]:
         unused = lockstep.unused_among(groups, rule) if rule and plan.size < len(params) else []
-        if needs_shapes or unused:
+        if graphs or unused:
             exchanged = lockstep.check_gradients(plan.entries(), unused, groups, ranks.kinds)
             ranks.has_gpu_collectives = not all(param.is_cpu for param in exchanged)
         _align(plan, groups, keeps_gradients=bool(options.passes & Pass.STORE_UNSCALED))

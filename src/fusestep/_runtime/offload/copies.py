@@ -80,7 +80,7 @@ class Copies:
 
     def parts_of(self, plan: Plan) -> list[Part]:
         """Splits a plan by bucket. Each part waits for its tensors, is stepped, and sends its weights back."""
-        scheduled = plan.scheduled_graphs() | {entry.graph for entry in plan.flagged() if entry.graph.needs_schedule}
+        scheduled = plan.scheduled_graphs()
         # Sums over all tensors, stacks of matrices and collectives each take their entries together.
         if plan.matrix_count or any(graph.totals for graph in scheduled) or (scheduled and spans_ranks(plan)):
             return [self._part(plan, self._buckets)]

@@ -116,9 +116,8 @@ test-torch-%:
 	test -x $(BIN)/python || micromamba create --quiet --yes --prefix $(abspath $(VENVS))/$* --channel conda-forge \
 	    python=$(PYTHON_VERSION) 'pip>=25.1'
 	$(BIN)/pip install --quiet --upgrade $(TORCH)
-	$(BIN)/pip install --quiet '.[demo,trainers]' --group dev
+	$(BIN)/pip install --quiet '.[demo,trainers]' --group test
 	$(BIN)/pip install --quiet $(WITHOUT_DEPENDENCIES)
-	$(BIN)/pip install --quiet --upgrade $(TORCH)  # again, since the dev group's Triton can pull in an older one
 	$(BIN)/python -c 'import sys, torch; print("Python", sys.version, "and torch", torch.__version__)'
 	$(PYTEST) $(ARGS)
 

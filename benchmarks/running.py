@@ -50,10 +50,9 @@ def _rows(name: str, args: argparse.Namespace) -> list[dict[str, Any]]:
 
 def _cpu_seconds_of_others() -> float | None:
     """Returns the processor time that all but this process and its children have used. Only Linux tells."""
-    try:
-        user, nice, system, _, _, *interrupts_and_stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
-    except OSError:
+    if sys.platform != "linux":
         return None
+    user, nice, system, _, _, *interrupts_and_stolen = map(int, Path("/proc/stat").read_text().split()[1:9])
     return (user + nice + system + sum(interrupts_and_stolen)) / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 

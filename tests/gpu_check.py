@@ -72,6 +72,15 @@ def stages(workers: int) -> list[Stage]:
     ]
 
 
+def kill_with_workers(process: subprocess.Popen) -> None:
+    if os.name == "nt":
+        subprocess.run(["taskkill", "/f", "/t", "/pid", str(process.pid)], capture_output=True)
+        process.kill()
+    else:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 def run(stage: Stage, seconds: float, write) -> str:
     """Returns how a stage ended."""
     if seconds <= 0:
@@ -86,12 +95,7 @@ def run(stage: Stage, seconds: float, write) -> str:
         start_new_session=True,  # so that its workers can be ended with it
     )
     is_late = threading.Event()
-
-    def stop() -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-    timer = threading.Timer(seconds, lambda: (is_late.set(), stop()))
+    timer = threading.Timer(seconds, lambda: (is_late.set(), kill_with_workers(process)))
     timer.start()
     try:
         for line in process.stdout:
@@ -99,7 +103,7 @@ def run(stage: Stage, seconds: float, write) -> str:
         status = process.wait()
     finally:
         timer.cancel()
-        stop()
+        kill_with_workers(process)
     return "ran out of time" if is_late.is_set() else f"FAILED with status {status}" if status else "passed"
 
 
@@ -117,7 +121,7 @@ def run_all(chosen: list[Stage], report: Path, seconds: float = SECONDS) -> bool
             began = time.monotonic()
             endings.append(run(stage, min(stage.seconds, deadline - began), write))
             write(f"\n```\n\n{endings[-1]}, after {time.monotonic() - began:.0f} s\n\n")
-        write("## Summary\n\n" + "".join(f"- {own.title}: {end}\n" for own, end in zip(chosen, endings, strict=True)))
+        write("## Summary\n\n" + "".join(f"- {one.title}: {end}\n" for one, end in zip(chosen, endings, strict=True)))
     return set(endings) == {"passed"}
 
 
@@ -129,7 +133,7 @@ def main() -> int:
     args = parser.parse_args()
     if ON_HARDWARE and subprocess.call([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]):
         parser.error("PyTorch finds no CUDA or ROCm device")
-    chosen = [own for number, own in enumerate(stages(args.workers), 1) if number in (args.stages or [number])]
+    chosen = [stage for number, stage in enumerate(stages(args.workers), 1) if number in (args.stages or [number])]
     return 0 if run_all(chosen, args.report) else 1
 
 

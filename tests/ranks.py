@@ -3,9 +3,9 @@
 import datetime
 import multiprocessing.connection
 import os
-import sys
 import traceback
 
+import psutil
 import pytest
 import simulator  # before torch, in a new rank too
 import torch
@@ -14,8 +14,13 @@ import torch.distributed as dist
 PATIENCE = 120  # seconds, after which a rank counts as hung
 
 
+def loopback():
+    """Returns the name of the loopback interface, which differs from system to system."""
+    return next(name for name, found in psutil.net_if_addrs().items() if any(a.address == "127.0.0.1" for a in found))
+
+
 def serve(backend, rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    os.environ["GLOO_SOCKET_IFNAME"] = loopback()
     if "nccl" in backend:
         torch.cuda.set_device(rank)
     dist.init_process_group(backend, f"file://{store}", datetime.timedelta(seconds=PATIENCE), size, rank)
@@ -47,8 +52,10 @@ class World:
             waiting.remove(ready[0])
 
     def start(self):
-        context = multiprocessing.get_context("spawn" if simulator.CHIP else "forkserver")
-        context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])  # seconds for each rank
+        may_fork = "forkserver" in multiprocessing.get_all_start_methods() and not simulator.CHIP
+        context = multiprocessing.get_context("forkserver" if may_fork else "spawn")
+        if may_fork:  # which saves each rank seconds
+            context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest"])
         store = self.folders.mktemp("world") / "store"
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ BRIEF = {"sm_80", "sm_100"}  # these get each kind of kernel, but not each optim
 FAMILIES = {"fusestep_scalars", "fusestep_elements", "fusestep_norm_parts", "fusestep_norm_total"}
 FAMILIES |= {"fusestep_reduce", "fusestep_rows", "fusestep_join"}
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels for Linux only")
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton, which has wheels for Linux only")
 
 
 def python(*arguments, **environment):
@@ -61,6 +62,7 @@ def access_widths(text):
     return {int(lanes or 1) * int(size) for lanes, size in accesses}
 
 
+@needs_triton
 @pytest.mark.parametrize("target", TARGETS[:3])
 def test_nvidia_code(target, compiled):
     import triton
@@ -84,6 +86,7 @@ def test_nvidia_code(target, compiled):
         assert re.search(r"STACK:0 .*LOCAL:0", usage), (stem, usage)  # no register was spilled
 
 
+@needs_triton
 def test_a_consumer_chip_sums_norms_in_float32(tmp_path):
     script = Path(__file__).with_name("compile_ahead.py")
     run = python(script, "sm_86", "norms", FUSESTEP_BACKEND="triton", TRITON_CACHE_DIR=str(tmp_path), TRITON_DEBUG="1")
@@ -96,6 +99,7 @@ def test_a_consumer_chip_sums_norms_in_float32(tmp_path):
     assert not any("assertfail" in ptx for ptx in kernels)  # TRITON_DEBUG adds no checks of overflow
 
 
+@needs_triton
 def test_the_benchmark_counts_what_lambs_three_passes_move(tmp_path):
     code = "import json, benchmarks.gpu_code as c; print(json.dumps(c.counts_on('sm_90', ['Lamb, clipped'])))"
     (counts,) = json.loads(output_of(python("-c", code, FUSESTEP_BACKEND="triton", TRITON_CACHE_DIR=tmp_path))).values()
@@ -105,6 +109,7 @@ def test_the_benchmark_counts_what_lambs_three_passes_move(tmp_path):
     assert counts["bits an access"].endswith("128")
 
 
+@needs_triton
 def test_amd_code(compiled):
     assert {name for name, _ in compiled["gfx942"]} == FAMILIES
     for name, stem in compiled["gfx942"]:
@@ -133,6 +138,7 @@ def test_without_triton_a_gpu_takes_operations():
     assert re.search("PyTorch's +it is on cpu, and Triton is not installed", output_of(run))
 
 
+@needs_triton
 def test_where_triton_cannot_run_a_gpu_takes_operations_and_warns():
     breaks = "import triton, warnings; warnings.simplefilter('always'); triton.runtime.driver.set_active(object())"
     output, errors = python("-c", breaks + STEP, FUSESTEP_BACKEND="triton").communicate()

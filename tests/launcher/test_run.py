@@ -56,6 +56,27 @@ def test_a_script_does_what_it_does_under_python(name, tmp_path):
     assert report == ["fusestep: the script did not import torch"] * (name != "closed stderr")
 
 
+CTRL_C = """
+import os, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+try:
+    os.kill(0, signal.CTRL_C_EVENT if os.name == "nt" else signal.SIGINT)  # to every process, as the key does
+    for _ in range(600):
+        time.sleep(0.1)
+except KeyboardInterrupt:
+    time.sleep(0.5)  # longer than `subprocess` waits for an interrupted child
+    print("saved")
+"""
+
+
+def test_a_script_that_catches_ctrl_c_decides_how_it_ends(tmp_path):
+    (tmp_path / "train.py").write_text(CTRL_C)
+    apart = {"creationflags": subprocess.CREATE_NO_WINDOW} if os.name == "nt" else {"start_new_session": True}
+    result = python(tmp_path, *RUN, "train.py", **apart)  # with a console or a session of its own
+    assert (result.returncode, result.stdout) == (0, "saved\n")
+    assert result.stderr == "fusestep: the script did not import torch\n"
+
+
 @pytest.mark.parametrize("script", [["-m", "folder.train"], ["folder"], ["./folder/train.py"]], ids=" ".join)
 @pytest.mark.parametrize("options", [[], ["-uO", "-W", "error"]], ids=" ".join)
 def test_other_ways_to_name_a_script_and_the_interpreters_options(script, options, tmp_path):

@@ -52,11 +52,13 @@ def build_error():
     return caught.value.code
 
 
+@pytest.mark.unix  # on Windows, setuptools looks for the compiler
 def test_building_without_a_compiler(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc -pthread")
     assert build_error().startswith("Building fusestep needs a C compiler, and `no-such-cc` was not found")
 
 
+@pytest.mark.unix
 def test_building_without_pythons_headers(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", sys.executable)
     monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))

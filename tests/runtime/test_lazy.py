@@ -453,6 +453,7 @@ def test_a_rule_that_sums_over_more_than_a_row_refuses(case):
 
 
 @pytest.mark.cpu
+@pytest.mark.unix
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
 def test_a_large_tables_state_asks_for_huge_pages():
     def is_advised(tensor):

@@ -5,6 +5,7 @@ Kernels use threads on lists of tensors that are each too small for PyTorch to, 
 
 import ctypes
 import os
+import sys
 from pathlib import Path
 
 _OMP_PAUSE_SOFT = 1
@@ -13,7 +14,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 def make_forks_safe(library: ctypes.CDLL) -> bool:
     """Has later forks end the threads first; the next loop starts new ones. Returns False if it may be too late."""
-    if _is_forked():
+    if sys.platform == "linux" and _is_forked():
         return False
     if hasattr(os, "register_at_fork") and hasattr(library, "omp_pause_resource_all"):
         os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_SOFT))

@@ -103,15 +103,16 @@ def test_the_last_of_more_than_two_billion_elements_is_updated(path, ran):
 
 @some_optimizers
 @every_float
-@pytest.mark.parametrize("path", PATHS)
-def test_equal_elements_get_equal_bits(case, dtype, path):
+def test_equal_elements_get_equal_bits(case, dtype, ran):
+    """Only kernels promise it. On Windows, PyTorch's `add_` and `lerp_` round a tensor's last elements differently."""
     param = torch.full((37,), 0.7, dtype=dtype)
-    optimizer = case.ours([param], precision=None, **PATHS[path])
+    optimizer = case.ours([param], precision=None)
     for value in (0.3, -1.1, 0.9):
         param.grad = torch.full_like(param, value)
         optimizer.step()
     assert len(set(param.tolist())) == 1
     assert param[0] != torch.tensor(0.7, dtype=dtype)
+    assert set(ran.updates()) == {"kernel"}
 
 
 def convert(source, dtype, target):

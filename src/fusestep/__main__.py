@@ -86,11 +86,12 @@ def main() -> int:
 
 
 def self_check() -> int:
-    target, devices = jit.host(), _devices()
+    devices = _devices()
+    processor = platform.machine() if jit.load_error else f"{jit.host().cpu}, {jit.host().instruction_set}"
     print(f"fusestep {fusestep.__version__}, torch {torch.__version__}, llvmlite {llvmlite.__version__}, ", end="")
     print(f"Python {platform.python_version()}, {platform.platform()}")
     print(f"devices: {', '.join(map(str, devices))}")
-    print(f"processor: {target.cpu}, {target.instruction_set}, {torch.get_num_threads()} threads")
+    print(f"processor: {processor}, {torch.get_num_threads()} threads")
     all_agree = True
     for device in devices:
         print(f"\n{STEPS} iterations of a small network on {device}; clip, step and zero against PyTorch's defaults")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,8 @@ BUILT = shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so", "*.pyd")
 FREE_THREADED = "fusestep does not run on a free-threaded Python: use a standard build, which has the GIL."
 
 
-def python(code, folder):
-    return subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, encoding="utf-8")
+def python(folder, *args):
+    return subprocess.run([sys.executable, *args], cwd=folder, capture_output=True, encoding="utf-8")
 
 
 def test_the_source_distribution_has_the_whole_project(tmp_path):
@@ -31,7 +32,7 @@ def test_the_source_distribution_has_the_whole_project(tmp_path):
             shutil.copy(path, tmp_path)
     expected = {path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*") if path.is_file()}
 
-    result = python("from setuptools.build_meta import build_sdist; build_sdist('dist')", tmp_path)
+    result = python(tmp_path, "-c", "from setuptools.build_meta import build_sdist; build_sdist('dist')")
     assert result.returncode == 0, result.stderr
     name = f"fusestep-{fusestep.__version__}"
     with tarfile.open(tmp_path / "dist" / f"{name}.tar.gz") as archive:
@@ -82,6 +83,22 @@ def test_building_on_a_free_threaded_python(monkeypatch):
 )
 def test_importing_says_what_is_missing(cause, sentence, tmp_path):
     shutil.copytree(ROOT / "src/fusestep", tmp_path / "fusestep", ignore=BUILT)
-    error = python(f"{cause}\nimport fusestep", tmp_path).stderr
+    error = python(tmp_path, "-c", f"{cause}\nimport fusestep").stderr
     assert error.splitlines()[-1].endswith(sentence)
     assert error.count("Traceback") == 1
+
+
+def test_where_the_extension_cannot_be_loaded_a_script_under_run_trains_unpatched(tmp_path):
+    shutil.copytree(ROOT / "src/fusestep", tmp_path / "fusestep", ignore=BUILT)
+    (tmp_path / f"fusestep/_native/_C{EXTENSION_SUFFIXES[-1]}").write_text("for another system")
+    (tmp_path / "train.py").write_text("""
+import torch
+param = torch.ones(1, requires_grad=True)
+param.sum().backward()
+torch.optim.SGD([param], lr=0.25).step()
+print(param.item())
+""")
+    result = python(tmp_path, "-m", "fusestep", "run", "train.py")
+    assert (result.returncode, result.stdout) == (0, "0.75\n")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("fusestep: this process was not patched") and "C extension cannot be loaded" in line

@@ -33,16 +33,42 @@ def test_self_check_fails_on_a_wrong_optimizer(monkeypatch, capsys):
     assert re.search("SGD +DIFFERS", capsys.readouterr().out)
 
 
-def test_without_access_to_tensors_it_warns_and_uses_operations():
-    code = """
-import sys, torch
-del torch._C.DispatchKeySet.raw_repr
-from fusestep.__main__ import main
-sys.exit(main())
+REFUSE_TO_LOAD = """
+class Library(ctypes.CDLL):
+    def __init__(self, name, *args, **options):
+        if "llvmlite" in str(name):
+            raise OSError("a library that it needs is missing")
+        super().__init__(name, *args, **options)
+ctypes.CDLL = Library
 """
-    result = python("-c", code)
+HIDE_A_FUNCTION = """
+find = ctypes.CDLL.__getitem__
+ctypes.CDLL.__getitem__ = lambda library, name: find(library, name.replace("torch_parallel_for", "no_such_function"))
+"""
+REFUSE_EXECUTABLE_MEMORY = """
+PR_SET_MDWE = 65  # what systemd's MemoryDenyWriteExecute sets
+if ctypes.CDLL(None).prctl(PR_SET_MDWE, 1, 0, 0, 0):
+    exit("cannot sabotage")
+"""
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's prctl")
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        pytest.param("del torch._C.DispatchKeySet.raw_repr", "raw_repr", id="a tensor's fields"),
+        pytest.param(HIDE_A_FUNCTION, "no_such_function", id="PyTorch's functions"),
+        pytest.param(REFUSE_TO_LOAD, "llvmlite", id="LLVM's library"),
+        pytest.param(REFUSE_EXECUTABLE_MEMORY, "LLVM fails", id="executable memory", marks=on_linux),
+    ],
+)
+def test_without_what_kernels_need_it_warns_once_and_uses_operations(sabotage, cause):
+    result = python("-c", f"import ctypes, torch\n{sabotage}\nfrom fusestep.__main__ import main\nexit(main())")
+    if result.stderr == "cannot sabotage\n":
+        pytest.skip("Linux refuses executable memory on request only from version 6.3 on")
     assert result.returncode == 0, result.stderr
-    assert "will use PyTorch operations" in result.stderr
+    (warning,) = re.findall("Warning: fusestep.*", result.stderr)
+    assert "will use PyTorch operations" in warning and cause in warning
     assert len(re.findall("agrees .* 0 of 6 parameters take kernels", result.stdout)) == 4
 
 

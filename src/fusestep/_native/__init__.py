@@ -6,7 +6,14 @@ from functools import partial
 
 import torch
 
-from fusestep._native import _C, devices
+try:
+    from fusestep._native import _C
+except ImportError as error:  # it makes the plans for PyTorch's operations too, so nothing can stand in for it
+    raise ImportError(
+        f"fusestep's C extension cannot be loaded ({error}): build it for this system, by installing fusestep again "
+        "with pip's `--no-binary fusestep`."
+    ) from None
+from fusestep._native import devices
 from fusestep._native._C import Entry, GroupReader, Limit, Path, Plan, Reason, Signature, Word, free_gradients
 from fusestep._native.forks import make_forks_safe
 from fusestep._torch_internals import layout, shortcuts

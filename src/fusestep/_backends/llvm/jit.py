@@ -2,17 +2,24 @@
 
 import itertools
 import os
+import threading
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
-from llvmlite import binding as llvm
 from llvmlite import ir
+
+load_error = None
+"""Why LLVM's own library cannot be loaded, if so. `host` raises it, so the host's probe fails and training goes on."""
+try:
+    from llvmlite import binding as llvm
+except (ImportError, OSError) as error:
+    load_error = error
 
 _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sse2": "SSE2", "neon": "NEON"}
 
 # llvmlite holds this lock in each call into LLVM, also when it frees code. It is reentrant, so a signal handler may
 # fork, or need a kernel, in the middle of a compile. A child must not inherit it from another thread.
-_lock = llvm.ffi.lib._lock  # noqa: SLF001
+_lock = threading.RLock() if load_error else llvm.ffi.lib._lock  # noqa: SLF001
 if hasattr(os, "register_at_fork"):
     _release = partial(_lock.__exit__, None, None, None)
     os.register_at_fork(before=_lock.__enter__, after_in_parent=_release, after_in_child=_release)
@@ -49,6 +56,8 @@ class Target(NamedTuple):
 
 @cache
 def host() -> Target:
+    if load_error:
+        raise load_error
     try:
         features = tuple(llvm.get_host_cpu_features().flatten().split(","))
     except RuntimeError:  # some systems do not tell; the processor's name then implies them

@@ -99,7 +99,7 @@ static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
             plan->dtypes[at] = (unsigned char)view->dtype;
             if (view->bytes) {
                 *spans++ = (Span){begin, begin + view->bytes, index, is_written, view->begins_allocation};
-                plan->storages[at] = view->storage;
+                hold_storage(plan->storages[at] = view->storage);
             }
             found |= check_operand(plan, entry, i, view, first);
             if (!i) first = view;
@@ -157,20 +157,12 @@ int check_plan(Plan *plan) {
     plan->measured.entries = plan->scheduled.entries + size;
     plan->dtypes = (unsigned char *)(plan->measured.entries + size);
 
-    Py_ssize_t fetched = 0, held = 0;
+    prefetch_ahead(plan->objects, -3 * AHEAD, 0, operands);
     for (Entry *entry = plan->entries; entry < plan->entries + size; entry++) {
-        for (Py_ssize_t left; fetched < entry->first + entry->signature->count; fetched += left) {
-            left = plan->operand_count - fetched < 4 * BATCH ? plan->operand_count - fetched : 4 * BATCH;
-            if (left >= FEWEST_PREFETCHED) prefetch_tensors(plan->objects + fetched, (int)left);
-        }
+        prefetch_ahead(plan->objects, entry->first, entry->first + entry->signature->count, operands);
         Span *first_span = spans_end;
         plan->matrix_count += entry->signature->calls_on_matrices;
         spans_end = check_entry(plan, entry, first_span);
-        // An atomic operation holds up all loads around it, so storages are taken hold of in runs.
-        Py_ssize_t end = entry->first + entry->signature->count;
-        if (end - held >= 4 * BATCH || end == plan->operand_count || entry->reasons & OPAQUE)
-            for (; held < end; held++)
-                if (plan->storages[held]) hold_storage(plan->storages[held]);
         if (entry->reasons & OPAQUE) spans_end = check_rows(plan, entry, first_span, spans_end);
     }
     int failed = mark_overlaps(spans, spans_end - spans, plan->entries);

@@ -24,7 +24,8 @@
 enum { HOST = 0, MAX_DEVICES = 64 };
 
 // Tensors are prefetched a batch at a time, unless too few are left to repay the extra passes.
-enum { BATCH = 32, FEWEST_PREFETCHED = 3 };
+// While they are checked, each link to their fields is followed AHEAD tensors before the next.
+enum { BATCH = 32, FEWEST_PREFETCHED = 3, AHEAD = 8 };
 
 // A pointer to one of PyTorch's C++ tensors, as its stable C functions take it.
 typedef char **Handle;
@@ -135,7 +136,7 @@ static inline void *allocate(size_t count, size_t size) {
 
 // tensor.c
 PyObject *connect_torch(PyObject *module, PyObject *args, PyObject *keywords);
-void prefetch_tensors(PyObject **tensors, int count);
+void prefetch_ahead(PyObject **tensors, Py_ssize_t begin, Py_ssize_t end, size_t count);
 void prefetch_gradients(PyObject **params, int count);
 bool has_usual_getter(void);
 int find_gradient(PyObject *param, bool getter_is_usual, PyObject **grad);

@@ -87,44 +87,47 @@ static Handle gradient_within(Handle param) {
 }
 
 // Prefetching. After backward() the caches are cold, and reaching a tensor's fields takes three misses in a row.
-// Following each link for a batch of tensors at once overlaps them.
+// Following each link for several tensors at once overlaps them.
 
-static void prefetch_fields(Handle *handles, int count) {
-    for (int i = 0; i < count; i++)
-        for (int line = 0; line < 4; line++) PREFETCH(*handles[i] + line * CACHE_LINE);
+static inline void prefetch_fields(Handle handle) {
+    char *tensor = *handle;
+    PREFETCH(tensor);
+    PREFETCH(tensor + CACHE_LINE);
+    PREFETCH(tensor + 2 * CACHE_LINE);
+    PREFETCH(tensor + layout.keys);
 }
 
-static void prefetch_storages(Handle *handles, int count) {
-    for (int i = 0; i < count; i++) {
-        uintptr_t storage = FIELD(uintptr_t, *handles[i], layout.storage);
-        PREFETCH((char *)(storage + layout.references));
-        PREFETCH((char *)(storage + shortcut.is_guarded));
+static inline void prefetch_storage(Handle handle) {
+    uintptr_t storage = FIELD(uintptr_t, *handle, layout.storage);
+    PREFETCH((char *)(storage + layout.references));
+    PREFETCH((char *)(storage + shortcut.is_guarded));
+}
+
+// Follows the next link of the tensors that come after those from `begin` to `end`, of `count` in all.
+void prefetch_ahead(PyObject **tensors, Py_ssize_t begin, Py_ssize_t end, size_t count) {
+    Handle handle;
+    for (size_t at = begin + AHEAD; at != (size_t)end + AHEAD; at++) {
+        if (at + 2 * AHEAD < count) PREFETCH(tensors[at + 2 * AHEAD]);
+        if (at + AHEAD < count && tensors[at + AHEAD] && (handle = handle_of(tensors[at + AHEAD]))) prefetch_fields(handle);
+        if (at < count && tensors[at] && (handle = handle_of(tensors[at]))) prefetch_storage(handle);
     }
-}
-
-static int plain_handles(PyObject **objects, int count, Handle *handles) {
-    int found = 0;
-    for (int i = 0; i < count; i++) PREFETCH(objects[i]);
-    for (int i = 0; i < count; i++) found += objects[i] && (handles[found] = handle_of(objects[i]));
-    return found;
-}
-
-void prefetch_tensors(PyObject **tensors, int count) {
-    Handle handles[4 * BATCH];
-    prefetch_fields(handles, count = plain_handles(tensors, count, handles));
-    prefetch_storages(handles, count);
 }
 
 void prefetch_gradients(PyObject **params, int count) {
     Handle handles[BATCH];
-    int found = 0;
-    prefetch_fields(handles, count = has_shortcuts ? plain_handles(params, count, handles) : 0);
-    for (int i = 0; i < count; i++)
+    int plain = 0, found = 0;
+    for (int i = 0; i < count; i++) PREFETCH(params[i]);
+    for (int i = 0; has_shortcuts && i < count; i++)
+        if ((handles[plain] = handle_of(params[i]))) prefetch_fields(handles[plain++]);
+    for (int i = 0; i < plain; i++)
         PREFETCH((char *)(FIELD(uintptr_t, *handles[i], shortcut.autograd) + shortcut.grad));
-    for (int i = 0; i < count; i++) found += (handles[found] = gradient_within(handles[i])) != NULL;
-    prefetch_fields(handles, found);
-    prefetch_storages(handles, found);
-    for (int i = 0; i < found; i++) PREFETCH(FIELD(char *, *handles[i], shortcut.python_object));
+    for (int i = 0; i < plain; i++)
+        if ((handles[found] = gradient_within(handles[i]))) prefetch_fields(handles[found++]);
+    for (int i = 0; i < found; i++) {  // `prefetch_ahead` reaches only those that have a Python object
+        PyObject *object = FIELD(PyObject *, *handles[i], shortcut.python_object);
+        if (object) PREFETCH(object);
+        else prefetch_storage(handles[i]);
+    }
 }
 
 // Gradients

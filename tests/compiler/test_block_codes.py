@@ -77,6 +77,15 @@ def test_kernels_and_operations_give_the_same_bits(dtype, ran):
     assert ran == {"kernel": 2, "interpreter": 2}
 
 
+@pytest.mark.parametrize("extra", [1, 7, 16 + 13, 7 * 256 + 15])
+def test_an_outlier_after_the_last_whole_vector_counts_in_its_half_of_the_block(extra, ran):
+    for place in range(1, 9):
+        values = 1 + torch.rand(SIZE + extra)
+        values[-place] = 1e12
+        assert bits(kept(values)) == bits(kept(values, foreach=False))
+    assert ran == {"kernel": 8, "interpreter": 8}
+
+
 def test_pieces_and_threads_do_not_change_a_bit(threads):
     values = wide_range(2**19 + 1000)
     threads(1)

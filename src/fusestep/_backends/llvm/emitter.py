@@ -154,13 +154,16 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         lanes = len(offsets)
         return self.add(self.splat(first, lanes), vector(I32, lanes)(list(offsets))) if lanes > 1 else first
 
+    def pick(self, values: Any, lanes: Sequence[int]) -> Any:
+        """Emits a vector of some of another's lanes."""
+        return self.shuffle_vector(values, values, ir.VectorType(I32, len(lanes))(list(lanes)))
+
     def fold(self, values: Any, join: Callable[[Any, Any], Any], lanes: int = 1) -> Any:
         """Joins a vector's halves until so many lanes are left."""
         while (half := lanes_of(values) // 2) >= lanes:
             if half == 1:
                 return join(*(self.extract_element(values, I32(lane)) for lane in (0, 1)))
-            masks = (ir.VectorType(I32, half)(list(range(first, first + half))) for first in (0, half))
-            values = join(*(self.shuffle_vector(values, values, mask) for mask in masks))
+            values = join(*(self.pick(values, range(first, first + half)) for first in (0, half)))
         return values
 
     def is_nan(self, value: Any) -> Any:

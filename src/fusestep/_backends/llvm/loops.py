@@ -11,6 +11,7 @@ from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
+from fusestep._backends.llvm.blocks import uses_blocks
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, Emitter, lanes_of, like, vector
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.ir import REDUCTIONS, Domain, Graph, Op, Operand, Role
@@ -74,9 +75,12 @@ def sum_of_powers(order: float | None) -> tuple[Graph, Loops]:
 class Nest:
     """Emits a kernel's loops."""
 
-    def __init__(self, e: Emitter, loops: Loops, pointers: list[Any], widths: Sequence[int], is_flat: bool) -> None:
-        """`widths` are the lanes of the vectors that cover a run. With `is_flat`, all elements are one run."""
-        self.e, self.loops, self.is_flat = e, loops, is_flat
+    def __init__(self, e: Emitter, graph: Graph, loops: Loops, pointers: list[Any], widths: Sequence[int]) -> None:
+        """`widths` are the lanes of the vectors that cover a run."""
+        self.e, self.loops, self.is_flat = e, loops, uses_blocks(graph)  # then all elements are one run
+        # A loop that takes roots is short of registers, and has the time to add a vector's halves one after the other.
+        takes_roots = any(node.op is Op.SQRT for _, node in graph.nodes_in(Domain.ELEMENT))
+        self.sum_lanes = widths[0] // 2 if takes_roots else widths[0]
         self.pieces = list(_pieces(loops.width, widths[0])) if loops.width else [(0, lanes) for lanes in widths]
         self.run_start: Any = None  # the index of the present run's first element
         self.piece_start = 0  # within an unrolled run
@@ -154,7 +158,7 @@ class _Temporary:
         self.accumulators = {key: self.e.variable(vector(F64, key[1])) for key in keys}
 
     def _key(self, start: int, lanes: int) -> tuple[int, int]:
-        return start if self.varies[0] else 0, lanes
+        return (start, lanes) if self.varies[0] else (0, min(lanes, self.nest.sum_lanes))
 
     def moved(self, address: Any, dim: int, steps: Any) -> Any:
         """Returns an address some steps further along a loop."""
@@ -211,11 +215,16 @@ class _Temporary:
             self._write(self._address_of(e.add(at, lane)), e.extract_element(terms, lane))
 
         if self.held:
-            accumulator = self.accumulators[self._key(self.nest.piece_start, lanes)]
-            old = e.load(accumulator, typ=wide.type)
+            _, width = key = self._key(self.nest.piece_start, lanes)
+            total = e.load(self.accumulators[key], typ=vector(F64, width))
             # The square of a float32 is exact in float64, so fusing cannot change a bit.
             is_exact = self.op is Op.SUM_SQUARES and value.type == like(value, F32)
-            e.store(e.intrinsic("fmuladd", wide, wide, old) if is_exact else self.join(old, terms), accumulator)
+            for first in range(0, lanes, width):
+                x, term = (
+                    e.pick(both, range(first, first + width)) if width < lanes else both for both in (wide, terms)
+                )
+                total = e.intrinsic("fmuladd", x, x, total) if is_exact else self.join(total, term)
+            e.store(total, self.accumulators[key])
         elif not self.is_scattered or lanes == 1:
             self._write(self._address_of(at), terms)
         else:

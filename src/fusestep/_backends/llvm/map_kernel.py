@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from fusestep._backends.dtypes import working_dtype
 from fusestep._backends.llvm import denormals, zeros
-from fusestep._backends.llvm.blocks import Blocks
+from fusestep._backends.llvm.blocks import Blocks, uses_blocks
 from fusestep._backends.llvm.emitter import F32, F64, I32, I64, POINTER, Emitter, like
 from fusestep._backends.llvm.jit import Target
 from fusestep._backends.llvm.loops import Loops, Nest, loops_of
@@ -27,11 +27,6 @@ def result_count(graph: Graph, on_rows: bool = False) -> int:
     if on_rows and graph.needs_schedule:
         return sum(result_count(sweep.graph) for sweep in schedule(graph).sweeps)
     return len(graph.scalar_outputs) + len(graph.uniforms)
-
-
-def uses_blocks(graph: Graph) -> bool:
-    """Returns whether a graph has values for blocks. A sweep may have such operands, and leave them alone."""
-    return bool(graph.nodes_in(Domain.BLOCK)) or any(operand.domain is Domain.BLOCK for operand, _ in graph.outputs)
 
 
 def build(
@@ -119,7 +114,7 @@ def _element_loop(
     streams: dict[int, Any] = {
         place: kind(e, pointers[place], dtype, target, not on_rows) for place, dtype in per_element.items()
     }
-    nest = Nest(e, loops, pointers, widths, in_blocks) if loops else None
+    nest = Nest(e, graph, loops, pointers, widths) if loops else None
     streams |= nest.streams if nest else {}
     nodes = graph.nodes_in(Domain.ELEMENT)
     loads = {index: streams[graph.positions[node.label]] for index, node in nodes if node.op is Op.LOAD}

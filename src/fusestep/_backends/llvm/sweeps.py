@@ -15,8 +15,8 @@ from torch import Tensor
 from fusestep._backends import llvm
 from fusestep._backends.counters import counts
 from fusestep._backends.dtypes import working_dtype
+from fusestep._backends.llvm.blocks import uses_blocks
 from fusestep._backends.llvm.loops import accesses_in_loops, loops_of
-from fusestep._backends.llvm.map_kernel import uses_blocks
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Op
 from fusestep._compiler.passes.scaling import with_passes
 from fusestep._compiler.schedule import Schedule, Sweep, Temporary, schedule, schedule_terms, without_unit_axes

@@ -140,7 +140,7 @@ class UnsignedCode(BlockCode):
         smallest, shift = _least_nonzero(size), largest.tracer.integer(self.finest)
         floor = floor.maximum(smallest)
         for finer in range(self.finest, _COARSEST):
-            shift += _rounded_up(largest, 1 << finer) - (254 << finer) > (smallest if finer < _COARSE else floor)
+            shift += largest - (254 << finer) > (smallest if finer < _COARSE else floor) & -(1 << finer)
         step = largest.tracer.integer(1) << shift
         start = _rounded_up(largest, step) - step * 255
         # The signed code resolves nothing below the floor's root, so smaller values must be raised to the floor.
@@ -148,8 +148,8 @@ class UnsignedCode(BlockCode):
         return start.maximum(raised.where(shift > _COARSE, 0)).maximum(self.lowest), shift
 
     def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
-        steps = size.maximum(start) + offset >> shift
-        return steps.maximum(size.minimum(1)).minimum(255)
+        steps = size.maximum(start + (size.tracer.integer(1) << shift)) + offset >> shift
+        return steps.minimum(size).maximum(0).minimum(255)  # as bits, only zero and what is negative lie below the code
 
 
 class SignedCode(BlockCode):
@@ -182,16 +182,14 @@ class SignedCode(BlockCode):
 
     def _grid(self, largest: Integer, floor: Integer, size: Integer, scale: Integer) -> tuple[Integer, Integer]:
         """Returns the finest grid whose least code exceeds no element's scale, or else a coarse one."""
-
-        def start_of(shift: Integer) -> Integer:
-            return _rounded_up(largest + _OCTAVE - (tracer.integer(127) << shift), _OCTAVE).maximum(self.lowest)
-
-        tracer = largest.tracer
-        smallest, shift = _least_nonzero(scale), tracer.integer(self.finest)
+        smallest, shift = _least_nonzero(scale), largest.tracer.integer(self.finest)
         for finer in range(self.finest, _COARSEST):
-            least_code = start_of(tracer.integer(finer)) - (23 - finer) * _OCTAVE
-            shift += least_code > (smallest if finer < _COARSE else smallest.maximum(floor))
-        return start_of(shift), shift
+            below = (23 - finer) * _OCTAVE  # from the start down to the least code
+            least_code = (largest + (_OCTAVE - (127 << finer) - below)).maximum(self.lowest - below)
+            # The start will be rounded up to a whole octave. Rounding the other side down compares alike.
+            shift += least_code > (smallest if finer < _COARSE else smallest.maximum(floor)) & -_OCTAVE
+        start = largest + _OCTAVE - (largest.tracer.integer(127) << shift)
+        return _rounded_up(start, _OCTAVE).maximum(self.lowest), shift
 
     def _code(self, bits: Integer, size: Integer, start: Integer, shift: Integer, offset: Integer) -> Integer:
         lifted = bits_of(size.as_float32() + size.maximum(start).as_float32())  # doubled, or moved up by `start`

@@ -149,11 +149,6 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         on_floats = self.fcmp_unordered if op is Op.NE else self.fcmp_ordered
         return (self.icmp_signed if is_integer(x) else on_floats)(_COMPARISONS[op], x, y)
 
-    def offset_by(self, first: Any, offsets: Sequence[int]) -> Any:
-        """Emits an integer plus each of some offsets, one in each lane. The first offset is 0."""
-        lanes = len(offsets)
-        return self.add(self.splat(first, lanes), vector(I32, lanes)(list(offsets))) if lanes > 1 else first
-
     def pick(self, values: Any, lanes: Sequence[int]) -> Any:
         """Emits a vector of some of another's lanes."""
         return self.shuffle_vector(values, values, ir.VectorType(I32, len(lanes))(list(lanes)))

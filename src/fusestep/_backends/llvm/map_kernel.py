@@ -134,7 +134,8 @@ def _element_loop(
             return streams[graph.positions[node.label]].load(at, lanes, STORED[working])
         if node.op is Op.INDEX:
             order = PairedStream.ORDER if is_paired and lanes == PairedStream.LANES else range(lanes)
-            return e.offset_by(e.trunc(e.add(first_index, at), I32), order)
+            first = e.splat(e.trunc(e.add(first_index, at), I32), lanes)
+            return e.add(first, first.type(list(order))) if lanes > 1 else first
         if node.op in (Op.MAXIMUM, Op.MINIMUM) and _is_ordinary_float(graph.nodes[node.args[1]]):  # one instruction
             return e.select(e.fcmp_ordered("<" if node.op is Op.MAXIMUM else ">", *args), *args[::-1])
         return _apply(e, apply, node, args, STORED[working], target)

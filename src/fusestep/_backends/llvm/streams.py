@@ -28,18 +28,17 @@ class Stream:
         self.dtype = dtype
         self.stored = STORED.get(dtype) or ir.IntType(8 * dtype.itemsize)
         self.itemsize = dtype.itemsize
-        conversions = {
-            torch.bfloat16: (_from_bfloat16, _to_bfloat16),
-            torch.float16: float16_conversions(target),
-        }
-        self.widen, self.narrow = conversions.get(dtype, (None, None))
+        self.widen, self.narrow = float16_conversions(target)
 
     def load(self, index: Any, lanes: int, element: Any) -> Any:
         """Emits a load of floats as `element`, or of integers as 32 bits."""
         e, raw = self.emitter, self._read(index, lanes)
         if not self.dtype.is_floating_point:
             return (e.sext if self.dtype.is_signed else e.zext)(raw, like(raw, I32))
-        return e.convert(self.widen(e, raw) if self.widen else raw, element)
+        if self.dtype is torch.bfloat16:
+            bits = e.zext(raw, like(raw, I32))
+            raw = e.bitcast(e.shl(bits, constant(bits, 16)), like(raw, F32))
+        return e.convert(self.widen(e, raw) if self.dtype is torch.float16 else raw, element)
 
     def _read(self, index: Any, lanes: int) -> Any:
         e = self.emitter
@@ -51,9 +50,12 @@ class Stream:
     def store(self, index: Any, value: Any, is_bfloat16: bool) -> None:
         """Emits a store. A value that is known to be a bfloat16 needs no rounding."""
         e = self.emitter
-        narrow = _top_half if is_bfloat16 and self.narrow is _to_bfloat16 else self.narrow
-        if self.dtype.is_floating_point:
-            raw = narrow(e, e.convert(value, F32)) if narrow else e.convert(value, self.stored)
+        if self.dtype is torch.bfloat16:
+            raw = e.trunc(_bfloat16_bits(e, e.convert(value, F32), is_bfloat16), like(value, I16))
+        elif self.dtype is torch.float16:
+            raw = self.narrow(e, e.convert(value, F32))
+        elif self.dtype.is_floating_point:
+            raw = e.convert(value, self.stored)
         else:
             if self.itemsize == 1:  # codes come as 0 to 255. Clamping lets LLVM use x86's saturating packs
                 value = e.apply(Op.MINIMUM, e.apply(Op.MAXIMUM, value, constant(value, 0)), constant(value, 0xFF))
@@ -83,14 +85,8 @@ class PairedStream(Stream):
         if lanes_of(value) != self.LANES:
             super().store(index, value, is_bfloat16)
             return
-        e, bits = self.emitter, self.emitter.bitcast(value, like(value, I32))
-        if not is_bfloat16:
-            bits = e.shl(_bfloat16_bits(e, value), constant(bits, 16))
-        pairs = e.fold(
-            bits,
-            lambda even, odd: e.or_(e.lshr(even, constant(even, 16)), e.and_(odd, constant(odd, _TOP_HALF))),
-            self.LANES // 2,
-        )
+        e, bits = self.emitter, _bfloat16_bits(self.emitter, value, is_bfloat16)
+        pairs = e.fold(bits, lambda even, odd: e.or_(even, e.shl(odd, constant(odd, 16))), self.LANES // 2)
         e.store(pairs, e.at(self.base, self.stored, index), align=1)
 
 
@@ -100,22 +96,10 @@ def float16_conversions(target: Target) -> tuple[Any, Any]:
     return (_from_float16, _to_float16) if target.converts_float16 else (_from_float16_bits, _to_float16_bits)
 
 
-def _top_half(e: Emitter, value: Any) -> Any:
+def _bfloat16_bits(e: Emitter, value: Any, is_exact: bool) -> Any:
     bits = e.bitcast(value, like(value, I32))
-    return e.trunc(e.lshr(bits, constant(bits, 16)), like(value, I16))
-
-
-def _from_bfloat16(e: Emitter, raw: Any) -> Any:
-    bits = e.zext(raw, like(raw, I32))
-    return e.bitcast(e.shl(bits, constant(bits, 16)), like(raw, F32))
-
-
-def _to_bfloat16(e: Emitter, value: Any) -> Any:
-    return e.trunc(_bfloat16_bits(e, value), like(value, I16))
-
-
-def _bfloat16_bits(e: Emitter, value: Any) -> Any:
-    bits = e.bitcast(value, like(value, I32))
+    if is_exact:
+        return e.lshr(bits, constant(bits, 16))
     return e.select(e.is_nan(value), constant(bits, 0x7FC0), _shift_rounding(e, bits, 16))
 
 

@@ -88,7 +88,7 @@ static Span *check_entry(Plan *plan, Entry *entry, Span *spans) {
         View *view = views + (i > 0);
         bool is_written = written >> i & 1;
         if (tensor == Py_Ellipsis) continue;  // stands for a tensor that will be made to suit
-        int found = tensor ? inspect(tensor, view) : inspect_gradient(entry->param, view);
+        int found = inspect(tensor, entry->param, view);
         int wanted = signature->dtypes[i];
         if (!(found & (MISSING | OPAQUE)) && (wanted < 0 ? view->dtype >= FIRST_INTEGER : view->dtype != wanted))
             found |= wanted < 0 ? OPAQUE : MISMATCH;

@@ -241,7 +241,7 @@ static void mix(Walk *walk, uint64_t value) {
 // Mixes in all that C can see of a value, but for its address and its elements. NULL is the parameter's gradient.
 static void mix_tensor(Walk *walk, PyObject *value, PyObject *param) {
     View view;
-    int reasons = value ? inspect(value, &view) : inspect_gradient(param, &view);
+    int reasons = inspect(value, param, &view);
     mix(walk, reasons);
     if (reasons & (MISSING | OPAQUE | STORAGE)) {
         bool is_number = value && (PyFloat_CheckExact(value) || PyLong_CheckExact(value));

@@ -302,7 +302,8 @@ static bool suits_rows(Plan *plan, Rows *rows, int i, const Sparse *gradient, Sp
         rows->packed |= 1u << i;
         plan->data[at] = view->data;
         plan->dtypes[at] = (unsigned char)view->dtype;
-    } else if (inspect(plan->objects[at], view) || (view->dtype >= FIRST_INTEGER && signature->dtypes[i] < 0)) {
+    } else if (inspect(plan->objects[at], rows->entry->param, view) ||
+               (view->dtype >= FIRST_INTEGER && signature->dtypes[i] < 0)) {
         return false;
     } else if (!(signature->per_element >> i & 1)) {
         return true;

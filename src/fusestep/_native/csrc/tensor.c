@@ -224,14 +224,10 @@ static int look(Handle handle, View *view) {
     return is_direct ? 0 : INDIRECT;
 }
 
-int inspect(PyObject *tensor, View *view) {
-    Handle handle = handle_of(tensor);
-    return handle ? look(handle, view) : tensor == Py_None ? MISSING : OPAQUE;
-}
-
-int inspect_gradient(PyObject *param, View *view) {
-    Handle grad = gradient_within(&FIELD(char *, param, layout.handle));
-    return grad ? look(grad, view) : MISSING;
+// Looks at a tensor, or for NULL at the parameter's gradient.
+int inspect(PyObject *tensor, PyObject *param, View *view) {
+    Handle handle = tensor ? handle_of(tensor) : handle_now(NULL, param);
+    return handle ? look(handle, view) : !tensor || tensor == Py_None ? MISSING : OPAQUE;
 }
 
 // Returns whether a tensor, or for NULL the parameter's gradient, is a plain COO tensor of floats on the host, with one

@@ -150,7 +150,7 @@ uint64_t permuted(uint64_t bytes, uint64_t selectors) {
 }
 
 Effect integer_arithmetic(const Opcode &op) {
-    op.allow({"lo", "hi", "wide", "l", "r", "wrap", "clamp"});
+    op.allow({"lo", "hi", "wide", "l", "r", "wrap", "clamp", "relu"});
     Type type = op.types[0];
     if (type.count != 1) op.refuse();
     const std::string &name = op.name;
@@ -172,8 +172,9 @@ Effect integer_arithmetic(const Opcode &op) {
     if (name == "and") return binary(std::bit_and(), type);
     if (name == "or") return binary(std::bit_or(), type);
     if (name == "xor") return binary(std::bit_xor(), type);
-    if (name == "min") return binary([](Wide a, Wide b) { return std::min(a, b); }, type);
-    if (name == "max") return binary([](Wide a, Wide b) { return std::max(a, b); }, type);
+    auto rectified = [has_relu = op.has("relu")](Wide a) { return has_relu && a < 0 ? Wide(0) : a; };
+    if (name == "min") return binary([=](Wide a, Wide b) { return rectified(std::min(a, b)); }, type);
+    if (name == "max") return binary([=](Wide a, Wide b) { return rectified(std::max(a, b)); }, type);
     if (name == "div") return binary([](Wide a, Wide b) { return b ? a / b : -1; }, type);
     if (name == "rem") return binary([](Wide a, Wide b) { return b ? a % b : -1; }, type);
     if (name == "shl") return binary([](Wide a, Wide b) { return a << std::min<Wide>(b, 64); }, U32);

@@ -192,7 +192,7 @@ def compares_gradients():
     if dist.get_rank():
         model[0].bias.grad = None
     with (
-        mock.patch("fusestep._runtime.step.measure", side_effect=lambda *_: torch.cuda.synchronize()),
+        mock.patch("fusestep._runtime.step.result_of", side_effect=lambda *_: torch.cuda.synchronize()),
         pytest.raises(RuntimeError, match="gradients for different parameters"),
     ):
         optimizer.step()  # the first rank's device asserts it, which shows at the next wait

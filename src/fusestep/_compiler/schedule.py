@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fusestep._compiler.frontend.tracer import Traced, Tracer
 from fusestep._compiler.ir import CACHE_SIZE, REDUCTIONS, Domain, Graph, Node, Op, Operand, Role
+from fusestep._compiler.ir.graph import sources
 from fusestep._native import Limit
 
 Time = tuple[int, int]  # the number of a pass over the elements, and of a pass over a smaller domain after that one
@@ -149,14 +150,9 @@ class _Scheduler:
 
     def _needed(self, roots: list[int], domain: Domain) -> tuple[list[int], list[int]]:
         """Returns the nodes that a pass over `domain` computes for some roots, and those that it reads."""
-        needed, computed, read = set(roots), [], []
-        for index in reversed(range(len(self.nodes))):
-            if index in needed and _comes_from_outside(self.nodes[index], domain):
-                read.append(index)
-            elif index in needed:
-                computed.append(index)
-                needed.update(self.nodes[index].args)
-        return computed[::-1], read[::-1]
+        needed = sorted(sources(self.nodes, roots, lambda node: not _comes_from_outside(node, domain)))
+        read = [index for index in needed if _comes_from_outside(self.nodes[index], domain)]
+        return [index for index in needed if index not in read], read
 
     def _time_of(self, index: int) -> Time:
         """Schedules a temporary, after those that it needs."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._backends.dtypes import working_dtype
 from fusestep._compiler.passes.scaling import clip_factor
 from fusestep._ops.gradients import Parameters, Tensors, as_list, as_parameters
 from fusestep._runtime.distributed.shards import have_one_mesh_and_no_sums
@@ -33,7 +34,7 @@ def clip_grad_norm_(
         return usual(params, max_norm, norm_type, error_if_nonfinite, foreach)
     norm = _total_norm(grads, float(norm_type))
     _scale(grads, max_norm, norm)
-    return norm.to(_norm_dtype(grads))
+    return norm.to(working_dtype([grad.dtype for grad in grads]))
 
 
 def get_total_norm(
@@ -47,7 +48,7 @@ def get_total_norm(
     tensors = as_list(tensors)
     if not _can_trace(tensors) or error_if_nonfinite or not (dtype is None or dtype.is_floating_point):
         return usual(tensors, norm_type, error_if_nonfinite, foreach, dtype)
-    return _total_norm(tensors, float(norm_type)).to(dtype or _norm_dtype(tensors))
+    return _total_norm(tensors, float(norm_type)).to(dtype or working_dtype([tensor.dtype for tensor in tensors]))
 
 
 def clip_grads_with_norm_(
@@ -127,12 +128,8 @@ def _total_norm(tensors: list[Tensor], order: float) -> Tensor:
     return total
 
 
-def _norm_dtype(tensors: list[Tensor]) -> torch.dtype:
-    return torch.float64 if any(x.dtype in (torch.float64, torch.complex128) for x in tensors) else torch.float32
-
-
 @torch.no_grad()
 def _scale(grads: list[Tensor], max_norm: float | Tensor, norm: Tensor) -> None:
     factor = clip_factor(max_norm, norm).reshape(())
     for alike in _by_device_and_dtype(grads):
-        _mul_(alike, factor.to(alike[0].device, _norm_dtype(alike)))
+        _mul_(alike, factor.to(alike[0].device, working_dtype([alike[0].dtype])))

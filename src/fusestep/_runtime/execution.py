@@ -14,9 +14,8 @@ from fusestep._native import Entry, Number, Path, Plan, devices
 from fusestep._runtime import kernel_check, matrices, pytorch_step, sparse, sweeps
 from fusestep._runtime.distributed.reductions import spans_ranks
 from fusestep._runtime.groups import Groups
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.planning import plan_alone
-from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Part, Stage, Work
+from fusestep._runtime.program import Arguments, Batch, Nested, OnCopies, Stage, Work, run_program
 from fusestep._runtime.routing import Route, route
 
 
@@ -27,39 +26,34 @@ def run(
     groups: Groups = (),
     left_out: Collection[int] = (),
     then: Sequence[Stage] = (),
-    parts: Sequence[Part] = (),
+    parts: Sequence[Work] = (),
 ) -> None:
     """Applies each entry's graph, as `Arguments` describes, and `then` runs some more stages.
 
-    `left_out` has the positions of flagged entries that the caller handles. `parts` divide the plan, and run in turn.
+    `left_out` has the positions of flagged entries that the caller handles. `parts` take the whole plan's place.
     """
     if plan.is_on_host and not (then or parts) and not (plan.scheduled_devices and spans_ranks(plan)):
         on_host.run(plan, passes, shared)
         if plan.has_written:
             return
-    arguments = Arguments(passes, shared, groups)
-    program = [] if parts else compile_plan(plan, arguments, left_out)
-    for before, part, after in parts:
-        program += before, *compile_plan(part, arguments), after
-    with Uninterrupted():
-        for stage in (*program, *then):
-            plan.is_half_done = plan.has_written = plan.has_written or stage.writes
-            stage.run()
-        plan.is_half_done = False
+    if parts:
+        program = [stage for part in parts for stage in _stages_of(part)]
+    else:
+        program = compile_plan(plan, Arguments(passes, shared, groups), left_out)
+    run_program(plan, [*program, *then])
 
 
 def compile_plan(plan: Plan, arguments: Arguments, left_out: Collection[int] = ()) -> list[Stage]:
     """Returns a plan's program. Every kernel in it is compiled by now, and on a GPU checked."""
     on_kernels = list(_on_kernels(plan, arguments))  # first, since a kernel that fails its check hands its entries back
     routes = route(plan, arguments)
-    if plan.scheduled_devices:
-        routes.setdefault(Route.REDUCTIONS, [])
+    if plan.scheduled_devices or Route.REDUCTIONS in routes:
+        routes[Route.TOTALS] = routes.setdefault(Route.REDUCTIONS, [])
     work: dict[Route, Iterable[Work]] = {Route.KERNEL: on_kernels}
     for way, entries in routes.items():
         taken = [entry for entry in entries if entry.position not in left_out] if left_out else entries
         work[way] = _BUILDERS[way](Batch(plan, arguments, taken))
-    stages = [stage for way in sorted(work) for item in work[way] for stage in _stages_of(item)]
-    return sorted(stages, key=lambda stage: not stage.is_early)
+    return [stage for way in sorted(work) for item in work[way] for stage in _stages_of(item)]
 
 
 def _stages_of(work: Work) -> list[Stage]:
@@ -113,6 +107,7 @@ def _run_operations(way: Route, entries: list[Entry], arguments: Arguments) -> N
 
 # Only kernels, and PyTorch's fused step, write an unscaled gradient back: elsewhere one may serve several entries.
 _BUILDERS: dict[Route, Callable[[Batch], Iterable[Work]]] = {
+    Route.TOTALS: sweeps.build_totals,
     Route.MATRICES: matrices.build,
     Route.REDUCTIONS: sweeps.build,
     Route.PYTORCH: pytorch_step.build,

@@ -27,7 +27,7 @@ from fusestep._compiler.passes.scaling import Pass, Statistics, norm_graph, with
 from fusestep._native import DTYPES, Entry, Limit, Path, Plan, devices, real_dtypes
 from fusestep._runtime import sweeps
 from fusestep._runtime.planning import plan_lists, signature_of
-from fusestep._runtime.program import Arguments, Batch
+from fusestep._runtime.program import Arguments, Batch, run_program
 
 Shape = tuple[int, ...]
 _Trial = tuple[dict[str, Tensor], dict[str, Tensor]]  # the kernel's results and the interpreter's, by name
@@ -241,8 +241,8 @@ def _run_kernel(
 
 
 def _run_sweeps(plan: Plan, arguments: Arguments) -> Tensor | None:
-    for stage in sweeps.build(Batch(plan, arguments, plan.flagged())):
-        stage.run()
+    batch = Batch(plan, arguments, plan.flagged())
+    run_program(plan, [*sweeps.build_totals(batch), *sweeps.build(batch)])
     return plan.totals
 
 

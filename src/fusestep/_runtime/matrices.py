@@ -6,7 +6,7 @@ function replaces each stack. A last plan reads the results and updates the entr
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -58,11 +58,20 @@ def build(batch: Batch) -> Iterator[Work]:
         size = max(sum(len(entries) * entries[0].local.numel() for _, entries in bucket) for bucket in buckets)
         workspace = torch.empty(key.buffers[-1].end, size, dtype=working_dtype([key.dtype]), device=key.device)
         for bucket in buckets:
-            views, calls = (_sharded if key.layout else _stacked)(bucket, key, workspace)
+            exchange = over_ranks.Exchange(list(map(_shards_of, bucket)), key.layout) if key.layout else None
+            stacks = [] if exchange else list(_stacked(bucket, workspace))
+            views = list(map(exchange.places_in, workspace) if exchange else map(_places_in, zip(*stacks, strict=True)))
             plans = list(_plans([entry for _, entries in bucket for entry in entries], views))
-            for number, call in enumerate(calls):
+            for number, place in enumerate(key.buffers):
                 yield from (Nested(pieces[number], filling, writes=False) for pieces in plans)
-                yield Stage(call, writes=False)
+                call = partial(_replace, [stack_key.calls[number] for stack_key, _ in bucket], place.inputs)
+                if exchange:
+                    buffers = workspace[place.first : place.end]
+                    yield Stage(partial(exchange.gather, buffers, place.inputs), writes=False)
+                    yield Stage(partial(call, exchange.wholes), writes=False)
+                    yield Stage(partial(exchange.scatter, buffers, place.outputs), writes=False)
+                else:
+                    yield Stage(partial(call, [stack[place.first : place.end] for stack in stacks]), writes=False)
             yield from (Nested(pieces[-1], storing) for pieces in plans)
 
 
@@ -114,38 +123,23 @@ def _add(
         buckets[-1].append((stack_key, stack))
 
 
-def _stacked(bucket: _Bucket, key: _BucketKey, workspace: Tensor) -> tuple[_Views, list[Callable[[], None]]]:
-    """Returns the entries' places in the workspace, and for each call the function that makes it for all stacks."""
-    views: _Views = [[] for _ in range(len(workspace))]
-    stacks: list[tuple[_StackKey, Sequence[Tensor]]] = []
+def _stacked(bucket: _Bucket, workspace: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Gives each stack's place in each of the workspace's buffers."""
     start = 0
     for stack_key, entries in bucket:
         shape, size = stack_key.shape, stack_key.shape.numel()
         strides = workspace.stride(0), size, *_dense(shape, stack_key.strides)
-        buffers = workspace.as_strided((len(workspace), len(entries), *shape), strides, start).unbind()
-        for places, stack in zip(views, buffers, strict=True):
-            places += stack.unbind()
-        stacks.append((stack_key, buffers))
+        yield workspace.as_strided((len(workspace), len(entries), *shape), strides, start).unbind()
         start += len(entries) * size
 
-    def call(number: int, place: Buffers) -> None:
-        for stack_key, buffers in stacks:
-            _replace(stack_key.calls[number], place.inputs, buffers[place.first : place.end])
 
-    return views, [partial(call, *numbered) for numbered in enumerate(key.buffers)]
+def _places_in(stacks: Sequence[Tensor]) -> list[Tensor]:
+    return [place for stack in stacks for place in stack.unbind()]
 
 
-def _sharded(bucket: _Bucket, key: _BucketKey, workspace: Tensor) -> tuple[_Views, list[Callable[[], None]]]:
-    """Returns the same for shards, whose calls bring the whole matrices together."""
-    stacks = [over_ranks.Stack(stack_key.shape, entries[0].local.shape, len(entries)) for stack_key, entries in bucket]
-    exchange = over_ranks.Exchange(stacks, key.layout)
-
-    def call(number: int, place: Buffers) -> None:
-        functions = [partial(_replace, stack_key.calls[number], place.inputs) for stack_key, _ in bucket]
-        exchange.run(functions, workspace[place.first : place.end], place)
-
-    views = [exchange.places_in(buffer) for buffer in workspace]
-    return views, [partial(call, *numbered) for numbered in enumerate(key.buffers)]
+def _shards_of(stack: tuple[_StackKey, list[Entry]]) -> over_ranks.Stack:
+    stack_key, entries = stack
+    return over_ranks.Stack(stack_key.shape, entries[0].local.shape, len(entries))
 
 
 @lru_cache(CACHE_SIZE)
@@ -183,10 +177,11 @@ def _signatures(graph: Graph) -> list[Signature]:
 
 
 @torch.no_grad()
-def _replace(call: MatrixCall, inputs: int, stacks: Sequence[Tensor]) -> None:
-    """Puts a call's results in place of some stacks of parameter-shaped tensors, the first of which are its inputs."""
-    kind = stacks[0].device.type
+def _replace(calls: list[MatrixCall], inputs: int, stacks: Sequence[Sequence[Tensor]]) -> None:
+    """Makes each stack's call. Its results replace the stack's buffers, the first of which are its inputs."""
+    kind = stacks[0][0].device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         with torch.autocast(kind, enabled=False):
-            return _replace(call, inputs, stacks)
-    call_in_place(call, stacks, inputs, HOST_BUCKET if kind == "cpu" else LARGE_BUCKET)
+            return _replace(calls, inputs, stacks)
+    for call, buffers in zip(calls, stacks, strict=True):
+        call_in_place(call, buffers, inputs, HOST_BUCKET if kind == "cpu" else LARGE_BUCKET)

@@ -13,6 +13,7 @@ from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.groups import Groups, name_of
 from fusestep._runtime.norms import Norm, gradient_norm, norm_of, probe_of
 from fusestep._runtime.options import StepOptions
+from fusestep._runtime.program import Stage, run_program
 from fusestep._torch_internals.tensors import has_no_values
 
 
@@ -40,21 +41,31 @@ OVERFLOWED = StepResult(Statistics(found_inf=1.0), Norm(math.inf))
 
 
 def measure(plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | None) -> StepResult:
-    """Takes the norm that the options ask for, and raises for `nonfinite="raise"`. It writes nothing."""
-    max_norm, order, nonfinite, measures, norm, scale, found_inf, finds_inf, *_ = options
-    norm_of_plan = ranks.gradient_norm if ranks else gradient_norm
+    """Does the half of a step that writes nothing, for callers that update the parameters in another way."""
+    norm = run_program(plan, norm_stages(plan, options.measured_order, ranks))
+    return result_of(norm, plan, options, groups, bool(plan.devices & devices.HOST))
+
+
+def norm_stages(plan: Plan, order: float | None, ranks: Ranks | None) -> list[Stage]:
+    """Returns the stages that take the norm of a plan's gradients, if it has an order. The last one returns it."""
+    if order is None:
+        return []
+    return ranks.norm_stages(plan, order) if ranks else [Stage(partial(gradient_norm, plan, order), writes=False)]
+
+
+def result_of(measured: Norm | None, plan: Plan, options: StepOptions, groups: Groups, for_host: bool) -> StepResult:
+    """Returns the statistics for a norm, and raises for `nonfinite="raise"`. The host's kernels need them as floats."""
+    max_norm, order, nonfinite, _, norm, scale, found_inf, *_ = options
     probe: Number = 0.0  # finite exactly if all gradients are
     norm_scale: Number = 1.0
     if norm is not None:
         probe = norm.value
-        if finds_inf:  # the given norm need not cover all of these gradients
-            local_probe = probe_of(norm_of_plan(plan, math.inf), math.inf, partial(norm_of_plan, plan))
-            given, local_probe = _on_one_device(probe, local_probe)
+        if measured:
+            given, local_probe = _on_one_device(probe, probe_of(measured, math.inf, partial(gradient_norm, plan)))
             probe = given * 0 + local_probe
-    elif measures:
-        norm = norm_of_plan(plan, order)
+    elif norm := measured:
         if nonfinite != "propagate":
-            probe = probe_of(norm, order, partial(norm_of_plan, plan))
+            probe = probe_of(norm, order, partial(gradient_norm, plan))
         if order != 0:  # order 0 counts, and a count has no scale
             norm_scale = scale
     if nonfinite == "raise" and is_set(Statistics(probe=probe).skips()) and not is_set(found_inf):  # not an overflow
@@ -62,8 +73,7 @@ def measure(plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | Non
 
     values = scale, found_inf, probe if nonfinite == "skip" else 0.0, max_norm, norm.value if norm else 0.0, norm_scale
     if Tensor in map(type, values):
-        on_host = plan.devices & devices.HOST  # the host's kernels need the values themselves
-        return StepResult(Statistics(*(map(_waited_for, values) if on_host else _on_one_device(*values))), norm)
+        return StepResult(Statistics(*(map(_waited_for, values) if for_host else _on_one_device(*values))), norm)
     return StepResult(Statistics(*values), norm)
 
 

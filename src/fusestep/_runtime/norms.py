@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,14 +21,7 @@ from fusestep._torch_internals.tensors import stored_values
 
 CPU = torch.device("cpu")
 
-_Tuple = TypeVar("_Tuple")
-
-
-class _Maker(Protocol):
-    def __call__(self, kind: type[_Tuple], fields: tuple[Any, ...], /) -> _Tuple: ...
-
-
-make = cast(_Maker, tuple.__new__)
+make: Callable[..., Any] = tuple.__new__
 """Makes a NamedTuple from all of its fields. Its own constructor is a Python call, which shows in a small step."""
 
 READ = Tracer().graph([Operand(Role.TENSOR)], (), {})
@@ -119,7 +112,8 @@ def _kernel_norm(plan: Plan, order: float) -> Norm | None:
     """Returns the norm of the gradients that kernels can read, or None where kernels cannot give it."""
     if not (order == 2 or (order > 0 and not plan.gradient_dtypes & HAS_COMPLEX)):
         return None
-    dtype, parts = NORM_DTYPES[plan.gradient_dtypes], []
+    dtype = NORM_DTYPES[plan.gradient_dtypes]
+    parts: list[Norm] = []
     for number, backend in backends_of(plan.measured_devices or devices.HOST):
         is_sound = not number or kernel_check.can_measure(plan, number, order)
         if not (found := is_sound and backend.norm(plan, number, order)):

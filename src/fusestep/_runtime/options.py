@@ -47,7 +47,7 @@ class StepOptions(NamedTuple):
     given_norm: Norm | None = None
     scale: Number = 1.0
     found_inf: Number = 0.0
-    finds_inf: bool = False
+    measured_order: float | None = None  # of the norm that the step itself has to take
     may_skip: bool = False
     passes: int = 0  # those that do not depend on what is measured
     # Where the host knows all but the norm, which is usual: those statistics, and the norm up to which they suffice.
@@ -128,7 +128,9 @@ def _read(
     if isinstance(max_norm, float) and isinstance(scale, float) and isinstance(found, float):
         statistics = None if found or given_norm else Statistics(scale, max_norm=max_norm, norm_scale=scale)
         largest_norm = largest_norm_for_one_factor(max_norm, scale)
-    asked = max_norm, order, nonfinite, measures, given_norm, scale, found, finds_inf, may_skip, passes
+    # A given norm need not cover all of these gradients, so a scaler's step still has to look for infinities.
+    measured_order = (math.inf if finds_inf else None) if given_norm else (order if measures else None)
+    asked = max_norm, order, nonfinite, measures, given_norm, scale, found, measured_order, may_skip, passes
     return StepOptions(*asked, statistics, largest_norm)
 
 

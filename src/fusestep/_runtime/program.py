@@ -1,15 +1,17 @@
-"""A program is the list of stages that carries out a plan. All of it is compiled before its first stage runs."""
+"""A program is a list of stages on one plan. All of it is compiled before its first stage runs."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from fusestep._native import Entry, Number, Plan, Reason
 from fusestep._runtime.groups import Groups
+from fusestep._runtime.interrupts import Uninterrupted
 
 DEVICE_REASONS = Reason.NO_KERNEL | Reason.HOST_SCALAR  # with no other reason, C has found the tensors dense and alike
 _DTYPE = attrgetter("dtype")
+_Key = TypeVar("_Key")
 
 
 class Arguments(NamedTuple):
@@ -36,9 +38,8 @@ class Batch(NamedTuple):
 class Stage(NamedTuple):
     """One call: of kernels, of PyTorch's operations or of a rule's matrix function, or a collective."""
 
-    run: Callable[[], None]
+    run: Callable[[], Any]
     writes: bool = True  # to the user's tensors, and not just to a workspace
-    is_early: bool = False  # it reads entries as they were, so it runs before all others
 
 
 class Nested(NamedTuple):
@@ -56,16 +57,30 @@ class OnCopies(NamedTuple):
     copied: Callable[[], AbstractContextManager[Stage | Nested]]  # makes the copies, and at its end stores them back
 
 
-class Part(NamedTuple):
-    """Some of a plan's entries, between two stages of their own, such as the copies that bring and return them."""
-
-    before: Stage
-    plan: Plan
-    after: Stage
-
-
 Work = Stage | Nested | OnCopies
 """What a batch becomes. `execution.py` turns all of it into stages."""
+
+
+def run_program(plan: Plan, stages: Sequence[Stage]) -> Any:
+    """Runs stages in turn, and returns the last one's result. If any of them writes, Ctrl-C waits for all."""
+    result = None
+    with Uninterrupted() if any(stage.writes for stage in stages) else nullcontext():
+        for stage in stages:
+            plan.is_half_done = plan.has_written = plan.has_written or stage.writes
+            result = stage.run()
+        plan.is_half_done = False
+    return result
+
+
+def grouped(entries: Iterable[Entry], key_of: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:
+    """Returns the entries by a key, which is worked out only once for all that are alike."""
+    groups: dict[_Key, list[Entry]] = {}
+    known: dict[Any, list[Entry]] = {}
+    for entry in entries:
+        if (likeness := likeness_of(entry)) not in known:
+            known[likeness] = groups.setdefault(key_of(entry), [])
+        known[likeness].append(entry)
+    return groups
 
 
 def likeness_of(entry: Entry) -> Any:

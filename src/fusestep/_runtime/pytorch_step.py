@@ -11,13 +11,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fusestep._backends.aten.tensors import runs_within
 from fusestep._backends.counters import counts
 from fusestep._compiler.ir import Domain
 from fusestep._compiler.passes.precision import AS_IN_PYTORCH
 from fusestep._compiler.passes.scaling import TINY, Pass, Statistics, clip_factor, reciprocal
 from fusestep._native import Entry, Number, Path, Reason
 from fusestep._runtime.device_support import suits_foreach
-from fusestep._runtime.program import DEVICE_REASONS, Batch, Stage, likeness_of
+from fusestep._runtime.program import DEVICE_REASONS, Batch, Stage, grouped
 from fusestep._torch_internals.stepping import has_capturable_step, has_fused_step, step_as
 from fusestep._torch_internals.tensors import foreach_operation, has_no_values, increment_versions
 
@@ -85,14 +86,7 @@ def takes(entry: Entry, group: Mapping[str, Any], passes: int) -> bool:
 def build(batch: Batch) -> Iterator[Stage]:
     """Yields a call of PyTorch's step for each group, device, dtype and form."""
     passes, shared, groups = batch.arguments
-    calls: dict[tuple[Any, ...], list[Entry]] = {}
-    known: dict[Any, list[Entry]] = {}
-    for entry in batch.entries:
-        if (kind := likeness_of(entry)) not in known:
-            param = entry.local
-            key = form_of(entry, groups[entry.group]), entry.group, param.device, param.dtype
-            known[kind] = calls.setdefault(key, [])
-        known[kind].append(entry)
+    calls = grouped(batch.entries, lambda e: (form_of(e, groups[e.group]), e.group, e.local.device, e.local.dtype))
     for (form, index, _, _), entries in calls.items():
         yield Stage(partial(_run, form, groups[index], passes, shared, entries))
 
@@ -102,7 +96,7 @@ def _obeys_scalers(form: Form, param: Tensor) -> bool:
     return form == "fused" and not param.is_mps
 
 
-def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number, ...], entries: list[Entry]) -> None:
+def _run(form: Any, group: Mapping[str, Any], passes: int, shared: tuple[Number, ...], entries: list[Entry]) -> None:
     """Steps entries of one group, device and dtype."""
     first, statistics = entries[0], Statistics(*shared)
     rule, keys, sample = first.specialization.rule, first.specialization.slots, first.local
@@ -117,7 +111,8 @@ def _run(form: Form, group: Mapping[str, Any], passes: int, shared: tuple[Number
     scaling = {name: _as_float32(value, sample.device) for name, value in scaling.items()}
     factors = [_as_factor_of(factor, sample) for factor in _factors(passes, statistics)]
 
-    for batch in _bounded(entries) if factors else [entries]:
+    runs = runs_within([entry.local.numel() for entry in entries], _COPIED_ELEMENTS) if factors else [slice(None)]
+    for batch in (entries[run] for run in runs):
         grads = [entry.grad for entry in batch]
         with torch.no_grad():
             for factor in factors:  # into copies, since clipping leaves `p.grad` as it is
@@ -178,19 +173,6 @@ def _as_factor_of(factor: Number, tensor: Tensor) -> Number:
         return factor
     dtype = tensor.dtype.to_real()
     return factor.to(torch.float32 if dtype is torch.float16 else dtype).to(tensor.device)
-
-
-def _bounded(entries: list[Entry]) -> list[list[Entry]]:
-    """Splits entries so that the scaled copies of each part's gradients stay small."""
-    batches: list[list[Entry]] = []
-    room = -1
-    for entry in entries:
-        if (size := entry.local.numel()) > room:
-            batches.append([])
-            room = _COPIED_ELEMENTS
-        batches[-1].append(entry)
-        room -= size
-    return batches
 
 
 def _with_gradient(param: Tensor, grad: Tensor) -> Tensor:

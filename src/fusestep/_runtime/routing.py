@@ -1,7 +1,6 @@
 """Decides where each entry of a plan goes. C has chosen those that kernels take, and `route_of` places the others."""
 
 from enum import IntEnum, auto
-from typing import Any
 
 from torch import Tensor
 
@@ -11,13 +10,14 @@ from fusestep._compiler.passes.scaling import Pass, with_passes
 from fusestep._native import Entry, Path, Plan, Reason
 from fusestep._runtime import pytorch_step
 from fusestep._runtime.device_support import is_on_host, suits_foreach
-from fusestep._runtime.program import Arguments, likeness_of
+from fusestep._runtime.program import Arguments, grouped
 
 
 class Route(IntEnum):
     """A way to update entries. They run in this order."""
 
-    MATRICES = auto()  # two plans around a function of matrices. They come first, since that may raise
+    TOTALS = auto()  # sums over the entries of REDUCTIONS, before anything is written
+    MATRICES = auto()  # two plans around a function of matrices. They write first, since that may raise
     KERNEL = auto()  # one pass over the elements, on the CPU or a GPU
     REDUCTIONS = auto()  # several passes: on kernels for the entries that C chose, and else as PyTorch operations
     PYTORCH = auto()  # PyTorch's own step
@@ -62,10 +62,4 @@ def route(plan: Plan, arguments: Arguments) -> dict[Route, list[Entry]]:
     if plan.matrix_count:
         others = {entry.position for entry in entries}
         entries = [entry for entry in plan.entries() if entry.graph.matrix_calls or entry.position in others]
-    routes: dict[Route, list[Entry]] = {}
-    known: dict[Any, list[Entry]] = {}  # where each kind of entry goes
-    for entry in entries:
-        if (kind := likeness_of(entry)) not in known:
-            known[kind] = routes.setdefault(route_of(entry, arguments, plan.flagged_count > 1), [])
-        known[kind].append(entry)
-    return routes
+    return grouped(entries, lambda entry: route_of(entry, arguments, plan.flagged_count > 1))

@@ -1,6 +1,9 @@
-"""One step, from its plan to the last write. Whatever can be refused, skipped or fail to compile comes first."""
+"""One step, from its plan to the last write. Whatever can be refused, skipped or fail to compile comes first.
 
-from collections.abc import Callable
+Its program has two halves. The stages that update are compiled only once those that measure have run, since the norm
+decides whether the step is taken, whether it makes state, and which passes its kernels need.
+"""
+
 from functools import partial
 
 import torch
@@ -15,12 +18,12 @@ from fusestep._runtime import execution, group_state, pytorch_step, sparse
 from fusestep._runtime.device_support import has_gpu_kernels, is_captured
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.groups import Groups
-from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, measure
+from fusestep._runtime.measuring import NO_RESULT, StepResult, is_set, norm_stages, result_of
 from fusestep._runtime.norms import CPU, Norm, make, shared_path
 from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import plan_alone
-from fusestep._runtime.program import Arguments, Stage, likeness_of
+from fusestep._runtime.program import Arguments, Stage, likeness_of, run_program
 from fusestep._runtime.routing import Route, route
 from fusestep._runtime.state.allocation import ensure_state, unpack_foreign_loads
 from fusestep._runtime.state.store import Counters, States
@@ -45,16 +48,18 @@ def step(
     """
     ranks = None if default_process_group() is None else sharding.localize(plan, options, groups, rule)
     group_rule = rule if rule and rule.group_slots else None
-    if plan.is_on_host and options.statistics and not ranks and not copies:
-        # With nothing to decide between the stages, C runs them in one call. An unusual norm stops it before it writes.
-        order = options.order if options.measures else None
+    result, passes, order = NO_RESULT, options.passes, options.measured_order
+
+    # Usually there is nothing to decide between the stages, and C gets them all at once. An unusual norm stops it.
+    if plan.is_on_host and (known := options.statistics) and not ranks and not copies:
         after = partial(group_state.after_step, group_rule, groups) if group_rule else None
-        known = options.statistics
-        norm = on_host.run(plan, options.passes, known if options.passes else (), order, options.largest_norm, after)
+        norm = on_host.run(plan, passes, known if passes else (), order, options.largest_norm, after)
         if plan.has_written:
             measured = None if norm is None else make(Norm, (norm, NORM_DTYPES[plan.gradient_dtypes], CPU, None, None))
-            return make(StepResult, (known, measured))
+            usual: StepResult = make(StepResult, (known, measured))
+            return usual
 
+    # Validate.
     if group_rule:
         group_state.prepare(group_rule, groups)
     if plan.flagged_count:  # C vouches for all other entries
@@ -65,9 +70,11 @@ def step(
         if options.measures and not options.passes & Pass.STORE_UNSCALED:  # unscaling needs them uncoalesced
             sparse.coalesce_once(plan)
 
-    result, passes = NO_RESULT, options.passes
+    # Measure, and decide.
     if options is not PLAIN:
-        result = (copies.measure if copies else measure)(plan, options, groups, ranks)
+        gradients = copies.with_device_gradients(plan) if copies else plan
+        measured = run_program(gradients, norm_stages(gradients, order, ranks))
+        result = result_of(measured, gradients, options, groups, for_host=bool(copies or plan.devices & devices.HOST))
         if options.may_skip:
             if _device_can_skip(plan, groups, result.statistics):
                 passes |= Pass.SKIP
@@ -81,19 +88,20 @@ def step(
         if passes & Pass.CLIP and _factor_may_be_tiny(result.statistics):
             passes |= Pass.SPLIT_FACTOR
 
+    # Make state, compile and update.
     shared = result.statistics if passes else ()
     with ensure_state(plan, groups, states, counters) as first_steps:
         _load_second_step(first_steps, plan, passes, shared)
-        last: list[Callable[[], None]] = []
+        last: list[Stage] = []
         # A GPU's kernel that fails its check hands its entries back later than this.
         if passes & Pass.STORE_UNSCALED and (plan.flagged_count or plan.matrix_count or plan.devices > devices.HOST):
-            last.append(partial(_unscale_other_gradients, plan, groups, result.statistics, passes))
+            last.append(Stage(partial(_unscale_other_gradients, plan, groups, result.statistics, passes)))
         if group_rule:
-            last.append(partial(group_state.advance, group_rule, groups, plan, result.statistics.skips()))
+            last.append(Stage(partial(group_state.advance, group_rule, groups, plan, result.statistics.skips())))
         if ranks:
-            last.append(partial(ranks.bump_versions, plan))
-        parts = copies.parts_of(plan) if copies else ()
-        execution.run(plan, passes, shared, groups, then=list(map(Stage, last)), parts=parts)
+            last.append(Stage(partial(ranks.bump_versions, plan)))
+        parts = list(copies.parts_of(plan, Arguments(passes, shared, groups))) if copies else ()
+        execution.run(plan, passes, shared, groups, then=last, parts=parts)
     return result
 
 

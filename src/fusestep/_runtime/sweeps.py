@@ -1,10 +1,11 @@
 """Runs the entries whose graphs have reductions, and so take several sweeps.
 
-A *total* is a sum over all entries, and each entry contributes one *term* to it. A stage that writes nothing finds the
-terms first. The stage that updates the entries then reads the totals.
+A *total* is a sum over all entries, and each entry contributes one *term* to it. Stages that write nothing find the
+terms first. Those that update the entries then read the totals.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,11 +14,13 @@ from torch import Tensor
 
 from fusestep._backends.aten import sweeps as on_operations
 from fusestep._backends.table import backends_of
+from fusestep._compiler.ir import Op
 from fusestep._compiler.passes.scaling import Pass
 from fusestep._compiler.schedule import Schedule, Temporary
-from fusestep._native import Entry, Number, Plan
+from fusestep._native import Entry, Plan
 from fusestep._runtime.distributed import reductions
-from fusestep._runtime.program import Batch, Stage
+from fusestep._runtime.distributed.collectives import Peers
+from fusestep._runtime.program import Arguments, Batch, Stage, run_program
 
 
 class Sweeps(Protocol):
@@ -46,16 +49,20 @@ class Sweeps(Protocol):
 
 
 def build(batch: Batch) -> Iterator[Stage]:
-    """Compiles a plan's scheduled entries, and the batch's, which no kernel takes. Totals go to `plan.totals`."""
-    plan, (passes, shared, _), others = batch
-    if counts := {len(graph.totals) for graph in plan.scheduled_graphs()} - {0}:
-        _check_totals(counts, others)
-        yield Stage(partial(_sum_terms, plan, _sweeps_of(plan, others, passes, shared, True)), False, is_early=True)
-    yield Stage(partial(_run, plan, _sweeps_of(plan, others, passes, shared, False)))
+    """Yields the stages that update a plan's scheduled entries, and the batch's, which no kernel takes."""
+    return _stages(batch.plan, _compiled(batch, of_terms=False), writes=True)
+
+
+def build_totals(batch: Batch) -> Iterator[Stage]:
+    """Yields the stages that sum over the same entries, into `plan.totals`."""
+    if counts := {len(graph.totals) for graph in batch.plan.scheduled_graphs()} - {0}:
+        _check_totals(counts, batch.entries)
+        yield from _stages(batch.plan, parts := _compiled(batch, of_terms=True), writes=False)
+        yield Stage(partial(_sum_terms, batch.plan, parts), writes=False)
 
 
 def _sum_terms(plan: Plan, parts: list[Sweeps]) -> None:
-    terms = _terms_of(plan, parts)
+    terms = _in_order(parts)
     plan.totals = terms.cumsum(0)[-1] if terms.is_cpu else terms.sum(0)  # a CPU's `sum` may vary with its threads
 
 
@@ -71,11 +78,12 @@ def _check_totals(counts: set[int], others: list[Entry]) -> None:
 
 def terms_of(plan: Plan) -> Tensor:
     """Returns a row for each entry, in the plan's order, with its term of each total. It writes nothing."""
-    return _terms_of(plan, _sweeps_of(plan, plan.flagged(), 0, (), True))
+    parts = _compiled(Batch(plan, Arguments(), plan.flagged()), of_terms=True)
+    run_program(plan, list(_stages(plan, parts, writes=False)))
+    return _in_order(parts)
 
 
-def _terms_of(plan: Plan, parts: list[Sweeps]) -> Tensor:
-    _run(plan, parts)
+def _in_order(parts: list[Sweeps]) -> Tensor:
     first, *rest = (part.terms for part in parts)
     rows: Tensor = torch.cat([first, *(terms.to(first) for terms in rest)]) if rest else first
     positions = [position for part in parts for position in part.positions]
@@ -84,9 +92,8 @@ def _terms_of(plan: Plan, parts: list[Sweeps]) -> Tensor:
     return rows[torch.tensor(positions, device="cpu").argsort().to(rows.device, non_blocking=True)]
 
 
-def _sweeps_of(
-    plan: Plan, others: list[Entry], passes: int, shared: tuple[Number, ...], of_terms: bool
-) -> list[Sweeps]:
+def _compiled(batch: Batch, of_terms: bool) -> list[Sweeps]:
+    plan, (passes, shared, _), others = batch
     wholes = [param.shape for param in plan.params_and_gradients()[0]] if reductions.spans_ranks(plan) else None
     kernels = backends_of(plan.scheduled_devices)
     parts: list[Sweeps] = [
@@ -97,24 +104,28 @@ def _sweeps_of(
     return parts
 
 
-def _run(plan: Plan, parts: list[Sweeps]) -> None:
+def _stages(plan: Plan, parts: list[Sweeps], writes: bool) -> Iterator[Stage]:
+    """Yields one stage for all sweeps. Ranks need one for each sweep, and all-reduces after those that span them."""
     if not reductions.spans_ranks(plan):
-        for part in parts:
-            part.run(None, plan.totals)
+        yield Stage(partial(_run, plan, parts, None), writes)
         return
-    # Ranks go from sweep to sweep together, and in between complete the reductions that span them.
     params = plan.params_and_gradients()[0]
     entries = {
-        position: (part, index, schedule)
+        position: (part, index, schedule.sweeps)
         for part in parts
         for index, (position, schedule) in enumerate(zip(part.positions, part.schedules, strict=True))
     }
-    for number in range(max(len(schedule.sweeps) for _, _, schedule in entries.values())):
-        for part in parts:
-            part.run(number, plan.totals)
-        reductions.complete(
-            reductions.LocalResult(part.values_of(index, temporary), temporary.op, groups)
-            for position, (part, index, schedule) in sorted(entries.items())
-            for sweep in schedule.sweeps[number : number + 1]
-            for temporary, groups in reductions.spanning_ranks(sweep, params[position])
-        )
+    for number in range(max(len(sweeps) for _, _, sweeps in entries.values())):
+        yield Stage(partial(_run, plan, parts, number), writes)
+        # All sums of a process group share one all-reduce, as do all maxima.
+        exchanges: dict[tuple[Peers, bool], list[Callable[[], Tensor]]] = defaultdict(list)
+        for position, (part, index, sweeps) in sorted(entries.items()):
+            for temporary, peers in reductions.spanning_ranks(sweeps[number : number + 1], params[position]):
+                exchanges[peers, temporary.op is Op.AMAX].append(partial(part.values_of, index, temporary))
+        for (peers, is_maximum), results in exchanges.items():
+            yield Stage(partial(reductions.complete, peers, is_maximum, results), writes=False)
+
+
+def _run(plan: Plan, parts: list[Sweeps], number: int | None) -> None:
+    for part in parts:
+        part.run(number, plan.totals)

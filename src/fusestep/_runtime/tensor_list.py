@@ -15,6 +15,7 @@ from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.norms import Norm, gradient_norm
 from fusestep._runtime.planning import plan_lists, signature_of
+from fusestep._runtime.program import run_program
 from fusestep._torch_internals.tensors import is_immutable_zero, stored_values
 
 
@@ -58,7 +59,10 @@ class TensorList:
 
     def total_norm(self, order: float) -> Norm:
         """Returns the norm of the tensors, together with their parts on other ranks."""
-        return self.ranks.gradient_norm(self.plan, order) if self.ranks else gradient_norm(self.plan, order)
+        if not self.ranks:
+            return gradient_norm(self.plan, order)
+        norm: Norm = run_program(self.plan, self.ranks.norm_stages(self.plan, order))
+        return norm
 
     def presented(self, norm: Tensor) -> Tensor:
         """Returns a norm in the form that PyTorch gives it for these tensors."""

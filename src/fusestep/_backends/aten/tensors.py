@@ -88,13 +88,18 @@ def buckets(lists: Lists) -> Iterator[Lists]:
         pieces = [piece for entry in zip(*lists, strict=True) for piece in _pieces(entry, limit)]
         lists = [list(tensors) for tensors in zip(*pieces, strict=True)]
         sizes = [tensor.numel() for tensor in lists[0]]
+    return ([tensors[run] for tensors in lists] for run in runs_within(sizes, limit))
+
+
+def runs_within(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Cuts a list into runs whose sizes add up to at most `limit`, unless one item alone is larger."""
     start = filled = 0
-    for entry, size in enumerate(sizes):
+    for at, size in enumerate(sizes):
         filled += size
-        if filled > limit and entry > start:
-            yield [tensors[start:entry] for tensors in lists]
-            start, filled = entry, size
-    yield [tensors[start:] for tensors in lists]
+        if filled > limit and at > start:
+            yield slice(start, at)
+            start, filled = at, size
+    yield slice(start, None)
 
 
 def _pieces(entry: Sequence[Tensor], limit: int) -> Iterator[Sequence[Tensor]]:

@@ -1,18 +1,16 @@
 """Brings each sharded matrix whole to one rank, which calls the function and sends the shards of the result back."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusestep._compiler.ir import Graph
-from fusestep._compiler.passes.matrix_calls import Buffers
 from fusestep._runtime.distributed.collectives import Peers, sharded_dims
 from fusestep._runtime.distributed.shards import Layout, is_distributed, layouts_of, wrap_as_dtensor
-
-Replace = Callable[[Sequence[Tensor]], None]  # overwrites stacks of whole tensors with a function's results
 
 
 class Stack(NamedTuple):
@@ -67,20 +65,46 @@ class Exchange:
         self.shapes = [
             [(count, *stack.local_shape) for stack, count in zip(stacks, share, strict=True)] for share in self.shares
         ]
+        self.wholes: list[list[Tensor]] = []  # from `gather` to `scatter`: for each stack, one for each buffer
 
     def places_in(self, buffer: Tensor) -> list[Tensor]:
         """Returns the place of each tensor's shard, stack after stack."""
         return [shard for parts in _parts(buffer, self.shapes) for part in parts for shard in part]
 
-    def run(self, functions: Sequence[Replace], buffers: Tensor, place: Buffers) -> None:
-        """Calls each stack's function on whole tensors. `buffers` has a row for each of its inputs or results."""
+    def gather(self, buffers: Tensor, inputs: int) -> None:
+        """Makes `wholes` of the first buffers, with one all-to-all for each. The others only get room for results."""
         if _has_owners(self.layout):
-            self._on_owners(functions, buffers, place)
-        else:
-            self._on_all_ranks(functions, buffers, place)
+            peers, inboxes, shards, sent, received = self._mail_for(buffers)
+            for local, inbox in zip(buffers[:inputs], inboxes, strict=False):
+                peers.all_to_all(inbox, local[: sum(sent)], received, sent)
+            self.wholes += ([torch.cat(pieces, axis) for pieces in parts] for axis, *parts in shards)
+            return
+        # With any other sharding, such as FSDP's beside tensor parallelism, each rank gathers and computes all.
+        for stack, *parts in zip(self.stacks, *(_parts(buffer, self.shapes) for buffer in buffers), strict=True):
+            wholes = [self._gathered(part, stack.shape) for (part,) in parts[:inputs]]
+            self.wholes.append(wholes + [torch.empty_like(wholes[0]) for _ in parts[inputs:]])
 
-    def _on_owners(self, functions: Sequence[Replace], buffers: Tensor, place: Buffers) -> None:
-        """Sends the shards to their owners and back: one all-to-all for each input and result, for all matrices."""
+    def scatter(self, buffers: Tensor, outputs: int) -> None:
+        """Puts this rank's shards of the first `wholes` into the buffers, and frees those."""
+        if _has_owners(self.layout):
+            peers, outboxes, shards, sent, received = self._mail_for(buffers[:outputs])
+            for wholes, (axis, *parts) in zip(self.wholes, shards, strict=True):
+                for whole, pieces in zip(wholes, parts, strict=False):
+                    torch.split_with_sizes_copy(whole, [piece.size(axis) for piece in pieces], axis, out=pieces)
+            for local, outbox in zip(buffers, outboxes, strict=False):
+                peers.all_to_all(local[: sum(sent)], outbox, sent, received)
+        else:
+            for buffer, *stacks in zip(buffers[:outputs], *self.wholes, strict=False):
+                for shard, result in zip(self.places_in(buffer), chain(*stacks), strict=True):
+                    sharded = torch.distributed.tensor.distribute_tensor(result, *self.layout, src_data_rank=None)
+                    shard.copy_(sharded.to_local())
+        self.wholes.clear()
+
+    def _mail_for(self, buffers: Tensor) -> tuple[Peers, Tensor, Iterator[Any], list[int], list[int]]:
+        """Returns the process group, and for each buffer room for all ranks' shards of this rank's matrices.
+
+        Then come each stack's sharded axis with its views of that room, and the lengths sent to and from each rank.
+        """
         (mesh_dim,) = sharded_dims(self.layout)
         peers, dim = Peers.along(self.layout[0], mesh_dim), self.layout[1][mesh_dim].dim
         ranks, owned = peers.group.size(), list(zip(self.stacks, self.shares[peers.group.rank()], strict=True))
@@ -88,29 +112,8 @@ class Exchange:
             [(count, *_chunk_shape(stack.shape, dim, rank, ranks)) for stack, count in owned] for rank in range(ranks)
         ]
         sent, received = ([sum(map(math.prod, row)) for row in table] for table in (self.shapes, shapes))
-        pairs = list(zip(buffers[:, : sum(sent)], buffers.new_empty(len(buffers), sum(received)), strict=True))
-        for local, inbox in pairs[: place.inputs]:
-            peers.all_to_all(inbox, local, received, sent)
-        parts = [_parts(inbox, shapes) for _, inbox in pairs]
-        for stack, replace, *shards in zip(self.stacks, functions, *parts, strict=True):
-            axis = 1 + dim % len(stack.shape)
-            replace(wholes := [torch.cat(pieces, axis) for pieces in shards])
-            for whole, pieces in zip(wholes[: place.outputs], shards, strict=False):
-                torch.split_with_sizes_copy(whole, [piece.size(axis) for piece in pieces], axis, out=pieces)
-        for local, inbox in pairs[: place.outputs]:
-            peers.all_to_all(local, inbox, sent, received)
-
-    def _on_all_ranks(self, functions: Sequence[Replace], buffers: Tensor, place: Buffers) -> None:
-        """For any other sharding, such as FSDP's beside tensor parallelism: each rank gathers and computes all."""
-        parts = [_parts(buffer, self.shapes) for buffer in buffers]
-        for stack, replace, *lists in zip(self.stacks, functions, *parts, strict=True):
-            shards = [part for (part,) in lists]
-            wholes = [self._gathered(part, stack.shape) for part in shards[: place.inputs]]
-            replace(wholes := wholes + [torch.empty_like(wholes[0]) for _ in shards[place.inputs :]])
-            for part, results in zip(shards[: place.outputs], wholes, strict=False):
-                for shard, result in zip(part, results, strict=True):
-                    sharded = torch.distributed.tensor.distribute_tensor(result, *self.layout, src_data_rank=None)
-                    shard.copy_(sharded.to_local())
+        room, axes = buffers.new_empty(len(buffers), sum(received)), [1 + dim % len(x.shape) for x in self.stacks]
+        return peers, room, zip(axes, *(_parts(row, shapes) for row in room), strict=True), sent, received
 
     def _gathered(self, shards: Tensor, shape: torch.Size) -> Tensor:
         on_mesh = shards.to(self.layout[0].device_type)

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten.norm import scaled_norm
-from fusestep._backends.dtypes import widest_dtype
-from fusestep._native import Number, Plan
+from fusestep._backends.dtypes import working_dtype
+from fusestep._native import Plan
 from fusestep._runtime.device_support import is_on_host
 from fusestep._runtime.distributed.collectives import Peers, raise_if
 from fusestep._runtime.distributed.shards import Layout, layouts_of, placement_error
-from fusestep._runtime.norms import Norm, as_widest, each_once, gradient_norm, norm_of, probe_of, shared_path
+from fusestep._runtime.norms import CPU, Norm, as_widest, each_once, gradient_norm, norm_of, probe_of, shared_path
+from fusestep._runtime.program import Stage
 from fusestep._torch_internals.tensors import increment_versions, sharding_placements
 
 Measure = Callable[[float], Norm]  # takes an order
+Span = dict[int, bool]  # for each kind that spans a process group, whether its ranks hold different parts
 
 _REPLICA_TOLERANCE = 2.0**-8  # by which norms of one gradient may differ, where its kernels are not deterministic
 _NOT_REPLICAS = (
@@ -38,6 +40,10 @@ class Ranks:
     uses_norm = True  # or all that matters is whether it is finite
     has_gpu_collectives = False  # the update exchanges sums or matrices, which a GPU's skip flag does not stop
 
+    # A norm's stages hand these on: a norm for each kind, a probe for each, and whether plain tensors are no replicas.
+    _values: Tensor
+    _dtype: torch.dtype
+
     def __init__(self, tensors: Sequence[Tensor], partition: Peers | None = None) -> None:
         self.tensors, self.partition = tensors, partition
         self.layouts = layouts = layouts_of(tensors)
@@ -49,10 +55,21 @@ class Ranks:
         errors = ((kind, placement_error(kind, may_be_partial)) for kind in self.kinds)
         return next(((self.layouts.index(kind), error) for kind, error in errors if error), None)
 
-    def gradient_norm(self, plan: Plan, order: float) -> Norm:
-        """Returns the norm of a plan's local gradients together with the other ranks'. All ranks must call this."""
+    def norm_stages(self, plan: Plan, order: float) -> list[Stage]:
+        """Returns the stages that take the norm of all ranks' gradients. All ranks must run them."""
         if not order > 0:
             raise ValueError(f"norm_type must be positive for tensors that are spread over ranks, but is {order}")
+        groups = {} if self.is_alone else self._groups()
+        device = next((peers.device for peers in groups), self.tensors[0].device if self.tensors else CPU)
+        spans = list(groups.values())
+        actions: list[Callable[[], object]] = [
+            partial(self._measure, plan, order, device),
+            *(partial(self._all_reduce, peers, order, *spans[at:]) for at, peers in enumerate(groups)),
+            partial(self._whole_norm, order),
+        ]
+        return [Stage(action, writes=False) for action in actions]
+
+    def _measure(self, plan: Plan, order: float, device: torch.device) -> None:
         measures: list[Measure] = [partial(gradient_norm, plan)]
         if len(self.kinds) > 1:
             parts: dict[Layout, list[Tensor]] = {kind: [] for kind in self.kinds}
@@ -62,18 +79,34 @@ class Ranks:
             measures = [partial(norm_of, part, path=shared_path(entries)) for part in parts.values()]
         norms = [measure(order) for measure in measures]
         probes = [probe_of(norm, order, measure) for norm, measure in zip(norms, measures, strict=True)]
+        values = *(norm.value for norm in norms), *probes, 0.0
+        self._values = torch.stack([as_widest(value, device) for value in values])
+        self._dtype = working_dtype(norm.dtype for norm in norms)
 
-        values = [norm.value for norm in norms] + probes
-        table = self._share(values, order)
-        value, probe = scaled_norm(table[: len(norms)], order), table[len(norms) : -1].amax()
-        dtype = torch.float64 if any(norm.dtype is torch.float64 for norm in norms) else torch.float32
-        device = self.tensors[0].device if self.tensors else table.device
+    def _all_reduce(self, peers: Peers, order: float, is_split: Span, *later: Span) -> None:
+        # Each rank fills a row of its own, so the sum is exact, and all ranks go on from the same bits.
+        rows = torch.zeros(peers.group.size(), len(self._values), dtype=self._values.dtype, device=peers.device)
+        rows[peers.group.rank()] = self._values
+        rows = peers.sum(rows)
+        merged = rows.amax(0)  # replicas agree, unless one has no gradient or a bad one
+        for place in range(len(self.kinds)):
+            if is_split.get(place):
+                merged[place] = scaled_norm(rows[:, place], order)
+            elif place not in is_split and any(span.get(place) for span in later):
+                merged[place] = self._values[place]  # it is still in parts, which this group need not line up with
         if self._has_replicas(order):
-            raise_if(table[-1].to(device) != 0, _NOT_REPLICAS)
-        value, probe = (x.to(widest_dtype(device)).to(device) for x in (value, probe))
-        return (
-            Norm(value.item(), dtype, device, probe.item()) if is_on_host(value) else Norm(value, dtype, device, probe)
-        )
+            merged[-1] += _disagree(rows[:, self.kinds.index(None)])
+        self._values = merged
+
+    def _whole_norm(self, order: float) -> Norm:
+        values, count = self._values, len(self.kinds)
+        device = self.tensors[0].device if self.tensors else values.device
+        if self._has_replicas(order):
+            raise_if(values[-1].to(device) != 0, _NOT_REPLICAS)
+        value, probe = (as_widest(x, device) for x in (scaled_norm(values[:count], order), values[count:-1].amax()))
+        if is_on_host(value):
+            return Norm(value.item(), self._dtype, device, probe.item())
+        return Norm(value, self._dtype, device, probe)
 
     def replicated(self, norm: Tensor) -> Tensor:
         """Returns a norm as PyTorch would: as a DTensor."""
@@ -89,37 +122,9 @@ class Ranks:
         """Returns whether the result relies on plain tensors being the same on all ranks."""
         return None in self.kinds and len(self.kinds) > 1 and self.uses_norm and order != math.inf
 
-    def _share(self, values: list[Number], order: float) -> Tensor:
-        """Returns the values over all ranks, given this rank's: a norm for each kind, and then a probe for each.
-
-        One more value follows, which is not 0 if plain tensors turn out to be no replicas.
-        """
-        groups = {} if self.is_alone else self._groups()
-        device = next((peers.device for peers in groups), self.tensors[0].device if self.tensors else "cpu")
-        mine = torch.stack([as_widest(value, torch.device(device)) for value in (*values, 0.0)])
-        for peers in list(groups):
-            is_split = groups.pop(peers)
-            # Each rank fills a row of its own, so the sum is exact, and all ranks go on from the same bits.
-            rows = torch.zeros(peers.group.size(), len(mine), dtype=mine.dtype, device=peers.device)
-            rows[peers.group.rank()] = mine
-            rows = peers.sum(rows)
-            merged = rows.amax(0)  # replicas agree, unless one has no gradient or a bad one
-            for place in range(len(self.kinds)):
-                if is_split.get(place):
-                    merged[place] = scaled_norm(rows[:, place], order)
-                elif place not in is_split and any(later.get(place) for later in groups.values()):
-                    merged[place] = mine[place]  # it is still in parts, which this group need not line up with
-            if self._has_replicas(order):
-                merged[-1] += _disagree(rows[:, self.kinds.index(None)])
-            mine = merged
-        return mine
-
-    def _groups(self) -> dict[Peers, dict[int, bool]]:
-        """Returns for each group, and each kind that spans it, whether the ranks hold different parts.
-
-        Smaller meshes come first, so that their norms are whole before they reach the ranks outside them.
-        """
-        groups: dict[Peers, dict[int, bool]] = {}
+    def _groups(self) -> dict[Peers, Span]:
+        """Returns the process groups. Smaller meshes come first, so that their norms are whole before they go on."""
+        groups: dict[Peers, Span] = {}
         meshes = [(place, *kind) for place, kind in enumerate(self.kinds) if kind]
         for place, mesh, placements in sorted(meshes, key=lambda entry: entry[1].size()):
             if mesh.get_coordinate() is not None:

@@ -1,28 +1,19 @@
 """Completes a sweep's reductions over the ranks that hold other parts of the same tensors."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep._compiler.frontend.slots import Reduced
-from fusestep._compiler.ir import REDUCTIONS, Op
+from fusestep._compiler.ir import REDUCTIONS
 from fusestep._compiler.schedule import Sweep, Temporary
 from fusestep._native import Plan
-from fusestep._runtime.distributed.collectives import Peers
+from fusestep._runtime.distributed.collectives import Peers, sharded_dims
 from fusestep._runtime.distributed.shards import Layout, any_sharded, is_distributed, layouts_of, wrap_as_dtensor
 from fusestep._torch_internals.tensors import sharded_along, sharding_placements
-
-
-class LocalResult(NamedTuple):
-    """One rank's result of a reduction."""
-
-    values: Tensor
-    op: Op
-    groups: list[Peers]  # the process groups over which the reduced dimensions are sharded
 
 
 def spans_ranks(plan: Plan) -> bool:
@@ -30,33 +21,24 @@ def spans_ranks(plan: Plan) -> bool:
     return is_distributed() and any_sharded(plan.params_and_gradients()[0])
 
 
-def spanning_ranks(sweep: Sweep, param: Tensor) -> Iterator[tuple[Temporary, list[Peers]]]:
-    """Gives each of a sweep's reductions that runs along a sharded dimension, with its process groups."""
-    (layout,), ndim = layouts_of([param]), param.dim()
-    if layout is None or (mesh := layout[0]).get_coordinate() is None:
-        return
-    for _, temporary, is_written in sweep.accesses():
-        reduced = sweep.domain.without(temporary.domain) if is_written and temporary.op in REDUCTIONS else 0
-        groups = [
-            Peers.along(mesh, mesh_dim)
-            for mesh_dim, placement in enumerate(layout[1])
-            if type(placement) in sharding_placements() and reduced >> ndim - 1 - placement.dim % ndim & 1
-        ]
-        if groups:
-            yield temporary, groups
+def spanning_ranks(sweeps: Sequence[Sweep], param: Tensor) -> Iterator[tuple[Temporary, Peers]]:
+    """Gives each reduction that runs along a sharded dimension, once for each process group that shares it."""
+    layout: Any = layouts_of([param])[0]
+    ndim, mesh_dims = param.dim(), sharded_dims(layout)
+    for sweep in sweeps:
+        for _, temporary, is_written in sweep.accesses():
+            for mesh_dim in mesh_dims if is_written and temporary.op in REDUCTIONS else ():
+                if sweep.domain.without(temporary.domain) >> ndim - 1 - layout[1][mesh_dim].dim % ndim & 1:
+                    yield temporary, Peers.along(layout[0], mesh_dim)
 
 
-def complete(results: Iterable[LocalResult]) -> None:
-    """Replaces local results with whole ones. All sums of a process group share one all-reduce, as do all maxima."""
-    batches: dict[tuple[Peers, bool], list[Tensor]] = defaultdict(list)
-    for values, op, groups in results:
-        for peers in groups:
-            batches[peers, op is Op.AMAX].append(values)
-    for (peers, is_maximum), tensors in batches.items():
-        joined = torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors])
-        joined = (_maximum_over(peers, joined) if is_maximum else peers.sum(joined)).to(joined.device)
-        for tensor, whole in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
-            tensor.copy_(whole.view_as(tensor))
+def complete(peers: Peers, is_maximum: bool, results: list[Callable[[], Tensor]]) -> None:
+    """Replaces this rank's sums or maxima with whole ones, in one all-reduce. `results` give their memory."""
+    tensors = [result() for result in results]
+    joined = torch.cat([tensor.flatten().to(tensors[0].device) for tensor in tensors])
+    joined = (_maximum_over(peers, joined) if is_maximum else peers.sum(joined)).to(joined.device)
+    for tensor, whole in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(whole.view_as(tensor))
 
 
 def _maximum_over(peers: Peers, values: Tensor) -> Tensor:

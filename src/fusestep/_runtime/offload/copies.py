@@ -1,23 +1,19 @@
 """One step's copies. A bucket is stepped while the later ones come from the device, and the earlier ones go back."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from torch import Tensor
 
-from fusestep._compiler.passes.scaling import Statistics
 from fusestep._native import Plan
-from fusestep._runtime.distributed.ranks import Ranks
 from fusestep._runtime.distributed.reductions import spans_ranks
 from fusestep._runtime.distributed.shards import local_part
-from fusestep._runtime.groups import Groups
-from fusestep._runtime.measuring import StepResult, measure
 from fusestep._runtime.offload import lanes
 from fusestep._runtime.offload.twins import Twin
-from fusestep._runtime.options import StepOptions
 from fusestep._runtime.planning import revise
-from fusestep._runtime.program import Part, Stage
+from fusestep._runtime.program import Arguments, Nested, Stage, Work
 from fusestep._torch_internals.tensors import increment_versions
 
 BUCKET = 32 << 20  # bytes of weights, unless one tensor has more
@@ -65,8 +61,8 @@ class Copies:
         for bucket in self._buckets:
             bucket.arrival.hold_host()
 
-    def measure(self, plan: Plan, options: StepOptions, groups: Groups, ranks: Ranks | None) -> StepResult:
-        """Takes the norm from the gradients on the device, so that the first bucket need not wait for the last copy."""
+    def with_device_gradients(self, plan: Plan) -> Plan:
+        """Returns the plan to take the norm from, so that the first bucket need not wait for the last copy."""
         if self._gradients:
             twins = {id(twin.stand_in): twin for bucket in self._buckets for twin in bucket.twins}
             changes = [
@@ -75,24 +71,25 @@ class Copies:
                 if (key := id(entry.param)) in self._gradients
             ]
             revise(plan := plan.select(list(range(plan.size))), changes)  # type: ignore[arg-type]
-        result = measure(plan, options, groups, ranks)
-        return result._replace(statistics=Statistics(*map(float, result.statistics)))  # for the host's kernels
+        return plan
 
-    def parts_of(self, plan: Plan) -> list[Part]:
+    def parts_of(self, plan: Plan, arguments: Arguments) -> Iterator[Work]:
         """Splits a plan by bucket. Each part waits for its tensors, is stepped, and sends its weights back."""
+        for part, buckets in self._split(plan):
+            yield Stage(partial(self._begin, buckets), writes=False)
+            yield Nested(part, arguments)
+            yield Stage(partial(self._send_back, buckets), writes=False)
+
+    def _split(self, plan: Plan) -> list[tuple[Plan, list[_Bucket]]]:
         scheduled = plan.scheduled_graphs()
         # Sums over all tensors, stacks of matrices and collectives each take their entries together.
         if plan.matrix_count or any(graph.totals for graph in scheduled) or (scheduled and spans_ranks(plan)):
-            return [self._part(plan, self._buckets)]
+            return [(plan, self._buckets)]
         number_of = {id(twin.stand_in): n for n, bucket in enumerate(self._buckets) for twin in bucket.twins}
         positions: dict[int, list[int]] = defaultdict(list)
         for position, param in enumerate(plan.params_and_gradients()[0]):
             positions[number_of.get(id(param), -1)].append(position)  # those with no twin wait for nothing
-        return [self._part(plan.select(positions[n]), self._buckets[max(n, 0) : n + 1]) for n in sorted(positions)]
-
-    def _part(self, plan: Plan, buckets: list[_Bucket]) -> Part:
-        before, after = (Stage(partial(action, buckets), writes=False) for action in (self._begin, self._send_back))
-        return Part(before, plan, after)
+        return [(plan.select(positions[n]), self._buckets[max(n, 0) : n + 1]) for n in sorted(positions)]
 
     def begin(self) -> None:
         """Prepares for another package's step. It may write any twin, and keep a gradient until the next step."""

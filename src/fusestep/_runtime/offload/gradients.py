@@ -129,7 +129,7 @@ class _InFlight:
 
     def release_gradients(self, kept_bytes: int = 0) -> None:
         """Frees the oldest gradients on the device. Its allocator may hand their memory to the very next operation."""
-        with self._lock:
+        with Uninterrupted(), self._lock:  # or the lock could stay held, and the count go wrong
             while self._queue and (self._bytes > kept_bytes or not kept_bytes):
                 self._queue[0][1].hold_device()
                 self._bytes -= self._queue.popleft()[0].nbytes

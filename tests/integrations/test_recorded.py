@@ -4,9 +4,13 @@ import copy
 import ctypes
 import gc
 import io
+import itertools
+import operator
 import pickle
 import random
 import re
+import sys
+import threading
 import weakref
 from functools import partial
 
@@ -338,7 +342,8 @@ REFUSED = {
     },
     "calls randn_like": {"update": _noisy},
     "random numbers": {"rate": lambda *_: random.random()},
-    "depends on which others": {"rate": lambda self, group, *_: 1 / group["params"].__len__()},
+    "calls uniform": {"rate": lambda *_: torch.empty((), device="cpu").uniform_().item()},
+    "depends on which others": {"rate": lambda self, group, *_: 1 / operator.length_hint(group["params"])},
     "adds up the elements of different": {"update": _from_a_neighbour},
     "share memory": {"update": _aliasing},
     "outside its parameters' state": {"update": _keeping},
@@ -387,7 +392,18 @@ def _by_count(self, group, param, step):
     return 1 / count if step > 3 else 0.1
 
 
+def _share_of(items):
+    return 1 / len(items)
+
+
+def _by_a_zipped_count(self, group, param, step):
+    places = {id(other): at for at, other in zip(itertools.count(), group["params"])}
+    return 0.01 if step > 3 and places[id(param)] == 7 else 0.1
+
+
 LATE = {
+    "a helper's argument": lambda self, group, param, step: (0.1, _share_of(group["params"]))[step > 3],
+    "a zipped count": _by_a_zipped_count,
     "a position": _by_position,
     "a length": lambda self, group, param, step: 1 / len(group["params"]) if step > 3 else 0.1,
     "a count": _by_count,
@@ -401,7 +417,49 @@ def test_code_that_may_come_to_depend_on_all_parameters_sees_them_all(name):
     ours, theirs = pair(variant(rate=LATE[name]))
     train(ours, theirs)
     assert_same(ours, theirs)
-    assert re.search(r"it may .*test_recorded.py:\d+|draws random", reason_of(ours))
+    assert re.search(r"it may .*test_recorded.py:\d+", reason_of(ours))
+
+
+UNSEEN_IN_THE_SOURCE = {
+    "a length": lambda ps, p: 1 / operator.length_hint(ps),
+    "a position": lambda ps, p: 0.1 / (1 + operator.indexOf(map(id, ps), id(p))),
+    "an index": lambda ps, p: 0.01 if p is ps[7] else 0.1,
+    "a part": lambda ps, p: 0.01 if any(p is other for other in itertools.islice(ps, 5, 9)) else 0.1,
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", UNSEEN_IN_THE_SOURCE)
+def test_a_late_look_at_the_list_of_parameters_is_noticed_at_that_step(name, ran):
+    look = UNSEEN_IN_THE_SOURCE[name]
+    ours, theirs = pair(variant(rate=lambda self, group, param, step: look(group["params"], param) if step > 3 else 0.1))
+    train(ours, theirs)
+    assert ran["kernel"] >= 2 * COUNT
+    assert_same(ours, theirs)
+
+
+@pytest.mark.cpu
+def test_another_threads_random_numbers_are_left_alone(ran):
+    drawn = []
+
+    def draw():
+        drawn.append((random.random(), torch.rand(()).item()))
+
+    def trace(frame, event, _):
+        if frame.f_code is Momentum.begin.__code__:  # so that each draw falls within a run of the step
+            (thread := threading.Thread(target=draw)).start()
+            thread.join()
+
+    ours, before = pair(Momentum)[0], sys.gettrace()
+    set_gradients(ours)
+    sys.settrace(trace)
+    try:
+        for _ in range(3):
+            ours.step()
+    finally:
+        sys.settrace(before)
+    assert len(drawn) > 3 and all(len(set(numbers)) == len(drawn) for numbers in zip(*drawn, strict=True))
+    assert on_kernels(ran, 2)
 
 
 @pytest.mark.cpu
@@ -530,7 +588,8 @@ def test_a_schedule_that_the_step_calls_advances_once_a_step(name, is_attribute)
 @pytest.mark.cpu
 def test_a_dependence_that_the_source_does_not_show_is_found_later_and_warned_of(monkeypatch):
     def rate(self, group, param, step):
-        return 1 / group["params"].__len__() if step > 3 else 0.1
+        count = operator.length_hint(group["params"])
+        return 1 / count if step > 3 else 0.1
 
     monkeypatch.setattr(stepping, "_FIRST_AUDIT", 1)
     ours, _ = pair(variant(rate=rate))

@@ -33,7 +33,7 @@ class Distinctions(NamedTuple):
 
 
 def distinctions_of(optimizer: Any, params: Sequence[Tensor]) -> Distinctions:
-    """Looks at all that the step's code names. It runs at every step."""
+    """Looks at all that the step's code names, and raises for what no rehearsal may run. It runs at every step."""
     reach = reach_of_step(optimizer.original)
     search = _Search(optimizer, params, reach)
     for name, value in named_in([vars(optimizer), optimizer.state, *optimizer.param_groups], reach):
@@ -48,7 +48,9 @@ class _Search:
     """Goes through objects, and labels the parameters that they mention."""
 
     def __init__(self, optimizer: Any, params: Sequence[Tensor], reach: Reach) -> None:
-        self.params, self.names, self.doubt = params, reach.names, reach.doubt
+        self.params = params
+        self.doubt: str | None = None
+        self._take(reach)
         self.labels: dict[int, list[Any]] = {}
         groups = optimizer.param_groups
         self._reach_of = optimizer._stepper.reach_of
@@ -56,21 +58,26 @@ class _Search:
         self._seen = {id(optimizer), id(optimizer.state), id(groups)}
         self._positions: dict[int, int] = {}
 
+    def _take(self, reach: Reach) -> None:
+        if reach.refusal:
+            raise Unrecordable(reach.refusal)
+        self.names, self.doubt = reach.names, self.doubt or reach.doubt
+
     def visit(self, value: Any, name: str) -> None:
         """Searches a value. `name` is that of the variable or the attribute that leads to it."""
         if isinstance(value, Tensor | int):
             if (position := self._position_of(value)) is not None:
                 self.labels[position] = [position]  # which makes it a kind of its own
             return
-        if id(value) in self._seen or self.doubt:
+        if id(value) in self._seen:
             return
         self._seen.add(id(value))
-        if isinstance(value, list | tuple | deque):
+        if len(self._seen) > _MOST_OBJECTS or isinstance(value, Module):
+            self.doubt = self.doubt or f"it may find a parameter through {name}"
+        elif isinstance(value, list | tuple | deque):
             if len(value) >= _SHORTEST_TABLE and len(value) in self._counts:
-                self.doubt = f"it may go by a parameter's position in {name}"
+                self.doubt = self.doubt or f"it may go by a parameter's position in {name}"
             self._visit_all(value, name)
-        elif len(self._seen) > _MOST_OBJECTS or isinstance(value, Module):
-            self.doubt = f"it may find a parameter through {name}"
         elif isinstance(value, dict | set | frozenset):
             self._visit_table(value, name)
         elif isinstance(value, partial):
@@ -100,8 +107,7 @@ class _Search:
     def _visit_code(self, code: Any, name: str) -> None:
         """Follows a function that the step may call, or those methods of a class that it names."""
         if not is_trusted(code.__module__):
-            reach = self._reach_of(code, self.names)
-            self.names, self.doubt = reach.names, self.doubt or reach.doubt
+            self._take(reach := self._reach_of(code, self.names))
             self._visit_all([read(*variable) for variable in reach.variables], name)
 
     def _position_of(self, mention: Any) -> int | None:

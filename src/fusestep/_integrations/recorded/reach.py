@@ -14,6 +14,9 @@ Variable = tuple[Any, str]
 """A namespace, a class or a closure's cell, and a name there."""
 
 _CODE = FunctionType, ModuleType, type, staticmethod, classmethod, property, Logger
+# A draw could be taken back only by rewinding a generator, from which other threads may have drawn too.
+_RANDOM_NAMES = frozenset({"random", "manual_seed", "set_rng_state"})
+_RANDOM_MODULES = "random", "numpy.random"
 
 
 class Reach(NamedTuple):
@@ -22,6 +25,7 @@ class Reach(NamedTuple):
     names: frozenset[str]  # of attributes and globals, and its strings
     variables: tuple[Variable, ...]  # those that hold data
     doubt: str | None  # why it may treat parameters differently that look alike
+    refusal: str | None  # why it must not be rehearsed
 
 
 def read(place: Any, name: str) -> Any:
@@ -57,7 +61,7 @@ def reach_of(start: Any, known: frozenset[str]) -> Reach:
     namespaces: dict[Any, None] = dict.fromkeys(start.__mro__ if is_class else ())
     names = {"__call__", *known}
     variables: dict[tuple[int, str], Variable] = {}
-    pending, seen, doubt = [] if is_class else [start], set(), None
+    pending, seen, doubt, refusal = [] if is_class else [start], set(), None, None
 
     def add(place: Any, name: str) -> None:
         if (id(place), name) not in variables:
@@ -71,7 +75,7 @@ def reach_of(start: Any, known: frozenset[str]) -> Reach:
                     add(namespace, name)
         if not pending:
             data = [place for place in variables.values() if not _is_code(read(*place))]
-            return Reach(frozenset(names), tuple(data), doubt)
+            return Reach(frozenset(names), tuple(data), doubt, refusal)
         while pending:
             value = pending.pop()
             if isinstance(value, ModuleType | type):
@@ -85,6 +89,8 @@ def reach_of(start: Any, known: frozenset[str]) -> Reach:
                 names |= (used := _names_in(value.__code__))
                 if not is_trusted(value.__globals__.get("__name__")):
                     doubt = doubt or doubt_about(value, used)
+                    if _may_draw(code := value.__code__, value.__globals__):
+                        refusal = f"it may draw random numbers, at {code.co_filename}:{code.co_firstlineno}"
                     for cell in value.__closure__ or ():
                         add(cell, "cell_contents")
                     for name in sorted(used & value.__globals__.keys()):
@@ -96,6 +102,14 @@ def _is_code(value: Any) -> bool:
     if isinstance(value, BuiltinFunctionType):
         return isinstance(value.__self__, ModuleType | None)  # else a method, such as a list's `pop`
     return isinstance(value, _CODE)
+
+
+def _may_draw(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Returns whether code names Python's or NumPy's random numbers, or seeds PyTorch's."""
+    modules = [value.__name__ for value in map(scope.get, code.co_names) if isinstance(value, ModuleType)]
+    if _RANDOM_NAMES.intersection(code.co_names) or any(name in _RANDOM_MODULES for name in modules):
+        return True
+    return any(_may_draw(inner, scope) for inner in code.co_consts if isinstance(inner, CodeType))
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -1,7 +1,7 @@
 """Runs a class's own step on some of its parameters, or on copies, under a mode that records or follows it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -50,6 +50,26 @@ class ClosureCalled(BaseException):
     """Ends a rehearsal that was only to see whether the closure comes first."""
 
 
+def _noting(name: str) -> Callable[..., Any]:
+    method = getattr(list, name)
+
+    def read(params: "_ChosenParams", *args: Any) -> Any:
+        params.reads.append(args if name == "__getitem__" else name)
+        return method(params, *args)
+
+    return read
+
+
+class _ChosenParams(list[Tensor]):
+    """A group's parameters during a rehearsal. It notes each read, since the whole list could give another answer."""
+
+    reads: list[Any]
+
+    __iter__, __reversed__, __len__, __getitem__, __contains__, __add__, copy, index = map(
+        _noting, ("__iter__", "__reversed__", "__len__", "__getitem__", "__contains__", "__add__", "copy", "index")
+    )
+
+
 class Rehearsal:
     """One run. What it does to the optimizer's groups and attributes stays, unless `undo` is called."""
 
@@ -61,6 +81,7 @@ class Rehearsal:
         self._used = [value for _, value in named_in([vars(optimizer), *optimizer.param_groups], reach)]
         self._used += [read(*variable) for variable in reach.variables]
         self.before = self.after = self._snapshot(self._shared)
+        self.reads: list[Any] = []  # of the groups' lists of parameters
         self._closure_calls = 0
 
     def _shared_state(self) -> dict[Any, Any]:
@@ -91,7 +112,8 @@ class Rehearsal:
         try:
             attributes.update(WITHOUT_HOOKS, state=stand_in)
             for group, params in zip(groups, chosen, strict=True):
-                group["params"] = params.copy()
+                group["params"] = watched = _ChosenParams(params)
+                watched.reads = self.reads
             with NotCompiling(), mode:
                 result = step(optimizer, *arguments)
             is_intact = optimizer.state is stand_in and optimizer.param_groups is groups

@@ -87,6 +87,7 @@ class Replay:
         self.params, self.kinds, self.roles, self.is_doubtful = params, kinds, roles, is_doubtful
         self.tape = tape = recording.recorder.tape()
         self._changes = recording.changes
+        self._reads: list[Any] | None = None  # as in the first replay, which is of the step that was recorded
         scalars = [at for part in recording.parts for at in part.positions]
         self.kind_numbers = [0] * len(params)
         for number, kind in enumerate(kinds):
@@ -128,6 +129,9 @@ class Replay:
             result = rehearsal.run(player, actors, has_closure or None)
         if not rehearsal.before.changes() <= self._changes:
             return None  # what it now writes, such as a count, may depend on how many parameters it has seen
+        self._reads = rehearsal.reads if self._reads is None else self._reads
+        if rehearsal.reads != self._reads:
+            return None  # and so may what it now asks of its lists of parameters
         arguments = player.arguments
         if not self.tape.matches(arguments) or self._neutral(arguments) != self._neutral_values:
             return None

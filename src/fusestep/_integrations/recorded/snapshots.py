@@ -1,7 +1,6 @@
 """Saves what a step may change besides its parameters' state, so that a rehearsal can be taken back."""
 
 import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -149,11 +148,7 @@ def _refill(container: Any, contents: Any) -> None:
 
 @contextmanager
 def without_side_effects(kind: type) -> Iterator[None]:
-    """Raises if a block draws random numbers, or changes a variable that the class's code names. It takes that back."""
-    generators: list[tuple[Any, Any]] = [(random.getstate, random.setstate), (torch.get_rng_state, torch.set_rng_state)]
-    if numpy := sys.modules.get("numpy.random"):
-        generators.append((numpy.get_state, numpy.set_state))
-    drawn = [get() for get, _ in generators]
+    """Raises if a block changes a variable that the class's code names. It takes that back."""
     variables = [(name, place, read(place, name)) for place, name in reach_of_step(kind).variables]
     contents = [
         (name, value, dict(value) if isinstance(value, dict) else list(value))
@@ -170,12 +165,6 @@ def without_side_effects(kind: type) -> Iterator[None]:
             if _identities(container) != _identities(before):
                 changed.append(name)
                 _refill(container, before)
-        draws = [_comparable(get()) != _comparable(old) for (get, _), old in zip(generators, drawn, strict=True)]
-        for (_, set_state), old, has_drawn in zip(generators, drawn, draws, strict=True):
-            if has_drawn:
-                set_state(old)
-    if any(draws):
-        raise Unrecordable("it draws random numbers")
     if changed:
         name = "a closure's variable" if changed[0] == "cell_contents" else changed[0]
         raise Unrecordable(f"it changes {name}, which is outside the optimizer")
@@ -183,9 +172,3 @@ def without_side_effects(kind: type) -> Iterator[None]:
 
 def _identities(container: Any) -> list[int]:
     return [*map(id, container), *map(id, container.values() if isinstance(container, dict) else ())]
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, tuple):
-        return [item.tolist() if hasattr(item, "tolist") else item for item in state]
-    return state.tolist() if hasattr(state, "tolist") else repr(state)

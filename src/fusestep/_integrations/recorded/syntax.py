@@ -1,7 +1,7 @@
 """Looks in a function's source for what a rehearsal on only some parameters would hide.
 
-That is a use of a parameter's position or of their number, a random choice, or a change of a global variable. All
-branches count, since one that is not taken now may be at a later step. A false alarm costs only speed.
+That is a use of a parameter's position or of their number, or a change of a global variable. All branches
+count, since one that is not taken now may be at a later step. A false alarm costs only speed.
 """
 
 import ast
@@ -13,7 +13,7 @@ from functools import cached_property, lru_cache
 from types import FunctionType
 from typing import Any
 
-_COUNTING = frozenset({"enumerate", "len", "range", "index", "random"})
+_COUNTING = frozenset({"enumerate", "len", "range", "index"})
 _OF_PARAMETERS = re.compile("param|grad|state|tensor")
 # What has the same length in a rehearsal: a shape, the groups, and one parameter's tensors and state.
 _ALWAYS_WHOLE = re.compile(
@@ -54,6 +54,7 @@ class _Inspection:
 
     def __init__(self, definition: ast.AST) -> None:
         self.nodes = list(ast.walk(definition))
+        self.arguments = {node.arg for node in self.nodes if isinstance(node, ast.arg) and _may_get_tensors(node)}
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:
@@ -64,8 +65,6 @@ class _Inspection:
         for node in self.nodes:
             if isinstance(node, ast.Global | ast.Nonlocal):
                 yield node, "may change a variable outside the optimizer"
-            elif "random" in (getattr(node, "id", None), getattr(node, "attr", None)):
-                yield node, "may draw random numbers"
             elif self._counts(node):
                 yield node, "may go by a parameter's position, or by how many there are"
 
@@ -76,8 +75,10 @@ class _Inspection:
                     case ast.Tuple([ast.Name(counter), _]) if self._is_harmless_name(counter):
                         return False
                 return not _ALWAYS_WHOLE.fullmatch(ast.unparse(items))
-            case ast.Call(func=ast.Name("len"), args=[items]):
+            case ast.Call(ast.Name("len"), [items]) | ast.Call(ast.Attribute(items, "__len__")):
                 return not self._is_harmless(node, is_length=True) and self._lists_parameters(items)
+            case ast.Call(ast.Name("zip"), lists):
+                return any(map(_is_counter, lists)) and any(map(self._lists_parameters, lists))
             case ast.Call(func=ast.Attribute(items, "index")):
                 return self._lists_parameters(items)
             case ast.Subscript(ast.Subscript(slice=ast.Constant("params")), index):
@@ -123,7 +124,9 @@ class _Inspection:
         if _ALWAYS_WHOLE.fullmatch(text := ast.unparse(items)):
             return False
         names = {node.id for node in ast.walk(items) if isinstance(node, ast.Name)} - followed
-        return bool(_OF_PARAMETERS.search(text)) or any(
+        if _OF_PARAMETERS.search(text) or text in self.arguments:
+            return True
+        return any(
             self._lists_parameters(source, followed | names) for name in names for source in self._sources_of(name)
         )
 
@@ -147,6 +150,14 @@ class _Inspection:
                 stores = [x for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
                 return all(_is_update(self.parents[x], name) for x in stores if x.id == name)
         return False
+
+
+def _may_get_tensors(argument: ast.arg) -> bool:
+    return argument.annotation is None or bool(re.search("Tensor|Param", ast.unparse(argument.annotation)))
+
+
+def _is_counter(items: ast.AST) -> bool:
+    return isinstance(items, ast.Call) and ast.unparse(items.func).endswith(("range", "count", "cycle", "linspace"))
 
 
 def _is_count(term: ast.AST) -> bool:

@@ -34,6 +34,8 @@ _READ_FACTS = _READ_SIZES | {"dtype", "device", "layout", "dim", "ndim", "ndimen
 _READ_FACTS |= {"requires_grad", "is_leaf", "grad_fn", "is_complex", "is_floating_point", "is_nested", "is_quantized"}
 _READ_FACTS |= {"get_device", "is_sparse", "is_sparse_csr", "is_cpu", "is_cuda", "is_meta", "is_mps", "is_xla"}
 _READ_VALUES = frozenset({"item", "tolist", "numpy", "array", "bool()", "float()", "int()", "index", "equal", "format"})
+_DRAW = frozenset({"rand_like", "randn_like", "randint_like", "random", "uniform", "normal", "log_normal", "bernoulli"})
+_DRAW |= {"exponential", "geometric", "cauchy", "poisson", "binomial", "multinomial", "dropout"}
 _OPERATIONS = OPERATIONS | PRODUCTS
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -137,6 +139,8 @@ class Recorder(TorchFunctionMode):
         """Returns whether a call that has no tensors but host values is to be carried out."""
         if is_bookkeeping(function):
             return True
+        if name in _DRAW:  # which could not be taken back
+            return False
         if name in FACTORIES and not tensors_in(args):
             try:
                 made = FACTORIES[name](*args, **kwargs)

@@ -2,15 +2,21 @@
 
 import inspect
 import math
+from contextlib import nullcontext
 from functools import partial
 
+import prodigyopt
 import pytest
+import pytorch_optimizer
+import schedulefree
 import torch
 from support import bits, left_alone, parameters, params_of, randomise_grads
 from test_trainers import TENSORS, Regression, fit, logged, trainer_in
 
 import fusestep
+from benchmarks.references import timm_optimizers
 from fusestep._integrations import patching, running
+from fusestep._integrations.recorded import costs
 from fusestep._runtime import records
 
 
@@ -135,7 +141,8 @@ def test_state_bits_under_patch_reaches_a_recorded_optimizer(ran):
 
 
 @both_kinds
-def test_the_trainer_clips_and_logs_as_it_would(kind, tmp_path, recwarn, ran):
+def test_the_trainer_clips_and_logs_as_it_would(kind, tmp_path, recwarn, ran, monkeypatch):
+    monkeypatch.setattr(costs, "_PATIENCE", 0)  # the model is tiny
     trainers = []
     for prepare in fusestep.take_over, lambda trainer: trainer:
         trainers.append(trainer := prepare(trainer_in(tmp_path, max_grad_norm=0.1)))
@@ -187,6 +194,84 @@ def test_a_wrapper_of_several_has_one_norm_and_one_skip():
     ours.step()
     assert ours.step_skipped and list(map(bits, params_of(ours))) == before
     assert fusestep.convert(ours, state_bits=16).optimizers[0].state_bits == 16
+
+
+@pytest.mark.parametrize("way", ["convert", "patch"])
+@pytest.mark.parametrize("package", ["timm", "pytorch_optimizer"])
+def test_lookahead_does_not_count_a_skipped_step(package, way):
+    with timm_optimizers() as timm:
+        kind = timm.Lookahead if package == "timm" else pytorch_optimizer.Lookahead
+    with fusestep.patch(nonfinite="skip") if way == "patch" else nullcontext():
+        ours = kind(new(torch.optim.Adam), k=2)
+    theirs, scheduler = kind(new(torch.optim.Adam), k=2), torch.optim.lr_scheduler.StepLR(ours, 100)
+    if way == "convert":
+        fusestep.convert(ours, nonfinite="skip")
+    for step in range(7):
+        for optimizer in ours, theirs:
+            torch.manual_seed(step)
+            randomise_grads(params_of(optimizer))
+        if step in (0, 2):
+            params_of(ours)[3].grad[0] = math.nan
+        else:
+            theirs.step()
+        assert ours.step(lambda: "loss") == "loss"
+        scheduler.step()
+        torch.testing.assert_close(params_of(ours), params_of(theirs))
+    assert type(ours) == kind  # noqa: E721
+
+
+@pytest.mark.parametrize("kind", [Heavy, Reading, prodigyopt.Prodigy])
+@pytest.mark.parametrize("has_scheduler", [False, True])
+def test_a_step_that_was_bound_before_convert_takes_the_options(kind, has_scheduler):
+    ours, theirs, calls = new(kind), new(kind), []
+    if has_scheduler:
+        torch.optim.lr_scheduler.StepLR(ours, 100)
+    ours.register_step_post_hook(lambda *_: calls.append(1))
+    kept = ours.step
+    fusestep.convert(ours, max_grad_norm=0.5)
+    for step in range(3):
+        for optimizer in ours, theirs:
+            torch.manual_seed(step)
+            randomise_grads(params_of(optimizer))
+        norm = torch.nn.utils.clip_grad_norm_(params_of(theirs), 0.5)
+        kept(), theirs.step()
+        torch.testing.assert_close([ours.grad_norm, params_of(ours)], [norm, params_of(theirs)])
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"state_bits": 8}])
+@pytest.mark.filterwarnings("ignore:.*steps by itself")
+def test_a_schedule_free_optimizer_is_judged_by_its_steps_in_train_mode(options):
+    optimizer = fusestep.convert(new(schedulefree.AdamWScheduleFree, size=4096), **options)
+    for _ in range(2):
+        before = list(map(bits, params_of(optimizer)))
+        assert f"{COUNT} of {COUNT} parameters take kernels" in fusestep.explain(optimizer)
+        assert not optimizer.param_groups[0]["train_mode"] and list(map(bits, params_of(optimizer))) == before
+        with pytest.raises(Exception, match="not in train mode"):
+            optimizer.step()
+        optimizer.train(), optimizer.step(), optimizer.step(), optimizer.eval()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(torch.float32, {"state_bits": 8}), (torch.bfloat16, {"precision": "auto"})]
+)
+def test_a_schedule_free_optimizer_keeps_its_second_weights_whole_and_can_switch(dtype, options):
+    first = torch.randn(4096).to(dtype)
+    ours, exact = (
+        schedulefree.AdamWScheduleFree([torch.nn.Parameter(first.to(each, copy=True))], 1e-3, weight_decay=0.1)
+        for each in (dtype, torch.float32)
+    )
+    fusestep.convert(ours, **options)
+    (param,), (wide,) = params_of(ours), params_of(exact)
+    for mode in "train", "eval", "train", "eval":
+        getattr(ours, mode)(), getattr(exact, mode)()
+        for _ in range(3 * (mode == "train")):
+            param.grad = torch.randn_like(param)
+            wide.grad = param.grad.to(torch.float32, copy=True)
+            ours.step(), exact.step()
+        # The six steps go 6e-3 in all. A bfloat16 near 2 is off by up to 8e-3.
+        torch.testing.assert_close(ours.state[param]["z"], exact.state[wide]["z"], rtol=0, atol=5e-4)
+    torch.testing.assert_close(param.float(), wide, rtol=4 * torch.finfo(dtype).eps, atol=5e-4)
 
 
 class Native(Heavy):

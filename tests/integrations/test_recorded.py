@@ -21,7 +21,7 @@ from support import bits, started_scaler
 
 import fusestep
 from fusestep._backends.llvm import jit
-from fusestep._integrations.recorded import learning, reason_of, stepping
+from fusestep._integrations.recorded import costs, learning, reason_of, stepping
 
 pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 COUNT, STEPS = 48, 5
@@ -231,6 +231,44 @@ def test_a_gradient_in_another_order_and_a_reshape_that_copies():
     assert_same(ours, theirs)
 
 
+class Orthogonal(Momentum):
+    """Has the form of Ultralytics' MuSGD: matrices of one width are padded into a stack, and plain SGD is added."""
+
+    @torch.no_grad()
+    def step(self):
+        params, rate = params_of(self), self.param_groups[0]["lr"]
+        for param in (param for param in params if not self.state[param]):
+            self.state[param]["momentum"] = torch.zeros_like(param)
+        means, grads = [self.state[param]["momentum"] for param in params], [param.grad for param in params]
+        torch._foreach_lerp_(means, grads, 0.1)
+        by_width = {}
+        for at, mean in enumerate(means):
+            by_width.setdefault(mean.flatten(1).size(1), []).append(at)
+        for width, places in by_width.items():
+            stack = torch.zeros(len(places), max(len(means[at]) for at in places), width, device=params[0].device)
+            rows = [stack[number, : len(means[at])] for number, at in enumerate(places)]
+            torch._foreach_add_(rows, [means[at].flatten(1) for at in places])
+            stack = stack.to(self.product_dtype)
+            stack = stack / stack.norm(dim=(-2, -1), keepdim=True)
+            for _ in range(5):
+                stack = torch.baddbmm(stack, stack @ stack.mT, stack, beta=1.5, alpha=-0.5)
+            stack = stack.to(params[0].dtype)
+            for number, at in enumerate(places):
+                params[at].sub_(stack[number, : len(means[at])].reshape(params[at].shape), alpha=rate)
+        torch._foreach_add_(params, means, alpha=-rate / 2)
+
+
+@pytest.mark.cpu
+def test_padded_stacks_of_matrices_are_as_accurate_as_the_class(ran):
+    ours, theirs = pair(Orthogonal, [(8, 12), (5, 12), (6, 3, 2, 2), (4, 2, 3, 3)] * 10)
+    exact = Orthogonal([torch.nn.Parameter(param.clone()) for param in params_of(theirs)])
+    ours.product_dtype, theirs.product_dtype, exact.product_dtype = torch.bfloat16, torch.bfloat16, torch.float32
+    train(ours, theirs, exact)
+    assert reason_of(ours) is None and ran["kernel"] >= (STEPS - 1) * 40
+    for found, expected, true in zip(*map(params_of, (ours, theirs, exact)), strict=True):
+        assert (found - true).norm() <= 3 * (expected - true).norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_kahan_summation_keeps_its_roundings(dtype, ran):
     def update(self, param, state, rate):
@@ -432,7 +470,9 @@ UNSEEN_IN_THE_SOURCE = {
 @pytest.mark.parametrize("name", UNSEEN_IN_THE_SOURCE)
 def test_a_late_look_at_the_list_of_parameters_is_noticed_at_that_step(name, ran):
     look = UNSEEN_IN_THE_SOURCE[name]
-    ours, theirs = pair(variant(rate=lambda self, group, param, step: look(group["params"], param) if step > 3 else 0.1))
+    ours, theirs = pair(
+        variant(rate=lambda self, group, param, step: look(group["params"], param) if step > 3 else 0.1)
+    )
     train(ours, theirs)
     assert ran["kernel"] >= 2 * COUNT
     assert_same(ours, theirs)
@@ -629,6 +669,17 @@ def test_a_few_tiny_tensors_are_left_to_the_class(ran):
 
 
 @pytest.mark.cpu
+def test_a_small_gain_is_looked_for_only_once_the_run_is_long_enough_to_repay_that(monkeypatch, ran):
+    monkeypatch.setattr(costs, "_PATIENCE", 10)
+    ours, theirs = pair(Adam, [(64, 64)] * 14)
+    train(ours, theirs, steps=20)
+    assert "as fast" in reason_of(ours) and not ran["kernel"]
+    train(ours, theirs, steps=3)
+    assert on_kernels(ran, 3, 14)
+    assert_same(ours, theirs)
+
+
+@pytest.mark.cpu
 def test_attempts_to_record_grow_rare(monkeypatch):
     ours, theirs = pair(Momentum)
     attempts, learn = [], learning.learn
@@ -737,6 +788,12 @@ def test_full_precision_follows_float32_and_resumes_with_its_bits():
     plain = Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)])
     plain.load_state_dict(reloaded(ours))
     train(plain, steps=1)
+    fusestep.convert(plain, precision="full")  # after loading, which has cast the remainders
+    exact = Adam([torch.nn.Parameter(p.float()) for p in params_of(plain)], 1e-4)
+    exact.load_state_dict(reloaded(plain))
+    train(plain, exact, steps=2)
+    assert reason_of(plain) is None
+    torch.testing.assert_close([p.float() for p in params_of(plain)], params_of(exact), rtol=2**-7, atol=1e-5)
 
 
 def test_small_state_is_small_from_the_first_step_and_loads_without_fusestep(ran):
@@ -754,6 +811,25 @@ def test_small_state_is_small_from_the_first_step_and_loads_without_fusestep(ran
     assert bits(theirs.state[params_of(theirs)[0]]["square"]) == bits(state["square"])
     ours.state_bits = None
     assert type(state["square"]) is torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"state_bits": 8}),
+        (torch.float16, {"state_bits": 8}),
+        (torch.bfloat16, {"precision": "stochastic"}),
+    ],
+)
+def test_random_rounding_resumes_with_its_bits(dtype, options):
+    ours, _ = pair(Adam, [(64, 64)] * 2, dtype, 0.01, **options)
+    train(ours, steps=3)
+    resumed = fusestep.convert(Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)]), **options)
+    resumed.load_state_dict(reloaded(ours))
+    twins = resumed, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
+    train(ours, *twins, steps=3)
+    for twin in twins:
+        assert_same(ours, twin, rtol=0, atol=0)
 
 
 @pytest.mark.cpu

@@ -14,9 +14,10 @@ from fusestep._integrations.foreign import class_name, is_instance
 from fusestep._integrations.notices import warn_left_alone
 from fusestep._integrations.recorded import Recorded
 from fusestep._integrations.recorded.costs import NO_GAIN
+from fusestep._integrations.skipping import skip_along
 from fusestep._integrations.wrappers import ACCELERATES_WRAPPER, innermost, stepping_optimizers
 from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, check_options
-from fusestep._torch_internals.optimizers import has_hook_tables
+from fusestep._torch_internals.optimizers import has_hook_tables, redirect_kept_steps
 from fusestep.optim._base import Base
 
 if TYPE_CHECKING:
@@ -75,6 +76,9 @@ def adopt_all_in(
             warn_left_alone(class_name(each), reason)
         elif isinstance(each, Recorded) and not is_explicit and (each is not outer or not inner):
             warn_if_not_recorded(each)
+        if not in_disguise and (original := vars(type(each)).get("original")):
+            redirect_kept_steps(original)
+    skip_along(outer)
     if is_instance(optimizer, ACCELERATES_WRAPPER):
         optimizer.__setstate__({})  # under a scaler it keeps the bound `step`, and takes it anew here
 

@@ -23,6 +23,7 @@ from fusestep._integrations.adopting import adopt, warn_if_not_recorded, why_no_
 from fusestep._integrations.foreign import class_name
 from fusestep._integrations.notices import warn_left_alone, warn_once
 from fusestep._integrations.recorded import Recorded
+from fusestep._integrations.skipping import skip_along
 from fusestep._integrations.wrappers import stepping_optimizers
 from fusestep._ops import clipping, zeroing
 from fusestep._runtime.options import Nonfinite, differing_options
@@ -131,6 +132,7 @@ def _convert_what_it_makes(kind: type) -> None:
 def _adopt(optimizer: Optimizer, options: dict[str, Any], warns: bool) -> None:
     """The script must run even where an option cannot be honoured: it may be meant for another optimizer."""
     if _is_wrapper(optimizer):  # those inside it have been adopted by themselves
+        skip_along(optimizer)
         return
     try:
         adopt(optimizer, options, in_disguise=True)

@@ -21,6 +21,8 @@ _global_post_hooks = _optimizer_module._global_optimizer_post_hooks
 is_profiling: Callable[[], bool] = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
 # `clip_grad_norm_` ends in the first.
 _CLIPPING_FUNCTIONS = torch.nn.utils.clip_grad._clip_grads_with_norm_, torch.nn.utils.clip_grad.clip_grad_value_
+_HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+_ON_DEMAND = "on demand"
 _SCALAR_NODES = ("Mul", "Div", "Add", "Sub", "Neg", "Sum", "Mean", "ToCopy")
 
 
@@ -78,7 +80,7 @@ def hooked_on_demand(step: _Step) -> _Step:
             return watched(self, *args, **kwargs)
         return step(self)
 
-    wrapper.hooked = "on demand"  # type: ignore[attr-defined]
+    wrapper.hooked = _ON_DEMAND  # type: ignore[attr-defined]
     return cast(_Step, wrapper)
 
 
@@ -123,18 +125,41 @@ def renew_step_wrapper(optimizer: Optimizer) -> None:
         vars(optimizer)["step"] = step
 
 
+def step_without_hooks(kind: type[Optimizer]) -> Any:
+    """Returns a class's `step`, less the wrapper for hooks that PyTorch gives it."""
+    step: Any = kind.step
+    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOKS_CODE else step
+
+
+def redirect_kept_steps(original: type[Optimizer]) -> None:
+    """Makes a `step` that was bound before an optimizer of this class was adopted lead to its new one.
+
+    Such a method holds PyTorch's wrapper for hooks, so what that calls is replaced. Other instances step as before.
+    """
+    wrapper, bare = original.step, step_without_hooks(original)
+
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        kind = type(self)
+        is_adopted = getattr(kind.step, "hooked", None) == _ON_DEMAND and hasattr(kind, "original")
+        if is_adopted and kind.original.step is wrapper:
+            return uncompiled(kind.step.__wrapped__)(self, *args, **kwargs)
+        return bare(self, *args, **kwargs)
+
+    for cell in _cells_of_wrapped(wrapper) if bare is not wrapper else ():
+        cell.cell_contents = step
+
+
+def _cells_of_wrapped(wrapper: Any) -> list[Any]:
+    """Returns the cells in which a decorator's wrapper holds its function, unless that has been replaced."""
+    cells = getattr(wrapper, "__closure__", None) or ()
+    return [cell for cell in cells if cell.cell_contents is getattr(wrapper, "__wrapped__", cell)]
+
+
 def has_own_step(kind: type[Optimizer], base: type[Optimizer]) -> bool:
     """Whether a subclass overrides its base's `step`, or one of the private methods that do that step's work."""
-
-    def bare(step: Any) -> Any:  # PyTorch gives a subclass a wrapper for hooks if the base has none yet
-        return step.__wrapped__ if step.__code__ is _HOOKS_CODE else step
-
     helpers = [name for name in set(dir(base)) - set(dir(Optimizer)) if name[0] == "_" and name[1] != "_"]
     has_own_helper = any(getattr_static(kind, name) is not getattr_static(base, name) for name in helpers)
-    return has_own_helper or bare(kind.step) is not bare(base.step)
-
-
-_HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+    return has_own_helper or step_without_hooks(kind) is not step_without_hooks(base)
 
 
 def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
@@ -206,12 +231,7 @@ def check_before_clipping(check: Callable[[list[torch.Tensor]], None]) -> Callab
 
     Each is a wrapper that turns autograd off. What it wraps is replaced, so earlier imports get the check too.
     """
-    wrapped = [
-        (cell, cell.cell_contents)
-        for function in _CLIPPING_FUNCTIONS
-        for cell in getattr(function, "__closure__", None) or ()
-        if cell.cell_contents is getattr(function, "__wrapped__", cell)
-    ]
+    wrapped = [(cell, cell.cell_contents) for function in _CLIPPING_FUNCTIONS for cell in _cells_of_wrapped(function)]
     for cell, clip in wrapped:
         cell.cell_contents = _checking_first(check, clip)
 

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 _Placeholder = TypeVar("_Placeholder", bound="Placeholder")
 _optimizer_module = import_module("torch.optim.optimizer")
-_HOOKS_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 _IN_PLACE_OPERATORS = frozenset({"iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior", "ixor"})
 _OTHER_NAMES = {"rtruediv": "rdiv", "idiv": "div", "bool": "bool()", "float": "float()", "int": "int()"}
 _MODULES = "torch", "torch._tensor", "torch.functional", "torch.nn.functional"
@@ -87,12 +85,6 @@ def runs_global_hooks(args: Sequence[Any]) -> bool:
     """Returns whether a call begins a base class's step, around which the hooks of all optimizers would run."""
     has_hooks = _optimizer_module._global_optimizer_pre_hooks or _optimizer_module._global_optimizer_post_hooks
     return bool(has_hooks and args and isinstance(args[0], str) and args[0].startswith("Optimizer.step#"))
-
-
-def step_without_hooks(kind: type[Optimizer]) -> Any:
-    """Returns a class's `step`, less the wrapper that PyTorch gives it."""
-    step: Any = kind.step
-    return step.__wrapped__ if getattr(step, "__code__", None) is _HOOKS_CODE else step
 
 
 class NotCompiling:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep._integrations.lookalikes import lookalike
-from fusestep._integrations.recorded import offloading
+from fusestep._integrations.recorded import modes, offloading
 from fusestep._integrations.recorded.rehearsals import OUR_ATTRIBUTES
 from fusestep._integrations.recorded.stepping import Stepper
 from fusestep._runtime.measuring import NO_RESULT, StepResult
@@ -72,19 +72,16 @@ class Recorded:
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Loads as the class does. Under `precision`, it keeps the digits that PyTorch's loader would round away."""
-        with seen_from_host(self, has_values=True):  # state goes where they are
-            return self._load_checkpoint(*args, **kwargs)
-
-    def _load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         optimizer: Any = self
         keeper, loaded = self._stepper.keeper, list[Any]()
-        if not keeper.is_active:
-            return self.original.load_state_dict(optimizer, *args, **kwargs)
-        with (
-            optimizer.register_load_state_dict_pre_hook(lambda _, checkpoint: loaded.append(checkpoint)),
-            optimizer.register_load_state_dict_post_hook(lambda _: keeper.load(self, loaded[-1])),
-        ):
-            return self.original.load_state_dict(optimizer, *args, **kwargs)
+        with seen_from_host(self, has_values=True):  # state goes where they are
+            if not keeper.is_active:
+                return self.original.load_state_dict(optimizer, *args, **kwargs)
+            with (
+                optimizer.register_load_state_dict_pre_hook(lambda _, checkpoint: loaded.append(checkpoint)),
+                optimizer.register_load_state_dict_post_hook(lambda _: keeper.load(self, loaded[-1])),
+            ):
+                return self.original.load_state_dict(optimizer, *args, **kwargs)
 
     def _has_options(self) -> bool:
         return any(self._step_options[name] != usual for name, usual in AS_ADOPTED.items())
@@ -98,9 +95,8 @@ class Recorded:
         )
 
     def _rebuilt_from(self) -> tuple[Any, ...]:
-        keeper = self._stepper.keeper
-        dtypes = list(keeper.dtypes.items()) if keeper.has_encoded else None
-        return self.original, vars(type(self))["_shown"], dict(self._step_options), dtypes
+        kept = {name: getattr(self._stepper.keeper, name) for name in ("counters", "dtypes", "has_encoded")}
+        return self.original, vars(type(self))["_shown"], dict(self._step_options), kept
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self._has_options():
@@ -203,20 +199,17 @@ def _recorded_class(original: Any, shown: tuple[str, ...]) -> Any:
     members: dict[str, Any] = {name: _StorageOption() if name in _STORED else Option() for name in shown}
     members |= {name: result for name, result in _RESULTS.items() if not hasattr(original, name)}
     members |= {
-        mode: offloading.switch(original, mode)
-        for mode in ("train", "eval")
-        if isfunction(getattr(original, mode, None))
+        mode: modes.switch(original, mode) for mode in ("train", "eval") if isfunction(getattr(original, mode, None))
     }
     # An object can change only to a class whose first base is laid out as its own, so the methods cannot be inherited.
     members |= {name: method for name, method in vars(Recorded).items() if callable(method)}
     return lookalike(original, (original, Recorded), members | {"_shown": shown})
 
 
-def _blank(original: Any, shown: tuple[str, ...], options: dict[str, Any], dtypes: Any) -> Any:
+def _blank(original: Any, shown: tuple[str, ...], options: dict[str, Any], kept: dict[str, Any]) -> Any:
     """Pickles call this by name, so it must stay in this module."""
     optimizer, stepper = object.__new__(_recorded_class(original, shown)), Stepper()
-    stepper.keeper.storage = Storage(options["precision"], options["state_bits"])
-    stepper.keeper.dtypes, stepper.keeper.has_encoded = dict(dtypes or ()), dtypes is not None
-    stepper.keeper.is_active = stepper.keeper.storage != Storage()
+    stepper.set_storage(optimizer, Storage(options["precision"], options["state_bits"]))
+    vars(stepper.keeper).update(kept)
     vars(optimizer).update(_stepper=stepper, _step_options=options, _step_result=NO_RESULT)
     return optimizer

@@ -17,6 +17,7 @@ from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._integrations.recorded import costs
 from fusestep._integrations.recorded.distinctions import distinctions_of
+from fusestep._integrations.recorded.reach import reach_of_step
 from fusestep._integrations.recorded.recordings import Part, Recording, record
 from fusestep._integrations.recorded.rehearsals import Actor
 from fusestep._integrations.recorded.replays import Kind, Replay, Role
@@ -67,6 +68,7 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
 
     params = [actor.param for actor in actors]
     labels, doubt = distinctions_of(optimizer, params)
+    names = reach_of_step(optimizer.original).names  # a key that is not among them has come with a checkpoint
     whole = rehearsed(range(len(actors)))
     sorted_out: dict[Any, list[int]] = {}
     for position, part in enumerate(whole.parts):
@@ -91,7 +93,7 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
         formulas = [part.formula for part in whole.parts]
         if not costs.pays(params, whole.recorder.operations, len(short.recorder.calls), len(positions), formulas):
             raise Unrecordable(doubt or (costs.NO_GAIN if len(members) < _MANY_KINDS else _ALL_DIFFERENT))
-    elif any(key in WEIGHT_KEYS for part in short.parts for key in part.actor.state):
+    elif any(key in WEIGHT_KEYS and key in names for part in short.parts for key in part.actor.state):
         raise Unrecordable("its state has a key that `precision` needs")
     kinds = [Kind(alike, keeper.codecs_for(params[alike[0]]), parts[alike[0]]) for alike in members]
     roles = [Role.of(at, numbers[at], part) for at, part in parts.items()]
@@ -128,7 +130,7 @@ def check(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
     if not samples:
         raise Unrecordable("it has nothing to train")
     trained = [actor.param for actor in actors if actor.param.requires_grad]
-    if not (keeper.is_active or costs.is_likely_to_pay(trained, len(samples))):
+    if not (keeper.is_active or costs.is_likely_to_pay(trained, len(samples), optimizer._stepper.steps)):
         raise Unrecordable(costs.NO_GAIN)
     distinctions_of(optimizer, [actor.param for actor in actors])  # which raises for what no rehearsal may touch
     try_out(optimizer, list(samples.values()), keeper, varying, has_closure, has_gradients)

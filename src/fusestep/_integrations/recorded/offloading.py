@@ -1,7 +1,5 @@
 """`offload` for a class with its own step, which gets stand-ins on the host wherever it looks for its parameters."""
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
@@ -10,7 +8,7 @@ from fusestep._integrations.recorded.unrecorded import after_first_call
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.offload.twins import can_have_twin
 from fusestep._runtime.options import StepOptions
-from fusestep.optim._offload import offload_refusal, on_twins, switching_to
+from fusestep.optim._offload import offload_refusal, on_twins
 
 
 def step(optimizer: Any, options: StepOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -31,17 +29,6 @@ def step(optimizer: Any, options: StepOptions, args: tuple[Any, ...], kwargs: di
             return stepper.step(optimizer, options, args, kwargs)
     finally:
         stepper.copies = None
-
-
-def switch(original: type, name: str) -> Callable[..., Any]:
-    """Returns the class's `train` or `eval`, made to find the weights on the same device as their state."""
-
-    @wraps(getattr(original, name))
-    def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        with switching_to(optimizer, f"{name}{args}{kwargs}"):  # it may be `train(False)`
-            return getattr(original, name)(optimizer, *args, **kwargs)
-
-    return method
 
 
 def _refuse_closure() -> None:

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._integrations.recorded.reach import Reach, reach_of_step, read
 from fusestep._integrations.recorded.snapshots import PLAIN, Snapshot, is_immutable
-from fusestep._torch_internals.recording import WITHOUT_HOOKS, NotCompiling, step_without_hooks
+from fusestep._torch_internals.optimizers import step_without_hooks
+from fusestep._torch_internals.recording import WITHOUT_HOOKS, NotCompiling
 
 OUR_ATTRIBUTES = "_stepper", "_step_options", "_step_result"
 _PYTORCHS = frozenset({"state", "param_groups", "params", "step", *WITHOUT_HOOKS, *OUR_ATTRIBUTES})

@@ -14,6 +14,7 @@ from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.frontend.recording.recorder import Recorder, Restart
 from fusestep._integrations.recorded import learning
 from fusestep._integrations.recorded.distinctions import distinctions_of
+from fusestep._integrations.recorded.modes import as_if_training
 from fusestep._integrations.recorded.reach import reach_of
 from fusestep._integrations.recorded.rehearsals import LOSS, ClosureCalled, Rehearsal
 from fusestep._integrations.recorded.replays import Outcome, Replay
@@ -31,13 +32,14 @@ from fusestep._runtime.planning import plan_kinds
 from fusestep._runtime.state.storage import Storage
 from fusestep._runtime.step import step as run_step
 from fusestep._torch_internals.modes import is_recording
-from fusestep._torch_internals.recording import step_without_hooks
+from fusestep._torch_internals.optimizers import step_without_hooks
 from fusestep.optim._offload import seen_from_host
 
 _MOST_REPLAYS = 8
 _MOST_HELPERS = 64  # functions and classes that an optimizer holds
 _FIRST_AUDIT = 256  # after so many replays. Then the intervals double
 _FREE_ATTEMPTS = 8  # to learn a replay. Each further attempt is followed by a longer pause
+_FREE_FAILURES = 3  # the same, as long as none has succeeded
 _STEPS_FOR_AN_ATTEMPT = 32  # so many replayed steps earn another free attempt
 _STEPS_BEFORE_GIVING_UP = 4  # the first few may differ from all others
 _UNSUITED = Reason.OVERLAP | Reason.STORAGE | Reason.INDIRECT | Reason.DEVICE | Reason.NO_KERNEL
@@ -56,9 +58,11 @@ class Stepper:
         self.reach_of = lru_cache(_MOST_HELPERS)(reach_of)  # a global cache would keep closures alive
         self._replayed, self._next_audit = 0, _FIRST_AUDIT
         self._attempts = 0.0
+        self._failures = 0  # in a row, while there is no replay
         self._pause = 0  # steps until the next attempt
         self._calls_closure_first: bool | None = None
-        self._has_stepped = self._has_warned = False
+        self.steps = 0
+        self._has_warned = False
         self.on_giving_up: Callable[[Any, str], None] | None = None
         self._steps_as_class = 0  # in a row
 
@@ -81,6 +85,7 @@ class Stepper:
                 self.keeper.decode(optimizer.state)
             self.keeper.is_active = storage != Storage()
             self.keeper.storage, self._replays, self._attempts, self._pause = storage, [], 0.0, 0
+            self._failures = 0
 
     def step(self, optimizer: Any, options: StepOptions, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Takes a step, and returns what the class's would."""
@@ -100,7 +105,7 @@ class Stepper:
                 args, kwargs = (after_first_call(closure, loss),), {}
             try:
                 result = self._step_on_kernels(optimizer, options, closure is not None)
-                self.reason, self._has_stepped, self._steps_as_class = None, True, 0
+                self.reason, self.steps, self._steps_as_class = None, self.steps + 1, 0
                 return loss if result is LOSS else result
             except Unrecordable as refusal:
                 self.reason = str(refusal)
@@ -108,17 +113,12 @@ class Stepper:
 
     def foresee(self, optimizer: Any) -> str | None:
         """Returns why a step would now be the class's own, or None. It changes nothing."""
-        with seen_from_host(optimizer, has_values=True):
-            return self._foresee(optimizer)
-
-    def _foresee(self, optimizer: Any) -> str | None:
         try:
             _check_attributes(optimizer)
-            self.keeper.look_at(params := params_of(optimizer.param_groups))
-            if any(param.grad is not None for param in params):
-                learning.learn(optimizer, self.keeper, self._varying, False)
-            else:
-                learning.check(optimizer, self.keeper, self._varying, False)
+            with seen_from_host(optimizer, has_values=True), as_if_training(optimizer):
+                self.keeper.look_at(params := params_of(optimizer.param_groups))
+                has_gradients = any(param.grad is not None for param in params)
+                (learning.learn if has_gradients else learning.check)(optimizer, self.keeper, self._varying, False)
         except Unrecordable as refusal:
             return str(refusal)
         return None
@@ -198,7 +198,7 @@ class Stepper:
         identities = list(map(id, params))  # what is known of other parameters would keep their memory
         self._replays = [known for known in self._replays if list(map(id, known[1].params)) == identities]
         self.keeper.look_at(params)
-        if not (self._has_stepped or any(states) or self.keeper.is_active):
+        if not (self.steps or any(states) or self.keeper.is_active):
             raise Unrecordable(_FIRST_STEP)  # whose kernels would serve only once
         if self.copies:  # learning reads the weights
             self.copies.wait()
@@ -206,12 +206,14 @@ class Stepper:
 
     def _count_attempt(self, has_failed: bool) -> None:
         """Counts an attempt to learn a replay, and pauses after too many, since each takes as long as many steps."""
-        if self.keeper.is_active and not has_failed:
-            return
-        self._attempts += 3 if has_failed and not self._replays else 1
-        if self._attempts > _FREE_ATTEMPTS:
-            self._pause = 2 ** int(self._attempts - _FREE_ATTEMPTS + 3)
-            self.reason = self.reason if has_failed else "its operations change too often"
+        self._failures = self._failures + 1 if has_failed and not self._replays else 0
+        if self._failures >= _FREE_FAILURES:
+            self._pause = 16 * 8 ** (self._failures - _FREE_FAILURES)
+        elif not self._failures and (has_failed or not self.keeper.is_active):
+            self._attempts += 1
+            if self._attempts > _FREE_ATTEMPTS:
+                self._pause = 2 ** int(self._attempts - _FREE_ATTEMPTS + 3)
+                self.reason = self.reason if has_failed else "its operations change too often"
 
     def _replay(
         self, optimizer: Any, options: StepOptions, replay: Replay, states: list[Any], has_closure: bool
@@ -283,7 +285,7 @@ class Stepper:
         if self.keeper.has_encoded:
             self.keeper.decode(optimizer.state)
         result = step_without_hooks(optimizer.original)(optimizer, *args, **kwargs)
-        self._has_stepped, self._steps_as_class = True, self._steps_as_class + 1
+        self.steps, self._steps_as_class = self.steps + 1, self._steps_as_class + 1
         if self.on_giving_up and self._steps_as_class == _STEPS_BEFORE_GIVING_UP:
             self.on_giving_up(optimizer, str(self.reason))
         for listener in records.listeners:

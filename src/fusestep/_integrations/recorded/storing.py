@@ -1,7 +1,8 @@
 """`precision` and `state_bits` for a recorded optimizer, whose class goes on seeing its state as it made it."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from fusestep._runtime.state.coded import CodedTensor, Decoding
 from fusestep._runtime.state.slots import Owner, slots_of
 from fusestep._runtime.state.storage import Storage
 from fusestep._runtime.state.store import Counters
+
+_COUNTERS: Final = "rounding_counters"  # in a checkpoint. It is beside the state, where the class itself ignores it
 
 
 class Keeper:
@@ -71,17 +74,40 @@ class Keeper:
                     state[key] = self.plain(param, key, value)
         self.has_encoded = False
 
+    @contextmanager
+    def in_plain_dtypes(self, states: Mapping[Any, Any]) -> Iterator[None]:
+        """Gives state the class's dtypes for the length of a block. What that leaves unchanged keeps its digits."""
+        stored = [
+            (state, key, state[key], dtype)
+            for (param, _, key), dtype in (self.dtypes.items() if self.has_encoded else ())
+            if isinstance((state := states.get(param, {})).get(key), Tensor) and state[key].dtype is not dtype
+        ]
+        try:
+            for state, key, value, dtype in stored:
+                state[key] = value.to(dtype)
+            yield
+        finally:
+            for state, key, value, dtype in stored:
+                if isinstance(state.get(key), Tensor) and torch.equal(state[key], value.to(dtype)):
+                    state[key] = value
+
     def save(self, optimizer: Any, checkpoint: dict[str, Any]) -> None:
         """A hook that leaves only plain tensors in a checkpoint, none narrower than the class's own."""
         for param, key in _saved_keys(optimizer.param_groups, checkpoint):
             state = checkpoint["state"][key]
             checkpoint["state"][key] = {name: self.plain(param, name, value, True) for name, value in state.items()}
+            if param in self.counters:
+                checkpoint.setdefault(_COUNTERS, {})[key] = self.counters[param]
 
     def load(self, optimizer: Any, checkpoint: Mapping[str, Any]) -> None:
         """Follows PyTorch's loader, which rounds all state to its parameter's dtype, and puts the digits back."""
         for param, key in _saved_keys(optimizer.param_groups, checkpoint):
             state = optimizer.state[param]
-            for name, saved in checkpoint["state"][key].items() if self.codecs_for(param).weight is not AS_IS else ():
+            if self.codecs_for(param) is AS_IN_PYTORCH:
+                continue
+            if (counter := checkpoint.get(_COUNTERS, {}).get(key)) is not None:
+                self.counters[param], self.has_encoded = counter.clone(), True
+            for name, saved in checkpoint["state"][key].items():
                 loaded = state.get(name)
                 if not (isinstance(saved, Tensor) and isinstance(loaded, Tensor) and saved.shape == param.shape):
                     continue

@@ -101,7 +101,31 @@ def _slot_of(kind: StateKind, formula: Formula, is_written: bool, negative: froz
     if kind.lacks:
         return Along(lacks=kind.lacks, keepdim=kind.ndim == formula.ndim)
     # Nothing shows where state came from that is only read. Most often it is the first weights, which need all bits.
-    return PerElement(FROM_PARAM if not is_written else -1.0 if kind.key in negative else 0.0)
+    if not is_written or _follows_weights(kind, formula):
+        return PerElement(FROM_PARAM)
+    return PerElement(-1.0 if kind.key in negative else 0.0)
+
+
+def _follows_weights(kind: StateKind, formula: Formula) -> bool:
+    """Returns whether state starts as the weights, or is interpolated with them, as in a schedule-free optimizer."""
+
+    def origin(position: int) -> Any:
+        """Returns the operand that has been changed in place to give a term, or None."""
+        while (term := formula.terms[position]).op in (
+            Op.ADD,
+            Op.SUB,
+            Op.MUL,
+            Op.LERP,
+            Extra.ROUND,
+            Extra.ROUND_WEIGHT,
+        ):
+            position = term.args[0]
+        return term.label if term.op is Op.LOAD else None
+
+    name = STATE + kind.key
+    if kind.is_new:
+        return bool(origin(dict(formula.outputs)[name]) == PARAM.name)
+    return any(op is Op.LERP and [*map(origin, args[:2])] == [PARAM.name, name] for op, args, _ in formula.terms)
 
 
 class _Lowering:

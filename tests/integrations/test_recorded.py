@@ -403,7 +403,7 @@ def test_a_global_count_advances_once_a_step():
     before = CALLS
     train(ours)
     assert before + STEPS == CALLS
-    assert "changes CALLS" in reason_of(ours)
+    assert "may change a variable outside the optimizer" in reason_of(ours)
 
 
 @pytest.mark.cpu

@@ -25,8 +25,9 @@ def skip_along(wrapper: Any) -> None:
     """Makes a wrapper skip with its optimizer, if its step begins with that one's and so has nothing to take back."""
     if not (isinstance(wrapper, Optimizer) and has_hook_tables(wrapper)):
         return
-    kind = type(wrapper)
-    names = getattr(getattr(unwrap(kind.step), "__code__", None), "co_names", ())  # in the order of their first use
+    kind: Any = type(wrapper)
+    code = getattr(unwrap(kind.step), "__code__", None)
+    names: tuple[str, ...] = code.co_names if code else ()  # in the order of their first use
     # If the wrapper clears the gradients, it must go on to do so, or they would stay non-finite.
     if names[1:2] != ("step",) or "zero_grad" in names or unwrapped_step(wrapper) is not kind.step:
         return

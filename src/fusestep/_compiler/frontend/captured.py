@@ -102,7 +102,7 @@ class _Search:
         elif isinstance(value, Tensor) or (type(value).__module__, type(value).__name__) == ("numpy", "ndarray"):
             self._watch(partial(_contents, value))
         elif isinstance(value, ModuleType | type):
-            if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
+            if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
                 self._visit_object(value, value if isinstance(value, type) else type(value))
         else:
             if isinstance(value, Mapping):
@@ -117,7 +117,7 @@ class _Search:
     def _visit_function(self, function: FunctionType) -> None:
         self._pending.append(getattr(function, "__wrapped__", None))  # a library's decorator may hold a user's function
         scope = function.__globals__
-        if _is_library(scope.get("__name__")):
+        if is_library(scope.get("__name__")):
             return
         instructions = list(_instructions(function.__code__))
         self.names |= {x.argval for x in instructions if x.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")}
@@ -130,7 +130,7 @@ class _Search:
         if imported:
             self._watch(lambda: list(map(sys.modules.get, imported)))
         if cells := function.__closure__:
-            self._watch(lambda: list(map(_content_of, cells)))
+            self._watch(lambda: list(map(content_of, cells)))
         self._pending += function.__defaults__, *(function.__kwdefaults__ or {}).values()
 
     def _visit_object(self, value: Any, kind: type) -> None:
@@ -140,7 +140,8 @@ class _Search:
             self._watch(lambda: [getattr(value, name, _MISSING) for name in names])
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
+    """Returns whether a module's name is of Python, PyTorch, NumPy or fusestep."""
     return str(module).partition(".")[0] in _LIBRARIES
 
 
@@ -159,7 +160,8 @@ def _has(value: Any, name: str) -> bool:
         return False
 
 
-def _content_of(cell: Any) -> Any:
+def content_of(cell: Any) -> Any:
+    """Returns the value of a closure's variable, or None."""
     try:
         return cell.cell_contents
     except ValueError:  # the variable has yet to be assigned

@@ -1,13 +1,13 @@
 """How a rule hands values to a PyTorch function of whole matrices."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusestep._compiler.frontend.captured import content_of
 from fusestep._compiler.frontend.tracer import Tracer
 from fusestep._compiler.frontend.values import Value
 from fusestep._compiler.ir import PARAM, Domain, Node, Op
@@ -78,10 +78,7 @@ def _recorded(call: MatrixCall, inputs: list[Value]) -> list[Any]:
 
 def _captured_by(function: Callable[..., Tensor]) -> list[Any]:
     captured = [*function.args, *function.keywords.values()] if isinstance(function, partial) else []
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # a variable that is yet to be assigned
-            captured.append(cell.cell_contents)
-    return captured
+    return [*captured, *map(content_of, getattr(function, "__closure__", None) or ())]
 
 
 def _described(argument: Any, tracer: Tracer) -> Any:

@@ -135,8 +135,8 @@ class Value(Reductions):
 
     def __pow__(self, exponent: Value | float) -> Value:
         is_scalar = self.tracer.nodes[self.node].domain is Domain.TENSOR
-        if not (is_scalar or isinstance(exponent, Value)) and exponent in _POWERS:
-            return _POWERS[exponent](self)
+        if not (is_scalar or isinstance(exponent, Value)) and exponent in POWERS:
+            return POWERS[exponent](self)
         return self._apply(Op.POW, self, exponent)
 
     abs, neg, pow = __abs__, __neg__, __pow__
@@ -239,13 +239,13 @@ class Value(Reductions):
             raise AttributeError(_unsupported(f".{name}"))
 
 
-_POWERS: dict[float, Callable[[Value], Value]] = {
+POWERS: dict[float, Callable[[Any], Any]] = {
     1: lambda x: x,
-    2: Value.square,
+    2: lambda x: x * x,
     3: lambda x: x * x * x,
-    0.5: Value.sqrt,
-    -0.5: Value.rsqrt,
-    -1: Value.reciprocal,
+    0.5: lambda x: x.sqrt(),
+    -0.5: lambda x: 1 / x.sqrt(),
+    -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }
 _FILLS: dict[str, Callable[..., Any]] = {

@@ -53,9 +53,5 @@ class Quantized(Decoding):
         self.decode = decode
         return self
 
-    @property
-    def whole(self) -> Any:
-        return self
-
     def decoded(self) -> Tensor:
         return self.decode()

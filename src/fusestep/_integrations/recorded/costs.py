@@ -25,8 +25,8 @@ _ROLE = 15.0  # for each parameter that stands for a kind
 _CALL = 4.0  # for each call that is followed, with the class's own Python
 _PARAMETER, _MATRIX = 0.6, 8.0
 _MARGIN = 1.1
-# Recording and compiling take as long as hundreds of small steps. So a smaller gain than this is tried only later.
-_SURE_MARGIN, _PATIENCE = 3.0, 1000
+# Recording and compiling take as long as hundreds of small steps. So for the first so many, the margin is wider.
+_CAUTION, _PATIENCE = 3.0, 1000
 
 _USUAL_OPERATIONS, _USUAL_CALLS = 20, 20
 
@@ -39,7 +39,7 @@ def pays(
     calls: int,
     roles: int,
     formulas: Sequence[Formula] = (),
-    margin: float = _MARGIN,
+    caution: float = 1.0,
 ) -> bool:
     """Returns whether a replay is clearly faster. It follows `calls` calls, for `roles` parameters."""
     theirs, ours = 0.0, _REPLAY + _ROLE * roles + _CALL * calls + _PARAMETER * len(params)
@@ -54,11 +54,11 @@ def pays(
     for param in (params[position] for position in {key[0] for key in operations} if position is not None):
         theirs += _THEIR_PARAMETER
         ours += _KERNEL_AS_OPERATIONS * param.numel() * _ELEMENT[not param.is_cpu]
-    return theirs >= margin * ours
+    return theirs >= caution * _MARGIN * ours
 
 
 def is_likely_to_pay(params: Sequence[Tensor], kinds: int, steps: int) -> bool:
     """Does the same for a usual optimizer, before anything is recorded. It has taken so many `steps`."""
     operations: Operations = {(at, Form.SINGLE, param.numel()): _USUAL_OPERATIONS for at, param in enumerate(params)}
-    margin = _SURE_MARGIN if steps < _PATIENCE else _MARGIN
-    return pays(params, operations, _USUAL_CALLS * (kinds + 1), kinds + 1, margin=margin)
+    caution = _CAUTION if steps < _PATIENCE else 1.0
+    return pays(params, operations, _USUAL_CALLS * (kinds + 1), kinds + 1, caution=caution)

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Module
 
+from fusestep._compiler.frontend.captured import is_library
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
-from fusestep._integrations.recorded.reach import Reach, is_trusted, reach_of_step, read
+from fusestep._integrations.recorded.reach import Reach, reach_of_step, read
 from fusestep._integrations.recorded.rehearsals import named_in
 from fusestep._integrations.recorded.snapshots import PLAIN, is_immutable
 
@@ -106,7 +107,7 @@ class _Search:
 
     def _visit_code(self, code: Any, name: str) -> None:
         """Follows a function that the step may call, or those methods of a class that it names."""
-        if not is_trusted(code.__module__):
+        if not is_library(code.__module__):
             self._take(reach := self._reach_of(code, self.names))
             self._visit_all([read(*variable) for variable in reach.variables], name)
 

@@ -97,7 +97,7 @@ def learn(optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) 
         raise Unrecordable("its state has a key that `precision` needs")
     kinds = [Kind(alike, keeper.codecs_for(params[alike[0]]), parts[alike[0]]) for alike in members]
     roles = [Role.of(at, numbers[at], part) for at, part in parts.items()]
-    return Replay(params, kinds, roles, short, bool(doubt))
+    return Replay(params, kinds, roles, short)
 
 
 def is_confirmed(replay: Replay, optimizer: Any, keeper: Keeper, varying: set[Any], has_closure: bool) -> bool:

@@ -1,13 +1,12 @@
 """Finds the Python code that a step can reach, and the variables that it names."""
 
-import sys
-from contextlib import suppress
 from functools import cache
 from logging import Logger
 from operator import setitem
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from fusestep._compiler.frontend.captured import content_of, is_library
 from fusestep._integrations.recorded.syntax import doubt_about
 
 Variable = tuple[Any, str]
@@ -30,23 +29,15 @@ class Reach(NamedTuple):
 
 def read(place: Any, name: str) -> Any:
     """Returns a variable's value, or None if it has none."""
-    if not isinstance(place, CellType):
-        return (place if isinstance(place, dict) else vars(place)).get(name)
-    with suppress(ValueError):  # it is empty
-        return place.cell_contents
-    return None
+    if isinstance(place, CellType):
+        return content_of(place)
+    return (place if isinstance(place, dict) else vars(place)).get(name)
 
 
 def write(place: Any, name: str, value: Any) -> None:
     """Gives a variable a value, unless it has that one."""
     if read(place, name) is not value:
         (setitem if isinstance(place, dict) else setattr)(place, name, value)
-
-
-def is_trusted(module: str | None) -> bool:
-    """Returns whether a module belongs to Python, PyTorch, NumPy or fusestep."""
-    package = (module or "").partition(".")[0]
-    return package in ("torch", "numpy", "fusestep") or package in sys.stdlib_module_names
 
 
 @cache
@@ -79,7 +70,7 @@ def reach_of(start: Any, known: frozenset[str]) -> Reach:
         while pending:
             value = pending.pop()
             if isinstance(value, ModuleType | type):
-                if not is_trusted(value.__module__ if isinstance(value, type) else value.__name__):
+                if not is_library(value.__module__ if isinstance(value, type) else value.__name__):
                     namespaces[value] = None
             elif isinstance(value, staticmethod | classmethod | property):
                 pending.append(value.fget if isinstance(value, property) else value.__func__)
@@ -87,7 +78,7 @@ def reach_of(start: Any, known: frozenset[str]) -> Reach:
                 seen.add(value)
                 pending.append(getattr(value, "__wrapped__", None))
                 names |= (used := _names_in(value.__code__))
-                if not is_trusted(value.__globals__.get("__name__")):
+                if not is_library(value.__globals__.get("__name__")):
                     doubt = doubt or doubt_about(value, used)
                     if _may_draw(code := value.__code__, value.__globals__):
                         refusal = f"it may draw random numbers, at {code.co_filename}:{code.co_firstlineno}"

@@ -11,7 +11,7 @@ from fusestep._compiler.frontend.recording.recorder import Recorder, Restart
 from fusestep._compiler.frontend.recording.tapes import is_host_value
 from fusestep._compiler.ir import GRAD, PARAM
 from fusestep._integrations.recorded.rehearsals import Actor, Rehearsal
-from fusestep._integrations.recorded.snapshots import is_immutable, without_side_effects
+from fusestep._integrations.recorded.snapshots import is_immutable
 from fusestep._integrations.recorded.storing import Keeper
 from fusestep._runtime.interrupts import Uninterrupted
 
@@ -47,10 +47,8 @@ def record(
         recorder, rehearsal = Recorder(varying, executes=bool(originals)), Rehearsal(optimizer)
         with Uninterrupted():
             try:
-                with without_side_effects(optimizer.original):
-                    cast = actors()
-                    _list_copies(rehearsal, originals, cast)
-                    return _recorded(recorder, rehearsal, cast, keeper, has_closure)
+                _list_copies(rehearsal, originals, cast := actors())
+                return _recorded(recorder, rehearsal, cast, keeper, has_closure)
             except Restart:
                 continue
             except Exception as error:  # the class's own step will raise it again, if it is no fault of the rehearsal's

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
-from fusestep._integrations.recorded.reach import Reach, reach_of_step, read
+from fusestep._integrations.recorded.reach import Reach, reach_of_step
 from fusestep._integrations.recorded.snapshots import PLAIN, Snapshot, is_immutable
 from fusestep._torch_internals.optimizers import step_without_hooks
 from fusestep._torch_internals.recording import WITHOUT_HOOKS, NotCompiling
@@ -80,7 +80,6 @@ class Rehearsal:
         self._shared = self._shared_state()
         self._reach = reach = reach_of_step(optimizer.original)
         self._used = [value for _, value in named_in([vars(optimizer), *optimizer.param_groups], reach)]
-        self._used += [read(*variable) for variable in reach.variables]
         self.before = self.after = self._snapshot(self._shared)
         self.reads: list[Any] = []  # of the groups' lists of parameters
         self._closure_calls = 0
@@ -93,8 +92,10 @@ class Rehearsal:
         attributes = vars(self.optimizer)
         state, groups = attributes["state"], attributes["param_groups"]
         left_out = [self.optimizer, state, *[group["params"] for group in groups], *map(attributes.get, OUR_ATTRIBUTES)]
-        reach_of, names = attributes["_stepper"].reach_of, self._reach.names
-        return Snapshot([attributes, shared], left_out, self._used, lambda code: reach_of(code, names).variables)
+        reach_of, (names, variables, *_) = attributes["_stepper"].reach_of, self._reach
+        return Snapshot(
+            [attributes, shared], left_out, self._used, variables, lambda code: reach_of(code, names).variables
+        )
 
     def run(self, mode: TorchFunctionMode, actors: Sequence[Actor], closure: Any = None) -> Any:
         """Steps these parameters alone, and returns the step's result. A closure of True is one that returns `LOSS`."""

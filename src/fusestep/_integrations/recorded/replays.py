@@ -1,7 +1,6 @@
 """A usual step: the class's code runs for one parameter of each kind, and kernels do the same for all of them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from fusestep._compiler.frontend.recording.tapes import HostValues, Player, Stan
 from fusestep._compiler.passes.precision import WEIGHT_KEYS, Codecs
 from fusestep._integrations.recorded.recordings import Part, Recording
 from fusestep._integrations.recorded.rehearsals import Actor, Rehearsal
-from fusestep._integrations.recorded.snapshots import is_immutable, without_side_effects
+from fusestep._integrations.recorded.snapshots import is_immutable
 from fusestep._integrations.recorded.storing import Keeper, new_state, signature_of
 from fusestep._native import Path, Signature
 from fusestep._runtime.tensor_list import TensorList, trace_rewrite
@@ -80,11 +79,9 @@ class Outcome(NamedTuple):
 class Replay:
     """A step that has been recorded and checked, for one set of parameters, gradients and state."""
 
-    def __init__(
-        self, params: list[Tensor], kinds: list[Kind], roles: list[Role], recording: Recording, is_doubtful: bool
-    ) -> None:
-        """`recording` is that of the roles. A step that `is_doubtful` may come to have side effects."""
-        self.params, self.kinds, self.roles, self.is_doubtful = params, kinds, roles, is_doubtful
+    def __init__(self, params: list[Tensor], kinds: list[Kind], roles: list[Role], recording: Recording) -> None:
+        """`recording` is that of the roles."""
+        self.params, self.kinds, self.roles = params, kinds, roles
         self.tape = tape = recording.recorder.tape()
         self._changes = recording.changes
         self._reads: list[Any] | None = None  # as in the first replay, which is of the step that was recorded
@@ -125,8 +122,7 @@ class Replay:
                 host_values[id(value)] = value
             actors.append(Actor(kind.group, self.params[position], state))
         player = Player(self.tape, host_values)
-        with without_side_effects(rehearsal.optimizer.original) if self.is_doubtful else nullcontext():
-            result = rehearsal.run(player, actors, has_closure or None)
+        result = rehearsal.run(player, actors, has_closure or None)
         if not rehearsal.before.changes() <= self._changes:
             return None  # what it now writes, such as a count, may depend on how many parameters it has seen
         self._reads = rehearsal.reads if self._reads is None else self._reads

@@ -2,8 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from enum import Enum
 from functools import partial
 from logging import Logger
@@ -17,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fusestep._compiler.frontend.captured import is_library
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
 from fusestep._compiler.frontend.recording.tapes import StandIn, is_host_value
-from fusestep._integrations.recorded.reach import Variable, is_trusted, reach_of_step, read, write
+from fusestep._integrations.recorded.reach import Variable, read, write
 
 ATOMS = frozenset({float, int, bool, str, type(None), torch.dtype, torch.device, FunctionType})
 PLAIN = frozenset({float, bool, str, type(None), torch.dtype, torch.device})  # can neither change nor be an `id`
@@ -27,7 +27,6 @@ _SKIPPED = PLAIN | {int}
 _UNCHANGED = Pattern, Number, bytes, frozenset, range, Enum, ModuleType, Logger, torch.nn.Module, torch.Generator
 _MUTABLE = dict, list, set, deque
 _MOST_CONTAINERS = 5000
-_LONGEST_GLOBAL = 1000
 
 VariablesOf = Callable[[FunctionType], Iterable[Variable]]
 
@@ -40,15 +39,20 @@ class Snapshot:
     """The contents of the containers, objects and host values that some roots lead to."""
 
     def __init__(
-        self, roots: Iterable[Any], left_out: Iterable[Any], used: Iterable[Any], variables_of: VariablesOf
+        self,
+        roots: Iterable[Any],
+        left_out: Iterable[Any],
+        used: Iterable[Any],
+        variables: Iterable[Variable],
+        variables_of: VariablesOf,
     ) -> None:
-        """`used` are values that the step's code names. It may call those, so what functions hold counts too."""
+        """The step's code names `used` and `variables`. It may call those, so what functions hold counts too."""
         self.containers: list[tuple[Any, Any]] = []  # each with a copy
         self.host_values: list[tuple[Tensor, Any]] = []  # each with its number
         self._seen = set(map(id, left_out))
-        self._cells: list[tuple[Variable, Any]] = []  # the variables of functions, each with its value
+        self._cells = [(variable, read(*variable)) for variable in variables]
         self._variables_of: VariablesOf | None = variables_of
-        self._visit(used)
+        self._visit([*used, *[value for _, value in self._cells]])
         self._variables_of = None
         self._visit(roots)
 
@@ -91,7 +95,7 @@ class Snapshot:
             return [function.func, *function.args, *function.keywords.values()]
         if hasattr(function, "__self__"):
             return [function.__self__, getattr(function, "__func__", None)]
-        if isinstance(function, type) or is_trusted(getattr(function, "__module__", None)):
+        if isinstance(function, type) or is_library(getattr(function, "__module__", None)):
             return []
         if not isinstance(function, FunctionType):
             return [getattr(function, "__dict__", None)]
@@ -144,31 +148,3 @@ def _refill(container: Any, contents: Any) -> None:
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
-
-
-@contextmanager
-def without_side_effects(kind: type) -> Iterator[None]:
-    """Raises if a block changes a variable that the class's code names. It takes that back."""
-    variables = [(name, place, read(place, name)) for place, name in reach_of_step(kind).variables]
-    contents = [
-        (name, value, dict(value) if isinstance(value, dict) else list(value))
-        for name, _, value in variables
-        if isinstance(value, _MUTABLE) and len(value) <= _LONGEST_GLOBAL
-    ]
-    try:
-        yield
-    finally:
-        changed = [name for name, place, value in variables if read(place, name) is not value]
-        for name, place, value in variables:
-            write(place, name, value)
-        for name, container, before in contents:
-            if _identities(container) != _identities(before):
-                changed.append(name)
-                _refill(container, before)
-    if changed:
-        name = "a closure's variable" if changed[0] == "cell_contents" else changed[0]
-        raise Unrecordable(f"it changes {name}, which is outside the optimizer")
-
-
-def _identities(container: Any) -> list[int]:
-    return [*map(id, container), *map(id, container.values() if isinstance(container, dict) else ())]

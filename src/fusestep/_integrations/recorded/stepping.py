@@ -282,8 +282,7 @@ class Stepper:
                 f"{type(optimizer).__name__} steps by itself, without precision and state_bits: {self.reason}",
                 stacklevel=2,
             )
-        if self.keeper.has_encoded:
-            self.keeper.decode(optimizer.state)
+        self.keeper.decode(optimizer.state)
         result = step_without_hooks(optimizer.original)(optimizer, *args, **kwargs)
         self.steps, self._steps_as_class = self.steps + 1, self._steps_as_class + 1
         if self.on_giving_up and self._steps_as_class == _STEPS_BEFORE_GIVING_UP:

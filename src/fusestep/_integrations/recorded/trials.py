@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
-from fusestep._integrations.recorded.recordings import Recording, record
+from fusestep._integrations.recorded.recordings import record
 from fusestep._integrations.recorded.rehearsals import Actor
 from fusestep._integrations.recorded.storing import Keeper, new_state, signature_of
 from fusestep._runtime import execution
@@ -26,7 +26,7 @@ _OUTLIERS = 0.03  # a rounding can flip a sign, or a comparison
 
 def try_out(
     optimizer: Any, samples: Sequence[Actor], keeper: Keeper, varying: set[Any], has_closure: bool, has_gradients: bool
-) -> Recording:
+) -> None:
     """Raises unless kernels do to copies of these parameters what the class does. It makes up the gradients."""
 
     def copies() -> list[Actor]:
@@ -50,7 +50,6 @@ def try_out(
                 is_number = id(theirs[name]) in recording.recorder.host_values
                 if not (is_number or _agree(value, theirs[name], old.get(name), has_products)):
                     raise Unrecordable(f"its result for {name} is not what its PyTorch calls give")
-    return recording
 
 
 @torch.inference_mode(False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusestep._compiler.frontend.recording.expressions import Extra, Unrecordable, apply
-from fusestep._compiler.frontend.recording.operations import Operand, expression_of
+from fusestep._compiler.frontend.recording.operations.table import Operand, expression_of
 from fusestep._compiler.frontend.recording.symbols import Axis, Symbol, fresh, varying_axes
 
 _MARK = 1 << 32

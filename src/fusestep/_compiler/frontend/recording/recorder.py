@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
-from fusestep._compiler.frontend.recording.operations import (
+from fusestep._compiler.frontend.recording.operations.factories import FACTORIES
+from fusestep._compiler.frontend.recording.operations.table import (
     ELEMENTWISE,
-    FACTORIES,
     OPERATIONS,
     TapeFloat,
     TapeInt,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusestep._compiler.frontend.recording.expressions import Unrecordable
-from fusestep._compiler.frontend.recording.operations import ELEMENTWISE
+from fusestep._compiler.frontend.recording.operations.table import ELEMENTWISE
 from fusestep._compiler.frontend.recording.products import PRODUCTS
 from fusestep._compiler.frontend.recording.symbols import Stack, Symbol, fresh
 from fusestep._compiler.ir import Op

@@ -3,26 +3,6 @@
 Importing a module enters its operations in the table.
 """
 
-from fusestep._compiler.frontend.recording.operations import arithmetic, reductions, views
-from fusestep._compiler.frontend.recording.operations.factories import FACTORIES
-from fusestep._compiler.frontend.recording.operations.table import (
-    ELEMENTWISE,
-    OPERATIONS,
-    Operand,
-    TapeFloat,
-    TapeInt,
-    expression_of,
-)
+from fusestep._compiler.frontend.recording.operations import arithmetic, factories, reductions, views
 
-__all__ = [
-    "ELEMENTWISE",
-    "FACTORIES",
-    "OPERATIONS",
-    "Operand",
-    "TapeFloat",
-    "TapeInt",
-    "arithmetic",
-    "expression_of",
-    "reductions",
-    "views",
-]
+__all__ = ["arithmetic", "factories", "reductions", "views"]

@@ -18,6 +18,7 @@ from fusestep._compiler.frontend.recording.operations.table import (
     promoted,
 )
 from fusestep._compiler.frontend.recording.symbols import Symbol, broadcast, fresh
+from fusestep._compiler.frontend.values import POWERS
 from fusestep._compiler.ir import Op
 
 
@@ -82,8 +83,8 @@ _EXACT: dict[str, Callable[..., Expression]] = {
 }
 _PLAIN: dict[str, Any] = {
     **dict.fromkeys(["mul", "multiply", "rmul"], Expression.__mul__),
-    **dict.fromkeys(["maximum", "clamp_min"], Expression.maximum),
-    **dict.fromkeys(["minimum", "clamp_max"], Expression.minimum),
+    "maximum": Expression.maximum,
+    "minimum": Expression.minimum,
     "square": lambda x: x * x,
 }
 _TESTS: dict[str, Callable[..., Expression]] = {
@@ -166,17 +167,7 @@ def _lerp(input: Symbol, end: Symbol, weight: Operand) -> Symbol:
     return map_elements(partial(apply, Op.LERP), input, end, weight, dtype=promoted([input, end]))
 
 
-_POWERS: dict[float, Callable[[Expression], Expression]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (x * x) * (x * x),
-    0.5: Expression.sqrt,
-    0.25: lambda x: x.sqrt().sqrt(),
-    -0.5: lambda x: 1 / x.sqrt(),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
+_POWERS = POWERS | {4: lambda x: (x * x) * (x * x), 0.25: lambda x: x.sqrt().sqrt()}
 
 
 @elementwise("pow")

@@ -54,7 +54,8 @@ class _Inspection:
 
     def __init__(self, definition: ast.AST) -> None:
         self.nodes = list(ast.walk(definition))
-        self.arguments = {node.arg for node in self.nodes if isinstance(node, ast.arg) and _may_get_tensors(node)}
+        arguments = [node for node in self.nodes if isinstance(node, ast.arg)]
+        self.arguments = {x.arg for x in arguments} - {x.arg for x in arguments if not _may_get_tensors(x)}
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:

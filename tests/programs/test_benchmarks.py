@@ -60,7 +60,7 @@ def tiny(monkeypatch):
             "CHOSEN": {"timm": ["lion"]},
             "COMPILED": ("lion",),
             "TRANSFORMER": [(16, 8)] * 64,
-            "WITH_PRODUCTS": {"small": [(16, 8)] * 16},
+            "WITH_PRODUCTS": {"small": [(16, 8)] * 40},
             "WORKLOADS": {"policy": [(16, 8)] * 64},
             "_compiled": missing,
         },

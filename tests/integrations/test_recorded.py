@@ -819,14 +819,21 @@ def test_small_state_is_small_from_the_first_step_and_loads_without_fusestep(ran
         (torch.float32, {"state_bits": 8}),
         (torch.float16, {"state_bits": 8}),
         (torch.bfloat16, {"precision": "stochastic"}),
+        (torch.float16, {"precision": "auto"}),
     ],
 )
 def test_random_rounding_resumes_with_its_bits(dtype, options):
     ours, _ = pair(Adam, [(64, 64)] * 2, dtype, 0.01, **options)
     train(ours, steps=3)
-    resumed = fusestep.convert(Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)]), **options)
-    resumed.load_state_dict(reloaded(ours))
-    twins = resumed, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
+    given, as_saved, refused = (
+        fusestep.convert(Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)]), **each)
+        for each in (options, {}, dict.fromkeys(options))
+    )
+    for resumed in given, as_saved, refused:
+        resumed.load_state_dict(reloaded(ours))
+    assert (refused.precision, refused.state_bits) == (None, None)
+    assert (as_saved.precision, as_saved.state_bits) == (ours.precision, ours.state_bits)
+    twins = given, as_saved, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))
     train(ours, *twins, steps=3)
     for twin in twins:
         assert_same(ours, twin, rtol=0, atol=0)

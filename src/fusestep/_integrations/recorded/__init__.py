@@ -19,6 +19,7 @@ from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import AS_ADOPTED, check_options, read_options, without_auto_bits
 from fusestep._runtime.state.storage import Storage, checked_storages
+from fusestep._runtime.state.store import asked_in
 from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, renew_step_wrapper
 from fusestep.optim._attributes import Computed, Option
 from fusestep.optim._offload import move_all_state, offload_refusal, seen_from_host
@@ -71,15 +72,23 @@ class Recorded:
             return self.original.state_dict(optimizer, *args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Loads as the class does. Under `precision`, it keeps the digits that PyTorch's loader would round away."""
+        """Loads as the class does, but goes on with the storage that was saved, and keeps the digits of that."""
         optimizer: Any = self
         keeper, loaded = self._stepper.keeper, list[Any]()
+        check_options(options := keeper.options_from(next(iter((*args, *kwargs.values())), None)))
+
+        def after_loading(_: Any) -> None:
+            keeper.has_encoded = False  # PyTorch has given all state the parameters' dtypes
+            self._step_options.update(options)
+            self._stepper.set_storage(self, keeper.storage._replace(**options))
+            keeper.load(self, loaded[-1])
+
         with seen_from_host(self, has_values=True):  # state goes where they are
-            if not keeper.is_active:
+            if not (keeper.is_active or options):
                 return self.original.load_state_dict(optimizer, *args, **kwargs)
             with (
                 optimizer.register_load_state_dict_pre_hook(lambda _, checkpoint: loaded.append(checkpoint)),
-                optimizer.register_load_state_dict_post_hook(lambda _: keeper.load(self, loaded[-1])),
+                optimizer.register_load_state_dict_post_hook(after_loading),
             ):
                 return self.original.load_state_dict(optimizer, *args, **kwargs)
 
@@ -95,7 +104,7 @@ class Recorded:
         )
 
     def _rebuilt_from(self) -> tuple[Any, ...]:
-        kept = {name: getattr(self._stepper.keeper, name) for name in ("counters", "dtypes", "has_encoded")}
+        kept = {name: getattr(self._stepper.keeper, name) for name in ("asked", "counters", "dtypes", "has_encoded")}
         return self.original, vars(type(self))["_shown"], dict(self._step_options), kept
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -151,6 +160,7 @@ def adopt(optimizer: Optimizer, options: Mapping[str, Any], *, in_disguise: bool
     if chosen["offload"] != adopted._step_options["offload"]:
         move_all_state(optimizer.param_groups, optimizer.state, stepper.twins, chosen["offload"])
     stepper.set_storage(optimizer, storage)
+    stepper.keeper.asked = stepper.keeper.asked - options.keys() | asked_in(options)
     attributes["_step_options"].update(chosen)
     if is_new:
         renew_step_wrapper(optimizer)

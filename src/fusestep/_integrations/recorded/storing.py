@@ -20,9 +20,10 @@ from fusestep._runtime.planning import step_signature
 from fusestep._runtime.state.coded import CodedTensor, Decoding
 from fusestep._runtime.state.slots import Owner, slots_of
 from fusestep._runtime.state.storage import Storage
-from fusestep._runtime.state.store import Counters
+from fusestep._runtime.state.store import SAVED_OPTIONS, Counters
 
-_COUNTERS: Final = "rounding_counters"  # in a checkpoint. It is beside the state, where the class itself ignores it
+STORAGE_KEY: Final = "fusestep"
+"""In a checkpoint, has `precision`, `state_bits` and `counters`. It is beside the state, where the class ignores it."""
 
 
 class Keeper:
@@ -30,6 +31,7 @@ class Keeper:
 
     def __init__(self) -> None:
         self.storage = Storage()
+        self.asked: set[str] = set()  # the options that the user chose, which a checkpoint does not change
         self.counters: Counters = {}
         self.dtypes: dict[tuple[Tensor, torch.dtype, str], torch.dtype] = {}  # the class's, by parameter and key
         self.has_encoded = False  # whether any state may be stored otherwise than the class would
@@ -93,27 +95,36 @@ class Keeper:
 
     def save(self, optimizer: Any, checkpoint: dict[str, Any]) -> None:
         """A hook that leaves only plain tensors in a checkpoint, none narrower than the class's own."""
+        counters: dict[Any, Tensor] = {}
+        checkpoint[STORAGE_KEY] = {name: getattr(self.storage, name) for name in SAVED_OPTIONS} | {"counters": counters}
         for param, key in _saved_keys(optimizer.param_groups, checkpoint):
             state = checkpoint["state"][key]
             checkpoint["state"][key] = {name: self.plain(param, name, value, True) for name, value in state.items()}
             if param in self.counters:
-                checkpoint.setdefault(_COUNTERS, {})[key] = self.counters[param]
+                counters[key] = self.counters[param]
+
+    def options_from(self, checkpoint: Any) -> dict[str, Any]:
+        """Returns the options that a checkpoint changes. PyTorch's rounding is never taken on, since weights stall."""
+        saved = checkpoint.get(STORAGE_KEY, {}) if isinstance(checkpoint, Mapping) else {}
+        return {name: saved[name] for name in SAVED_OPTIONS if saved.get(name) and name not in self.asked}
 
     def load(self, optimizer: Any, checkpoint: Mapping[str, Any]) -> None:
         """Follows PyTorch's loader, which rounds all state to its parameter's dtype, and puts the digits back."""
+        counters = checkpoint.get(STORAGE_KEY, {}).get("counters", {})
         for param, key in _saved_keys(optimizer.param_groups, checkpoint):
             state = optimizer.state[param]
             if self.codecs_for(param) is AS_IN_PYTORCH:
                 continue
-            if (counter := checkpoint.get(_COUNTERS, {}).get(key)) is not None:
-                self.counters[param], self.has_encoded = counter.clone(), True
+            self.has_encoded = True
+            if key in counters:
+                self.counters[param] = counters[key].clone()
             for name, saved in checkpoint["state"][key].items():
                 loaded = state.get(name)
                 if not (isinstance(saved, Tensor) and isinstance(loaded, Tensor) and saved.shape == param.shape):
                     continue
                 if name in WEIGHT_KEYS or saved.dtype.itemsize > loaded.dtype.itemsize:
                     self.dtype_of(param, name, loaded.dtype)
-                    state[name], self.has_encoded = saved.to(loaded.device, copy=True), True
+                    state[name] = saved.to(loaded.device, copy=True)
 
 
 def _saved_keys(groups: Sequence[Any], checkpoint: Mapping[str, Any]) -> Iterable[tuple[Tensor, Any]]:

@@ -1,6 +1,8 @@
 """What offload's copies wait for, what they overlap with, and the memory that they leave on the device."""
 
+import gc
 import sys
+import weakref
 from contextlib import nullcontext, suppress
 
 import pytest
@@ -189,6 +191,40 @@ def test_a_step_after_ctrl_c_counts_each_gradient_once():
         param.detach().zero_()
         optimizer.step()
         assert param.tolist() == [-3] * 4, line
+
+
+def test_training_goes_on_after_ctrl_c_in_a_block():
+    param = torch.zeros(4, requires_grad=True)
+    optimizer = fusestep.optim.SGD([param], offload=True)
+
+    def accumulate():
+        optimizer.zero_grad()
+        for _ in range(2):
+            with fusestep.offload_gradients(optimizer):
+                param.sum().backward()
+
+    accumulate()
+    for line in range(1, run_until(None, accumulate)):
+        run_until(line, accumulate)
+        accumulate()
+        assert param.grad.tolist() == [2] * 4, line
+
+
+def test_memory_is_freed_without_the_garbage_collector():
+    def trained():
+        params = [torch.zeros(4, requires_grad=True) for _ in range(2)]
+        optimizer = fusestep.optim.Combined([fusestep.optim.SGD(params[:1]), Lion(params[1:])], offload=True)
+        with fusestep.offload_gradients(optimizer):
+            sum(params).sum().backward()
+        optimizer.step()
+        return [weakref.ref(x) for x in (*params, params[0].grad, *optimizer.optimizers)]
+
+    trained()  # importing and compiling leave cycles of frames
+    gc.disable()
+    try:
+        assert all(reference() is None for reference in trained())
+    finally:
+        gc.enable()
 
 
 def test_a_recording_is_checked_on_weights_that_have_arrived(monkeypatch):

@@ -279,6 +279,33 @@ def test_sharded_gradients_add_up_in_float32_on_the_host(on_both):
     on_both(trains_with_offload, "fsdp", case, True, torch.bfloat16, {"precision": "full"})
 
 
+def clips_and_zeroes_on_the_host():
+    """Other code works on the shards there, for a combination of which one part takes its own step."""
+    weights = []
+    for offload in (False, True):
+        torch.manual_seed(0)
+        model, scaler = fully_shard(nn.Linear(6, 5)), fusestep.GradScaler("cuda", 4.0)
+        optimizer = optim.Combined(
+            [optim.SGD([model.weight], 0.1), torch.optim.SGD([model.bias], 0.1)], offload=offload
+        )
+        for clip in (nn.utils.clip_grad_norm_, fusestep.clip_grad_norm_):
+            for batch in torch.randn(2, 2, 6):
+                with fusestep.offload_gradients(optimizer) if offload else nullcontext():
+                    scaler.scale(model(batch[dist.get_rank()].cuda()).square().sum()).backward()
+            scaler.unscale_(optimizer)
+            clip(model.parameters(), LIMIT)
+            scaler.step(optimizer)
+            scaler.update()
+            model.zero_grad(set_to_none=False)
+        assert isinstance(local_part(model.weight.grad), HostGradient) == offload
+        weights.append(weights_of(model))
+    torch.testing.assert_close(*weights)
+
+
+def test_sharded_gradients_are_clipped_and_zeroed_on_the_host(on_both):
+    on_both(clips_and_zeroes_on_the_host)
+
+
 @with_float32_products
 def steps_in_backward(engine, case, limit):
     reference, model = network(case), spread(engine, network(case))

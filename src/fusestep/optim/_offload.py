@@ -31,24 +31,23 @@ def offload_refusal(optimizer: Any) -> str | None:
     """Returns an error message if the optimizer keeps its parameters where stand-ins cannot replace them, or None."""
     identities = set(map(id, filter(can_have_twin, params_of(optimizer.param_groups))))
     swapped = {id(x) for group in optimizer.param_groups for x in (group, group["params"])} | {id(optimizer.state)}
-
-    def leads_there(value: Any, depth: int) -> bool:
-        if isinstance(value, Tensor) or type(value) is int:
-            return (id(value) if isinstance(value, Tensor) else value) in identities
-        if isinstance(value, Optimizer):
-            return value is not optimizer
-        inside: Iterable[Any] = value.parameters() if isinstance(value, Module) else ()
-        if isinstance(value, dict | list | tuple | set) and id(value) not in swapped:
-            inside = [*value, *value.values()] if isinstance(value, dict) else value
-        return depth < _DEEPEST and any(leads_there(item, depth + 1) for item in inside)
-
     for name, value in vars(optimizer).items() if identities else ():
-        if leads_there(value, 0):
-            kind = type(optimizer).__name__
-            return (
-                f"offload=True cannot be used, since {kind} also reaches its parameters through its attribute {name!r}"
-            )
+        for found in _contents(value, swapped):
+            is_param = (found if type(found) is int else id(found)) in identities
+            if is_param or (isinstance(found, Optimizer) and found is not optimizer):
+                cause = f"{type(optimizer).__name__} also reaches its parameters through its attribute {name!r}"
+                return f"offload=True cannot be used, since {cause}"
     return None
+
+
+def _contents(value: Any, skipped: set[int], depth: int = 0) -> Iterator[Any]:
+    """Yields a value, and what it holds if it is a module or a container that is not to be skipped."""
+    yield value
+    inside: Iterable[Any] = value.parameters() if isinstance(value, Module) else ()
+    if isinstance(value, dict | list | tuple | set) and id(value) not in skipped:
+        inside = [*value, *value.values()] if isinstance(value, dict) else value
+    for item in inside if depth < _DEEPEST else ():
+        yield from _contents(item, skipped, depth + 1)
 
 
 def move_all_state(groups: Groups, states: Mapping[Tensor, Any], twins: Twins, to_host: bool) -> None:

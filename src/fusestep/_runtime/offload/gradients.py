@@ -123,7 +123,7 @@ class _InFlight:
         self._lock = threading.Lock()  # autograd has a thread for each GPU
 
     def add(self, grad: Tensor, done: lanes.Done) -> None:
-        with self._lock:
+        with Uninterrupted(), self._lock:
             self._queue.append((grad, done))
             self._bytes += grad.nbytes
 

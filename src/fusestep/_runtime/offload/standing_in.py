@@ -34,10 +34,6 @@ def standing_in(groups: Groups, tables: Tables, pairs: list[tuple[Tensor, Tensor
 
 def _replace(groups: Groups, tables: Tables, others: Mapping[int, Tensor]) -> None:
     """Changes the lists and dicts in place, since other code may hold them."""
-
-    def replaced(key: Any) -> Any:
-        return tuple(map(replaced, key)) if type(key) is tuple else others.get(id(key), key)
-
     with Uninterrupted():
         for group in groups:
             params = [others.get(id(param), param) for param in group["params"]]
@@ -46,9 +42,13 @@ def _replace(groups: Groups, tables: Tables, others: Mapping[int, Tensor]) -> No
             else:
                 group["params"] = params
         for table in tables:
-            items = [(replaced(key), value) for key, value in table.items()]
+            items = [(_replaced(key, others), value) for key, value in table.items()]
             table.clear()
             table.update(items)
+
+
+def _replaced(key: Any, others: Mapping[int, Tensor]) -> Any:
+    return tuple(_replaced(item, others) for item in key) if type(key) is tuple else others.get(id(key), key)
 
 
 @torch.inference_mode(False)

@@ -7,6 +7,7 @@ import pickle
 
 import pytest
 import torch
+from interrupting import run_until
 from support import bits, parameters, plain, randomise_grads, snapshot, started_scaler, wide
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
@@ -257,9 +258,50 @@ def test_options_hold_for_all_or_are_refused():
     with pytest.raises(ValueError, match=r"optimizers\[1\] is not one of fusestep's, and would ignore state_bits"):
         optim.Combined(parts, state_bits=8)
     combined = optim.Combined(parts)
-    combined.state_bits = 8
     with pytest.raises(ValueError, match="would ignore state_bits"):
-        combined.step()
+        combined.state_bits = 8
+    assert combined.state_bits is None
+
+
+@pytest.mark.parametrize("way", ["attribute", "convert", "a part's attribute"])
+def test_an_assigned_option_reaches_every_part_at_once_and_lasts(way):
+    params = parameters(*[(64, 64)] * 3)
+    (hooked := optim.Lion(params[2:])).register_step_post_hook(lambda *_: None)
+    combined = optim.Combined([optim.SGD(params[:1], momentum=0.9), optim.Lion(params[1:2]), hooked])
+    combined.step()
+    if way == "convert":
+        fusestep.convert(combined, state_bits=8)
+    else:
+        (combined if way == "attribute" else combined.optimizers[0]).state_bits = 8
+    pickled = pickle.dumps(combined)
+    assert len(pickled) < 1.7 * sum(param.nbytes for param in params)  # so no state was decoded for it
+    twin = pickle.loads(pickled)
+    for optimizer in (combined, twin):
+        assert [part.state_bits for part in optimizer.optimizers] == [8] * 3
+        assert all(x.nbytes < 4400 for state in optimizer.state.values() for x in state.values())
+
+
+class Subclass(torch.optim.SGD):
+    pass
+
+
+def test_a_converted_subclass_is_pickled_as_a_part():
+    combined = optim.Combined([fusestep.convert(Subclass(parameters(2), 0.1)), converted(parameters(3))])
+    twin = pickle.loads(pickle.dumps(combined))
+    copy_gradients(*([group["params"][0] for group in each.param_groups] for each in (combined, twin)))
+    combined.step()
+    twin.step()
+    assert snapshot(twin) == snapshot(combined)
+
+
+def test_ctrl_c_leaves_all_parts_stepped_or_none():
+    a, b = parameters(2, 2)
+    combined, b.grad = optim.Combined([optim.SGD([a], 1.0), torch.optim.SGD([b], 1.0)]), a.grad
+    combined.step()
+    for line in range(1, run_until(None, combined.step), 3):
+        a.detach().copy_(b.detach())
+        run_until(line, combined.step)
+        assert torch.equal(a, b), line
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ from fusestep._runtime.state.store import Hidden, Store
 from fusestep._torch_internals.optimizers import has_own_step, renew_step_wrapper, unwrapped_step
 from fusestep._torch_internals.tensors import base_of
 from fusestep.optim._base import Base
+from fusestep.optim._combined import Combined
 from fusestep.optim._offload import move_all_state
+from fusestep.optim._parts import is_part, set_options
 
 
 def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = False) -> None:
@@ -35,6 +37,8 @@ def put_on_rule(optimizer: Any, options: Mapping[str, Any], in_disguise: bool = 
 
     `in_disguise`, its type still equals its class, and step options are neither attributes nor keys of its groups.
     """
+    if isinstance(optimizer, Combined) or (isinstance(optimizer, Base) and is_part(optimizer)):
+        return set_options(optimizer, without_auto_bits(options))
     kind = _lookalike_of(optimizer.__class__) if in_disguise else _converted_class(optimizer)
     chosen, groups, states = without_auto_bits(options), optimizer.param_groups, optimizer.state
     if isinstance(optimizer, Base):

@@ -1,6 +1,7 @@
 """Steps, saves and loads a part of `Combined` that has a step of its own. It keeps its own dict of state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Final
 
 from torch import Tensor
@@ -51,20 +52,22 @@ def step(part: Optimizer, states: States, options: StepOptions, result: StepResu
         gradients_of(params, SCALE, Path.KERNEL).rewrite(reciprocal(statistics.scale))
     if options.passes & Pass.CLIP:
         gradients_of(params, SCALE, Path.KERNEL).rewrite(clip_factor(statistics.max_norm, statistics.unscaled_norm()))
-    _take_state(part, states)
-    try:
+    with holding_its_state(part, states):
         part.step()
-    finally:
-        _publish_state(part, states)
 
 
-def _take_state(part: Optimizer, states: States) -> None:
-    """Gives a part the state that users have assigned or deleted through the combination."""
+@contextmanager
+def holding_its_state(part: Optimizer, states: States) -> Iterator[None]:
+    """Gives a part the state that users have assigned or deleted through the combination, and takes back its own."""
     for param in params_of(part.param_groups):
         if (state := states.get(param)) is None:
             part.state.pop(param, None)
         else:
             part.state[param] = state
+    try:
+        yield
+    finally:
+        _publish_state(part, states)
 
 
 def _publish_state(part: Optimizer, states: States) -> None:
@@ -72,17 +75,13 @@ def _publish_state(part: Optimizer, states: States) -> None:
     states.update({key: state for key, state in part.state.items() if isinstance(key, Tensor)})
 
 
-def _keys_in(groups: Groups) -> list[Any]:
-    return [key for group in groups for key in group["params"]]
-
-
 def save(part: Optimizer, index: int, states: States, checkpoint: dict[str, Any]) -> None:
     """Puts a part's own checkpoint into the combination's, in place of its live state."""
-    _take_state(part, states)
-    saved = part.state_dict()
+    with holding_its_state(part, states):
+        saved = part.state_dict()
     groups = [group for group in checkpoint["param_groups"] if group[PART] == index]
-    keys = dict(zip(_keys_in(saved.get("param_groups", ())), _keys_in(groups), strict=False))
-    for key in _keys_in(groups):
+    keys = dict(zip(params_of(saved.get("param_groups", ())), params_of(groups), strict=False))
+    for key in params_of(groups):
         checkpoint["state"].pop(key, None)
     for group, theirs in zip(groups, saved.get("param_groups", ()), strict=False):
         group.update(theirs, params=group["params"])
@@ -101,7 +100,7 @@ def save(part: Optimizer, index: int, states: States, checkpoint: dict[str, Any]
 def pop_checkpoint(checkpoint: dict[str, Any], index: int) -> dict[str, Any]:
     """Returns a part's own checkpoint, and takes its state out of the combination's."""
     groups = [group for group in checkpoint["param_groups"] if group[PART] == index]
-    numbers = {key: number for number, key in enumerate(_keys_in(groups))}
+    numbers = {key: number for number, key in enumerate(params_of(groups))}
     extras = dict(checkpoint.get(_EXTRAS, {}).get(index, {}))
     states = {numbers[key]: checkpoint["state"].pop(key) for key in numbers if key in checkpoint["state"]}
     groups = [group | {"params": [numbers[key] for key in group["params"]]} for group in groups]

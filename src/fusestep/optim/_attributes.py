@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from fusestep._runtime.options import AS_ADOPTED, check_options, without_auto_bits
-from fusestep._runtime.state import conversion
-from fusestep.optim._offload import move_all_state
+from fusestep._runtime.options import AS_ADOPTED, check_options
 
 _T = TypeVar("_T")
 
@@ -36,23 +34,11 @@ class Option(Generic[_T]):
 
 
 class StorageOption(Option[_T]):
-    """Converts the existing state when it is assigned, so that memory and the next checkpoint follow at once."""
+    """Converts or moves the state when it is assigned, so that memory and the next checkpoint follow at once."""
 
     def __set__(self, instance: Any, value: _T) -> None:
         check_options({self.name: value})
         if hasattr(instance, "param_groups"):
-            conversion.assign(instance._store(), without_auto_bits({self.name: value}))
-            if value == "auto":
-                instance._hidden.asked.discard(self.name)
+            instance._set_option(self.name, value)
         else:
             super().__set__(instance, value)
-
-
-class OffloadOption(Option[bool]):
-    """Moves the existing state when it is assigned."""
-
-    def __set__(self, instance: Any, value: bool) -> None:
-        check_options({self.name: value})
-        if hasattr(instance, "param_groups") and value != instance._step_options["offload"]:
-            move_all_state(instance.param_groups, instance.state, instance._twins, value)
-        super().__set__(instance, value)

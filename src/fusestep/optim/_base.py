@@ -43,8 +43,8 @@ from fusestep._torch_internals.checkpoints import metadata_of
 from fusestep._torch_internals.modes import uncompiled
 from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, is_profiling, leave_overflows_to
 from fusestep.optim import _constructor
-from fusestep.optim._attributes import Computed, OffloadOption, Option, StorageOption
-from fusestep.optim._offload import on_twins
+from fusestep.optim._attributes import Computed, Option, StorageOption
+from fusestep.optim._offload import move_all_state, on_twins
 from fusestep.optim._scaler_skips import AwaitedStep, await_step
 
 _OPTION_NAMES = tuple(DEFAULT_OPTIONS)
@@ -104,7 +104,7 @@ class Base(Optimizer):
     precision = StorageOption[Precision]()
     state_bits = StorageOption[StateBits]()
     lazy = StorageOption[bool]()
-    offload = OffloadOption()
+    offload = StorageOption[bool]()
 
     # No defaults on the class: a wrapper that subclasses it, as Lightning's does, would not look further.
     _step_options: dict[str, Any]
@@ -173,9 +173,22 @@ class Base(Optimizer):
     def _store(self) -> Store:
         return Store(self._rule, self.param_groups, self.state, self._step_options, self._hidden)
 
+    def _set_option(self, name: str, value: Any) -> None:
+        """Sets a step option, and converts or moves the state if that depends on it."""
+        if name in Storage._fields:
+            conversion.assign(self._store(), without_auto_bits({name: value}))
+            if value == "auto":
+                self._hidden.asked.discard(name)
+            return
+        with Uninterrupted():
+            if name == "offload" and value != self._step_options[name]:
+                move_all_state(self.param_groups, self.state, self._twins, value)
+            self._step_options[name] = value
+
     def _has_options(self) -> bool:
         """Returns whether its step differs from that of the optimizer that it has adopted."""
-        return bool(self._hidden.storages) or any(self._step_options[name] != x for name, x in AS_ADOPTED.items())
+        has_more = bool(self._hidden.storages) or "_is_part" in vars(self)
+        return has_more or any(self._step_options[name] != x for name, x in AS_ADOPTED.items())
 
     @Computed
     def _twins(self) -> Twins:
@@ -284,9 +297,9 @@ class Base(Optimizer):
         """Returns what `explain` calls a group's update, in an optimizer that has several."""
         return ""
 
-    @staticmethod
-    def _translate_group(group: dict[str, Any]) -> None:
-        """Rewrites a group that another package's optimizer has saved."""
+    def _translate(self, group: dict[str, Any], states: dict[Any, Any]) -> None:
+        """Gives a loaded group and its state this optimizer's keys and shapes. Another package may have saved them."""
+        states.update({p: self._translate_state(dict(states[p]), p) for p in group["params"] if p in states})
 
     @staticmethod
     def _translate_state(state: dict[str, Any], param: Tensor) -> dict[str, Any]:
@@ -361,7 +374,7 @@ class Base(Optimizer):
         stays as it was.
         """
         with (
-            loading.restoring_on_error(self, self._store()),
+            loading.restoring_on_error(self._store(), self),
             self.register_load_state_dict_pre_hook(partial(loading.keyed_by_parameter, metadata_of(state_dict))),
         ):
             super().load_state_dict(state_dict)
@@ -383,7 +396,8 @@ class Base(Optimizer):
         # `load_state_dict` ends here, between its hooks. Unpickling brings more, and code that resets state less.
         is_loading = state.keys() == {"state", "param_groups"} and len(state["param_groups"]) == len(self.param_groups)
         if is_loading:
-            loading.translate(state["param_groups"], state["state"], self._translate_group, self._translate_state)
+            for group in state["param_groups"]:
+                self._translate(group, state["state"])
             loading.load(self._store(), state["param_groups"], state["state"])
         elif migrations.OPTIONS_KEY in state:
             state = migrations.unpickled(self._rule, state)

@@ -17,7 +17,7 @@ from fusestep._runtime.groups import params_of
 from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT, is_set
 from fusestep._runtime.offload.copies import Copies
-from fusestep._runtime.options import PLAIN, StepOptions
+from fusestep._runtime.options import PLAIN, StepOptions, without_auto_bits
 from fusestep._runtime.state import conversion, loading
 from fusestep._runtime.state.storage import Storage, checked_storages
 from fusestep._runtime.state.store import Hidden, Store
@@ -50,7 +50,6 @@ class Combined(Base):
 
     optimizers: tuple[Optimizer, ...]
     _apart: dict[int, Optimizer]  # those that take their own step, by their index
-    _passed_on: dict[str, Any]  # the storage options that those were last given
 
     def __init__(self, optimizers: Iterable[Optimizer], **options: Unpack[Keywords]) -> None:
         _constructor.with_defaults(type(self), options)  # raises for an unknown name
@@ -59,7 +58,7 @@ class Combined(Base):
         given, shared = _parts.read_options(parts, apart, options)
         with Uninterrupted():
             for part in parts:
-                _parts.set_storage(part, given)
+                _parts.set_options(part, given)
             asked = _parts.asked_of_all(parts)
             vars(self).update(_step_options=shared, _step_result=NO_RESULT, _hidden=Hidden(asked))
             Optimizer.__init__(self, [{"params": []}], _parts.common_defaults(parts))
@@ -77,7 +76,6 @@ class Combined(Base):
     def _link(self, parts: Iterable[Optimizer], apart: Iterable[int]) -> None:
         self.optimizers = tuple(parts)
         self._apart = {index: self.optimizers[index] for index in apart}
-        self._passed_on = {name: self._step_options[name] for name in Storage._fields}
         rules = {at: IDLE if at in self._apart else part._rule for at, part in enumerate(self.optimizers)}  # type: ignore[attr-defined]
         self._rule = RuleByGroup(PART, rules)
         for index, part in enumerate(self.optimizers):
@@ -116,26 +114,32 @@ class Combined(Base):
             return super()._update(options, copies)
         if copies:
             copies.begin()
-        self._pass_on_storage()
         result = NO_RESULT if options is PLAIN else _apart.measure_all(self.param_groups, options)
-        if not is_set(result.statistics.skips()):
-            super()._update(_apart.with_measured_norm(options, result))
-            try:
-                for part in self._apart.values():
-                    _apart.step(part, self.state, options, result)
-            except BaseException:
-                self._early_step = FailedStep(self.param_groups)
-                raise
-        self._step_result = result
+        with Uninterrupted():  # or only some parts would have stepped
+            if not is_set(result.statistics.skips()):
+                super()._update(_apart.with_measured_norm(options, result))
+                try:
+                    for part in self._apart.values():
+                        _apart.step(part, self.state, options, result)
+                except BaseException:
+                    self._early_step = FailedStep(self.param_groups)
+                    raise
+            self._step_result = result
 
-    def _pass_on_storage(self) -> None:
-        """Gives the parts that step apart the storage options that the user has assigned since the last step."""
-        options = self._step_options
-        if changed := {name: options[name] for name in self._hidden.asked if options[name] != self._passed_on[name]}:
-            _parts.check_storage(self._apart, changed)
+    def _set_option(self, name: str, value: Any) -> None:
+        if name not in Storage._fields or not self._apart:
+            return super()._set_option(name, value)
+        _parts.check_storage(self._apart, values := without_auto_bits({name: value}))
+        checked_storages(self.param_groups, self._step_options | values)
+        with Uninterrupted(), seen_from_host(self, has_values=True):
             for part in self._apart.values():
-                _parts.set_storage(part, changed)
-            self._passed_on |= changed
+                with _apart.holding_its_state(part, self.state):
+                    _parts.set_options(part, values)
+            super()._set_option(name, value)
+
+    def _translate(self, group: dict[str, Any], states: dict[Any, Any]) -> None:
+        if group[PART] not in self._apart:
+            self.optimizers[group[PART]]._translate(group, states)
 
     def _check_groups(self) -> None:
         for _, part in self._in_plan():
@@ -210,18 +214,13 @@ class Combined(Base):
                 for index, part in self._apart.items():
                     _apart.load(part, index, others[index], self.param_groups, self.state)
 
-        before = [(part, dict(vars(part))) for part in self._apart.values()]
         try:
             with (
-                loading.restoring_on_error(self, self._store()),
+                loading.restoring_on_error(self._store(), self, *self._apart.values()),
                 self.register_load_state_dict_pre_hook(take_others),
                 self.register_load_state_dict_post_hook(load_others, prepend=True),
             ):
                 super().load_state_dict(state_dict)
-        except BaseException:
-            for part, attributes in before:
-                vars(part).update(attributes)
-            raise
         finally:
             self._share()
 
@@ -235,9 +234,6 @@ class Combined(Base):
             self._rule = RuleByGroup(PART, {at: part._rule for at, part in enumerate(parts) if at not in apart})
             super().__setstate__(state)
             self._link(parts, apart)
-            return
-        for index, part in self._in_plan() if state.keys() == {"state", "param_groups"} else ():
-            groups = [group for group in state["param_groups"] if group[PART] == index]
-            loading.translate(groups, state["state"], part._translate_group, part._translate_state)
-        super().__setstate__(state)
-        self._share()
+        else:
+            super().__setstate__(state)
+            self._share()

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from fusestep._compiler.frontend.rule import Rule
 from fusestep._compiler.frontend.rule_by_group import RuleByGroup
 from fusestep._runtime.planning import checked_settings, settings_of
-from fusestep._runtime.state import migrations
+from fusestep._runtime.state import loading, migrations
 from fusestep._torch_internals.optimizers import leave_overflows_to
 from fusestep.optim._adam import AdamW
 from fusestep.optim._base import Base
@@ -167,15 +167,13 @@ class MuonAdamW(Base):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint. If it gives Muon other named parameters than these groups do, its split is used."""
-        present = self.param_groups
-        # A checkpoint without `flatten`, `splits` or `transposed` was trained with their defaults, not with our values.
-        self.param_groups = [{key: group[key] for key in group if key not in USUAL_VIEW} for group in present]
-        try:
-            with self.register_load_state_dict_pre_hook(migrations.regrouped):
-                super().load_state_dict(state_dict)
-        except BaseException:
-            self.param_groups = present
-            raise
+        with (
+            loading.restoring_on_error(self._store(), self),
+            self.register_load_state_dict_pre_hook(migrations.regrouped),
+        ):
+            # A checkpoint without `flatten`, `splits` or `transposed` was trained with their defaults, not with ours.
+            self.param_groups = [{key: x[key] for key in x if key not in USUAL_VIEW} for x in self.param_groups]
+            super().load_state_dict(state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for group in state.get("param_groups", ()):

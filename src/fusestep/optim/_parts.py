@@ -12,7 +12,6 @@ from torch.optim import LBFGS, Optimizer
 from fusestep._native import Path
 from fusestep._runtime.groups import IGNORES_FLAGS, Groups, name_among, params_of, path_of
 from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, check_options, without_auto_bits
-from fusestep._runtime.state import conversion
 from fusestep._runtime.state.storage import Storage, checked_storages
 from fusestep._runtime.state.store import SAVED_OPTIONS, Store
 from fusestep._runtime.totals import takes_totals
@@ -23,7 +22,7 @@ PART: Final = "part"
 """The key under which a group has the index of its optimizer."""
 
 _STEP_HOOKS = "register_step_pre_hook", "register_step_post_hook"
-_FOR_THE_COMBINATION = [name for name in vars(Optimizer) if "state_dict" in name and not name.startswith("_")]
+_REFUSED = [name for name in vars(Optimizer) if "state_dict" in name and not name.startswith("_")]
 
 
 def is_part(optimizer: Optimizer) -> bool:
@@ -138,14 +137,13 @@ def check_storage(apart: Mapping[int, Optimizer], values: Mapping[str, Any]) -> 
                 )
 
 
-def set_storage(part: Optimizer, values: Mapping[str, Any]) -> None:
-    """Gives a part the storage options that it can take, and converts its state."""
-    if isinstance(part, Base):
-        if values:
-            conversion.assign(part._store(), values)
-    elif hasattr(part, "_step_options"):
-        for name in (name for name in values if hasattr(type(part), name)):
-            setattr(part, name, values[name])
+def set_options(optimizer: Optimizer, values: Mapping[str, Any]) -> None:
+    """Gives a part or a combination those of the step options that it can take, and converts its state."""
+    for name in reversed(DEFAULT_OPTIONS):  # those that can be refused come before those that only a step reads
+        if name in values and isinstance(optimizer, Base):
+            optimizer._set_option(name, values[name])
+        elif name in values and hasattr(optimizer, "_step_options") and hasattr(type(optimizer), name):
+            setattr(optimizer, name, values[name])
 
 
 def common_defaults(parts: Sequence[Optimizer]) -> dict[str, Any]:
@@ -180,16 +178,20 @@ def hand_over(part: Any, index: int, is_apart: bool, combination: Store) -> None
 
 
 def redirect(part: Optimizer, combination: Base, is_apart: bool) -> None:
-    """Marks a part. One in the plan is never called, so it passes on new step hooks, and refuses all else."""
+    """Marks a part. One in the plan is never called, so it hands new step hooks and options to the combination."""
     vars(part)["_is_part"] = True
     if not is_apart:
-        whole, weak_part = weakref.proxy(combination), weakref.ref(part)  # a cycle would hold the state's memory
-        vars(part).update(dict.fromkeys(_FOR_THE_COMBINATION, refuse_alone))
-        vars(part).update({name: partial(_register, whole, name, weak_part) for name in _STEP_HOOKS})
+        owners = weakref.ref(combination), weakref.ref(part)  # a cycle would hold the state's memory
+        vars(part).update(dict.fromkeys(_REFUSED, refuse_alone))
+        vars(part).update({name: partial(_hand_on, name, *owners) for name in (*_STEP_HOOKS, "_set_option", "_store")})
 
 
-def _register(combination: Base, method: str, part: Callable[[], Any], hook: Callable[..., Any]) -> Any:
-    return getattr(combination, method)(lambda _, args, kwargs: hook(part(), args, kwargs))
+def _hand_on(name: str, combination: Callable[[], Any], part: Callable[[], Any], *args: Any, hook: Any = None) -> Any:
+    if name in _STEP_HOOKS:
+        hook = hook or args[0]
+        args = (lambda _, *arguments: hook(part(), *arguments),)
+    owner = combination() or part()
+    return getattr(type(owner), name)(owner, *args)
 
 
 def check_checkpoint(present: Groups, saved: Groups) -> None:

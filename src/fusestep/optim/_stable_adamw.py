@@ -55,10 +55,10 @@ class StableAdamW(Base):
             param = param * (1 - (lr / max_lr if decouple_lr else lr) * weight_decay)
         return param - lr * exp_avg / (exp_avg_sq.sqrt() + eps)
 
-    @staticmethod
-    def _translate_group(group: dict[str, Any]) -> None:
+    def _translate(self, group: dict[str, Any], states: dict[Any, Any]) -> None:
         if "beta1" in group:
             group["betas"] = group.pop("beta1"), group.pop("beta2")
+        super()._translate(group, states)
 
     @staticmethod
     def _translate_state(state: dict[str, Any], param: Tensor) -> dict[str, Any]:

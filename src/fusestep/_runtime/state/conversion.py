@@ -1,6 +1,7 @@
 """Converts existing state when its storage changes. Either all of it is converted, or none."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -35,20 +36,18 @@ def assign(store: Store, values: Mapping[str, Any]) -> None:
             group.update(new)
         store.options.update(values)
         store.hidden.asked = store.hidden.asked - values.keys() | asked_in(values)
-        _commit(store, converted, storages)
+        for param, state in converted.items():  # into the same dict, which users may hold
+            store.states[param].clear()
+            store.states[param].update(state)
+        remember(store, storages)
 
 
 def follow_groups(store: Store) -> None:
     """Converts the state of each group whose own storage options were edited since the last call."""
-    try:
+    with suppress(TypeError, ValueError):  # raised again below, with the group's index
         if [storage_of(group, store.options) for group in store.groups] == store.hidden.storages:
             return
-    except (TypeError, ValueError):  # raised again below, with the group's index
-        pass
-    storages = checked_storages(store.groups, store.options)
-    converted = _converted(store, storages)
-    with Uninterrupted():
-        _commit(store, converted, storages)
+    assign(store, {})
 
 
 @torch.inference_mode(False)
@@ -100,10 +99,3 @@ def _converted(store: Store, storages: list[Storage]) -> dict[Tensor, dict[str, 
                         state[key] = slot.load(state[key], Owner(store.model_for(param), group, positions))
             converted[param] = state
     return converted
-
-
-def _commit(store: Store, converted: Mapping[Tensor, dict[str, Any]], storages: list[Storage]) -> None:
-    for param, state in converted.items():  # into the same dict, which users may hold
-        store.states[param].clear()
-        store.states[param].update(state)
-    remember(store, storages)

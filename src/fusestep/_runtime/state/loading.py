@@ -5,10 +5,10 @@ takes time quadratic in the number of parameters. So it is left to run the hooks
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from inspect import Parameter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +34,9 @@ _METADATA = object()  # the key that carries a checkpoint's metadata through PyT
 
 
 @contextmanager
-def restoring_on_error(optimizer: Optimizer, store: Store) -> Iterator[None]:
+def restoring_on_error(store: Store, *optimizers: Optimizer) -> Iterator[None]:
     """Undoes a load that fails. Loading replaces `state` and `param_groups`, and writes into neither."""
-    before = [(live, dict(live)) for live in (vars(optimizer), store.options, vars(store.hidden))]
+    before = [(live, dict(live)) for live in (*map(vars, optimizers), store.options, vars(store.hidden))]
     try:
         yield
     except BaseException as error:
@@ -47,40 +47,22 @@ def restoring_on_error(optimizer: Optimizer, store: Store) -> Iterator[None]:
         raise
 
 
-class _Key(NamedTuple):
-    """Stands for a parameter, as a key that PyTorch's loader does not know and so passes through."""
-
-    identity: int
-
-
 def keyed_by_parameter(metadata: Mapping[str, Any], optimizer: Optimizer, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Returns the checkpoint with each state under its parameter's `_Key`. It is the last hook before loading."""
-    keys: dict[Any, _Key] = {}
+    """The last hook before loading. It puts each state under its parameter, a key that PyTorch's loader passes on."""
+    params: dict[Any, Tensor] = {}
     for saved, present in zip(checkpoint["param_groups"], optimizer.param_groups, strict=False):  # it checks the sizes
-        keys.update(zip(saved["params"], (_Key(id(param)) for param in present["params"]), strict=False))
-    states = {keys.get(key, key): state for key, state in checkpoint["state"].items()}
+        params.update(zip(saved["params"], present["params"], strict=False))
+    states = {params.get(key, key): state for key, state in checkpoint["state"].items()}
     for key, counter in metadata.get("counters", {}).items():
-        if key in keys:
-            states[keys[key]] = {**states.get(keys[key], {}), COUNTER: counter}
-    for identity, state in flattened_states().items():
-        if _Key(identity) in states:  # it has put an empty dict under each live key that the checkpoint lacks
-            given = {name: x for name, x in states[_Key(identity)].items() if not isinstance(x, dict) or x}
-            states[_Key(identity)] = state | given
-    return checkpoint | {"state": states | {_METADATA: metadata}}
-
-
-def translate(
-    groups: list[dict[str, Any]],
-    states: dict[Any, Any],
-    translate_group: Callable[[dict[str, Any]], None],
-    translate_state: Callable[[dict[str, Any], Tensor], dict[str, Any]],
-) -> None:
-    """Gives another package's groups and states this optimizer's keys and shapes."""
-    for group in groups:
-        translate_group(group)
-        for param in group["params"]:
-            if (key := _Key(id(param))) in states:
-                states[key] = translate_state(dict(states[key]), param)
+        if key in params:
+            states[params[key]] = {**states.get(params[key], {}), COUNTER: counter}
+    flattened = flattened_states()
+    for param, state in states.items():
+        if id(param) in flattened:  # it has put an empty dict under each live key that the checkpoint lacks
+            states[param] = flattened[id(param)] | {key: x for key, x in state.items() if not isinstance(x, dict) or x}
+    # An old checkpoint's keys are identities, and so have the hashes of tensors. PyTorch would compare the two.
+    groups = [group | {"params": [None] * len(group["params"])} for group in checkpoint["param_groups"]]
+    return checkpoint | {"state": states | {_METADATA: metadata}, "param_groups": groups}
 
 
 @torch.inference_mode(False)
@@ -94,8 +76,12 @@ def load(store: Store, groups: list[dict[str, Any]], states: dict[Any, Any]) -> 
     # PyTorch's class has yet to fill in what an older checkpoint's groups lack.
     wholes = [present | group for present, group in zip(store.groups, groups, strict=True)]
     saved = [
-        [(param, _without_placeholders(store, param, states.pop(key))) for param, key in keys if key in states]
-        for keys in ([(param, _Key(id(param))) for param in group["params"]] for group in groups)
+        [
+            (param, _without_placeholders(store, param, states.pop(param)))
+            for param in group["params"]
+            if param in states
+        ]
+        for group in groups
     ]
     found = dict(metadata or _options_shown(store, wholes, saved))
     if found.get("precision") is None:  # PyTorch's rounding is never taken on, since 16-bit weights stall under it
@@ -127,7 +113,7 @@ def _prepare_groups(store: Store, groups: list[dict[str, Any]], states: dict[Any
             group.pop(key, None)
         group.update({key: present[key] for key in PATH_KEYS if key in present} | own_options(present, store.options))
         group.update({key: present[key] for key in present if key in optional and key not in group})
-        has_started = any(states.get(_Key(id(param))) for param in group["params"])
+        has_started = any(map(states.get, group["params"]))
         if rule.group_slots and has_started and group.keys().isdisjoint(rule.group_slots):
             raise ValueError(
                 f"the loaded parameter group {index} has no {next(iter(rule.group_slots))!r}, so its state is another "
@@ -203,10 +189,9 @@ def _refuse_spoilt(rule: Rule, saved: Mapping[str, Any]) -> None:
 
 def _move_step_into_state(group: dict[str, Any], states: dict[Any, Any], keep: bool) -> None:
     """apex counts steps in the group. Left there, the count would go stale, unless it is the user's own to `keep`."""
-    keys = [_Key(id(param)) for param in group["params"]]
-    uncounted = [key for key in keys if states.get(key) and "step" not in states[key]]
-    for key in uncounted:
-        states[key] = {"step": float(group["step"]), **states[key]}
+    uncounted = [param for param in group["params"] if states.get(param) and "step" not in states[param]]
+    for param in uncounted:
+        states[param] = {"step": float(group["step"]), **states[param]}
     if uncounted and not keep:
         del group["step"]
 

@@ -91,6 +91,8 @@ bench: $(INSTALLED)
 
 soak: $(INSTALLED)
 	SOAK_EXAMPLES=$${SOAK_EXAMPLES:-5000} SOAK_SEED=$${SOAK_SEED:-$$(date +%s)} $(BIN)/pytest tests/runtime/test_stateful.py -s
+	test "$$(uname)" != Linux || $(BIN)/python -c 'import torch; exit(not torch.backends.cuda.is_built())' || \
+	    SOAK_EXAMPLES=$${SOAK_EXAMPLES:-5000} SOAK_SEED=$${SOAK_SEED:-$$(date +%s)} $(SIMULATED) $(BIN)/pytest --gpu tests/runtime/test_stateful.py -s
 
 # Linux and GCC. Python keeps memory until exit by design, so leaks are left to tests/native/test_leaks.py.
 sanitize: $(INSTALLED)

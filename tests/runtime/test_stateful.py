@@ -2,12 +2,16 @@
 
 import copy
 import io
+import math
 import os
+import pickle
 import threading
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -18,8 +22,28 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from interrupting import run_until
-from support import CASES, FLOATS, PACKAGED, PATHS, Case, Trio, forget_kernels, params_of, plain, snapshot, wide
+from support import (
+    CASES,
+    DEVICE,
+    FLOATS,
+    PACKAGED,
+    PATHS,
+    Case,
+    Trio,
+    bits,
+    forget_kernels,
+    params_of,
+    plain,
+    snapshot,
+    wide,
+)
 
+import fusestep
+from benchmarks import packages
+from fusestep import optim
+from fusestep._integrations.backward import buckets
+from fusestep._integrations.recorded import costs
+from fusestep._runtime.offload import copies, gradients
 from fusestep.optim import _newton_schulz
 from fusestep.optim.rules import PerGroup
 
@@ -177,6 +201,8 @@ class Training(RuleBasedStateMachine):
 
 SEED, EXAMPLES = int(os.environ.get("SOAK_SEED", 0)), int(os.environ.get("SOAK_EXAMPLES", 300))
 SETTINGS = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+if os.environ.get("SOAK_SHRINK") == "0":  # shrinking a failure can take many minutes
+    SETTINGS = settings(SETTINGS, phases=[Phase.generate])
 print(f"SOAK_SEED={SEED}")
 TestTraining = seed(SEED)(Training).TestCase
 TestTraining.settings = settings(SETTINGS, max_examples=EXAMPLES, stateful_step_count=20)
@@ -189,6 +215,13 @@ NEWER = [
     Case("Muon", {"lr": 0.1}),
     Case("Muon", {"lr": 0.1, "nesterov": False, "weight_decay": 0, "adjust_lr_fn": "match_rms_adamw"}),
     Case("MuonAdamW", {"lr": 0.1, "eps": 0.01, "muon_lr": 0.1, "flatten": True}),
+    Case("Muon", {"lr": 0.1, "flatten": False, "splits": 2, "ns_coefficients": "polar_express"}),
+    Case(
+        "Muon", {"lr": 0.1, "flatten": True, "transposed": True, "ns_coefficients": [(3.0, -3.2, 1.2), (2, -1.5, 0.5)]}
+    ),
+    Case("NorMuon", {"lr": 0.1, "weight_decay": 0.1}),
+    Case("NorMuon", {"lr": 0.1, "flatten": False, "transposed": True}),
+    Case("NorMuon", {"lr": 0.1, "flatten": True, "splits": 2, "nesterov": False}),
     Case("SparseAdam", {"lr": 0.1, "eps": 0.01}),
     Case("RowWiseAdagrad", {"lr": 0.1}),
     Case("RowWiseAdagrad", {"lr": 0.1, "lr_decay": 0.3, "initial_accumulator_value": 0.5, "weight_decay": 0.1}),
@@ -197,6 +230,7 @@ SUM_OVER_TENSORS = {"Adafactor", "Lamb", "Lars", "StableAdamW", "Prodigy"}  # an
 TAKE_SPARSE = {"SGD", "Lion", "RowWiseAdagrad", "Lamb", "Lars", "StableAdamW", "AdamWScheduleFree", "AdEMAMix", "Adopt"}
 
 MATRICES = [(130, 33), (5, 7), (17, 256)]
+STACKS = [(4, 34, 33), (2, 6, 5), (6, 4, 2, 3)]  # whose rows are even, however they are read
 OTHER_SHAPES = [(12, 33, 3, 4), (4100,), (3, 1, 4), (17,), (), (0,)]
 widths = st.sampled_from([8, 16, None])
 precisions = st.sampled_from(
@@ -204,7 +238,7 @@ precisions = st.sampled_from(
         (torch.float32, "auto"),
         (torch.float64, None),
         (torch.float16, "auto"),
-        *((torch.bfloat16, own) for own in ("auto", None, "full", "stochastic")),
+        *((torch.bfloat16, precision) for precision in ("auto", None, "full", "stochastic")),
     ]
 )
 ROW_EDITS = {
@@ -214,9 +248,9 @@ ROW_EDITS = {
 }
 
 
-def groups_like(optimizer, convert=lambda param: param):
+def groups_like(optimizer, convert=lambda param: param, keys=("use_muon",)):
     return [
-        {"params": list(map(convert, group["params"]))} | {key: group[key] for key in group.keys() & {"use_muon"}}
+        {"params": list(map(convert, group["params"]))} | {key: group[key] for key in group.keys() & keys}
         for group in optimizer.param_groups
     ]
 
@@ -243,7 +277,8 @@ class TrainingWithOptions(RuleBasedStateMachine):
         if self.dtype is torch.bfloat16 and not precision:  # other paths then compute in bfloat16, as PyTorch does
             path = PATHS["kernel"]
         self.path, self.kinds = path, [sparse_rows, torch.clone]
-        self.shapes = st.sampled_from(MATRICES + (OTHER_SHAPES if self.name != "Muon" else []))
+        on_matrices = STACKS if "flatten" in self.case.options else MATRICES
+        self.shapes = st.sampled_from(on_matrices if self.name.endswith("Muon") else MATRICES + OTHER_SHAPES)
         drawn = data.draw(st.lists(st.tuples(self.shapes, layouts), min_size=1, max_size=2))
         groups = [self.group_of(shape, layout) for shape, layout in [((66, 67), torch.clone), *drawn]]
         self.ours = self.optimizer(groups, path, precision=precision, state_bits=state_bits, lazy=lazy)
@@ -288,14 +323,16 @@ class TrainingWithOptions(RuleBasedStateMachine):
             state.update({key: plain(value) for key, value in state.items() if value.is_sparse})
         return reference
 
-    def allowance(self, param, key, exact):
+    def allowance(self, group, key, exact):
         """Returns how far storing may move each value. It goes by the options, not by what was stored."""
-        bits = self.ours.state_bits if key != "param" and exact.shape == param.shape and param.numel() >= 4096 else None
-        if bits == 8:  # the signed code's least values lie evenly
+        (param,), precision = group["params"], group.get("precision", self.ours.precision)
+        is_large = key != "param" and exact.shape == param.shape and param.numel() >= 4096
+        state_bits = group.get("state_bits", self.ours.state_bits) if is_large else None
+        if state_bits == 8:  # the signed code's least values lie evenly
             return exact.abs() / 8 + exact.abs().max() / 128
-        is_narrow = self.dtype.itemsize == 2 and self.ours.precision != "full"
+        is_narrow = self.dtype.itemsize == 2 and precision != "full"
         subnormal = 2**-24 if self.dtype is torch.float16 and key == "param" else 0
-        return exact.abs() * (2**-7 if bits == 16 or is_narrow else 2**-21) + subnormal
+        return exact.abs() * (2**-7 if state_bits == 16 or is_narrow else 2**-21) + subnormal
 
     def compare(self, before=None, is_exact=False):
         """Holds our weights and state to the reference's, and then makes them the reference's."""
@@ -304,10 +341,10 @@ class TrainingWithOptions(RuleBasedStateMachine):
         for index, param in enumerate(params_of(self.ours)):
             assert found[index].keys() == wanted[index].keys()
             for key, exact in wanted[index].items() if param.numel() else ():
-                allowed = 0 if is_exact else self.allowance(param, key, exact)
+                allowed = 0 if is_exact else self.allowance(self.ours.param_groups[index], key, exact)
                 if before:  # float32 arithmetic errs in proportion to its terms. Muon's iteration magnifies that
                     old = before[index].get(key, exact * 0)
-                    share = 2**-6 if key == "param" and self.name.startswith("Muon") else 2**-14
+                    share = 2**-6 if key.startswith(("param", "second_momentum")) and "Muon" in self.name else 2**-14
                     allowed = allowed + share * (exact - old).abs().max() + 2**-21 * old.abs().max()
                 assert ((found[index][key] - exact).abs() <= allowed).all(), (index, key)
         for group, twin in zip(self.ours.param_groups, reference.param_groups, strict=True):
@@ -324,7 +361,7 @@ class TrainingWithOptions(RuleBasedStateMachine):
             return self.name in TAKE_SPARSE or (self.name == "Adagrad" and not group["weight_decay"])
         if self.name in ("ASGD", "AdamWScheduleFree"):  # they average the weights over time
             return False
-        has_sums = self.name in SUM_OVER_TENSORS or group.get("caution") or group.get("use_muon", self.name == "Muon")
+        has_sums = self.name in SUM_OVER_TENSORS or group.get("caution") or group.get("use_muon", "Muon" in self.name)
         return not has_sums and (self.name != "RowWiseAdagrad" or param.dim() > 1)
 
     def first_value(self, key, group, old):
@@ -372,6 +409,12 @@ class TrainingWithOptions(RuleBasedStateMachine):
     @rule(state_bits=widths)
     def set_state_bits(self, state_bits):
         self.ours.state_bits = state_bits
+        self.compare()
+
+    @rule(place=places, state_bits=widths, precision=st.sampled_from(["auto", "full", "stochastic"]))
+    def give_a_group_its_own_storage(self, place, state_bits, precision):
+        self.started(place)[0].update(state_bits=state_bits, precision=precision)
+        self.skip()  # which converts the state
         self.compare()
 
     @rule()
@@ -424,17 +467,18 @@ class TrainingWithOptions(RuleBasedStateMachine):
             self.ours.state[param][key] = tensors[key].zero_() if in_place else torch.zeros_like(param)
         self.compare()
 
-    @precondition(lambda self: self.name not in ("Adafactor", "RowWiseAdagrad"))  # whose state has other shapes
+    @precondition(lambda self: self.name not in ("Adafactor", "RowWiseAdagrad", "NorMuon"))  # with other shapes
+    @precondition(lambda self: "splits" not in self.case.options)
     @rule(place=places, edit=st.sampled_from(list(ROW_EDITS.values())))
     def edit_rows(self, place, edit):
         (group, tensors), index = self.started(place), place % len(self.ours.param_groups)
         if not tensors or any(tensor.is_sparse for tensor in tensors.values()):
             return
-        for optimizer, own in ((self.ours, group), (self.reference, self.reference.param_groups[index])):
-            state = optimizer.state.pop(own["params"][0])
+        for optimizer, edited in ((self.ours, group), (self.reference, self.reference.param_groups[index])):
+            state = optimizer.state.pop(edited["params"][0])
             state.update({key: edit(state[key]) for key in tensors if key in state})
-            own["params"] = [edit(own["params"][0].detach()).clone()]
-            optimizer.state[own["params"][0]] = state
+            edited["params"] = [edit(edited["params"][0].detach()).clone()]
+            optimizer.state[edited["params"][0]] = state
         self.compare()
 
     @rule(share=st.floats(0, 1), method=st.sampled_from(["step", "state_bits", "load_state_dict", "eval"]))
@@ -443,15 +487,15 @@ class TrainingWithOptions(RuleBasedStateMachine):
         for param in params_of(self.ours):
             param.grad = torch.randn_like(param)
         act = {
-            "step": lambda own: own.step(),
-            "state_bits": lambda own: setattr(own, "state_bits", 16 if own.state_bits == 8 else 8),
-            "load_state_dict": lambda own: own.load_state_dict(checkpoint | {"state": {}}),
-            "eval": lambda own: getattr(own, "eval", tuple)(),
+            "step": lambda x: x.step(),
+            "state_bits": lambda x: setattr(x, "state_bits", 16 if x.state_bits == 8 else 8),
+            "load_state_dict": lambda x: x.load_state_dict(checkpoint | {"state": {}}),
+            "eval": lambda x: getattr(x, "eval", tuple)(),
         }[method]
         untouched, warm, finished, interrupted = (copy.deepcopy(self.ours) for _ in range(4))
         act(warm)
         run_until(1 + int(share * run_until(None, lambda: act(finished))), lambda: act(interrupted))
-        outcomes = [(snapshot(own), own.state_dict()["param_groups"]) for own in (interrupted, untouched, finished)]
+        outcomes = [(snapshot(x), x.state_dict()["param_groups"]) for x in (interrupted, untouched, finished)]
         assert outcomes[0] in outcomes[1:]
 
     @rule(state_bits=widths)
@@ -459,7 +503,9 @@ class TrainingWithOptions(RuleBasedStateMachine):
         old, file = self.ours, io.BytesIO()
         torch.save(old.state_dict(), file)
         options = {name: getattr(old, name) for name in ("precision", "lazy", "max_grad_norm")}
-        self.ours = self.optimizer(groups_like(old), self.path, state_bits=state_bits, **options)
+        self.ours = self.optimizer(
+            groups_like(old, keys=("use_muon", "precision", "state_bits")), self.path, state_bits=state_bits, **options
+        )
         self.ours.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         self.compare(is_exact=state_bits == old.state_bits)
 
@@ -471,3 +517,300 @@ def test_training_with_options(name, monkeypatch):
     machine = seed(f"{SEED} {name}")(type("Training", (TrainingWithOptions,), {"cases": cases}))
     examples = max(EXAMPLES // 100, 1) * (3 if cases is CASES else 1)
     run_state_machine_as_test(machine, settings=settings(SETTINGS, max_examples=examples, stateful_step_count=10))
+
+
+# Several optimizers as one, other packages' classes, offload, and the blocks around `backward()`
+
+
+class Subclass(torch.optim.SGD):
+    """A user's, which `convert` puts on a rule."""
+
+
+def of_timm(name, params):
+    return packages.constructors("timm")[name]([{"params": params, "eps": 0.01}], 0.05)
+
+
+def hooked(params):
+    (optimizer := optim.SGD(params, 0.05, 0.9)).register_step_post_hook(lambda *_: None)
+    return optimizer
+
+
+LARGE, SMALL = (64, 66), (4, 7)
+PARTS = {  # how each is made, and the shapes of its parameters
+    "AdamW": (partial(optim.AdamW, lr=0.05, eps=0.01), [LARGE, ()]),
+    "SGD": (partial(optim.SGD, lr=0.05, momentum=0.9), [LARGE, (0,), SMALL]),
+    "Adafactor": (partial(optim.Adafactor, lr=0.2), [LARGE, (5,)]),
+    "StableAdamW": (partial(optim.StableAdamW, lr=0.05, eps=0.01), [LARGE, SMALL]),
+    "Prodigy": (partial(optim.Prodigy, d0=0.02, growth_rate=1.02, d_coef=1e-3), [LARGE, SMALL]),
+    "schedule-free": (partial(optim.AdamWScheduleFree, lr=0.05, eps=0.01), [LARGE, SMALL]),
+    "NorMuon": (partial(optim.NorMuon, lr=0.2, flatten=False, splits=2), [(2, 32, 66), SMALL]),
+    "MuonAdamW": (
+        lambda params: optim.MuonAdamW(
+            [{"params": params[:1], "use_muon": True}, {"params": params[1:]}], 0.05, eps=0.01, muon_lr=0.2
+        ),
+        [(40, 110), SMALL],
+    ),
+    "converted": (partial(Subclass, lr=0.05, momentum=0.9), [LARGE, SMALL]),
+    "hooked": (hooked, [LARGE, SMALL]),
+    "timm's AdamW": (partial(of_timm, "adamwlegacy"), [LARGE, SMALL]),
+    "timm's RMSprop": (partial(of_timm, "rmsproptf"), [LARGE, SMALL]),
+    "PyTorch's own": (partial(torch.optim.Adam, lr=0.05, eps=0.01), [SMALL]),
+}
+RECORDED = {"timm's AdamW", "timm's RMSprop"}
+NEED_ALL_GRADIENTS = {*RECORDED, "hooked", "PyTorch's own", "Prodigy"}
+storages = st.fixed_dictionaries(
+    {}, optional={"state_bits": widths, "precision": st.sampled_from(["auto", "full", "stochastic"])}
+)
+loops = st.fixed_dictionaries(
+    {
+        "has_block": st.sampled_from([True, False]),
+        "batches": st.integers(1, 3),
+        "scaler": st.sampled_from([None, fusestep.GradScaler, torch.GradScaler]),
+        "limit": st.sampled_from([None, 0.25]),
+        "zeroing": st.sampled_from(["optimizer", "zeros", "parts", "by hand"]),
+        "unused": st.sampled_from([None, 1, 2, 3]),
+    }
+)
+
+
+def parts_of(optimizer):
+    return getattr(optimizer, "optimizers", [optimizer])
+
+
+def contents(optimizer):
+    """Returns the bits of the weights and of a checkpoint."""
+    checkpoint = optimizer.state_dict()
+    states = {key: state for key, state in checkpoint["state"].items() if state}
+    tensors = {(key, name): bits(torch.as_tensor(x).cpu()) for key in states for name, x in states[key].items()}
+    return [bits(param.cpu()) for param in params_of(optimizer)], tensors, checkpoint["param_groups"]
+
+
+class TrainingCombined(RuleBasedStateMachine):
+    """Ours has the bits of a peer: the same on the CPU, which takes ordinary steps and is never saved or copied.
+
+    Both stay near the reference, which has each part by itself, unconverted and in float64. It starts each step from
+    our weights. Gradients are small multiples of 1/8, and the norm is their maximum, so sums and norms are exact.
+    """
+
+    @initialize(
+        drawn=st.lists(st.tuples(st.sampled_from(list(PARTS)), storages), min_size=1, max_size=3),
+        dtype=st.sampled_from([torch.bfloat16, torch.float32]),
+        offload=st.booleans(),
+        loop=loops,
+        values=st.integers(0, 2**16),
+    )
+    def construct(self, drawn, dtype, offload, loop, values):
+        torch.manual_seed(values)
+        self.drawn, self.names, self.loop, self.dtype = drawn, {name for name, _ in drawn}, loop, dtype
+        self.offload, self.edits = offload or DEVICE != "cpu", []
+        self.is_lossy = dtype.itemsize == 2 or any(storage.get("state_bits") for _, storage in drawn)
+        weights = [(torch.randn(shape) / 8).to(dtype) for name, _ in drawn for shape in PARTS[name][1]]
+        self.ours = self.combination([x.to(DEVICE, copy=True).requires_grad_() for x in weights], self.offload)
+        self.peer = self.combination([x.clone().requires_grad_() for x in weights], False)
+        self.twins = [wide(x) for x in weights]
+        self.reference = self.parts(self.twins)
+
+    def parts(self, params):
+        params = iter(params)
+        parts = [PARTS[name][0]([next(params) for _ in PARTS[name][1]]) for name, _ in self.drawn]
+        for part in parts:
+            getattr(part, "train", tuple)()
+        return parts
+
+    def combination(self, params, offload, has_storage=True):
+        """Returns a new optimizer for these parameters, with the groups and the options that were added since."""
+        parts, count = self.parts(params), sum(len(PARTS[name][1]) for name, _ in self.drawn)
+        for part, (name, storage) in zip(parts, self.drawn, strict=True):
+            if name != "PyTorch's own":
+                fusestep.convert(part, **{"precision": "auto"} | (storage if has_storage else {}))
+        is_alone = len(parts) == 1 and self.names != {"PyTorch's own"}
+        optimizer = fusestep.convert(parts[0], offload=offload) if is_alone else optim.Combined(parts, offload=offload)
+        optimizer.norm_type, added = math.inf, iter(params[count:])
+        for edit in self.edits:
+            if "part" in edit:
+                optimizer.add_param_group({"params": [next(added)]} | ({} if is_alone else edit))
+            elif has_storage:
+                fusestep.convert(optimizer, **edit)
+        return optimizer
+
+    @property
+    def steps_in_backward(self):
+        return self.loop["has_block"] and not (self.offload or self.names & NEED_ALL_GRADIENTS)
+
+    @rule(loop=loops)
+    def change_the_loop(self, loop):
+        self.loop = loop
+
+    def train(self, optimizer, batches):
+        """Takes a step, as the loop says. Only ours has the blocks."""
+        loop, params, is_ours = self.loop, params_of(optimizer), optimizer is not self.peer
+        kind, limit, is_early = loop["scaler"], loop["limit"], self.steps_in_backward
+        scaler = (kind or torch.GradScaler)(params[0].device.type, 4.0, enabled=bool(kind) and not is_early)
+        optimizer.max_grad_norm = None if is_early else limit
+        for slopes in batches:
+            loss = sum((params[at] * x.to(params[at])).sum().float() for at, x in slopes.items())
+            block = nullcontext()
+            if is_ours and is_early and slopes is batches[-1]:
+                block = fusestep.step_in_backward(optimizer, max_tensor_norm=limit)
+            elif is_ours and loop["has_block"] and self.offload:
+                block = fusestep.offload_gradients(optimizer)
+            with block:
+                scaler.scale(loss).backward()
+        for param in params if is_early and limit and not is_ours else ():
+            fusestep.clip_grad_norm_(param, limit)
+        scaler.step(optimizer)
+
+    def zero_grad(self, optimizer):
+        if self.loop["zeroing"] == "by hand":
+            for param in params_of(optimizer):
+                param.grad = None
+        for each in {"parts": parts_of(optimizer), "by hand": []}.get(self.loop["zeroing"], [optimizer]):
+            each.zero_grad(self.loop["zeroing"] != "zeros")
+
+    def batches(self):
+        used = [(at, twin) for at, twin in enumerate(self.twins) if at != self.loop["unused"]]
+        return [{at: torch.randint(-8, 9, x.shape) / 8 for at, x in used} for _ in range(self.loop["batches"])]
+
+    @invariant()
+    def a_step_follows_the_peer_and_the_reference(self):
+        batches, limit = self.batches(), self.loop["limit"]
+        before = list(map(wide, params := params_of(self.peer)))
+        for at, (param, twin) in enumerate(zip(params, self.twins, strict=True)):
+            twin.copy_(before[at])
+            grads = [slopes[at] for slopes in batches if at in slopes] + [param.grad] * (param.grad is not None)
+            twin.grad = wide(sum(grads)) if grads else None
+        for clipped in () if not limit else self.twins if self.steps_in_backward else [self.twins]:
+            fusestep.clip_grad_norm_(clipped, limit, 2 if self.steps_in_backward else math.inf)
+        for part in self.reference:
+            part.step()
+        for optimizer in (self.ours, self.peer):
+            self.train(optimizer, batches)
+            self.zero_grad(optimizer)
+        assert contents(self.ours) == contents(self.peer)
+        share = 0.5 if self.is_lossy else 2**-6
+        for at, (param, twin) in enumerate(zip(params, self.twins, strict=True)):
+            rounding = 4 * torch.finfo(self.dtype).eps * max(twin.norm(), before[at].norm(), 0.25)
+            assert (wide(param) - twin).norm() <= share * (twin - before[at]).norm() + rounding, at
+
+    @precondition(lambda self: not self.steps_in_backward)
+    @rule()
+    def skipped_step(self):
+        (batches := self.batches())[-1][0][0, 0], before = math.inf, contents(self.ours)
+        self.ours.nonfinite = "skip"
+        self.train(self.ours, batches)
+        self.ours.nonfinite = "propagate"
+        assert self.ours.step_skipped and contents(self.ours) == before
+        self.free_gradients()
+
+    def free_gradients(self):
+        self.ours.zero_grad()
+        self.peer.zero_grad()
+
+    @rule(factor=st.sampled_from([0.5, 1.5]))
+    def scale_the_rates(self, factor):
+        for optimizer in (self.ours, self.peer, *self.reference):
+            for group in optimizer.param_groups:
+                group["lr"] = min(group["lr"] * factor, 1.0)
+
+    @precondition(lambda self: "PyTorch's own" not in self.names)
+    @rule(storage=storages)
+    def set_storage(self, storage):
+        self.edits.append(storage)
+        self.is_lossy |= bool(storage.get("state_bits"))
+        for name, value in storage.items():
+            setattr(self.ours, name, value)
+            setattr(self.peer, name, value)
+
+    @rule()
+    def toggle_offload(self):
+        """A GPU's kernels have other bits than the CPU's, so there it is on again for the step."""
+        self.ours.offload = not self.offload
+        self.ours.offload = self.offload = not self.offload or DEVICE != "cpu"
+
+    @rule(place=places)
+    def add_param_group(self, place):
+        value, edit = (torch.randn(SMALL) / 8).to(self.dtype), {"part": place % len(self.drawn)}
+        self.edits.append(edit)
+        for optimizer, device in ((self.ours, DEVICE), (self.peer, "cpu")):
+            group = {"params": [value.to(device, copy=True).requires_grad_()]}
+            optimizer.add_param_group(group | (edit if isinstance(optimizer, optim.Combined) else {}))
+        self.twins.append(wide(value))
+        self.reference[edit["part"]].add_param_group({"params": self.twins[-1:]})
+
+    @rule(place=places, edit=st.sampled_from(["forget", "zero", "replace"]))
+    def edit_state(self, place, edit):
+        pairs = [(each, params_of(each)[place % len(self.twins)]) for each in (self.ours, self.peer)]
+        for optimizer, param in pairs + [(part, self.twins[place % len(self.twins)]) for part in self.reference]:
+            state = optimizer.state.pop(param, {}) if edit == "forget" else optimizer.state.get(param, {})
+            for key in state.keys() & {"exp_avg", "momentum_buffer"}:
+                state[key] = state[key].zero_() if edit == "zero" else torch.zeros_like(param, dtype=state[key].dtype)
+
+    @rule()
+    def evaluate(self):
+        for mode in ("eval", "train"):
+            for optimizer in (self.ours, self.peer):
+                getattr(optimizer, mode, tuple)()
+            assert contents(self.ours) == contents(self.peer)
+
+    def resumed(self, old, offload, has_storage):
+        torch.save(old.state_dict(), file := io.BytesIO())
+        new = self.combination(params_of(old), offload, has_storage)
+        new.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        return new
+
+    @rule(has_storage=st.booleans())
+    def save_and_load(self, has_storage):
+        """A recorded class's checkpoint has only its own keys. So it needs the options, and rounds 8-bit state anew."""
+        self.free_gradients()
+        self.ours = self.resumed(self.ours, self.offload, has_storage or bool(self.names & RECORDED))
+        if self.names & RECORDED:
+            self.peer = self.resumed(self.peer, False, True)
+        assert contents(self.ours) == contents(self.peer)
+
+    @rule()
+    def pickle(self):
+        self.free_gradients()
+        if self.names & RECORDED:  # timm's classes cannot be imported by name here
+            self.ours, self.peer = copy.deepcopy(self.ours), copy.deepcopy(self.peer)
+        else:
+            self.ours = pickle.loads(pickle.dumps(self.ours))
+
+    def clones(self, count):
+        """Returns copies of ours that have gradients."""
+        clones, slopes = [copy.deepcopy(self.ours) for _ in range(count)], self.batches()[0]
+        for clone in clones:
+            for at, param in enumerate(params_of(clone)):
+                param.grad = slopes[at].to(param, copy=True) if at in slopes else None
+        return clones
+
+    @rule(share=st.floats(0, 1))
+    def interrupt(self, share):
+        untouched, warm, finished, interrupted = self.clones(4)
+        warm.step()
+        run_until(1 + int(share * run_until(None, finished.step)), interrupted.step)
+        assert contents(interrupted) in (contents(untouched), contents(finished))
+
+    @precondition(lambda self: DEVICE == "cpu")
+    @rule()
+    def step_on_two_threads(self):
+        alone, *clones = self.clones(3)
+        threads = [threading.Thread(target=clone.step) for clone in clones]
+        for method in ("start", "join"):
+            for thread in threads:
+                getattr(thread, method)()
+        alone.step()
+        assert contents(clones[0]) == contents(clones[1]) == contents(alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.hardware
+def test_training_combined(monkeypatch):
+    monkeypatch.setattr(_newton_schulz, "has_bfloat16", lambda device: False)
+    monkeypatch.setattr(costs, "pays", lambda *_: True)  # so that these few tensors take kernels
+    for module, name in ((copies, "BUCKET"), (gradients, "GRADIENT_BUCKET"), (buckets, "CPU_BYTES")):
+        monkeypatch.setattr(module, name, 1000)
+    machine = seed(SEED)(type("Training", (TrainingCombined,), {}))
+    with torch.device("cpu") if DEVICE != "cpu" else nullcontext():
+        run_state_machine_as_test(
+            machine, settings=settings(SETTINGS, max_examples=max(EXAMPLES // 25, 1), stateful_step_count=8)
+        )

@@ -1,6 +1,8 @@
 """Matrix stages on sharded parameters. Each function without `test_` runs on every rank, beside one process's step."""
 
 import copy
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -17,7 +19,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 from fusestep import optim
-from fusestep._runtime import matrices
+from fusestep._runtime import matrices, program
 from fusestep.optim import _newton_schulz
 from fusestep.optim.rules import PerRow, map_matrices, orthogonalize
 
@@ -68,6 +70,37 @@ def trains(shape):
 @pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=["fsdp", "hybrid"])
 def test_each_matrix_is_orthogonalized_whole_by_one_rank(on, shape):
     on(trains, shape)
+
+
+def has_stages_for_collectives():
+    """Notes for each stage of a clipped step its collectives, and whether it computes with kernels or matrices."""
+    mesh, seen = init_device_mesh("cpu", (4,)), []
+    param = distribute_tensor(torch.ones(8, 6), mesh, [Shard(0)])
+    param.grad = distribute_tensor(torch.eye(8, 6), mesh, [Shard(0)])
+
+    def watched(run):
+        calls.reset_mock()
+        ran, result = Ran(), run()
+        seen.append(" ".join([*(call[0] for call in calls.mock_calls), *ran]))
+        return result
+
+    def run_program(plan, stages):
+        return program.run_program(plan, [stage._replace(run=partial(watched, stage.run)) for stage in stages])
+
+    calls = mock.Mock(wraps=SimpleNamespace(**vars(dist), call=matrices.call_in_place))
+    with (
+        mock.patch.multiple(dist, all_reduce=calls.all_reduce, all_to_all_single=calls.all_to_all_single),
+        mock.patch.object(matrices, "call_in_place", calls.call),
+        mock.patch("fusestep._runtime.step.run_program", run_program),
+        mock.patch("fusestep._runtime.execution.run_program", run_program),
+    ):
+        optim.Muon([param], max_grad_norm=0.01).step()
+    norm, exchange = ["kernel norm", "all_reduce"], ["all_to_all_single", "call", "all_to_all_single"]
+    assert list(filter(None, seen)) == [*norm, "kernel", "all_reduce", *exchange, "kernel"], seen
+
+
+def test_the_norm_and_each_collective_are_stages(on):
+    on(has_stages_for_collectives)
 
 
 class ByRows(optim.Base):

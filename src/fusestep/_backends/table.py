@@ -14,7 +14,7 @@ class Backend(NamedTuple):
 
     prepare: Callable[..., Callable[[], None]]  # compiles graphs with no reductions, and returns their launch
     sweeps: Callable[..., Any]  # compiles the other graphs, as `_runtime/sweeps.py` describes
-    norm: Callable[..., tuple[Any, Any, Any] | None]  # measures the gradients: see `triton.Measurement`
+    norm: Callable[..., tuple[Any, Any, Any] | None]  # gives the `value`, `probe` and `rounded` of a `Norm`
 
 
 _HOST = Backend(llvm.prepare, llvm_sweeps.Sweeps, llvm.norm)

@@ -1,7 +1,7 @@
 """A program is a list of stages on one plan. All of it is compiled before its first stage runs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ from fusestep._runtime.groups import Groups
 from fusestep._runtime.interrupts import Uninterrupted
 
 DEVICE_REASONS = Reason.NO_KERNEL | Reason.HOST_SCALAR  # with no other reason, C has found the tensors dense and alike
-_DTYPE = attrgetter("dtype")
+_DTYPE, _WRITES = attrgetter("dtype"), attrgetter("writes")
 _Key = TypeVar("_Key")
 
 
@@ -62,14 +62,14 @@ Work = Stage | Nested | OnCopies
 
 
 def run_program(plan: Plan, stages: Sequence[Stage]) -> Any:
-    """Runs stages in turn, and returns the last one's result. If any of them writes, Ctrl-C waits for all."""
-    result = None
-    with Uninterrupted() if any(stage.writes for stage in stages) else nullcontext():
+    """Runs stages in turn. If any writes, Ctrl-C waits for all. If none does, it returns the last one's result."""
+    if not any(map(_WRITES, stages)):
+        return [stage.run() for stage in stages][-1] if stages else None
+    with Uninterrupted():
         for stage in stages:
             plan.is_half_done = plan.has_written = plan.has_written or stage.writes
-            result = stage.run()
+            stage.run()
         plan.is_half_done = False
-    return result
 
 
 def grouped(entries: Iterable[Entry], key_of: Callable[[Entry], _Key]) -> dict[_Key, list[Entry]]:

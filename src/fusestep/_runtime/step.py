@@ -49,9 +49,10 @@ def step(
     ranks = None if default_process_group() is None else sharding.localize(plan, options, groups, rule)
     group_rule = rule if rule and rule.group_slots else None
     result, passes, order = NO_RESULT, options.passes, options.measured_order
+    last: list[Stage] = [Stage(partial(ranks.bump_versions, plan))] if ranks else []  # they follow the update
 
     # Usually there is nothing to decide between the stages, and C gets them all at once. An unusual norm stops it.
-    if plan.is_on_host and (known := options.statistics) and not ranks and not copies:
+    if plan.is_on_host and (known := options.statistics) and not (ranks or copies or last):
         after = partial(group_state.after_step, group_rule, groups) if group_rule else None
         norm = on_host.run(plan, passes, known if passes else (), order, options.largest_norm, after)
         if plan.has_written:
@@ -92,14 +93,11 @@ def step(
     shared = result.statistics if passes else ()
     with ensure_state(plan, groups, states, counters) as first_steps:
         _load_second_step(first_steps, plan, passes, shared)
-        last: list[Stage] = []
         # A GPU's kernel that fails its check hands its entries back later than this.
         if passes & Pass.STORE_UNSCALED and (plan.flagged_count or plan.matrix_count or plan.devices > devices.HOST):
             last.append(Stage(partial(_unscale_other_gradients, plan, groups, result.statistics, passes)))
         if group_rule:
             last.append(Stage(partial(group_state.advance, group_rule, groups, plan, result.statistics.skips())))
-        if ranks:
-            last.append(Stage(partial(ranks.bump_versions, plan)))
         parts = list(copies.parts_of(plan, Arguments(passes, shared, groups))) if copies else ()
         execution.run(plan, passes, shared, groups, then=last, parts=parts)
     return result

@@ -22,6 +22,8 @@ from fusestep._runtime.distributed import reductions
 from fusestep._runtime.distributed.collectives import Peers
 from fusestep._runtime.program import Arguments, Batch, Stage, run_program
 
+_NO_ARGUMENTS = Arguments()
+
 
 class Sweeps(Protocol):
     """One back end's entries, ready to run.
@@ -48,16 +50,17 @@ class Sweeps(Protocol):
         """Returns the memory of one entry's temporary, between two sweeps of a sharded plan."""
 
 
-def build(batch: Batch) -> Iterator[Stage]:
-    """Yields the stages that update a plan's scheduled entries, and the batch's, which no kernel takes."""
-    return _stages(batch.plan, _compiled(batch, of_terms=False), writes=True)
+def build(batch: Batch) -> list[Stage]:
+    """Returns the stages that update a plan's scheduled entries, and the batch's, which no kernel takes."""
+    return _compiled(batch.plan, batch.entries, batch.arguments)[1]
 
 
 def build_totals(batch: Batch) -> Iterator[Stage]:
     """Yields the stages that sum over the same entries, into `plan.totals`."""
     if counts := {len(graph.totals) for graph in batch.plan.scheduled_graphs()} - {0}:
         _check_totals(counts, batch.entries)
-        yield from _stages(batch.plan, parts := _compiled(batch, of_terms=True), writes=False)
+        parts, stages = _compiled(batch.plan, batch.entries, batch.arguments, of_terms=True)
+        yield from stages
         yield Stage(partial(_sum_terms, batch.plan, parts), writes=False)
 
 
@@ -78,8 +81,8 @@ def _check_totals(counts: set[int], others: list[Entry]) -> None:
 
 def terms_of(plan: Plan) -> Tensor:
     """Returns a row for each entry, in the plan's order, with its term of each total. It writes nothing."""
-    parts = _compiled(Batch(plan, Arguments(), plan.flagged()), of_terms=True)
-    run_program(plan, list(_stages(plan, parts, writes=False)))
+    parts, stages = _compiled(plan, plan.flagged(), of_terms=True)
+    run_program(plan, stages)
     return _in_order(parts)
 
 
@@ -92,8 +95,11 @@ def _in_order(parts: list[Sweeps]) -> Tensor:
     return rows[torch.tensor(positions, device="cpu").argsort().to(rows.device, non_blocking=True)]
 
 
-def _compiled(batch: Batch, of_terms: bool) -> list[Sweeps]:
-    plan, (passes, shared, _), others = batch
+def _compiled(
+    plan: Plan, others: list[Entry], arguments: Arguments = _NO_ARGUMENTS, of_terms: bool = False
+) -> tuple[list[Sweeps], list[Stage]]:
+    """Returns each back end's sweeps, and the stages that run them: just one, unless there are other ranks."""
+    passes, shared, _ = arguments
     wholes = [param.shape for param in plan.params_and_gradients()[0]] if reductions.spans_ranks(plan) else None
     kernels = backends_of(plan.scheduled_devices)
     parts: list[Sweeps] = [
@@ -101,14 +107,13 @@ def _compiled(batch: Batch, of_terms: bool) -> list[Sweeps]:
     ]
     if others:
         parts.append(on_operations.Sweeps(others, passes & ~Pass.STORE_UNSCALED, shared, of_terms, wholes))
-    return parts
+    if wholes is None:
+        return parts, [Stage(partial(_run, plan, parts, None), not of_terms)]
+    return parts, list(_in_lockstep(plan, parts, not of_terms))
 
 
-def _stages(plan: Plan, parts: list[Sweeps], writes: bool) -> Iterator[Stage]:
-    """Yields one stage for all sweeps. Ranks need one for each sweep, and all-reduces after those that span them."""
-    if not reductions.spans_ranks(plan):
-        yield Stage(partial(_run, plan, parts, None), writes)
-        return
+def _in_lockstep(plan: Plan, parts: list[Sweeps], writes: bool) -> Iterator[Stage]:
+    """Yields a stage for each sweep, and after it those that complete its reductions over the ranks."""
     params = plan.params_and_gradients()[0]
     entries = {
         position: (part, index, schedule.sweeps)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,14 +15,6 @@ from fusestep._compiler.passes.scaling import needs_scaling, with_passes
 from fusestep._compiler.schedule import Sweep
 from fusestep._native import DTYPES, Number, Plan, devices, real_dtypes
 from fusestep._torch_internals.modes import untransformed
-
-
-class Measurement(NamedTuple):
-    """0-dim tensors that the norm's kernels will fill."""
-
-    norm: Tensor  # in float64
-    probe: Tensor  # finite exactly if all elements are
-    rounded: Tensor  # the norm in float32, unless an element is wider
 
 
 @untransformed
@@ -89,8 +80,8 @@ def _launch(plan: Plan, gpu: int, launches: list[jit.Launch], entries: int, _kep
 
 
 @untransformed
-def norm(plan: Plan, gpu: int, order: float) -> Measurement:
-    """Starts the norm, of a positive order, of one GPU's gradients."""
+def norm(plan: Plan, gpu: int, order: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Starts the norm, of a positive order, of one GPU's gradients. Returns the 0-dim tensors that it will fill."""
     device = devices.device_at(gpu)
     first, second, has_probe = _norm_kernels(order, plan.gradient_dtypes, jit.has_fast_float64(device))
     with jit.selected(device):
@@ -99,7 +90,7 @@ def norm(plan: Plan, gpu: int, order: float) -> Measurement:
         total = torch.empty((), dtype=torch.float64, device=device)
         rounded = torch.empty((), dtype=NORM_DTYPES[plan.gradient_dtypes], device=device)
         probe = torch.empty((), dtype=torch.float64, device=device) if has_probe else total
-        result = Measurement(total, probe, rounded)
+        result = total, probe, rounded
         arguments = upload(words, device), entries, len(words) // 8 // entries, blocks, parts
         jit.run([jit.Launch(first, blocks, arguments), jit.Launch(second, 1, (parts, blocks, *result))], device)
     counts["gpu kernel norm"] += entries

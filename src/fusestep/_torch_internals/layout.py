@@ -1,4 +1,10 @@
-"""Where the C extension finds PyTorch's functions, and a tensor's fields."""
+"""Where the C extension finds PyTorch's functions, and a tensor's fields.
+
+PyTorch has no stable function for a Python tensor's handle, its dispatch keys, its version count or its storage's
+reference count. So C reads those from memory, and writes the last two. Their offsets are found at import, by searching
+sample tensors. If that fails, fusestep warns and uses PyTorch operations. DLPack would avoid the search, but it hides
+the negation and conjugation bits and the size of the storage.
+"""
 
 import ctypes
 import sys

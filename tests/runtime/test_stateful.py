@@ -442,8 +442,13 @@ class TrainingWithOptions(RuleBasedStateMachine):
         params = params_of(self.ours)
         param = params[place % len(params)]
         param.data = layout(plain(param))
-        self.skip()  # codes follow their parameter's layout at the next step, and are rounded once more
+        # Codes follow their parameter's layout at its next step, and are rounded once more. Loading does the same.
+        ours, kinds, self.ours = self.ours, self.kinds, copy.deepcopy(self.ours)
+        self.ours.load_state_dict(ours.state_dict())
         self.compare()
+        self.ours, self.kinds = ours, [torch.clone]
+        self.a_step_follows_the_reference()
+        self.kinds = kinds
 
     @precondition(lambda self: self.name != "Adagrad")
     @rule(place=places)
@@ -582,7 +587,8 @@ def contents(optimizer):
     checkpoint = optimizer.state_dict()
     states = {key: state for key, state in checkpoint["state"].items() if state}
     tensors = {(key, name): bits(torch.as_tensor(x).cpu()) for key in states for name, x in states[key].items()}
-    return [bits(param.cpu()) for param in params_of(optimizer)], tensors, checkpoint["param_groups"]
+    groups = [{"differentiable": False} | group for group in checkpoint["param_groups"]]  # which loading adds
+    return [bits(param.cpu()) for param in params_of(optimizer)], tensors, groups
 
 
 class TrainingCombined(RuleBasedStateMachine):

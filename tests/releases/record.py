@@ -13,7 +13,7 @@ import pickle
 from pathlib import Path
 
 import torch
-from subclass import Subclass
+from subclass import Foreign, Subclass
 
 import fusestep
 from fusestep import optim
@@ -45,7 +45,9 @@ OPTIMIZERS = {
     "NorMuon": {"lr": 0.1},
     "MuonAdamW": {"muon_lr": 0.1},
 }
+OTHERS = {"Combined": {"lr": 0.1}, "Foreign": {"lr": 0.1}}
 PRECISIONS = {
+    "auto": (torch.bfloat16, torch.float16),
     None: (torch.float32, torch.bfloat16),
     "full": (torch.bfloat16, torch.float16),
     "stochastic": (torch.bfloat16, torch.float32),
@@ -93,20 +95,26 @@ def train(optimizer, gradients):
 
 
 def construct(name, params, options):
-    """Returns a built-in optimizer that is ready to step."""
+    """Returns an optimizer that is ready to step."""
+    if name in OTHERS:
+        lr, extras = options["lr"], {key: value for key, value in options.items() if key != "lr"}
+        if name == "Foreign":
+            return fusestep.convert(Foreign(params, lr), **extras)
+        return optim.Combined([optim.AdamW(params[:1], lr), optim.Lion(params[1:], lr)], **extras)
     groups = [{"params": params, "use_muon": True}] if name == "MuonAdamW" else params
     optimizer = getattr(optim, name)(groups, **options)
     getattr(optimizer, "train", tuple)()
     return optimizer
 
 
-def _run(name, precision, make=None, state_bits=None):
-    shape = LARGE_SHAPE if state_bits else SHAPE
+def _run(name, precision, make=None, state_bits=None, offload=False):
+    shape, options = LARGE_SHAPE if state_bits else SHAPE, (OPTIMIZERS | OTHERS)[name]
     params = [torch.randn(shape).to(dtype).requires_grad_() for dtype in PRECISIONS[precision]]
     extras = {"precision": precision, "max_grad_norm": 5.0, "nonfinite": "skip", "state_bits": state_bits}
-    optimizer = make(params, extras) if make else construct(name, params, OPTIMIZERS[name] | extras)
+    extras |= {"offload": True} if offload else {}
+    optimizer = make(params, extras) if make else construct(name, params, options | extras)
     earlier, later = torch.randn(2, STEPS, len(params), *shape).bfloat16()  # which halves the file
-    run = {"name": name, "options": OPTIMIZERS[name], "start": train(optimizer, earlier), "gradients": later.clone()}
+    run = {"name": name, "options": options, "start": train(optimizer, earlier), "gradients": later.clone()}
     run["extras"] = {key: getattr(optimizer, key) for key in extras if hasattr(optimizer, key)}
     run["checkpoint"], run["pickle"] = copy.deepcopy(optimizer.state_dict()), pickle.dumps(optimizer)
     return run | {"end": train(optimizer, later)}
@@ -133,6 +141,9 @@ def runs():
         found[f"converted-{precision}"] = _run("AdamW", precision, _converted)
     found["converted-subclass"] = _run("AdamW", "full", _converted_subclass)
     found |= {f"AdamW-{state_bits}-bits": _run("AdamW", None, state_bits=state_bits) for state_bits in (8, 16)}
+    found |= {f"{name}-8-bits": _run(name, "auto", state_bits=8) for name in ("Muon", *OTHERS)}
+    found["Combined"] = _run("Combined", "auto")
+    found["offloaded"] = _run("AdamW", "auto", offload=True)
     found["patched"] = _run("AdamW", None, _patched)
     return found
 

@@ -73,7 +73,11 @@ def assert_continues(optimizer, run, ran):
         start, found, expected = start.double(), found.double(), expected.double()
         allowed = state_rounding * (expected - start).norm() + weight_rounding * expected.norm()
         assert (found - expected).norm() <= allowed
-    assert ran["kernel"] == (12 if "Muon" in run["name"] else 6)
+    if run["name"] == "Foreign":  # a recording is also tried on kernels before it is trusted
+        assert "2 of 2 parameters take kernels" in fusestep.explain(optimizer)
+        assert ran["kernel"] >= 6
+    else:
+        assert ran["kernel"] == (12 if "Muon" in run["name"] else 6)
 
 
 def assert_opens_whole(optimizer, run):

@@ -65,3 +65,17 @@ def test_other_optimizers():
     assert fusestep.explain(torch.optim.SGD(parameters(3))).endswith("not been converted. Pass it to fusestep.convert")
     with pytest.raises(TypeError, match="optimizer must be"):
         fusestep.explain(torch.nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("state_bits", [8, 16])
+@pytest.mark.parametrize("name", ["AdamW", "Adagrad", "AdamWScheduleFree", "AdEMAMix"])
+def test_state_that_stays_wider_than_asked_is_named(name, state_bits):
+    large, small = parameters(8192, 3)
+    optimizer = getattr(fusestep.optim, name)([("large", large), ("small", small)], state_bits=state_bits)
+    getattr(optimizer, "train", tuple)()
+    before = rows(optimizer)
+    optimizer.step()
+    wide = {key for key, value in optimizer.state[large].items() if value.nbytes > 1.1 * 8192 * state_bits / 8}
+    assert set(re.findall(rf"'(\w+)' needs more than {state_bits} bits", before["large"])) == wide
+    assert before["small"] == "kernel"
+    assert wide or name != "AdamWScheduleFree"

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from fusestep._compiler.frontend.rule_by_group import IDLE
+from fusestep._compiler.frontend.slots import PerElement
+from fusestep._compiler.specialization import Specialization
 from fusestep._integrations.adopting import why_no_kernels
 from fusestep._integrations.recorded import Recorded, foresee
 from fusestep._integrations.wrappers import stepping_optimizers
@@ -27,6 +29,7 @@ _FLAGS = {Path.FOREACH: "fused=False", Path.LOOP: "foreach=False", Path.DIFFEREN
 def explain(optimizer: torch.optim.Optimizer) -> str:
     """Returns a line for each parameter: the path of its next step, and the reason where that is not a kernel.
 
+    A line also names the state that stays wider than `state_bits`.
     Nothing is changed. Gradients have a say in the path, so call it after `backward()`.
     For a wrapper, such as Opacus's, the lines are those of the optimizers inside it. Another package's optimizer gets
     one line, which names the operation and the place in its code that keep its step from being recorded.
@@ -57,17 +60,10 @@ def _explain(optimizer: Any) -> str:
         path, reasons = known.get(entry.position) or _path(entry, groups, entry.position in fallback, len(fallback) > 1)
         waits = entry.grad is ... and entry.position not in known
         method = optimizer._method_of(groups[entry.group])
-        notes = "; ".join(
-            filter(
-                None,
-                [
-                    method,
-                    *["on the host"] * (id(entry.param) not in real),
-                    *["once it has a gradient"] * waits,
-                    *reasons,
-                ],
-            )
-        )
+        where = "on the host" if id(entry.param) not in real else None
+        when = "once it has a gradient" if waits else None
+        wide = [] if entry.position in known else _wider_than_asked(entry.specialization)
+        notes = "; ".join(filter(None, [method, where, when, *reasons, *wide]))
         lines.append((name.removeprefix("parameter ").strip("'"), _describe(entry.param), path, notes))
     on_kernels = sum(line[2] == "kernel" for line in lines)
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -121,6 +117,18 @@ def _path(entry: Entry, groups: Groups, is_fallback: bool, has_neighbours: bool)
     if route is Route.PYTORCH:
         return "PyTorch's" + " fused" * (pytorch_step.form_of(entry, groups[entry.group]) == "fused"), reasons
     return route.name.lower() if route in (Route.SPARSE, Route.FOREACH) else "loop", reasons
+
+
+def _wider_than_asked(specialization: Specialization) -> list[str]:
+    """Names the state that the rule needs in more bits than `state_bits` asks for."""
+    if not (asked := specialization.codecs.state_bits):
+        return []
+    dtypes = {key: codec.dtype for key, codec in specialization.encoding.state.items()}
+    return [
+        f"{key!r} needs more than {asked} bits"
+        for key, slot in specialization.declared.items()
+        if isinstance(slot, PerElement) and not ((dtype := dtypes.get(key)) and 8 * dtype.itemsize <= asked)
+    ]
 
 
 def _describe(param: Tensor) -> str:

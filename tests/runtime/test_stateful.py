@@ -758,26 +758,19 @@ class TrainingCombined(RuleBasedStateMachine):
                 getattr(optimizer, mode, tuple)()
             assert contents(self.ours) == contents(self.peer)
 
-    def resumed(self, old, offload, has_storage):
-        torch.save(old.state_dict(), file := io.BytesIO())
-        new = self.combination(params_of(old), offload, has_storage)
-        new.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-        return new
-
     @rule(has_storage=st.booleans())
     def save_and_load(self, has_storage):
-        """A recorded class's checkpoint has only its own keys. So it needs the options, and rounds 8-bit state anew."""
         self.free_gradients()
-        self.ours = self.resumed(self.ours, self.offload, has_storage or bool(self.names & RECORDED))
-        if self.names & RECORDED:
-            self.peer = self.resumed(self.peer, False, True)
+        torch.save(self.ours.state_dict(), file := io.BytesIO())
+        self.ours = self.combination(params_of(self.ours), self.offload, has_storage)
+        self.ours.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         assert contents(self.ours) == contents(self.peer)
 
     @rule()
     def pickle(self):
         self.free_gradients()
         if self.names & RECORDED:  # timm's classes cannot be imported by name here
-            self.ours, self.peer = copy.deepcopy(self.ours), copy.deepcopy(self.peer)
+            self.ours = copy.deepcopy(self.ours)
         else:
             self.ours = pickle.loads(pickle.dumps(self.ours))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.rule_by_group import IDLE
-from fusestep._compiler.passes.scaling import Pass, clip_factor, reciprocal
+from fusestep._compiler.passes.scaling import Pass, Statistics, clip_factor, reciprocal
 from fusestep._native import Path
 from fusestep._ops.gradients import gradients_of
 from fusestep._runtime.distributed import sharding
@@ -45,15 +45,13 @@ def with_measured_norm(options: StepOptions, result: StepResult) -> StepOptions:
     return read_options(max_norm, options.order, "propagate", norm, options.scale if unscales else None)
 
 
-def step(part: Optimizer, states: States, options: StepOptions, result: StepResult) -> None:
-    """Unscales and clips a part's gradients in place, and takes its step."""
-    params, statistics = params_of(part.param_groups), result.statistics
-    if options.passes & Pass.UNSCALE:
-        gradients_of(params, SCALE, Path.KERNEL).rewrite(reciprocal(statistics.scale))
+def unscale_and_clip(groups: Groups, options: StepOptions, statistics: Statistics) -> None:
+    """Does to the gradients, in place, what a step of fusestep's does as it reads them."""
+    factor = reciprocal(statistics.scale)
     if options.passes & Pass.CLIP:
-        gradients_of(params, SCALE, Path.KERNEL).rewrite(clip_factor(statistics.max_norm, statistics.unscaled_norm()))
-    with holding_its_state(part, states):
-        part.step()
+        factor = factor * clip_factor(statistics.max_norm, statistics.unscaled_norm())
+    if not isinstance(factor, float) or factor != 1:
+        gradients_of(params_of(groups), SCALE, Path.KERNEL).rewrite(factor)
 
 
 @contextmanager

@@ -120,7 +120,9 @@ class Combined(Base):
                 super()._update(_apart.with_measured_norm(options, result))
                 try:
                     for part in self._apart.values():
-                        _apart.step(part, self.state, options, result)
+                        _apart.unscale_and_clip(part.param_groups, options, result.statistics)
+                        with _apart.holding_its_state(part, self.state):
+                            part.step()
                 except BaseException:
                     self._early_step = FailedStep(self.param_groups)
                     raise

@@ -6,17 +6,14 @@ from typing import Any
 import torch
 
 from fusestep._compiler.frontend.recording.formulas import Formula
-from fusestep._compiler.passes.scaling import Pass, clip_factor, reciprocal
 from fusestep._integrations.recorded.storing import signature_of
-from fusestep._native import Path
-from fusestep._ops.gradients import gradients_of
 from fusestep._runtime.distributed import sharding
 from fusestep._runtime.distributed.shards import is_distributed
 from fusestep._runtime.groups import params_of
 from fusestep._runtime.measuring import is_set, measure
 from fusestep._runtime.options import StepOptions
 from fusestep._runtime.planning import plan_kinds
-from fusestep._runtime.tensor_list import SCALE
+from fusestep.optim._apart import unscale_and_clip
 
 
 class _Skipped(BaseException):
@@ -61,9 +58,5 @@ def prepare_gradients(optimizer: Any, options: StepOptions) -> bool:
     statistics = result.statistics
     if options.may_skip and is_set(statistics.skips()):
         return False
-    factor = reciprocal(statistics.scale)
-    if options.passes & Pass.CLIP:
-        factor = factor * clip_factor(statistics.max_norm, statistics.unscaled_norm())
-    if not isinstance(factor, float) or factor != 1:
-        gradients_of(params, SCALE, Path.KERNEL).rewrite(factor)
+    unscale_and_clip(groups, options, statistics)
     return True

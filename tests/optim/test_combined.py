@@ -8,7 +8,7 @@ import pickle
 import pytest
 import torch
 from interrupting import run_until
-from support import bits, parameters, plain, randomise_grads, snapshot, started_scaler, wide
+from support import Lion, bits, parameters, plain, randomise_grads, snapshot, started_scaler, wide
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
 
@@ -463,3 +463,27 @@ def test_explain_and_step_in_backward():
     assert "Foreign" in fusestep.explain(mixed)
     with pytest.raises(RuntimeError, match="has a step of its own"), fusestep.step_in_backward(mixed):
         pass
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_resuming_changes_no_bit_across_changes_of_storage(is_recorded):
+    def trained(resumes):
+        def made():
+            part = (
+                fusestep.convert(Lion(params, lr=0.01), precision="auto") if is_recorded else optim.Lion(params, 0.01)
+            )
+            return optim.Combined([part])
+
+        torch.manual_seed(0)
+        params = parameters(40, dtype=torch.bfloat16)
+        combined = made()
+        for precision in ("stochastic", "full", "full", "full", "stochastic"):
+            combined.precision = precision
+            randomise_grads(params)
+            combined.step()
+            if resumes:
+                checkpoint, combined = saved(combined.state_dict()), made()
+                combined.load_state_dict(checkpoint)
+        return snapshot(combined)
+
+    assert trained(resumes=True) == trained(resumes=False)

@@ -84,6 +84,7 @@ class Stepper:
             if self.keeper.has_encoded:
                 self.keeper.decode(optimizer.state)
             self.keeper.is_active = storage != Storage()
+            self.keeper.counters.clear()  # a checkpoint would lack those that the new storage does not use
             self.keeper.storage, self._replays, self._attempts, self._pause = storage, [], 0.0, 0
             self._failures = 0
 

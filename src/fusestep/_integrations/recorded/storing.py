@@ -98,8 +98,8 @@ class Keeper:
         counters: dict[Any, Tensor] = {}
         checkpoint[STORAGE_KEY] = {name: getattr(self.storage, name) for name in SAVED_OPTIONS} | {"counters": counters}
         for param, key in _saved_keys(optimizer.param_groups, checkpoint):
-            state = checkpoint["state"][key]
-            checkpoint["state"][key] = {name: self.plain(param, name, value, True) for name, value in state.items()}
+            if state := checkpoint["state"].get(key):
+                checkpoint["state"][key] = {name: self.plain(param, name, x, True) for name, x in state.items()}
             if param in self.counters:
                 counters[key] = self.counters[param]
 
@@ -112,25 +112,25 @@ class Keeper:
         """Follows PyTorch's loader, which rounds all state to its parameter's dtype, and puts the digits back."""
         counters = checkpoint.get(STORAGE_KEY, {}).get("counters", {})
         for param, key in _saved_keys(optimizer.param_groups, checkpoint):
-            state = optimizer.state[param]
+            state = optimizer.state.get(param, {})
             if self.codecs_for(param) is AS_IN_PYTORCH:
                 continue
-            self.has_encoded = True
+            self.has_encoded |= bool(state) or key in counters
             if key in counters:
                 self.counters[param] = counters[key].clone()
-            for name, saved in checkpoint["state"][key].items():
+            for name, saved in checkpoint["state"].get(key, {}).items():
                 loaded = state.get(name)
                 if not (isinstance(saved, Tensor) and isinstance(loaded, Tensor) and saved.shape == param.shape):
                     continue
                 if name in WEIGHT_KEYS or saved.dtype.itemsize > loaded.dtype.itemsize:
-                    self.dtype_of(param, name, loaded.dtype)
+                    if name not in WEIGHT_KEYS:  # which the class never sees, and so has no dtype for
+                        self.dtype_of(param, name, loaded.dtype)
                     state[name] = saved.to(loaded.device, copy=True)
 
 
 def _saved_keys(groups: Sequence[Any], checkpoint: Mapping[str, Any]) -> Iterable[tuple[Tensor, Any]]:
     for group, saved in zip(groups, checkpoint["param_groups"], strict=True):
-        pairs = zip(group["params"], saved["params"], strict=True)
-        yield from ((param, key) for param, key in pairs if key in checkpoint["state"])
+        yield from zip(group["params"], saved["params"], strict=True)
 
 
 def signature_of(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusestep._backends.dtypes import SIXTEEN_BITS
 from fusestep._compiler.frontend.rule_by_group import IDLE
-from fusestep._compiler.passes.codecs import AS_IS
+from fusestep._compiler.passes.codecs import AS_IS, COUNTER
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._native import HAS_16_BITS
 from fusestep._runtime.interrupts import Uninterrupted
@@ -30,7 +30,7 @@ def assign(store: Store, values: Mapping[str, Any]) -> None:
     options = store.options | dict(values)
     storage_of({}, options)  # raises for a bad value, before any group can be blamed for it
     storages = checked_storages(groups, options)
-    converted = _converted(store, storages)
+    converted, uncounted = _converted(store, storages)
     with Uninterrupted():
         for group, new in zip(store.groups, groups, strict=True):
             group.update(new)
@@ -39,6 +39,8 @@ def assign(store: Store, values: Mapping[str, Any]) -> None:
         for param, state in converted.items():  # into the same dict, which users may hold
             store.states[param].clear()
             store.states[param].update(state)
+        for param in uncounted:  # a checkpoint would lack it, so a resumed run could not follow this one
+            store.hidden.counters.pop(param, None)
         remember(store, storages)
 
 
@@ -81,21 +83,24 @@ def remember(store: Store, storages: list[Storage]) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def _converted(store: Store, storages: list[Storage]) -> dict[Tensor, dict[str, Any]]:
-    """Returns the new state of each parameter that is to be stored otherwise."""
+def _converted(store: Store, storages: list[Storage]) -> tuple[dict[Tensor, dict[str, Any]], list[Tensor]]:
+    """Returns the new state of each parameter that is to be stored otherwise, and those that then need no counter."""
+    uncounted: list[Tensor] = []
     converted, positions, known = {}, positions_in(store.groups), store.hidden.storages
     for index, (group, new) in enumerate(zip(store.groups, storages, strict=True)):
         old = known[index] if index < len(known) else storage_of({}, store.options)
-        started = [param for param in group["params"] if store.states.get(param)]
+        started = [param for param in group["params"] if store.states.get(param) or param in store.hidden.counters]
         if old == new or not started or store.rule.of(group) is IDLE:
             continue
         before, after = (specializer(store.rule, group, index, storage) for storage in (old, new))
         for param in (param for param in started if not torch.nn.parameter.is_lazy(param)):
             old_slots, slots = all_slots(before(param), param), all_slots(after(param), param)
-            state = {key: value for key, value in store.states[param].items() if key in slots or key not in WEIGHT_KEYS}
+            uncounted += [] if COUNTER in slots else [param]
+            state = {key: x for key, x in store.states.get(param, {}).items() if key in slots or key not in WEIGHT_KEYS}
             with naming_errors("the state", param, store.groups, index):
                 for key, slot in slots.items():
                     if state.get(key) is not None and slot != old_slots.get(key):
                         state[key] = slot.load(state[key], Owner(store.model_for(param), group, positions))
-            converted[param] = state
-    return converted
+            if param in store.states:
+                converted[param] = state
+    return converted, uncounted

@@ -10,7 +10,7 @@ import types
 
 import pytest
 import torch
-from support import bits, params_of
+from support import bits, parameters, params_of
 
 from fusestep import optim
 
@@ -259,3 +259,23 @@ def test_gsplats_densification_with_8_bit_state(gsplat, ran):
     assert (found - expected).norm() < 0.05 * expected.norm()
     assert state["exp_avg_codes"].dtype is torch.int8
     assert set(ran) == {"kernel"} and ran["kernel"] >= 84
+
+
+@pytest.mark.cpu
+def test_a_float64_tensor_that_is_pruned_below_the_size_for_small_state_gets_all_its_bits():
+    (large,) = parameters(4096, dtype=torch.float64)
+    (optimizer := optim.SGD([large], 0.1, 0.9, state_bits=16)).step()
+    buffer, (small,) = optimizer.state.pop(large)["momentum_buffer"][:9].clone(), parameters(9, dtype=torch.float64)
+    optimizer.param_groups[0]["params"], optimizer.state[small] = [small], {"momentum_buffer": buffer}
+    expected = 0.9 * buffer.double() + small.grad
+    optimizer.step()
+    assert torch.equal(optimizer.state[small]["momentum_buffer"], expected)
+
+
+@pytest.mark.cpu
+def test_state_that_copies_a_negative_view_of_float16_has_its_sign():
+    param = torch._neg_view(torch.ones(17, dtype=torch.float16))
+    param.grad, optimizer = torch.zeros(17, dtype=torch.float16), optim.AdamWScheduleFree([param])
+    optimizer.train()
+    optimizer.step()
+    assert param.tolist() == optimizer.state[param]["z"].tolist() == [-1] * 17

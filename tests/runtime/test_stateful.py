@@ -442,7 +442,10 @@ class TrainingWithOptions(RuleBasedStateMachine):
         params = params_of(self.ours)
         param = params[place % len(params)]
         param.data = layout(plain(param))
-        # Codes follow their parameter's layout at its next step, and are rounded once more. Loading does the same.
+        self.step_with_conversion()
+
+    def step_with_conversion(self):
+        """State follows a new layout or size at its next step, and is rounded once more. Loading does the same."""
         ours, kinds, self.ours = self.ours, self.kinds, copy.deepcopy(self.ours)
         self.ours.load_state_dict(ours.state_dict())
         self.compare()
@@ -484,7 +487,7 @@ class TrainingWithOptions(RuleBasedStateMachine):
             state.update({key: edit(state[key]) for key in tensors if key in state})
             edited["params"] = [edit(edited["params"][0].detach()).clone()]
             optimizer.state[edited["params"][0]] = state
-        self.compare()
+        self.step_with_conversion()
 
     @rule(share=st.floats(0, 1), method=st.sampled_from(["step", "state_bits", "load_state_dict", "eval"]))
     def interrupt(self, share, method):

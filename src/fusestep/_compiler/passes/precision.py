@@ -96,7 +96,7 @@ class Codecs(NamedTuple):
 AS_IN_PYTORCH = Codecs(AS_IS, AS_IS)
 
 _IN_FLOAT32, _IN_BFLOAT16 = Codec(torch.float32), StochasticRounding(torch.bfloat16)
-WITH_FLOAT32_STATE = Codecs(AS_IS, _IN_FLOAT32)
+WITH_WIDE_STATE = {torch.float32: Codecs(AS_IS, _IN_FLOAT32), torch.float64: Codecs(AS_IS, Codec(torch.float64))}
 STOCHASTIC = {torch.bfloat16: StochasticRounding(), torch.float16: StochasticFloat16()}
 _EXACT = {torch.bfloat16: WithRemainder(), torch.float16: WithMasterWeight()}
 

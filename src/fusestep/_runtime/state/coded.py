@@ -195,7 +195,7 @@ def encode(values: Tensor, code: BlockCode, like: Tensor) -> tuple[Tensor, Tenso
     codes = torch.empty_like(like.codes if isinstance(like, CodedTensor) else like, dtype=code.dtype)
     local, values = locals_of([codes, values])
     if (values.stride(), values.device) != (local.stride(), local.device) or not values.is_floating_point():
-        values = torch.empty_like(local, dtype=torch.float32).copy_(values)
+        values = torch.empty_like(local, dtype=torch.float32).copy_(values.resolve_neg())
     grids = local.new_empty(block_count(local.numel(), code.block_size), dtype=torch.int32)
     _run(_graphs(code)[1], values, local, grids)
     return codes, grids

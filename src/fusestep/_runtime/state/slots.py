@@ -150,7 +150,7 @@ class ElementSlot(Slot):
         is_plain = type(param) in PLAIN_TYPES
         zeros = pages.empty_like(param, dtype).zero_() if is_plain else torch.zeros_like(param).to(dtype)
         is_copy = first == declared.FROM_PARAM and first not in owner.group
-        return zeros.copy_(param) if is_copy else self._filled(zeros, owner)
+        return zeros.copy_(param.resolve_neg() if is_plain else param) if is_copy else self._filled(zeros, owner)
 
     def step_error(self, operand: Any, param: Tensor, reasons: int) -> str | None:
         return element_error(operand, param, reasons)
@@ -427,7 +427,7 @@ def _copy_like(param: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
             return value
     if type(value) not in PLAIN_TYPES or type(param) not in PLAIN_TYPES or value.is_sparse or param.is_sparse:
         return value.to(param.device, dtype, copy=True)
-    return pages.empty_like(param, dtype).copy_(value)
+    return pages.empty_like(param, dtype).copy_(value.resolve_neg())  # from float16, PyTorch would drop the sign
 
 
 def _fits(value: Any, param: Tensor) -> bool:

@@ -10,7 +10,7 @@ from fusestep._compiler.passes.block_codes import BLOCK_SIZES
 from fusestep._compiler.passes.precision import (
     AS_IN_PYTORCH,
     PRECISIONS,
-    WITH_FLOAT32_STATE,
+    WITH_WIDE_STATE,
     Codecs,
     Precision,
     codecs_of,
@@ -51,7 +51,7 @@ class Storage(NamedTuple):
         if param.numel() >= Limit.LARGE_TENSOR:  # a DTensor goes by its whole size
             return codecs._replace(state_bits=self.state_bits, row_block=_row_block(param) if self.lazy else None)
         # A tensor that users have pruned brings bfloat16 state, which would stall if it were rounded to nearest.
-        return WITH_FLOAT32_STATE if param.dtype is torch.float32 and not is_differentiable else codecs
+        return codecs if is_differentiable else WITH_WIDE_STATE.get(param.dtype, codecs)
 
     def error_for(self, dtype: Any, is_differentiable: bool) -> str | None:
         """Returns why a parameter cannot be stored so, or None."""

@@ -10,7 +10,7 @@ from interrupting import run_until
 from support import ADAMW, LAMB, PRODIGY, SCHEDULE_FREE, bits, parameters, params_of, snapshot
 
 import fusestep
-from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._native.interrupts import Uninterrupted
 
 LINES = 60  # that are tried, of each method
 

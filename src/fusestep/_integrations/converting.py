@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 from fusestep._integrations.counterparts import COUNTERPARTS, counterpart_of, known_base
 from fusestep._integrations.counterparts.base import Counterpart, Quantized
 from fusestep._integrations.lookalikes import lookalike
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.groups import IGNORES_FLAGS, params_of
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT
 from fusestep._runtime.options import AS_ADOPTED, DEFAULT_OPTIONS, without_auto_bits
 from fusestep._runtime.planning import checked_settings

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fusestep._compiler.frontend.rule import Rule
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.groups import Groups, name_among
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.options import PLAIN, StepOptions
 from fusestep._runtime.planning import settings_of
 from fusestep._torch_internals.optimizers import check_before_clipping

@@ -6,8 +6,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 from fusestep._native import Entry, Number, Plan, Reason
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.groups import Groups
-from fusestep._runtime.interrupts import Uninterrupted
 
 DEVICE_REASONS = Reason.NO_KERNEL | Reason.HOST_SCALAR  # with no other reason, C has found the tensors dense and alike
 _DTYPE, _WRITES = attrgetter("dtype"), attrgetter("writes")

@@ -15,13 +15,13 @@ from fusestep._compiler.frontend.rule_by_group import RuleByGroup
 from fusestep._compiler.frontend.slots import FROM_PARAM, PerElement, PerGroup, Slot
 from fusestep._compiler.passes.precision import Precision
 from fusestep._compiler.passes.state_bits import StateBits
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._ops import zeroing
 from fusestep._runtime import group_state, records, totals
 from fusestep._runtime.distributed.sharding import Flattened
 from fusestep._runtime.early import Listener
 from fusestep._runtime.failed_steps import FailedStep
 from fusestep._runtime.groups import params_of
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT, StepResult
 from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.offload.twins import Twins

@@ -12,9 +12,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from fusestep._compiler.frontend.rule_by_group import IDLE, RuleByGroup
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.failed_steps import FailedStep
 from fusestep._runtime.groups import params_of
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import NO_RESULT, is_set
 from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.options import PLAIN, StepOptions, without_auto_bits

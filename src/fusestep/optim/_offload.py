@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from fusestep._compiler.passes.scaling import Pass, reciprocal
 from fusestep._native import Path
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._ops.gradients import gradients_of
 from fusestep._runtime.device_support import is_captured, is_plain
 from fusestep._runtime.distributed.shards import are_sharded_alike, local_part, with_local_part
 from fusestep._runtime.groups import Groups, params_of
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.norms import CPU
 from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.offload.gradients import release_gradients

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from fusestep._compiler.passes.precision import WEIGHT_KEYS, Precision
-from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.state.storage import storage_of
 from fusestep.optim._base import Base
 from fusestep.optim._typing import Number, Options, ParamsT, Unpack

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
-from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._native.interrupts import Uninterrupted
 from fusestep.optim._offload import switching_to
 
 _FLAG = "train_mode"

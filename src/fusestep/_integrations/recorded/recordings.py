@@ -13,7 +13,7 @@ from fusestep._compiler.ir import GRAD, PARAM
 from fusestep._integrations.recorded.rehearsals import Actor, Rehearsal
 from fusestep._integrations.recorded.snapshots import is_immutable
 from fusestep._integrations.recorded.storing import Keeper
-from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._native.interrupts import Uninterrupted
 
 
 class Part(NamedTuple):

@@ -21,9 +21,9 @@ from fusestep._integrations.recorded.replays import Outcome, Replay
 from fusestep._integrations.recorded.storing import Keeper
 from fusestep._integrations.recorded.unrecorded import after_first_call, prepare_gradients, step_with_closure
 from fusestep._native import _C, Plan, Reason
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime import records
 from fusestep._runtime.groups import name_of, params_of
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.measuring import is_set
 from fusestep._runtime.offload.copies import Copies
 from fusestep._runtime.offload.twins import Twins

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.aten.tensors import outline
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.device_support import is_plain
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.offload import lanes
 from fusestep._runtime.state.coded import Decoding
 from fusestep._torch_internals.subclasses import wrapper_like

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.groups import Groups
-from fusestep._runtime.interrupts import Uninterrupted
 from fusestep._runtime.state.coded import CodedTensor
 
 Tables = Sequence[MutableMapping[Any, Any]]  # each key may be a parameter, or a tuple that has one

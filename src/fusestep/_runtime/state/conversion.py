@@ -12,7 +12,7 @@ from fusestep._compiler.frontend.rule_by_group import IDLE
 from fusestep._compiler.passes.codecs import AS_IS, COUNTER
 from fusestep._compiler.passes.precision import WEIGHT_KEYS
 from fusestep._native import HAS_16_BITS
-from fusestep._runtime.interrupts import Uninterrupted
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.state.slots import Owner, positions_in
 from fusestep._runtime.state.storage import Storage, checked_storages, own_options, storage_of
 from fusestep._runtime.state.store import Store, all_slots, asked_in, naming_errors, specializer

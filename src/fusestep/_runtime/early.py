@@ -115,7 +115,7 @@ def require_not_freed(params: list[Tensor]) -> None:
 
 def _update_guards() -> None:
     """Guards PyTorch's and accelerate's clipping just while a step is unconfirmed. They would find None, and pass."""
-    with _lock, Uninterrupted():
+    with Uninterrupted(), _lock:
         is_needed = bool(list(_unconfirmed))  # its length still counts a step that is being collected
         if is_needed and not _guards:
             _guards.append(check_before_clipping(require_not_freed))

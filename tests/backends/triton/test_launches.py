@@ -3,9 +3,11 @@
 import copy
 import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
+from interrupting import run_until
 from support import (
     ADAM,
     ADAMW,
@@ -179,6 +181,14 @@ def test_an_unchanged_table_is_not_uploaded_again(uploaded):
     params[7].grad = old
     optimizer.step()
     assert len(uploaded) == 2
+
+
+def test_ctrl_c_leaves_no_upload_half_done():
+    device = torch.empty(0).device
+    for line in range(1, run_until(None, partial(table._Uploads(), bytes(8), device)) + 1):
+        upload = table._Uploads()
+        run_until(line, partial(upload, bytes(8), device))
+        assert not upload._lock.locked() and bool(upload._size) == bool(upload._tables), line
 
 
 @every_optimizer

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusestep._backends.triton import jit
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._torch_internals.modes import current_stream
 
 BLOCK = 16384  # elements for one program
@@ -19,24 +20,33 @@ _SPARE_BYTES = 1 << 20
 _KEPT_BYTES = 32 << 20
 _ENTRY_BYTES = 64 << 10  # charged for each, so that a scheduler's many small ones do not pile up
 
+_Key = tuple[bytes, torch.device, int]  # a table's words, its device and its stream
+
 
 class _Uploads:
     """Recent tables, by their content: a stale one cannot be found."""
 
     def __init__(self) -> None:
-        self._tables: OrderedDict[tuple[bytes, torch.device, int], Tensor] = OrderedDict()
+        self._tables: OrderedDict[_Key, Tensor] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()
 
     def __call__(self, words: bytes, device: torch.device) -> Tensor:
         """The words on the current device, for kernels on its current stream."""
         if jit.is_capturing(device):  # a graph needs tables of its own, which PyTorch keeps in the graph's pool
-            with self._lock:
+            with Uninterrupted(), self._lock:
                 return _copy_to(device, words, _captured.take(words, device))
         # Another stream could run ahead of the copy, or behind the table's release.
         key = words, device, current_stream(device)
-        with self._lock:
-            table = self._tables.get(key)
+        try:  # each of these is atomic, so the usual case needs no lock
+            self._tables.move_to_end(key)
+            return self._tables[key]
+        except KeyError:
+            return self._add(key, words, device)
+
+    def _add(self, key: _Key, words: bytes, device: torch.device) -> Tensor:
+        with Uninterrupted(), self._lock:  # or the lock could stay held, and the size go wrong
+            table = self._tables.get(key)  # another thread may have been faster
             if table is None:
                 _captured.reserve(words, device)
                 table = self._tables[key] = _copy_to(device, words, _pinned(len(words), device))
@@ -44,8 +54,6 @@ class _Uploads:
                 while self._size > _KEPT_BYTES and len(self._tables) > 8:
                     (oldest, _, _), _ = self._tables.popitem(last=False)
                     self._size -= len(oldest) + _ENTRY_BYTES
-            else:
-                self._tables.move_to_end(key)
         return table
 
 

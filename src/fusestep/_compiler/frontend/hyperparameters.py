@@ -3,7 +3,6 @@
 import inspect
 import math
 import sys
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
@@ -51,8 +50,6 @@ class AsIs:
 
 
 Constant = Annotated[Any, AsIs()]
-
-_numbering = threading.Lock()
 
 
 class Argument(NamedTuple):
@@ -113,10 +110,9 @@ class Hyperparameter:
             value = self.as_is.read(value)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.name} {error}, but is {value!r}") from None
-        with _numbering:
-            if value not in self._met:
-                self._met.append(value)
-            return self._met.index(value)
+        if value not in self._met:
+            self._met.append(value)  # two threads may both do so, and then both find the first
+        return self._met.index(value)
 
     def varies_in(self, group: Mapping[str, Any]) -> bool:
         """Returns whether a group has a value of it for each parameter."""

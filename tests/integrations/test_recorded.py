@@ -381,6 +381,8 @@ REFUSED = {
     "calls randn_like": {"update": _noisy},
     "random numbers": {"rate": lambda *_: random.random()},
     "calls uniform": {"rate": lambda *_: torch.empty((), device="cpu").uniform_().item()},
+    "calls _standard_gamma": {"rate": lambda *_: torch._standard_gamma(torch.ones((), device="cpu")).item()},
+    "calls torch.nn.init.normal_": {"rate": lambda *_: torch.nn.init.normal_(torch.empty((), device="cpu")).item()},
     "depends on which others": {"rate": lambda self, group, *_: 1 / operator.length_hint(group["params"])},
     "adds up the elements of different": {"update": _from_a_neighbour},
     "share memory": {"update": _aliasing},

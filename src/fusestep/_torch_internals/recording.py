@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _Placeholder = TypeVar("_Placeholder", bound="Placeholder")
 _optimizer_module = import_module("torch.optim.optimizer")
@@ -85,6 +86,19 @@ def runs_global_hooks(args: Sequence[Any]) -> bool:
     """Returns whether a call begins a base class's step, around which the hooks of all optimizers would run."""
     has_hooks = _optimizer_module._global_optimizer_pre_hooks or _optimizer_module._global_optimizer_post_hooks
     return bool(has_hooks and args and isinstance(args[0], str) and args[0].startswith("Optimizer.step#"))
+
+
+class NoRandomNumbers(TorchDispatchMode):
+    """Inside it, an operation that would draw from a generator raises the given error instead."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.error = error
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in operation.tags:
+            raise self.error
+        return operation(*args, **kwargs or {})
 
 
 class NotCompiling:

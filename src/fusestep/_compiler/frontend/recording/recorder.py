@@ -26,7 +26,7 @@ from fusestep._compiler.frontend.recording.stacks import ON_STACKS, applies_to_m
 from fusestep._compiler.frontend.recording.symbols import Cell, Stack, Symbol, loaded
 from fusestep._compiler.frontend.recording.tapes import Call, HostValues, StandIn, Tape, is_host_value, tensors_in
 from fusestep._compiler.ir import GRAD, PARAM
-from fusestep._torch_internals.recording import is_bookkeeping, name_of, runs_global_hooks
+from fusestep._torch_internals.recording import NoRandomNumbers, is_bookkeeping, name_of, runs_global_hooks
 
 _READ_LAYOUT = frozenset({"is_contiguous", "stride"})
 _READ_SIZES = _READ_LAYOUT | {"shape", "size", "numel", "nelement", "len", "nbytes"}
@@ -34,8 +34,6 @@ _READ_FACTS = _READ_SIZES | {"dtype", "device", "layout", "dim", "ndim", "ndimen
 _READ_FACTS |= {"requires_grad", "is_leaf", "grad_fn", "is_complex", "is_floating_point", "is_nested", "is_quantized"}
 _READ_FACTS |= {"get_device", "is_sparse", "is_sparse_csr", "is_cpu", "is_cuda", "is_meta", "is_mps", "is_xla"}
 _READ_VALUES = frozenset({"item", "tolist", "numpy", "array", "bool()", "float()", "int()", "index", "equal", "format"})
-_DRAW = frozenset({"rand_like", "randn_like", "randint_like", "random", "uniform", "normal", "log_normal", "bernoulli"})
-_DRAW |= {"exponential", "geometric", "cauchy", "poisson", "binomial", "multinomial", "dropout"}
 _OPERATIONS = OPERATIONS | PRODUCTS
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -110,7 +108,9 @@ class Recorder(TorchFunctionMode):
         self.arguments.append(function)
         tensors = tensors_in([*args, *kwargs.values()])
         if all(id(tensor) in self.host_values for tensor in tensors) and self._may_run(function, name, args, kwargs):
-            result = function(*args, **kwargs)
+            # A draw could not be taken back, and one parameter's would serve all of its kind.
+            with NoRandomNumbers(Unrecordable(f"it calls {name}, which draws random numbers")):
+                result = function(*args, **kwargs)
             if all(map(is_host_value, made := tensors_in([result]))):
                 for tensor in made:
                     self.add_host_value(tensor, _calling_line())
@@ -139,8 +139,6 @@ class Recorder(TorchFunctionMode):
         """Returns whether a call that has no tensors but host values is to be carried out."""
         if is_bookkeeping(function):
             return True
-        if name in _DRAW:  # which could not be taken back
-            return False
         if name in FACTORIES and not tensors_in(args):
             try:
                 made = FACTORIES[name](*args, **kwargs)

@@ -577,3 +577,13 @@ def test_autograd_cannot_follow_it():
     optimizer.param_groups[0]["differentiable"] = True
     with pytest.raises(ValueError, match="parameter 0: state_bits=8 works on bits"):
         optimizer.state_bits = 8
+
+
+def test_the_data_of_state_can_be_set_aside_and_assigned_back():
+    optimizer = train(ADAMW.ours(parameters(SHAPE), state_bits=8), range(2))
+    (state,) = optimizer.state.values()
+    moment, before = state["exp_avg"], state["exp_avg"].clone()
+    kept, moment.data = moment.data, torch.zeros(SHAPE)
+    assert hasattr(moment, "codes") and not moment.any()
+    moment.data = kept
+    assert torch.equal(moment, before)

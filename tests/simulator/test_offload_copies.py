@@ -210,6 +210,42 @@ def test_training_goes_on_after_ctrl_c_in_a_block():
         assert param.grad.tolist() == [2] * 4, line
 
 
+def with_an_offloaded_gradient():
+    param = torch.zeros(4, requires_grad=True)
+    optimizer = fusestep.optim.SGD([param], 1.0, offload=True)
+    with fusestep.offload_gradients(optimizer):
+        param.sum().backward()
+    return param, optimizer
+
+
+def test_a_hook_may_reuse_what_it_has_added_to_a_gradient(monkeypatch):
+    monkeypatch.setattr(gradients, "GRADIENT_BUCKET", 1 << 20)
+    (param, optimizer), scratch = with_an_offloaded_gradient(), torch.ones(4)
+
+    def add_and_reuse(_):
+        param.grad += scratch
+        scratch.fill_(100)
+        torch.cuda.current_stream().synchronize()  # so that the device runs as far ahead of the copy as it may
+
+    other = torch.zeros(1, requires_grad=True)
+    other.register_post_accumulate_grad_hook(add_and_reuse)
+    other.sum().backward()
+    optimizer.step()
+    assert param.tolist() == [-2] * 4
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_a_gradients_data_can_be_set_aside_and_assigned_back(is_detached):
+    param, optimizer = with_an_offloaded_gradient()
+    if is_detached:
+        param.grad = param.grad.detach()
+    kept, param.grad.data = param.grad.data, torch.full((4,), 5.0)
+    optimizer.step()
+    param.grad.data = kept
+    optimizer.step()
+    assert param.tolist() == [-6] * 4
+
+
 def test_memory_is_freed_without_the_garbage_collector():
     def trained():
         params = [torch.zeros(4, requires_grad=True) for _ in range(2)]

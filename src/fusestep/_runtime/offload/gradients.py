@@ -54,6 +54,14 @@ class HostGradient(Decoding):
             return super().__torch_dispatch__(operation, types, args, kwargs)
         return first
 
+    def add_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Makes the device wait for the copy. Unlike autograd, a hook may go on to write to what it has added."""
+        super().add_(*args, **kwargs)
+        release_gradients()
+        return self
+
+    __iadd__ = add_
+
     def is_like(self, other: Any) -> bool:
         form = torch.strided, self.shape, self.dtype, self.device
         return is_plain(other) and (other.layout, other.shape, other.dtype, other.device) == form

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -52,9 +53,16 @@ class Decoding(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if values is not self:  # as it is when a model is moved to where it is
-            Tensor.data.__set__(self, new := self.holding(values))  # type: ignore[attr-defined]
-            vars(self).update(vars(new))
+        if values is self:  # as it is when a model is moved to where it is
+            return
+        new = self.holding(values)
+        # As in PyTorch, earlier views keep the old values: code may have set one aside, to assign it back.
+        views = [view for view in vars(self).pop("_views", {}).values() if view.source is self]
+        old = self.holding(self.decoded()) if views else self
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        vars(self).update(vars(new))
+        for view in views:
+            view.follow(old)
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -151,8 +159,18 @@ class CodedView(Decoding):
 
     def __new__(cls, source: Decoding, operation: Callable[[Tensor], Tensor], like: Tensor) -> "CodedView":
         self = wrapper_like(cls, like, like.dtype, source.device)
-        self.source, self.operation = source, operation
+        self.operation = operation
+        self.follow(source)
         return self
+
+    def follow(self, source: Decoding) -> None:
+        """Makes it a view of this tensor, which lists it in case its `data` is assigned."""
+        self.source = source
+        vars(source).setdefault("_views", WeakValueDictionary())[id(self)] = self
+
+    def holding(self, values: Tensor) -> "CodedView":
+        whole = self.whole.holding(values)
+        return CodedView(whole, lambda tensor: tensor, whole)
 
     @property
     def whole(self) -> Decoding:

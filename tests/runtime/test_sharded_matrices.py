@@ -1,6 +1,7 @@
 """Matrix stages on sharded parameters. Each function without `test_` runs on every rank, beside one process's step."""
 
 import copy
+import weakref
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -20,6 +21,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from fusestep import optim
 from fusestep._runtime import matrices, program
+from fusestep._runtime.distributed.matrices import Exchange
 from fusestep.optim import _newton_schulz
 from fusestep.optim.rules import PerRow, map_matrices, orthogonalize
 
@@ -146,6 +148,28 @@ def follows(shape, placements, bucket):
 )
 def test_any_placement_gives_the_result_of_one_process(on, shape, placements, bucket):
     on(follows, shape, placements, bucket)
+
+
+def holds_one_bucket(shape, placements):
+    mesh, bucket = init_device_mesh("cpu", shape), 100
+    params = [distribute_tensor(torch.ones(4, 9 + at // 4 % 4), mesh, placements) for at in range(32)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    gather, wholes, held = Exchange.gather, [], []
+
+    def watched(exchange, *args):
+        gather(exchange, *args)
+        wholes.extend(weakref.ref(whole) for stack in exchange.wholes for whole in stack)
+        held.append(sum(whole().numel() for whole in wholes if whole() is not None))
+
+    with mock.patch.object(matrices, "LARGE_BUCKET", bucket), mock.patch.object(Exchange, "gather", watched):
+        optim.Muon(params).step()
+    assert len(held) > 1 and 0 < max(held) <= bucket, held
+
+
+@pytest.mark.parametrize(("shape", "placements"), [((4,), [Shard(0)]), ((2, 2), [Shard(0), Shard(1)])], ids=str)
+def test_a_rank_holds_the_whole_matrices_of_one_bucket_at_a_time(on, shape, placements):
+    on(holds_one_bucket, shape, placements)
 
 
 def steps_views(shape, view, is_local):

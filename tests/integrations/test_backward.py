@@ -348,7 +348,8 @@ def interrupted_at(count):
     def trace(frame, event, _):
         if event == "line" and next(lines) == count:
             raise KeyboardInterrupt  # which also ends the tracing
-        return trace if any(folder in frame.f_code.co_filename for folder in folders) else None
+        path = frame.f_code.co_filename.replace("\\", "/")
+        return trace if any(folder in path for folder in folders) else None
 
     before = sys.gettrace()
     sys.settrace(trace)

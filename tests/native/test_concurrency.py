@@ -108,8 +108,11 @@ def test_long_kernels_release_the_gil(count, size, holds_the_gil, threads):
 
 
 WORKERS = """
-import sys, torch
+import multiprocessing, os, sys, torch
 from fusestep import optim
+
+if os.name == "nt":  # a data loader's worker calls it, and Python's own needs a function that wine 8 lacks
+    os.getppid = lambda: multiprocessing.parent_process().pid
 
 def make(count):
     # No tensor is large enough for PyTorch to use threads, but together they are.

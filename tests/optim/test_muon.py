@@ -164,7 +164,8 @@ def test_the_rate_of_a_wide_matrix_can_go_unclamped(ran):
 def test_a_gradient_whose_squares_overflow_gives_the_same_step():
     grad = torch.randn(6, 20)
     params = [with_grad(grad), with_grad(grad * 2.0**80)]
-    optim.Muon(params).step()
+    for param in params:  # apart, since on Windows PyTorch's rounding depends on a matrix's place in its batch
+        optim.Muon([param]).step()
     assert bits(params[0]) == bits(params[1])
 
 

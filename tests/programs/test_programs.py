@@ -1,14 +1,17 @@
 """The commands that a user runs."""
 
 import math
+import os
 import re
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from ranks import loopback
 
 from fusestep import __main__ as self_check
 from fusestep import optim
@@ -16,8 +19,8 @@ from fusestep import optim
 ROOT = Path(__file__).parents[2]
 
 
-def python(*args):
-    return subprocess.run([sys.executable, *map(str, args)], cwd=ROOT, capture_output=True, encoding="utf-8")
+def python(*args, env=None):
+    return subprocess.run([sys.executable, *map(str, args)], cwd=ROOT, env=env, capture_output=True, encoding="utf-8")
 
 
 def test_self_check():
@@ -89,12 +92,26 @@ def test_the_demo_learns_more_in_a_step_with_muon(tmp_path):
     assert muon < adamw < 4
 
 
-def test_the_sharded_demo_learns_alike_with_both():
+def on_two_ranks(*args):
+    """Returns the first rank's result."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port
-    result = python(*torchrun, "examples/train_gpt_sharded.py", "--steps", 10)
+        port = str(probe.getsockname()[1])
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback()}
+    if os.name != "nt":
+        options = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port
+        return python("-m", "torch.distributed.run", *options, *args, env=env)
+    # torchrun's store needs libuv, which PyTorch for Windows is built without.
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
+    env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda rank: python(*args, env=env | {"RANK": rank, "LOCAL_RANK": rank}), "01")
+    assert second.returncode == 0, second.stderr
+    return first
+
+
+def test_the_sharded_demo_learns_alike_with_both():
+    result = on_two_ranks("examples/train_gpt_sharded.py", "--steps", 10)
     assert result.returncode == 0, result.stderr
     theirs, ours = map(float, re.search(r"^loss +(\S+) +(\S+)", result.stdout, re.MULTILINE).groups())
     assert ours == pytest.approx(theirs, abs=1e-3)

@@ -33,7 +33,8 @@ def sharded(args: argparse.Namespace) -> Rows:
 
 
 def _rank(rank: int, store: str, args: argparse.Namespace, rows: Any, clock: Callable[[], float]) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    if sys.platform != "win32":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     torch.set_num_threads(max(torch.get_num_threads() // RANKS, 1))
     dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
     builders = {OURS: stepping(ours("AdamW", max_grad_norm=1.0)), "fused": clipping_first(paths_of("AdamW")["fused"])}

@@ -210,6 +210,28 @@ def test_training_goes_on_after_ctrl_c_in_a_block():
         assert param.grad.tolist() == [2] * 4, line
 
 
+@pytest.mark.parametrize("has_block", [False, True])
+def test_after_ctrl_c_no_copy_reads_a_freed_gradient(has_block):
+    param = torch.zeros(4, requires_grad=True)
+    optimizer, stream = fusestep.optim.SGD([param], offload=True), torch.cuda.current_stream()
+
+    def iterate():
+        with fusestep.offload_gradients(optimizer) if has_block else nullcontext():
+            (2 * param).sum().backward()
+        if not has_block:
+            optimizer.step()
+
+    for _ in range(2):  # the first step compiles
+        lines = run_until(None, iterate)
+        optimizer.zero_grad()
+    for line in range(1, lines + 1):
+        run_until(line, iterate)
+        optimizer.zero_grad()
+        assert torch.cuda.current_stream() == stream
+        stream.synchronize()  # so that the device runs as far ahead of a copy as it may
+        torch.cuda.synchronize()  # which raises if one has lost its memory
+
+
 def with_an_offloaded_gradient():
     param = torch.zeros(4, requires_grad=True)
     optimizer = fusestep.optim.SGD([param], 1.0, offload=True)

@@ -8,6 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from fusestep._native import Plan
+from fusestep._native.interrupts import Uninterrupted
 from fusestep._runtime.distributed.reductions import spans_ranks
 from fusestep._runtime.distributed.shards import local_part
 from fusestep._runtime.offload import lanes
@@ -54,7 +55,8 @@ class Copies:
             pairs = [(twin.weight, local_part(twin.param)) for twin in bucket.twins]
             grads = [(twin.grad, self._gradients.get(id(twin.stand_in))) for twin in bucket.twins]
             pairs += [(target, grad) for target, grad in grads if grad is not None]
-            bucket.arrival = lanes.to_host(pairs[0][1].device).copy(pairs)
+            with Uninterrupted():  # or nothing would wait for a copy that has started
+                bucket.arrival = lanes.to_host(pairs[0][1].device).copy(pairs)
 
     def wait(self) -> None:
         """Returns when everything is on the host."""
@@ -107,7 +109,8 @@ class Copies:
         # The device is done with the old weights, since their copy to the host came after all its work.
         for bucket in (bucket for bucket in buckets if not bucket.is_back):
             pairs = [(local_part(twin.param).detach(), local_part(twin.stand_in)) for twin in bucket.twins]
-            lanes.to_device(pairs[0][0].device).copy(pairs).hold_device()
+            with Uninterrupted():
+                lanes.to_device(pairs[0][0].device).copy(pairs).hold_device()
             increment_versions([twin.param for twin in bucket.twins if twin.param is not local_part(twin.param)])
             bucket.is_back = True
 

@@ -87,8 +87,9 @@ class HostGradient(Decoding):
             self._add_latest()
         lane = lanes.to_host(grad.device)
         lane.follow_device()
-        self._arrival, self.has_latest = lane.copy([(self.buffers[0], grad)]), True
-        _in_flight.add(grad, self._arrival)
+        with Uninterrupted():  # or the gradient could be freed under its copy
+            self._arrival, self.has_latest = lane.copy([(self.buffers[0], grad)]), True
+            _in_flight.add(grad, self._arrival)
 
     @torch.inference_mode(False)
     def _add_latest(self) -> None:

@@ -95,17 +95,19 @@ soak: $(INSTALLED)
 	    SOAK_EXAMPLES=$${SOAK_EXAMPLES:-5000} SOAK_SEED=$${SOAK_SEED:-$$(date +%s)} $(SIMULATED) $(BIN)/pytest --gpu tests/runtime/test_stateful.py -s
 
 # Linux and GCC. Python keeps memory until exit by design, so leaks are left to tests/native/test_leaks.py.
-# On two billion elements only the kernel runs: PyTorch's operations would spend minutes in the sanitizer's allocator.
+# Left out, since they spend minutes in the sanitizer's allocator and none in the extension: Triton's compiler, and
+# PyTorch's operations on two billion elements.
 sanitize: HUGE = tests/backends/llvm/test_kernels.py::test_the_last_of_more_than_two_billion_elements_is_updated
 sanitize: $(INSTALLED)
 	rm -rf build/sanitize && mkdir -p build/sanitize && cp -r src/fusestep build/sanitize/
 	gcc -std=c11 -O1 -g -shared -fPIC -fsanitize=address,undefined -fno-sanitize-recover=all \
 	    -DPy_LIMITED_API=0x030A0000 -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 	    src/fusestep/_native/csrc/*.c -o build/sanitize/fusestep/_native/_C.abi3.so
-	export PYTHONPATH=$(CURDIR)/build/sanitize PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:malloc_context_size=3 \
+	export PYTHONPATH=$(CURDIR)/build/sanitize PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:malloc_context_size=3:quarantine_size_mb=64 \
 	    LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" && \
 	$(BIN)/python -c 'from fusestep._native import _C; assert "sanitize" in _C.__file__' && \
-	$(BIN)/pytest --capture=sys --deselect '$(HUGE)[foreach]' --deselect '$(HUGE)[loop]' $(ARGS)
+	$(BIN)/pytest --capture=sys --ignore tests/backends/test_triton_code.py \
+	    --deselect '$(HUGE)[foreach]' --deselect '$(HUGE)[loop]' $(ARGS)
 
 # The oldest Python, PyTorch and Triton that are supported, and the newest. Needs micromamba, for the Pythons.
 # Each PyTorch may download several GB.

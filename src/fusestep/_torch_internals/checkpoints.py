@@ -1,6 +1,8 @@
-"""Where PyTorch keeps parts of a checkpoint that it does not hand to an optimizer."""
+"""What PyTorch does with a checkpoint before it hands that to an optimizer."""
 
 from collections import OrderedDict
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +20,13 @@ def with_metadata(checkpoint: dict[str, Any], metadata: dict[str, Any]) -> dict[
 def metadata_of(checkpoint: Any) -> dict[str, Any]:
     """Returns what `with_metadata` attached to a checkpoint, or an empty dict."""
     return dict(getattr(checkpoint, "_metadata", {}).get("fusestep", {}))
+
+
+def casting_silently() -> AbstractContextManager[Any]:
+    """Keeps a newer PyTorch from warning that its loader casts state, for a caller that undoes the cast."""
+    module = import_module("torch.optim.optimizer")
+    choice = getattr(module, "_preserve_state_dtype_on_load", None)
+    return module.preserve_state_dtype_on_load(False) if choice and choice.get() is None else nullcontext()
 
 
 def flattened_states() -> dict[int, dict[str, Any]]:

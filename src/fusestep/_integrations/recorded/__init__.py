@@ -20,6 +20,7 @@ from fusestep._runtime.offload.twins import Twins
 from fusestep._runtime.options import AS_ADOPTED, check_options, read_options, without_auto_bits
 from fusestep._runtime.state.storage import Storage, checked_storages
 from fusestep._runtime.state.store import asked_in
+from fusestep._torch_internals.checkpoints import casting_silently
 from fusestep._torch_internals.optimizers import ScalerStepListener, hooked_on_demand, renew_step_wrapper
 from fusestep.optim._attributes import Computed, Option
 from fusestep.optim._offload import move_all_state, offload_refusal, seen_from_host
@@ -89,6 +90,7 @@ class Recorded:
             with (
                 optimizer.register_load_state_dict_pre_hook(lambda _, checkpoint: loaded.append(checkpoint)),
                 optimizer.register_load_state_dict_post_hook(after_loading),
+                casting_silently(),
             ):
                 return self.original.load_state_dict(optimizer, *args, **kwargs)
 

@@ -57,9 +57,10 @@ def keyed_by_parameter(metadata: Mapping[str, Any], optimizer: Optimizer, checkp
         if key in params:
             states[params[key]] = {**states.get(params[key], {}), COUNTER: counter}
     flattened = flattened_states()
-    for param, state in states.items():
-        if id(param) in flattened:  # it has put an empty dict under each live key that the checkpoint lacks
-            states[param] = flattened[id(param)] | {key: x for key, x in state.items() if not isinstance(x, dict) or x}
+    for param in (param for param in params.values() if id(param) in flattened):
+        # It may have put an empty dict under each live key that the checkpoint lacks.
+        handed = {key: x for key, x in states.get(param, {}).items() if not isinstance(x, dict) or x}
+        states[param] = flattened[id(param)] | handed
     # An old checkpoint's keys are identities, and so have the hashes of tensors. PyTorch would compare the two.
     groups = [group | {"params": [None] * len(group["params"])} for group in checkpoint["param_groups"]]
     return checkpoint | {"state": states | {_METADATA: metadata}, "param_groups": groups}

@@ -32,7 +32,8 @@ def test_counts_stay_flat_over_100_000_steps(kind):
                 refusals += 1
         assert refusals == (steps if kind == "refused" else 0)
         gc.collect()
-        return list(map(sys.getrefcount, watched)), sys.getallocatedblocks(), sys.getrefcount(None)
+        nones = sys.getrefcount(None) if sys.version_info < (3, 12) else 0  # later, nothing takes its count down
+        return list(map(sys.getrefcount, watched)), sys.getallocatedblocks(), nones
 
     (references, *totals), (later_references, *later_totals) = counts_after(100), counts_after(100_000)
     assert later_references == references

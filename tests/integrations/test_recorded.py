@@ -11,6 +11,7 @@ import random
 import re
 import sys
 import threading
+import warnings
 import weakref
 from functools import partial
 
@@ -831,8 +832,11 @@ def test_random_rounding_resumes_with_its_bits(dtype, options):
         fusestep.convert(Adam([torch.nn.Parameter(p.clone()) for p in params_of(ours)]), **each)
         for each in (options, {}, dict.fromkeys(options))
     )
-    for resumed in given, as_saved, refused:
+    for resumed in given, as_saved:
         resumed.load_state_dict(reloaded(ours))
+    with warnings.catch_warnings():  # this one does get PyTorch's cast, of which newer versions warn
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+        refused.load_state_dict(reloaded(ours))
     assert (refused.precision, refused.state_bits) == (None, None)
     assert (as_saved.precision, as_saved.state_bits) == (ours.precision, ours.state_bits)
     twins = given, as_saved, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))

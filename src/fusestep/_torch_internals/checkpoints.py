@@ -24,9 +24,9 @@ def metadata_of(checkpoint: Any) -> dict[str, Any]:
 
 def casting_silently() -> AbstractContextManager[Any]:
     """Keeps a newer PyTorch from warning that its loader casts state, for a caller that undoes the cast."""
-    module = import_module("torch.optim.optimizer")
-    choice = getattr(module, "_preserve_state_dtype_on_load", None)
-    return module.preserve_state_dtype_on_load(False) if choice and choice.get() is None else nullcontext()
+    choice = getattr(import_module("torch.optim.optimizer"), "_preserve_state_dtype_on_load", None)
+    is_undecided = choice is not None and choice.get() is None
+    return import_module("torch.optim").preserve_state_dtype_on_load(False) if is_undecided else nullcontext()
 
 
 def flattened_states() -> dict[int, dict[str, Any]]:

@@ -29,13 +29,14 @@ class Table(NamedTuple):
 
 
 _EMULATED = (("FUSESTEP_BACKEND", "triton"),)
+_UNCACHED = (("TORCHINDUCTOR_FORCE_DISABLE_CACHES", "1"),)  # or an earlier run would shorten the time to compile
 
 
 # The manual's tables, the most important first.
 _PUBLISHED = [
     Table(training.after_backward, fastest_first),
     Table(recorded.recorded, spread_over("workload")),
-    Table(recorded.recorded_compiled),
+    Table(recorded.recorded_compiled, environment=_UNCACHED),
     Table(recorded.recorded_products, across("workload")),
     Table(steps.reductions, across("workload")),
     Table(small_state.state_bits, across("workload")),

@@ -92,6 +92,15 @@ EDITS = {
 }
 
 
+def step_at_once(optimizers):
+    """Steps each on a thread of its own."""
+    threads = [threading.Thread(target=optimizer.step) for optimizer in optimizers]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
 class Training(RuleBasedStateMachine):
     @initialize(
         case=st.sampled_from(CASES),
@@ -292,10 +301,7 @@ class TrainingWithOptions(RuleBasedStateMachine):
             param.grad = torch.randn_like(param)
         alone, *twins = (copy.deepcopy(self.ours) for _ in range(3))
         forget_kernels()
-        threads = [threading.Thread(target=twin.step) for twin in twins]
-        for method in ("start", "join"):
-            for thread in threads:
-                getattr(thread, method)()
+        step_at_once(twins)
         alone.step()
         assert snapshot(twins[0]) == snapshot(twins[1]) == snapshot(alone)
 
@@ -796,10 +802,7 @@ class TrainingCombined(RuleBasedStateMachine):
     @rule()
     def step_on_two_threads(self):
         alone, *clones = self.clones(3)
-        threads = [threading.Thread(target=clone.step) for clone in clones]
-        for method in ("start", "join"):
-            for thread in threads:
-                getattr(thread, method)()
+        step_at_once(clones)
         alone.step()
         assert contents(clones[0]) == contents(clones[1]) == contents(alone)
 

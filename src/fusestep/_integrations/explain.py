@@ -30,6 +30,7 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     """Returns a line for each parameter: the path of its next step, and the reason where that is not a kernel.
 
     A line also names the state that stays wider than `state_bits`.
+
     Nothing is changed. Gradients have a say in the path, so call it after `backward()`.
     For a wrapper, such as Opacus's, the lines are those of the optimizers inside it. Another package's optimizer gets
     one line, which names the operation and the place in its code that keep its step from being recorded.

@@ -73,7 +73,7 @@ class Recorded:
             return self.original.state_dict(optimizer, *args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Loads as the class does, but goes on with the storage that was saved, and keeps the digits of that."""
+        """Loads as the class does, but resumes with the saved `precision` and `state_bits`, without rounding."""
         optimizer: Any = self
         keeper, loaded = self._stepper.keeper, list[Any]()
         check_options(options := keeper.options_from(next(iter((*args, *kwargs.values())), None)))

@@ -25,7 +25,8 @@ _ROLE = 15.0  # for each parameter that stands for a kind
 _CALL = 4.0  # for each call that is followed, with the class's own Python
 _PARAMETER, _MATRIX = 0.6, 8.0
 _MARGIN = 1.1
-# Recording and compiling take as long as hundreds of small steps. So for the first so many, the margin is wider.
+# Recording and compiling take as long as hundreds of small steps. So for the first _PATIENCE steps, the expected
+# speed-up must be _CAUTION times as large.
 _CAUTION, _PATIENCE = 3.0, 1000
 
 _USUAL_OPERATIONS, _USUAL_CALLS = 20, 20
@@ -58,7 +59,7 @@ def pays(
 
 
 def is_likely_to_pay(params: Sequence[Tensor], kinds: int, steps: int) -> bool:
-    """Does the same for a usual optimizer, before anything is recorded. It has taken so many `steps`."""
+    """Estimates `pays` for a typical optimizer, before anything is recorded. `steps` is how many it has taken."""
     operations: Operations = {(at, Form.SINGLE, param.numel()): _USUAL_OPERATIONS for at, param in enumerate(params)}
     caution = _CAUTION if steps < _PATIENCE else 1.0
     return pays(params, operations, _USUAL_CALLS * (kinds + 1), kinds + 1, caution=caution)

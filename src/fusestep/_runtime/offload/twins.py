@@ -75,7 +75,7 @@ class Twin:
         return last if is_held else None
 
     def vacate(self) -> None:
-        """Frees `grad` for a new gradient. Users may have kept the last one."""
+        """Makes the gradient buffers reusable. If the user still holds the last gradient, that gets a copy."""
         if (last := self._last()) is not None and last.buffers is self._buffers:
             last.leave_buffers()
 
